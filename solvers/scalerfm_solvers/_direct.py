@@ -1,0 +1,40 @@
+"""Dense solves by Cholesky factorisation, in float64."""
+
+import torch
+from torch import Tensor
+
+from scalerfm_solvers._products import Products
+from scalerfm_solvers._solution import Solution
+
+
+def cholesky(matrix: Tensor) -> Tensor:
+    """The lower factor. No jitter is added: a matrix that needs some is an error."""
+    factor, failure = torch.linalg.cholesky_ex(matrix)
+    if failure:
+        raise FloatingPointError(
+            f"A kernel matrix of {len(matrix):,} rows is singular to working precision. "
+            "Raise `ridge`, or use kernel='laplace'."
+        )
+    return torch.as_tensor(factor)
+
+
+def solve_lower(factor: Tensor, b: Tensor, transpose: bool = False) -> Tensor:
+    """L⁻¹ b, or L⁻ᵀ b, for a vector or a matrix b."""
+    columns = b if b.ndim == 2 else b[:, None]
+    solved = torch.linalg.solve_triangular(factor.T if transpose else factor, columns, upper=transpose)
+    return torch.as_tensor(solved if b.ndim == 2 else solved[:, 0])
+
+
+def noisy_kernel(products: Products, z: Tensor, noise: Tensor) -> Tensor:
+    """K(z, z) + diag(noise)."""
+    matrix = products.matrix(z.double(), z.double())
+    matrix.diagonal().add_(noise)
+    return matrix
+
+
+def solve_direct(products: Products, z: Tensor, y: Tensor, noise: Tensor) -> Solution:
+    """Solve (K + diag(noise)) α = y. Costs n³/3 time and 2n² memory."""
+    matrix = noisy_kernel(products, z, noise)
+    factor = cholesky(matrix)
+    alpha = solve_lower(factor, solve_lower(factor, y), transpose=True)
+    return Solution(alpha, "converged", 0, float((matrix @ alpha - y).norm() / y.norm().clamp_min(1e-300)))

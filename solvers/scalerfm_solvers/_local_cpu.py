@@ -1,0 +1,162 @@
+"""The local GP as SIMD loops, with a hand-written gradient.
+
+One k × k factorisation is too small to vectorise well, so each lane takes a query of its own. The loops
+then read as the scalar algorithm, and a query's answer does not depend on its batch.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalerfm_solvers._kernels import KERNELS, vector_slope, vector_value
+from scalerfm_solvers._local import Local
+from scalerfm_solvers._simd import BYTES, Array, Vector, as_array, compiled, inlined, load, sqrt, store, zeros
+from scalerfm_solvers._threads import over_chunks
+
+_LANES = BYTES // 8
+_QUERIES_PER_TASK = 256
+
+
+def simd_local(kernel: str, offsets: Tensor, noise: Tensor, y: Tensor) -> Local:
+    return Local(*_Solve.apply(KERNELS.index(kernel), offsets, noise, y))
+
+
+class _Solve(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, kernel: int, offsets: Tensor, noise: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+        points, sides = as_array(offsets), np.stack([as_array(noise), as_array(y)], 2)
+        out = np.empty((*y.shape, 4))
+        over_chunks(lambda rows: _solve(kernel, points[rows], sides[rows], out[rows]), len(y), _QUERIES_PER_TASK)
+        whitened, innovations, weights, alpha = torch.from_numpy(out).unbind(2)
+        context.saved = kernel, points, weights, alpha
+        weights, innovations = weights.contiguous(), innovations.contiguous()
+        context.mark_non_differentiable(weights, innovations)
+        mean, variance = (whitened * innovations).sum(1), 1 - whitened.square().sum(1)
+        return mean, variance, innovations.square().sum(1), weights, innovations
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        """With w = A⁻¹k and α = A⁻¹y:
+
+        d mean = α'dk - α'dA w,    d variance = -2 w'dk + w'dA w,    d energy = -α'dA α.
+        """
+        kernel, points, w, alpha = context.saved
+        mean, variance, energy = (each[:, None] for each in upstream[:3])
+        u, p = variance * w - mean * alpha, -energy * alpha  # the gradient in A is u w' + p α'
+        terms = as_array(torch.stack([mean * alpha - 2 * variance * w, u, w, p, alpha], 2))
+        out = np.empty_like(points)
+        over_chunks(lambda rows: _pull(kernel, points[rows], terms[rows], out[rows]), len(w), _QUERIES_PER_TASK)
+        return None, torch.from_numpy(out), u * w + p * alpha, None
+
+
+@inlined
+def _interleave(batch: Array, first: int, lanes: Array) -> None:
+    """Copy (k, c) matrices from ``batch[first]`` on into (k, c, lanes). The last one fills spare lanes."""
+    for i in range(batch.shape[1]):
+        for lane in range(_LANES):
+            query = min(first + lane, len(batch) - 1)
+            for c in range(batch.shape[2]):
+                lanes[i, c, lane] = batch[query, i, c]
+
+
+@inlined
+def _deinterleave(lanes: Array, first: int, batch: Array) -> None:
+    for i in range(batch.shape[1]):
+        for lane in range(min(_LANES, len(batch) - first)):
+            for c in range(batch.shape[2]):
+                batch[first + lane, i, c] = lanes[i, c, lane]
+
+
+@inlined
+def _squared_distance(points: Array, i: int, j: int) -> Vector:
+    total = zeros(points)
+    for c in range(points.shape[1]):
+        difference = load(points, (i, c, 0)) - load(points, (j, c, 0))
+        total += difference * difference
+    return total
+
+
+@compiled
+def _solve(kernel: int, offsets: Array, sides: Array, out: Array) -> None:
+    """From sides = (noise, y), write out = (L⁻¹k, L⁻¹y, A⁻¹k, A⁻¹y)."""
+    k, d = offsets.shape[1:]
+    points = np.zeros((k + 1, d, _LANES))  # the last is the query, at the origin
+    given, solved = np.empty((k, 2, _LANES)), np.empty((k, 4, _LANES))
+    # Rows k and k + 1 hold k' and y', so that the factorisation does their forward substitution too.
+    # The odd width keeps a column from falling into one cache set.
+    a = np.zeros((k + 5, k | 1, _LANES))
+    for first in range(0, len(offsets), _LANES):
+        _interleave(offsets, first, points)
+        _interleave(sides, first, given)
+        for i in range(k + 1):
+            for j in range(i):
+                store(a, (i, j, 0), _squared_distance(points, i, j))
+            for j in range(i):
+                store(a, (i, j, 0), vector_value(kernel, load(a, (i, j, 0))))
+        for j in range(k):
+            store(a, (j, j, 0), 1.0 + load(given, (j, 0, 0)))
+            store(a, (k + 1, j, 0), load(given, (j, 1, 0)))
+        _factorise(a, k)
+        for j in range(k - 1, -1, -1):
+            w, alpha = load(a, (k, j, 0)), load(a, (k + 1, j, 0))
+            store(solved, (j, 0, 0), w)
+            store(solved, (j, 1, 0), alpha)
+            for i in range(j + 1, k):
+                w -= load(a, (i, j, 0)) * load(solved, (i, 2, 0))
+                alpha -= load(a, (i, j, 0)) * load(solved, (i, 3, 0))
+            store(solved, (j, 2, 0), w / load(a, (j, j, 0)))
+            store(solved, (j, 3, 0), alpha / load(a, (j, j, 0)))
+        _deinterleave(solved, first, out)
+
+
+@inlined
+def _factorise(a: Array, k: int) -> None:
+    """Cholesky by columns, in place, four rows at a time. The three spare rows of ``a`` stay zero."""
+    for j in range(k):
+        pivot = load(a, (j, j, 0))
+        for c in range(j):
+            pivot -= load(a, (j, c, 0)) * load(a, (j, c, 0))
+        store(a, (j, j, 0), sqrt(pivot))
+        reciprocal = 1.0 / sqrt(pivot)
+        for i in range(j + 1, k + 2, 4):
+            s0, s1 = load(a, (i, j, 0)), load(a, (i + 1, j, 0))
+            s2, s3 = load(a, (i + 2, j, 0)), load(a, (i + 3, j, 0))
+            for c in range(j):
+                top = load(a, (j, c, 0))
+                s0, s1 = s0 - top * load(a, (i, c, 0)), s1 - top * load(a, (i + 1, c, 0))
+                s2, s3 = s2 - top * load(a, (i + 2, c, 0)), s3 - top * load(a, (i + 3, c, 0))
+            store(a, (i, j, 0), s0 * reciprocal)
+            store(a, (i + 1, j, 0), s1 * reciprocal)
+            store(a, (i + 2, j, 0), s2 * reciprocal)
+            store(a, (i + 3, j, 0), s3 * reciprocal)
+
+
+@compiled
+def _pull(kernel: int, offsets: Array, terms: Array, out: Array) -> None:
+    """The gradient in the offsets, from terms = (the gradient in k, u, w, p, α)."""
+    k, d = offsets.shape[1:]
+    points, pulls = np.zeros((k + 1, d, _LANES)), np.empty((k + 1, d, _LANES))
+    t, force = np.empty((k, 5, _LANES)), np.empty((k, _LANES))
+    for first in range(0, len(offsets), _LANES):
+        _interleave(offsets, first, points)
+        _interleave(terms, first, t)
+        pulls[:] = 0
+        for i in range(k + 1):
+            for j in range(i):
+                store(force, (j, 0), _squared_distance(points, i, j))
+            for j in range(i):
+                if i == k:
+                    pair = load(t, (j, 0, 0))
+                else:
+                    pair = load(t, (i, 1, 0)) * load(t, (j, 2, 0)) + load(t, (j, 1, 0)) * load(t, (i, 2, 0))
+                    pair += load(t, (i, 3, 0)) * load(t, (j, 4, 0)) + load(t, (j, 3, 0)) * load(t, (i, 4, 0))
+                store(force, (j, 0), pair * vector_slope(kernel, load(force, (j, 0))))
+            for j in range(i):
+                strength = load(force, (j, 0))
+                for c in range(d):
+                    step = strength * (load(points, (i, c, 0)) - load(points, (j, c, 0)))
+                    store(pulls, (i, c, 0), load(pulls, (i, c, 0)) + step)
+                    store(pulls, (j, c, 0), load(pulls, (j, c, 0)) - step)
+        _deinterleave(pulls, first, out)

@@ -1,0 +1,120 @@
+"""An approximate nearest-neighbour index: an inverted list with two levels of k-means.
+
+The rows lie in one array, ordered by cell and within a cell by leaf. A query ranks the cells, then the
+leaves of the nearest cells, then the rows of the nearest leaves, by exact distance. That reads about 3,000
+rows whatever the table's size or width, where a kd-tree would read most of a wide table. Building costs
+O(n^1.5 d / 100).
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalerfm_solvers._rows import Rows
+from scalerfm_solvers._search import Layer, nearest, search, untile
+from scalerfm_solvers._shards import Shards, sample
+from scalerfm_solvers._simd import Array, as_array, to_tiles
+from scalerfm_solvers._threads import over_chunks
+
+_LEAF_ROWS = 96
+_CELL_BEAM, _LEAF_BEAM = 10, 32
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    cells: Layer
+    leaves: Layer
+    points: Layer
+    rows: Rows  # everything about each row but its coordinates, which `points` holds
+
+    @classmethod
+    def build(cls, shards: Shards[Rows], seed: int) -> Self:
+        """Index every row. Repeats are merged, or they would use up a query's neighbours."""
+        shards = shards.cache()
+        n_cells = math.ceil(math.sqrt(shards.reduce(len) / _LEAF_ROWS))
+        centroids, _ = _k_means(sample(shards, 256 * n_cells, seed).x, n_cells, rounds=6)
+        by_cell = shards.partition(lambda rows: _assign(rows.x, centroids), len(centroids))
+        del shards
+        cells = by_cell.reduce(lambda rows: [_divide(rows)] if len(rows) else [])
+        del by_cell
+
+        blocks, leaf_centroids, leaf_sizes = zip(*cells, strict=True)
+        cell_centroids = torch.stack([block.x.mean(0) for block in blocks])
+        rows = Rows.concatenate(blocks)
+        points = _layer(rows.x, torch.cat(leaf_sizes), rows.time.numpy())
+        leaves = _layer(torch.cat(leaf_centroids), torch.tensor(list(map(len, leaf_sizes))), _earliest(points))
+        top = _layer(cell_centroids, torch.tensor([len(blocks)]), _earliest(leaves))
+        return cls(top, leaves, points, rows.at(rows.x.new_empty(len(rows), 0)))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def query(self, z: Tensor, k: int, outside: Tensor | None = None, before: Tensor | None = None) -> Rows:
+        """The min(k, n) nearest rows to each query, nearest first: fields of shape (q, k, ...).
+
+        Args:
+            z: (q, d) queries.
+            k: how many neighbours. Where too few are eligible, the rest have zero weight.
+            outside: (q,) a group for each query, whose rows it may not use.
+            before: (q,) a time for each query, which its neighbours must precede.
+        """
+        index = self.search(z, k, outside, before)
+        found, flat = self.rows[index.clamp_min(0)], index.clamp_min(0).flatten().numpy()
+        x = np.empty((len(flat), z.shape[1]), np.float32)
+        over_chunks(lambda part: untile(self.points.tiles, flat[part], x[part]), len(flat), 1 << 14)
+        return replace(found, x=torch.from_numpy(x).view(*index.shape, -1), weight=found.weight * (index >= 0))
+
+    def search(self, z: Tensor, k: int, outside: Tensor | None = None, before: Tensor | None = None) -> Tensor:
+        """As `query`, but only the (q, k) places in ``self.rows``, with -1 for none."""
+        z = z.float()
+        # Queries of one cell read the same rows, so they go together while those are in cache.
+        order = _assign_tiled(z, self.cells.tiles, len(self.cells.earliest)).argsort()
+        queries = as_array(z[order])
+        groups = as_array(self.rows.group[: 0 if outside is None else None])
+        own = np.zeros(len(z), np.int64) if outside is None else as_array(outside[order])
+        cutoff = np.full(len(z), np.inf) if before is None else as_array(before[order])
+        layers, beam = (self.cells, self.leaves, self.points), (_CELL_BEAM, max(_LEAF_BEAM, k // 2))
+        out = np.empty((len(z), min(k, len(self))), np.int64)
+        over_chunks(
+            lambda part: search(layers, beam, groups, queries[part], cutoff[part], own[part], out[part]), len(z), 512
+        )
+        return torch.from_numpy(out)[order.argsort()]
+
+
+def _divide(cell: Rows) -> tuple[Rows, Tensor, Tensor]:
+    """A cell's merged rows in order of leaf, with the leaves' centroids and sizes."""
+    cell = cell.merge_repeats()
+    centroids, leaf = _k_means(cell.x, math.ceil(len(cell) / _LEAF_ROWS), rounds=2)
+    return cell[leaf.argsort(stable=True)], centroids, leaf.bincount()
+
+
+def _k_means(x: Tensor, count: int, rounds: int) -> tuple[Tensor, Tensor]:
+    """Lloyd's algorithm from evenly spaced rows: the centroids, less the empty ones, and each row's."""
+    centroids = x[torch.arange(count) * len(x) // count]
+    for _ in range(rounds):
+        label = _assign(x, centroids)
+        sizes = label.bincount(minlength=len(centroids))
+        centroids = (torch.zeros_like(centroids).index_add_(0, label, x) / sizes[:, None])[sizes > 0]
+    return centroids, ((sizes > 0).cumsum(0) - 1)[label]
+
+
+def _assign(x: Tensor, centroids: Tensor) -> Tensor:
+    return _assign_tiled(x, to_tiles(as_array(centroids)), len(centroids))
+
+
+def _assign_tiled(x: Tensor, tiles: Array, count: int) -> Tensor:
+    points, out = as_array(x), np.empty(len(x), np.int64)
+    over_chunks(lambda part: nearest(points[part], tiles, count, out[part]), len(x), 4096)
+    return torch.from_numpy(out)
+
+
+def _layer(x: Tensor, family_sizes: Tensor, earliest: Array) -> Layer:
+    return Layer(to_tiles(as_array(x)), np.concatenate([[0], family_sizes.cumsum(0).numpy()]), earliest)
+
+
+def _earliest(children: Layer) -> Array:
+    return np.asarray(np.minimum.reduceat(children.earliest, children.starts[:-1]))

@@ -1,0 +1,17 @@
+"""What every solve returns."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+class ConvergenceWarning(UserWarning):
+    """An iterative solve stopped short of its tolerance."""
+
+
+@dataclass(frozen=True)
+class Solution:
+    value: Tensor
+    status: str  # "converged", "max_steps", or "stalled" when rounding stopped the progress
+    steps: int
+    residual: float  # |b - A x| / |b|, recomputed from the solution
