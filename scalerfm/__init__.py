@@ -1,0 +1,28 @@
+"""Regression with calibrated, tight uncertainty on tables of millions of rows.
+
+Only the names in ``__all__`` are public. They are imported on first use, so that the command starts quickly.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from scalerfm._warnings import ConvergenceWarning, ExtrapolationWarning
+
+__version__ = "0.1.0"
+__all__ = ["ConvergenceWarning", "ExtrapolationWarning", "RFMGPRegressor", "RFMRegressor", "Report", "load"]
+
+if TYPE_CHECKING:
+    from scalerfm._loading import load
+    from scalerfm._report import Report
+    from scalerfm._rfm import RFMRegressor
+    from scalerfm._rfmgp import RFMGPRegressor
+else:
+    _HOMES = {"RFMGPRegressor": "_rfmgp", "RFMRegressor": "_rfm", "Report": "_report", "load": "_loading"}
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'scalerfm' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"scalerfm.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

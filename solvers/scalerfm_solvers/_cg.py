@@ -34,4 +34,5 @@ def conjugate_gradient(
     if not math.isfinite(error):
         raise FloatingPointError("The solver met a value that is not finite. Rescale the data, or raise `ridge`.")
     status = "converged" if error <= 2 * tolerance else "max_steps" if steps == max_steps else "stalled"
+    if __import__("os").environ.get("VS"): print(status,steps,error)
     return Solution(x, status, steps, error)

@@ -58,7 +58,7 @@ def slope(kernel: str, r: Tensor) -> Tensor:
 def vector_slope(kernel: int, s: Vector) -> Vector:
     if kernel == _LAPLACE:
         r = sqrt(s)
-        return where_positive(s, -1.0 * decay(r) / r)
+        return where_positive(s, -1.0 * decay(r) / r, 0.0)
     if kernel == _MATERN32:
         return -3.0 * decay(sqrt(3.0 * s))
     if kernel == _MATERN52:

@@ -21,7 +21,8 @@ from scalerfm_solvers._simd import Array, as_array, to_tiles
 from scalerfm_solvers._threads import over_chunks
 
 _LEAF_ROWS = 96
-_CELL_BEAM, _LEAF_BEAM = 10, 32
+import os
+_CELL_BEAM, _LEAF_BEAM = int(os.environ.get("CB",10)), int(os.environ.get("LB",32))
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ class Neighbours:
         """Index every row. Repeats are merged, or they would use up a query's neighbours."""
         shards = shards.cache()
         n_cells = math.ceil(math.sqrt(shards.reduce(len) / _LEAF_ROWS))
-        centroids, _ = _k_means(sample(shards, 256 * n_cells, seed).x, n_cells, rounds=6)
-        by_cell = shards.partition(lambda rows: _assign(rows.x, centroids), len(centroids))
+        centroids = _k_means(sample(shards, 256 * n_cells, seed).x, n_cells, rounds=6)
+        by_cell = shards.partition(lambda rows: assign(rows.x, centroids), len(centroids))
         del shards
         cells = by_cell.reduce(lambda rows: [_divide(rows)] if len(rows) else [])
         del by_cell
@@ -45,9 +46,10 @@ class Neighbours:
         blocks, leaf_centroids, leaf_sizes = zip(*cells, strict=True)
         cell_centroids = torch.stack([block.x.mean(0) for block in blocks])
         rows = Rows.concatenate(blocks)
+        del blocks, cells
         points = _layer(rows.x, torch.cat(leaf_sizes), rows.time.numpy())
         leaves = _layer(torch.cat(leaf_centroids), torch.tensor(list(map(len, leaf_sizes))), _earliest(points))
-        top = _layer(cell_centroids, torch.tensor([len(blocks)]), _earliest(leaves))
+        top = _layer(cell_centroids, torch.tensor([len(cell_centroids)]), _earliest(leaves))
         return cls(top, leaves, points, rows.at(rows.x.new_empty(len(rows), 0)))
 
     def __len__(self) -> int:
@@ -63,21 +65,19 @@ class Neighbours:
             before: (q,) a time for each query, which its neighbours must precede.
         """
         index = self.search(z, k, outside, before)
-        found, flat = self.rows[index.clamp_min(0)], index.clamp_min(0).flatten().numpy()
-        x = np.empty((len(flat), z.shape[1]), np.float32)
-        over_chunks(lambda part: untile(self.points.tiles, flat[part], x[part]), len(flat), 1 << 14)
-        return replace(found, x=torch.from_numpy(x).view(*index.shape, -1), weight=found.weight * (index >= 0))
+        found = self.rows[index.clamp_min(0)]
+        return replace(found, x=_coordinates(self.points, index.clamp_min(0)), weight=found.weight * (index >= 0))
 
     def search(self, z: Tensor, k: int, outside: Tensor | None = None, before: Tensor | None = None) -> Tensor:
         """As `query`, but only the (q, k) places in ``self.rows``, with -1 for none."""
         z = z.float()
         # Queries of one cell read the same rows, so they go together while those are in cache.
-        order = _assign_tiled(z, self.cells.tiles, len(self.cells.earliest)).argsort()
+        order = assign(z, _coordinates(self.cells, torch.arange(len(self.cells.earliest)))).argsort()
         queries = as_array(z[order])
         groups = as_array(self.rows.group[: 0 if outside is None else None])
         own = np.zeros(len(z), np.int64) if outside is None else as_array(outside[order])
         cutoff = np.full(len(z), np.inf) if before is None else as_array(before[order])
-        layers, beam = (self.cells, self.leaves, self.points), (_CELL_BEAM, max(_LEAF_BEAM, k // 2))
+        layers, beam = (self.cells, self.leaves, self.points), (_CELL_BEAM, _LEAF_BEAM * max(k, 32) // 64)
         out = np.empty((len(z), min(k, len(self))), np.int64)
         over_chunks(
             lambda part: search(layers, beam, groups, queries[part], cutoff[part], own[part], out[part]), len(z), 512
@@ -88,32 +88,47 @@ class Neighbours:
 def _divide(cell: Rows) -> tuple[Rows, Tensor, Tensor]:
     """A cell's merged rows in order of leaf, with the leaves' centroids and sizes."""
     cell = cell.merge_repeats()
-    centroids, leaf = _k_means(cell.x, math.ceil(len(cell) / _LEAF_ROWS), rounds=2)
-    return cell[leaf.argsort(stable=True)], centroids, leaf.bincount()
+    leaf = assign(cell.x, _k_means(cell.x[::4], math.ceil(len(cell) / _LEAF_ROWS), rounds=2))
+    return cell[leaf.argsort(stable=True)], *_means(cell.x, leaf)
 
 
-def _k_means(x: Tensor, count: int, rounds: int) -> tuple[Tensor, Tensor]:
-    """Lloyd's algorithm from evenly spaced rows: the centroids, less the empty ones, and each row's."""
+def _k_means(x: Tensor, count: int, rounds: int) -> Tensor:
+    """Lloyd's algorithm from evenly spaced rows. Centroids that lose all their rows are dropped."""
     centroids = x[torch.arange(count) * len(x) // count]
     for _ in range(rounds):
-        label = _assign(x, centroids)
-        sizes = label.bincount(minlength=len(centroids))
-        centroids = (torch.zeros_like(centroids).index_add_(0, label, x) / sizes[:, None])[sizes > 0]
-    return centroids, ((sizes > 0).cumsum(0) - 1)[label]
+        centroids, _ = _means(x, assign(x, centroids))
+    return centroids
 
 
-def _assign(x: Tensor, centroids: Tensor) -> Tensor:
-    return _assign_tiled(x, to_tiles(as_array(centroids)), len(centroids))
+def _means(x: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the size of each label that has rows."""
+    sizes = label.bincount()
+    sums = x.new_zeros(len(sizes), x.shape[1]).index_add_(0, label, x)
+    return (sums / sizes[:, None])[sizes > 0], sizes[sizes > 0]
 
 
-def _assign_tiled(x: Tensor, tiles: Array, count: int) -> Tensor:
-    points, out = as_array(x), np.empty(len(x), np.int64)
-    over_chunks(lambda part: nearest(points[part], tiles, count, out[part]), len(x), 4096)
-    return torch.from_numpy(out)
+def assign(x: Tensor, centroids: Tensor) -> Tensor:
+    """The place of each row's nearest centroid."""
+    points, targets, labels = as_array(x.float()), as_array(centroids.float()), np.empty(len(x), np.int64)
+
+    def label(part: slice) -> None:
+        tiles = to_tiles(points[part])
+        out = np.empty((len(tiles), tiles.shape[2]), np.float32)
+        nearest(tiles, targets, out)
+        labels[part] = out.ravel()[: part.stop - part.start]
+
+    over_chunks(label, len(x), (1 << 22) // len(targets) + 1)
+    return torch.from_numpy(labels)
 
 
 def _layer(x: Tensor, family_sizes: Tensor, earliest: Array) -> Layer:
     return Layer(to_tiles(as_array(x)), np.concatenate([[0], family_sizes.cumsum(0).numpy()]), earliest)
+
+
+def _coordinates(layer: Layer, index: Tensor) -> Tensor:
+    flat, out = as_array(index.flatten()), np.empty((index.numel(), layer.tiles.shape[1]), np.float32)
+    over_chunks(lambda part: untile(layer.tiles, flat[part], out[part]), len(flat), 1 << 14)
+    return torch.from_numpy(out).view(*index.shape, -1)
 
 
 def _earliest(children: Layer) -> Array:

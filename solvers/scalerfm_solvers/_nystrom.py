@@ -16,9 +16,10 @@ from torch import Tensor
 
 from scalerfm_solvers._cg import conjugate_gradient
 from scalerfm_solvers._direct import cholesky, noisy_kernel, solve_lower
+from scalerfm_solvers._neighbours import assign
 from scalerfm_solvers._products import Products
-from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import Shards
+from scalerfm_solvers._rows import Rows, uniform
+from scalerfm_solvers._shards import Shards, sample
 from scalerfm_solvers._solution import Solution
 
 # Part of the model, and on the diagonal of Kₘ throughout: smooth kernels make Kₘ singular in float64.
@@ -46,16 +47,32 @@ class NystromFactors:
         return torch.cat(residual), torch.cat(posterior)
 
 
+def choose_centres(shards: Shards[Rows], count: int, seed: int) -> Tensor:
+    """Distinct rows: half at random, and the rest in proportion to their squared distance from that half.
+
+    The second half covers the table's thin outskirts, which uniform centres miss.
+    """
+    candidates = sample(shards, 10 * count, seed).merge_repeats()
+    if len(candidates) <= count:
+        return candidates.x
+    order, half = uniform(candidates.position.numpy(), seed + 1).argsort(), (count + 1) // 2
+    first, rest = candidates.x[order[:half]], candidates[torch.from_numpy(order[half:])]
+    squared = (rest.x - first[assign(rest.x, first)]).square().sum(1)
+    # Exponential clocks draw without replacement (Efraimidis and Spirakis, 2006).
+    clocks = -torch.from_numpy(uniform(rest.position.numpy(), seed + 2)).log() / squared
+    return torch.cat([first, rest.x[clocks.argsort(stable=True)[: count - half]]])
+
+
 def nystrom_factors(
-    products: Products, centres: Tensor, ridge: float, total_weight: float, sample: Shards[Rows] | None = None
+    products: Products, centres: Tensor, ridge: float, total_weight: float, gram_rows: Shards[Rows] | None = None
 ) -> NystromFactors:
-    """Factor the system, with G from ``sample`` (at m² a row) or else from the centres."""
+    """Factor the system, with G from ``gram_rows`` (at m² a row) or else from the centres."""
     prior = cholesky(noisy_kernel(products, centres, centres.new_tensor(JITTER, dtype=torch.float64)))
-    if sample is None:
+    if gram_rows is None:
         whitened = prior.T @ prior * (total_weight / len(centres))
     else:
-        gram = sample.reduce(lambda rows: products.gram(rows.x, centres, rows.weight))
-        gram *= total_weight / sample.reduce(lambda rows: float(rows.weight.sum()))
+        gram = gram_rows.reduce(lambda rows: products.gram(rows.x, centres, rows.weight))
+        gram *= total_weight / gram_rows.reduce(lambda rows: float(rows.weight.sum()))
         whitened = solve_lower(prior, solve_lower(prior, gram).T)
     whitened.diagonal().add_(ridge)
     precision, indefinite = torch.linalg.cholesky_ex(whitened)
@@ -69,8 +86,18 @@ def solve_nystrom(
     products: Products, shards: Shards[Rows], factors: NystromFactors, tolerance: float, max_steps: int
 ) -> Solution:
     """The coefficients α. Each step is one pass of n m kernel evaluations, in O(m²) memory."""
-    # Smooth kernels have huge coefficients that cancel, which float32 cannot carry.
-    dtype = factors.centres.dtype if products.kernel == "laplace" else torch.float64
+    # Huge coefficients that cancel are more than float32 can carry. Smooth kernels always have them, and the
+    # Laplace kernel has them at long lengthscales, which shows as a stall.
+    if products.kernel == "laplace" and factors.centres.dtype == torch.float32:
+        solution = _iterate(products, shards, factors, torch.float32, tolerance, max_steps)
+        if solution.status != "stalled":
+            return solution
+    return _iterate(products, shards, factors, torch.float64, tolerance, max_steps)
+
+
+def _iterate(
+    products: Products, shards: Shards[Rows], factors: NystromFactors, dtype: torch.dtype, tolerance: float, max_steps: int
+) -> Solution:
     centres, prior, precision = factors.centres.to(dtype), factors.prior, factors.precision
 
     def normal(alpha: Tensor, target: float) -> Tensor:

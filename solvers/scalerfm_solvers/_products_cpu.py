@@ -14,7 +14,7 @@ from torch import Tensor
 from scalerfm_solvers._kernels import KERNELS, vector_slope, vector_value
 from scalerfm_solvers._local import Local
 from scalerfm_solvers._local_cpu import simd_local
-from scalerfm_solvers._simd import Array, Vector, as_array, compiled, inlined, load, store, to_tiles, total, zeros
+from scalerfm_solvers._simd import Array, as_array, compiled, inlined, load, squared_distances, store, to_tiles, total, zeros
 from scalerfm_solvers._threads import over_chunks
 
 _PAIRS_PER_TASK = 1 << 21
@@ -69,24 +69,11 @@ def _chunk(centres: int) -> int:
     return 4 * max(1, _PAIRS_PER_TASK // max(centres, 1) // 4)
 
 
-@inlined
-def _squared_distances(x: Array, i: int, tiles: Array, t: int) -> tuple[Vector, Vector, Vector, Vector]:
-    """From rows i to i + 3 to the centres of tile t. Past the end of x, its last row repeats."""
-    last = len(x) - 1
-    i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
-    s0 = s1 = s2 = s3 = zeros(x)
-    for c in range(x.shape[1]):
-        z = load(tiles, (t, c, 0))
-        d0, d1, d2, d3 = z - x[i, c], z - x[i1, c], z - x[i2, c], z - x[i3, c]
-        s0, s1, s2, s3 = s0 + d0 * d0, s1 + d1 * d1, s2 + d2 * d2, s3 + d3 * d3
-    return s0, s1, s2, s3
-
-
 @compiled
 def _fill(kernel: int, slopes: bool, x: Array, i: int, tiles: Array, k: Array) -> None:
     """Put the kernel's values, or its slopes, for rows i to i + 3 into k, of shape (tiles, 4, lanes)."""
     for t in range(len(tiles)):
-        s0, s1, s2, s3 = _squared_distances(x, i, tiles, t)
+        s0, s1, s2, s3 = squared_distances(x, i, tiles, t)
         store(k, (t, 0, 0), s0)
         store(k, (t, 1, 0), s1)
         store(k, (t, 2, 0), s2)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scalerfm_solvers._simd import BYTES, Array, any_at_most, compiled, inlined, load, store, zeros
+from scalerfm_solvers._simd import BYTES, Array, any_at_most, compiled, inlined, load, squared_distances, store, where_positive, zeros
 
 _LANES = BYTES // 4
 
@@ -86,21 +86,17 @@ def search(
 
 
 @compiled
-def nearest(points: Array, tiles: Array, count: int, out: Array) -> None:
-    """For each point, the nearest of the first ``count`` tiled centroids."""
-    spilled = np.empty(_LANES, np.float32)
-    for i in range(len(points)):
-        best, out[i] = np.float32(np.inf), 0
-        for t in range(len(tiles)):
-            squared = zeros(tiles)
-            for c in range(tiles.shape[1]):
-                difference = load(tiles, (t, c, 0)) - points[i, c]
-                squared += difference * difference
-            if any_at_most(squared, best):
-                store(spilled, (0,), squared)
-                for lane in range(min(_LANES, count - t * _LANES)):
-                    if spilled[lane] < best:
-                        best, out[i] = spilled[lane], t * _LANES + lane
+def nearest(tiles: Array, centroids: Array, out: Array) -> None:
+    """For each tiled point, the nearest centroid. Each lane takes a point, so nothing branches."""
+    last = len(centroids) - 1
+    for t in range(len(tiles)):
+        best, label = zeros(tiles) + np.inf, zeros(tiles)
+        for j in range(0, len(centroids), 4):
+            squared = squared_distances(centroids, j, tiles, t)
+            for step in range(4):
+                nearer = best - squared[step]
+                best, label = where_positive(nearer, squared[step], best), where_positive(nearer, min(j + step, last), label)
+        store(out, (t, 0), label)
 
 
 @compiled

@@ -5,6 +5,7 @@ implementation need only yield its blocks; one that runs elsewhere overrides tho
 """
 
 import functools
+import itertools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -39,6 +40,10 @@ class Shards(ABC, Generic[B]):
         """Compute the blocks once and keep them."""
         return MemoryShards(self)
 
+    def then(self, other: "Shards[B]") -> "Shards[B]":
+        """These blocks, followed by the other's."""
+        return _Chained(self, other)
+
     def partition(self: "Shards[Rows]", key: Callable[[Rows], Tensor], parts: int) -> "Shards[Rows]":
         """Regroup into one block for each key from 0 to parts - 1. Rows keep their order within a block."""
         pieces: list[list[Rows]] = [[] for _ in range(parts)]
@@ -65,6 +70,14 @@ class _Mapped(Shards[T], Generic[B, T]):
 
     def __iter__(self) -> Iterator[T]:
         return map(self._function, self._source)
+
+
+class _Chained(Shards[B]):
+    def __init__(self, *parts: Shards[B]) -> None:
+        self._parts = parts
+
+    def __iter__(self) -> Iterator[B]:
+        return itertools.chain(*self._parts)
 
 
 def split(rows: Rows, block_rows: int = BLOCK_ROWS) -> Shards[Rows]:

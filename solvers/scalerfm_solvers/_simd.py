@@ -134,14 +134,14 @@ def any_at_most(typer: Any, vector: Any, bound: Any) -> Any:
 
 
 @_intrinsic
-def where_positive(typer: Any, test: Any, vector: Any) -> Any:
-    """``vector`` in the lanes where ``test > 0``, and zero in the others."""
+def where_positive(typer: Any, test: Any, then: Any, otherwise: Any) -> Any:
+    """``then`` in the lanes where ``test > 0``, and ``otherwise`` in the rest. Either may be a scalar."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        zero = args[0].type(None)
-        return builder.select(builder.fcmp_ordered(">", args[0], zero), args[1], zero)
+        choices = _broadcast(context, builder, args[1], then, test), _broadcast(context, builder, args[2], otherwise, test)
+        return builder.select(builder.fcmp_ordered(">", args[0], args[0].type(None)), *choices)
 
-    return vector(test, vector), emit
+    return test(test, then, otherwise), emit
 
 
 @_intrinsic
@@ -221,12 +221,31 @@ def as_array(tensor: Tensor) -> Array:
 def to_tiles(rows: Array) -> Array:
     """Lay (n, d) rows out as zero-padded (n / lanes, d, lanes) tiles: one load takes a column of a tile."""
     (n, d), lanes = rows.shape, BYTES // rows.itemsize
-    whole, rest = divmod(n, lanes)
-    shape = (whole + (rest > 0), d, lanes)
+    shape = (-(-n // lanes), d, lanes)
     # A vector that straddles two cache lines costs two loads.
     buffer = np.zeros(math.prod(shape) + lanes, rows.dtype)
     skip = -buffer.ctypes.data % BYTES // rows.itemsize
     tiles = buffer[skip : skip + math.prod(shape)].reshape(shape)
-    tiles[:whole] = rows[: n - rest].reshape(whole, lanes, d).transpose(0, 2, 1)
-    tiles[whole:, :, :rest] = rows[n - rest :].T
+    _transpose_into(rows, tiles)
     return tiles
+
+
+@compiled
+def _transpose_into(rows: Array, tiles: Array) -> None:
+    for i in range(len(rows)):
+        tile, lane = divmod(i, tiles.shape[2])
+        for c in range(rows.shape[1]):
+            tiles[tile, c, lane] = rows[i, c]
+
+
+@inlined
+def squared_distances(x: Array, i: int, tiles: Array, t: int) -> tuple[Vector, Vector, Vector, Vector]:
+    """From rows i to i + 3 to the points of tile t. Past the end of x, its last row repeats."""
+    last = len(x) - 1
+    i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
+    s0 = s1 = s2 = s3 = zeros(x)
+    for c in range(x.shape[1]):
+        z = load(tiles, (t, c, 0))
+        d0, d1, d2, d3 = z - x[i, c], z - x[i1, c], z - x[i2, c], z - x[i3, c]
+        s0, s1, s2, s3 = s0 + d0 * d0, s1 + d1 * d1, s2 + d2 * d2, s3 + d3 * d3
+    return s0, s1, s2, s3

@@ -5,10 +5,6 @@ from dataclasses import dataclass
 from torch import Tensor
 
 
-class ConvergenceWarning(UserWarning):
-    """An iterative solve stopped short of its tolerance."""
-
-
 @dataclass(frozen=True)
 class Solution:
     value: Tensor

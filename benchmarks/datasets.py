@@ -1,0 +1,38 @@
+"""The benchmark tables and their splits. Each is a Parquet file whose target is called `target`."""
+
+import numpy as np
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+TAXI = "nyc-green-taxi"
+LARGE_ROWS = 100_000
+MOST_TEST_ROWS = 30_000
+UCI = ("concrete", "energy", "kin8nm", "naval", "power", "wine-red", "yacht")
+CODES = {TAXI: ["VendorID", "RatecodeID", "PULocationID", "DOLocationID", "payment_type"]}
+TIME = {
+    TAXI: ["lpep_pickup_datetime"],
+    "beijing-pm25": ["year", "month", "day", "hour"],
+    "noaa-tmax": ["date"],
+    "nycflights13": ["time_hour"],
+}
+
+
+def sizes(folder):
+    """Each table's rows, smallest first."""
+    rows = {path.stem: pq.read_metadata(path).num_rows for path in folder.glob("*.parquet")}
+    return dict(sorted(rows.items(), key=lambda item: item[1]))
+
+
+def load(folder, name, split="random", seed=0, most_test_rows=MOST_TEST_ROWS):
+    """Training and test rows. The forward split tests on the last tenth in time."""
+    table = pq.read_table(folder / f"{name}.parquet")
+    if name == TAXI:
+        minutes, miles = pc.field("target"), pc.field("trip_distance")
+        table = table.filter((minutes >= 1) & (minutes <= 120) & (miles >= 0.01) & (miles <= 100))
+    n, rng = len(table), np.random.default_rng(seed)
+    held = int(n * (0.1 if name in UCI or n > LARGE_ROWS else 0.3))
+    if split == "forward":
+        order = pc.sort_indices(table, [(column, "descending") for column in TIME[name]]).to_numpy()
+    else:
+        order = rng.permutation(n)
+    return table.take(np.sort(order[held:])), table.take(rng.permutation(order[:held])[:most_test_rows])

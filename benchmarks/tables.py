@@ -1,0 +1,137 @@
+"""scalerfm and its rivals on every table, with one set of defaults. Prints a summary in Markdown.
+
+Each finished run is appended to the results file, and is skipped when the command is run again.
+"""
+
+import argparse
+import json
+import re
+import time
+import warnings
+from pathlib import Path
+
+import datasets
+import numpy as np
+import rivals
+import summary
+from summary import ABLATION_TABLES, COVERAGES, PAPER_TABLES, SHARP_TABLES
+
+from scalerfm import ExtrapolationWarning, RFMGPRegressor
+from scalerfm._calibration.conformal import Scores
+from scalerfm._report import CRPS_LEVELS, crps, gaussian_nll, interval_score
+
+PAPER_RECIPE = {
+    "posterior": "exact",
+    "refine": False,
+    "noise": "constant",
+    "calibration": None,
+    "solver": "direct",
+    "tame_outliers": False,
+    "select_round": False,
+    "centre_gradients": True,
+    "lengthscale": 1.0,
+    "ridge": 0.05,
+    "metric_ridge": 1e-3,
+}
+ABLATIONS = [
+    ("feature_matrix", "identity"),
+    ("feature_matrix", "diagonal"),
+    ("posterior", "exact"),
+    ("posterior", "nystrom"),
+    ("refine", False),
+    ("noise", "constant"),
+    ("calibration", "sharp-gp"),
+    ("calibration", "scaled"),
+    ("calibration", "residual"),
+    ("calibration", None),
+]
+SMALL_ROWS = 2_000
+
+
+def runs(folder):
+    """Every (table, split, seed, method), with scalerfm's parameters for it."""
+    for table, rows in datasets.sizes(folder).items():
+        methods = {"scalerfm": {}, "CatBoost": {}, "LightGBM": {}}
+        if rows <= SMALL_ROWS:
+            methods |= {"NGBoost": {}, "GPyTorch": {}}
+        if table in PAPER_TABLES:
+            methods["paper recipe"] = PAPER_RECIPE
+        for seed in range(1 if rows > datasets.LARGE_ROWS else 3):
+            yield from (((table, "random", seed, method), parameters) for method, parameters in methods.items())
+        if table in SHARP_TABLES:
+            for calibration in "scaled", "sharp-gp":
+                parameters = {"noise": "constant", "refine": False, "calibration": calibration}
+                yield from (((table, "random", seed, f"plain {calibration}"), parameters) for seed in range(3))
+        if table in ABLATION_TABLES:
+            yield from (((table, "random", 0, f"{name}={value}"), {name: value}) for name, value in ABLATIONS)
+        if table in datasets.TIME:
+            forward = {name: {"order_by": datasets.TIME[table]} for name in methods}
+            forward |= {"no order_by": {}, "no order_by, nystrom": {"posterior": "nystrom"}}
+            yield from (((table, "forward", 0, method), parameters) for method, parameters in forward.items())
+
+
+def ours(estimator, train, test):
+    model, y = estimator.fit(train, "target"), test["target"].to_numpy()
+    tails = [(1 + sign * coverage) / 2 for coverage in COVERAGES for sign in (-1, 1)]
+    report, bounds = model.evaluate(test), model.predict_quantiles(test, tails)
+    inside = (bounds[:, 0::2] <= y[:, None]) & (y[:, None] <= bounds[:, 1::2])
+    scores = {name: report[name] for name in ("rmse", "nll", "crps", "coverage", "width", "interval_score")}
+    return scores | {"coverages": inside.mean(0).tolist(), "calibration_rows": model.n_calibration_rows_}
+
+
+def theirs(method, estimator, train, test, codes):
+    held, y_held, columns = rivals.run(rivals.RIVALS[method], estimator, train, test, codes)
+    y, mean, tails = test["target"].to_numpy(), columns[:, 0], np.array([0.025, 0.975])
+    scores = {"rmse": float(np.sqrt(np.mean((y - mean) ** 2)))}
+    if method == "LightGBM":  # CQR, each tail by itself
+        lower, upper = (columns[:, j] + conformal(y_held - held[:, j], tails)[j - 1] for j in (1, 2))
+    else:
+        z, sd = (y_held - held[:, 0]) / held[:, 1], columns[:, 1]
+        lower, upper = mean + sd * conformal(z, tails)[:, None]
+        scores["nll"] = float(gaussian_nll(y, mean, sd * np.sqrt(np.mean(z**2))).mean())
+        scores["crps"] = float(crps(y, mean[:, None] + sd[:, None] * conformal(z, CRPS_LEVELS)).mean())
+    return scores | {
+        "coverage": float(np.mean((lower <= y) & (y <= upper))),
+        "width": float(np.mean(upper - lower)),
+        "interval_score": float(interval_score(y, lower, upper, 0.95).mean()),
+    }
+
+
+def conformal(scores, levels):
+    return Scores(len(scores), np.arange(1, len(scores) + 1), np.sort(scores), 1.0).at(levels)
+
+
+def measure(folder, key, parameters):
+    table, split, seed, method = key
+    (train, test), codes = datasets.load(folder, table, split, seed), datasets.CODES.get(table, [])
+    estimator = RFMGPRegressor(categorical_features=codes, random_state=seed, verbose=0, **parameters)
+    start = time.perf_counter()
+    scores = theirs(method, estimator, train, test, codes) if method in rivals.RIVALS else ours(estimator, train, test)
+    y = train["target"].to_numpy()
+    facts = {"rows": len(train), "test_rows": len(test), "tied": len(np.unique(y)) < len(y) / 2}
+    return dict(zip(summary.KEY, key, strict=True)) | scores | facts | {"seconds": time.perf_counter() - start}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of tables, with paper.csv")
+    parser.add_argument("--results", type=Path, default=Path("results/tables.jsonl"))
+    parser.add_argument("--only", default="", help="a regular expression over 'table/split/seed/method'")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore", ExtrapolationWarning)  # the forward splits mean to
+
+    options.results.parent.mkdir(parents=True, exist_ok=True)
+    options.results.touch()
+    results = [json.loads(line) for line in options.results.read_text().splitlines()]
+    done = {tuple(result[name] for name in summary.KEY) for result in results}
+    for key, parameters in runs(options.data):
+        if key not in done and re.search(options.only, label := "/".join(map(str, key))):
+            results.append(result := measure(options.data, key, parameters))
+            with options.results.open("a") as file:
+                print(json.dumps(result), file=file)
+            print(f"{label}: interval score {result['interval_score']:.4g}, {result['seconds']:.0f} s", flush=True)
+    summary.show(results, options.data)
+
+
+if __name__ == "__main__":
+    main()

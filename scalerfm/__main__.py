@@ -1,0 +1,3 @@
+from scalerfm._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Stage 3: from a mean and a variance to quantiles that keep their promise."""

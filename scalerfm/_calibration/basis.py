@@ -1,0 +1,92 @@
+"""A small kernel model of anything that varies from row to row, trained by gradient steps.
+
+    out(h) = B h + Σⱼ Wⱼ exp(-|h P - cⱼ|² / 2) + b
+
+The metric P and the centres c are learned along with the weights. The weights start at zero, so the model
+starts as no correction at all, and stays so unless the tuning rows find a later step better.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from scalerfm._adam import Adam
+from scalerfm._metric import X
+
+_DIRECTIONS, _CENTRES = X("DI", 16), X("CE", 96)
+_BATCH, _MOST_STEPS, _LEAST_STEPS, _EPOCHS = 1_024, X("MS", 800), X("LST", 100), X("EPO", 20)
+_CHECKS = 16
+
+# A loss for each row, from the model's outputs and the rows' places.
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class KernelBasis:
+    low: Tensor  # the range of each input in training, beyond which the model is flat
+    high: Tensor
+    centre: Tensor
+    spread: Tensor
+    metric: Tensor
+    centres: Tensor
+    weights: Tensor
+    linear: Tensor
+    bias: Tensor
+
+    @classmethod
+    def start(cls, inputs: Tensor, outputs: int, generator: torch.Generator) -> Self:
+        low, high = inputs.aminmax(dim=0)
+        # A rare indicator has a tiny standard deviation, and must not be blown up by it.
+        centre, spread = inputs.mean(0), torch.maximum(inputs.std(0, correction=0), (high - low) / 12) + 1e-6
+        d = inputs.shape[1]
+        metric = torch.randn(d, _DIRECTIONS, generator=generator) * math.sqrt(X("IN", 1.0) / (d * _DIRECTIONS))
+        chosen = inputs[torch.randint(len(inputs), (_CENTRES,), generator=generator)]
+        zeros = torch.zeros(_CENTRES, outputs), torch.zeros(d, outputs), torch.zeros(outputs)
+        return cls(low, high, centre, spread, metric, (chosen - centre) / spread @ metric, *zeros)
+
+    def with_outputs(self, outputs: int) -> Self:
+        """The same basis, with fresh weights."""
+        weights, linear = torch.zeros(len(self.centres), outputs), torch.zeros(len(self.metric), outputs)
+        return replace(self, weights=weights, linear=linear, bias=torch.zeros(outputs))
+
+    def standardise(self, inputs: Tensor) -> Tensor:
+        return (inputs.clamp(self.low, self.high) - self.centre) / self.spread
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return self._forward(self.standardise(inputs))
+
+    def _forward(self, h: Tensor) -> Tensor:
+        metric, centres, weights, linear, bias = (each.to(h.dtype) for each in self._parameters())
+        u = h @ metric
+        exponent = torch.addmm(centres.square().sum(1) / -2, u, centres.T) - u.square().sum(1, keepdim=True) / 2
+        return exponent.clamp_min(-30).exp() @ weights + torch.addmm(bias, h, linear)
+
+    def _parameters(self) -> list[Tensor]:
+        return [self.metric, self.centres, self.weights, self.linear, self.bias]
+
+    def _with(self, parameters: list[Tensor]) -> Self:
+        return type(self)(self.low, self.high, self.centre, self.spread, *(each.detach().clone() for each in parameters))
+
+    def fit(self, inputs: Tensor, n_tuning: int, loss: Loss, judge: Loss, generator: torch.Generator) -> Self:
+        """Train on all but the first ``n_tuning`` rows, and keep the step that those rows judge best."""
+        h, held, n = self.standardise(inputs), torch.arange(n_tuning), len(inputs) - n_tuning
+        model, batch = self._with(self._parameters()), min(_BATCH, n)
+        steps = max(_LEAST_STEPS, min(_MOST_STEPS, _EPOCHS * n // _BATCH))
+        rate = X("LRN", 0.01)
+        optimiser = Adam(list(zip(model._parameters(), [rate, 2 * rate, rate, rate, rate], strict=True)), steps)
+        best, lowest = self, float(judge(self._forward(h[held]), held).mean())
+        for step in range(1, steps + 1):
+            rows = n_tuning + torch.randint(n, (batch,), generator=generator)
+            with torch.enable_grad():
+                penalty = X("WD", 5.0) / n * (model.weights.square().sum() + model.linear.square().sum() + (model.metric - self.metric).square().sum() * X("WM", 1.0)) 
+                optimiser.step(loss(model._forward(h[rows]), rows).mean() + penalty)
+            if step % (steps // _CHECKS) == 0:
+                candidate = model._with(model._parameters())
+                if (score := float(judge(candidate._forward(h[held]), held).mean())) < lowest:
+                    best, lowest, at = candidate, score, step
+        if X("V", 0): print("basis", None if best is self else at, steps, lowest)
+        return best

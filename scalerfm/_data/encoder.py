@@ -1,0 +1,139 @@
+"""From batches of raw columns to rows of float32 coordinates."""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from scalerfm._data.batches import Batch
+from scalerfm._data.columns import Category, Number, Timestamp
+from scalerfm._data.target_means import FOLDS, Tally, TargetMeans, joint_keys
+from scalerfm._data.values import is_instant, is_label, is_number, labels
+from scalerfm_solvers._rows import Rows, scramble, uniform
+from scalerfm_solvers._shards import Shards
+from scalerfm_solvers._simd import Array
+
+_SAMPLE_ROWS = 100_000  # for the scales of numbers; levels are counted on every row
+_MOST_LEVELS = 500_000  # a category's rarest levels beyond these are treated as unseen
+_PAIRED_CATEGORIES = 3
+
+_Counts = dict[str, Counter[str | None]]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    columns: tuple[Number | Timestamp | Category, ...]
+    target_means: tuple[TargetMeans, ...] = ()
+
+    @classmethod
+    def fit(
+        cls, batches: Shards[Batch], n_rows: int, features: Sequence[str], declared: Collection[str], tame: bool, seed: int
+    ) -> Self:
+        """Learn each column's scale or levels, in one pass that does not look at the target."""
+
+        def survey(batch: Batch) -> tuple[list[pa.Table], _Counts]:
+            table = batch.columns.select(features)
+            counts = {}
+            for field in table.schema:
+                if field.name in declared or is_label(field.type):
+                    distinct, index = labels(table[field.name], f"column {field.name!r}")
+                    counts[field.name] = Counter(dict(zip(distinct, np.bincount(index).tolist(), strict=False)))
+                elif not (is_number(field.type) or is_instant(field.type)):
+                    raise TypeError(
+                        f"Column {field.name!r} has type {field.type}, which is not a number, a label or a time. "
+                        "Convert it, or leave it out with `features`."
+                    )
+            return [table.drop_columns(list(counts)).filter(uniform(batch.position, seed) * n_rows < _SAMPLE_ROWS)], counts
+
+        samples, counts = batches.reduce(survey, _merge_surveys)
+        sample = pa.concat_tables(samples)
+
+        def fit_column(name: str) -> Number | Timestamp | Category:
+            if name in counts:
+                return Category.fit(name, counts[name])
+            if is_instant(sample[name].type):
+                return Timestamp.fit(name, sample[name])
+            return Number.fit(name, sample[name], tame)
+
+        return cls(tuple(map(fit_column, features)))
+
+    def with_target_means(self, training: Shards[Batch], seed: int) -> Self:
+        """Add the target means of the training rows, whose y must be standardised. One pass, if any is needed."""
+        sets = self._category_sets()
+        if not sets:
+            return self
+
+        def tally(batch: Batch) -> list[Tally]:
+            codes, fold = self._codes(batch), _folds(batch, seed)
+            return [Tally.of(joint_keys(codes, members), fold, batch.y, batch.weight) for members in sets]
+
+        tallies = training.reduce(tally, lambda a, b: list(map(Tally.plus, a, b)))
+        return replace(self, target_means=tuple(map(TargetMeans.fit, sets, tallies)))
+
+    @property
+    def inputs(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    @property
+    def outputs(self) -> list[tuple[str, tuple[str, ...]]]:
+        """Each coordinate's name, and the input columns that it comes from."""
+        outputs: list[tuple[str, tuple[str, ...]]]
+        outputs = [(name, (column.name,)) for column in self.columns for name in column.outputs]
+        for members in self._category_sets():
+            names = tuple(self.many_levelled[member].name for member in members)
+            outputs.append((f"target mean by {' and '.join(names)}", names))
+        return outputs or [("constant", ())]
+
+    @property
+    def many_levelled(self) -> list[Category]:
+        return [column for column in self.columns if isinstance(column, Category) and column.has_many_levels]
+
+    def encode(self, batch: Batch, trains: Array | None = None, seed: int = 0) -> Rows:
+        """Rows marked in ``trains`` get out-of-fold target means, by the seed that those were tallied with."""
+        n, codes = len(batch), self._codes(batch)
+        fold = np.full(n, FOLDS) if trains is None else np.where(trains, _folds(batch, seed), FOLDS)
+        parts = [part for column in self.columns for part in column.encode(batch.columns[column.name])]
+        parts += [means.encode(codes, fold) for means in self.target_means]
+        x = np.ascontiguousarray(np.array(parts or [np.zeros(n)], np.float32).T)
+        arrays = x, codes, batch.y, batch.weight, batch.position, batch.position, batch.group, batch.time, np.zeros(n)
+        return Rows(*(torch.from_numpy(np.require(array, requirements="W")) for array in arrays))
+
+    def _category_sets(self) -> list[tuple[int, ...]]:
+        """Each many-level category, and the pairs among those with the fewest levels."""
+        order = sorted(range(len(self.many_levelled)), key=lambda j: len(self.many_levelled[j].levels))
+        return [*((j,) for j in sorted(order)), *itertools.combinations(sorted(order[:_PAIRED_CATEGORIES]), 2)]
+
+    def _codes(self, batch: Batch) -> Array:
+        codes = [column.codes(batch.columns[column.name]) for column in self.many_levelled]
+        return np.stack(codes, 1).astype(np.int32) if codes else np.empty((len(batch), 0), np.int32)
+
+
+def with_identities(rows: Rows, grouped: bool) -> Rows:
+    """Mark repeated rows. Without groups, each set of repeats becomes a group."""
+    words = [rows.x.numpy().view(np.uint32), rows.levels.numpy().view(np.uint32)]
+    identity = scramble(rows.time.numpy())
+    for seed, block in enumerate(words):
+        # An odd multiplier for each column: a universal hash, which one matrix product evaluates.
+        multipliers = scramble(np.arange(block.shape[1]), seed) | np.uint64(1)
+        identity = scramble(identity + block @ multipliers)
+    if grouped:
+        return replace(rows, identity=torch.from_numpy(scramble(identity).view(np.int64)) ^ rows.group)
+    repeats = torch.from_numpy(identity.view(np.int64))
+    return replace(rows, identity=repeats, group=repeats)
+
+
+def _folds(batch: Batch, seed: int) -> Array:
+    return (uniform(batch.group, seed) * FOLDS).astype(np.int64)
+
+
+def _merge_surveys(a: tuple[list[pa.Table], _Counts], b: tuple[list[pa.Table], _Counts]) -> tuple[list[pa.Table], _Counts]:
+    for name, counts in a[1].items():
+        counts.update(b[1][name])
+        if len(counts) > 2 * _MOST_LEVELS:
+            a[1][name] = Counter(dict(counts.most_common(_MOST_LEVELS)))
+    return a[0] + b[0], a[1]

@@ -1,0 +1,67 @@
+"""The map from encoded rows into the space in which the kernel is isotropic."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from scalerfm_solvers._rows import Rows
+
+
+@dataclass(frozen=True)
+class Warps:
+    """Increasing, piecewise linear functions of some columns."""
+
+    columns: Tensor  # (w,)
+    knots: Tensor  # (w, K), sorted
+    slopes: Tensor  # (w, K + 1), one for each piece
+
+    def __call__(self, x: Tensor) -> Tensor:
+        values = x[:, self.columns].T.contiguous()
+        knots, slopes = self.knots.to(x.dtype), self.slopes.to(x.dtype)
+        # Continuity at each knot fixes the intercepts.
+        intercepts = torch.nn.functional.pad((-slopes.diff(dim=1) * knots).cumsum(1), (1, 0))
+        piece = torch.searchsorted(knots, values)
+        return x.index_copy(1, self.columns, torch.addcmul(intercepts.gather(1, piece), slopes.gather(1, piece), values).T)
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """z = warps(x) A + Σ offsets[level]. The AGOP gives A, with M = A A'; refinement adds the rest."""
+
+    factor: Tensor  # (d, r)
+    warps: Warps | None = None
+    offsets: tuple[Tensor, ...] = ()  # (levels + 1, r) for each many-level category
+
+    def coordinates(self, x: Tensor, levels: Tensor) -> Tensor:
+        z = (x if self.warps is None else self.warps(x)) @ self.factor.to(x.dtype)
+        for column, table in enumerate(self.offsets):
+            z = z + table.index_select(0, levels[:, column]).to(x.dtype)
+        return z
+
+    def __call__(self, rows: Rows) -> Rows:
+        """Computed in float64 and then rounded, so that a row lands in one place whatever its batch."""
+        parts = zip(rows.x.split(8192), rows.levels.split(8192), strict=True)
+        return rows.at(torch.cat([self.coordinates(x.double(), levels).float() for x, levels in parts]))
+
+    def times(self, matrix: Tensor) -> Self:
+        """Followed by a linear map."""
+        return replace(self, factor=self.factor @ matrix, offsets=tuple(table @ matrix for table in self.offsets))
+
+    def scaled(self, by: float | Tensor) -> Self:
+        return replace(self, factor=self.factor * by, offsets=tuple(table * by for table in self.offsets))
+
+    def principal(self, rows: Rows, slight: float = 0.0, most: int | None = None) -> Self:
+        """Rotated so that the rows' widest directions come first.
+
+        Directions in which the rows do not vary are dropped. Past the first 16, so are the last ones that
+        together hold a share ``slight`` of the variance.
+        """
+        z = self.coordinates(rows.x.double(), rows.levels)
+        z = z - z.mean(0)
+        variances, directions = (each.flip(-1) for each in torch.linalg.eigh(z.T @ z))
+        tails = variances.flip(0).cumsum(0).flip(0)
+        wanted = (tails > slight * tails[0]) | (torch.arange(len(tails)) < 16)
+        rank = max(1, int((wanted & (tails > 1e-12 * tails[0])).sum()))
+        return self.times(directions[:, : min(rank, most or rank)])

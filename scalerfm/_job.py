@@ -1,0 +1,164 @@
+"""A fit's table: opened, checked, counted, and ready to be split and encoded."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from scalerfm._data.batches import Annotations, Batch, read_batches
+from scalerfm._data.encoder import Encoder, with_identities
+from scalerfm._data.source import Source, open_source
+from scalerfm._data.splits import Census, Split, check_labelled
+from scalerfm._data.target import Target
+from scalerfm._settings import Settings
+from scalerfm._training import Horizon, Training
+from scalerfm_solvers._rows import Rows
+from scalerfm_solvers._shards import BLOCK_ROWS, Shards, sample
+
+_TUNING_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings
+    source: Source
+    notes: Annotations
+    features: list[str]
+    categorical: list[str]
+    batches: Shards[Batch]  # only the usable rows
+    census: Census
+    target: Target  # not yet fitted
+
+    @classmethod
+    def open(cls, data: Any, y: Any, sample_weight: Any, groups: Any, settings: Settings) -> Self:
+        """Check all that can be checked without reading the features."""
+        if y is None:
+            raise ValueError("fit requires y to be passed, but the target y is None. Give a column name or values.")
+        source = open_source(data)
+        notes = Annotations.resolve(source, settings.time_columns, y=y, sample_weight=sample_weight, groups=groups)
+        features, categorical = _choose_features(source, notes, settings)
+        bounds = [None if bound is None else float(bound) for bound in settings.target_bounds or (None, None)]
+        target = Target(settings.target_transform, (bounds[0], bounds[1]))
+
+        caps = settings.max_tuning_rows, settings.max_calibration_rows
+        keys = source.n_rows if None in caps or notes.order_by else max(sum(filter(None, caps)), BLOCK_ROWS)
+        census = Census.take(read_batches(source, [], notes).map(target.check), _unsplit(settings), keys)
+        check_labelled(census.rows, census.unlabelled)
+
+        batches = read_batches(source, features, notes).map(Batch.usable)
+        batches = batches.cache() if source.n_rows <= BLOCK_ROWS else batches
+        return cls(settings, source, notes, features, categorical, batches, census, target)
+
+    @property
+    def grouped(self) -> bool:
+        return self.notes.groups is not None
+
+    @property
+    def mean_weight(self) -> float:
+        return self.census.weight / self.census.rows
+
+    def hold_out(self, calibration_share: float, tune: bool) -> Split:
+        calibration_rows = self._rows(calibration_share, self.settings.max_calibration_rows)
+        return self.census.hold_out(_unsplit(self.settings), calibration_rows, self._tuning_rows(tune))
+
+    def folds(self, count: int, tune: bool) -> list[Split]:
+        return self.census.folds(_unsplit(self.settings), count, self._tuning_rows(tune))
+
+    def fit_encoder(self, split: Split) -> Encoder:
+        settings, seen = self.settings, self.batches.map(lambda batch: batch.where(~split.calibrates(batch)))
+        with settings.progress.stage("Reading", self.census.rows) as advance:
+
+            def tracked(batch: Batch) -> Batch:
+                advance(len(batch))
+                return batch
+
+            tame, seed = bool(settings.tame_outliers), settings.seed("scales")
+            return Encoder.fit(seen.map(tracked), self.census.rows, self.features, self.categorical, tame, seed)
+
+    def fit_target(self, split: Split) -> Target:
+        labels = read_batches(self.source, [], self.notes).map(Batch.usable)
+        return self.target.fit(labels.map(lambda batch: batch.where(~split.calibrates(batch))))
+
+    def prepare(self, split: Split, encoder: Encoder, target: Target) -> tuple[Encoder, Training]:
+        """Add target means to the encoder, and encode the rows that train and tune."""
+        settings, seen = self.settings, self.batches.map(lambda batch: batch.where(~split.calibrates(batch)))
+        with settings.progress.stage("Encoding", self.census.rows) as advance:
+            trains = seen.map(lambda batch: self._standardised(batch.where(~split.tunes(batch)), target))
+            encoder = encoder.with_target_means(trains, settings.seed("folds"))
+
+            def divide(batch: Batch) -> tuple[Rows, Rows]:
+                rows, tunes = self.encode(batch, encoder, target, split), torch.from_numpy(split.tunes(batch))
+                advance(len(batch))
+                return rows[~tunes], rows[tunes]
+
+            parts = seen.map(divide).cache()
+
+        shards, held = parts.map(lambda pair: pair[0]), parts.map(lambda pair: pair[1])
+        n_rows = shards.then(held).reduce(len)
+        tuning = sample(held, settings.max_tuning_rows or n_rows, settings.seed("tuning"))
+        n_levels = tuple(len(category.levels) for category in encoder.many_levelled)
+        return encoder, Training(shards, held, tuning, n_rows, self.mean_weight, self.horizon, n_levels)
+
+    def encode(self, batch: Batch, encoder: Encoder, target: Target, split: Split) -> Rows:
+        trains = ~(split.tunes(batch) | split.calibrates(batch))
+        rows = encoder.encode(self._standardised(batch, target), trains, self.settings.seed("folds"))
+        return with_identities(rows, self.grouped)
+
+    def encoded(self, encoder: Encoder, target: Target, split: Split) -> Shards[Rows]:
+        """Every row, the calibration rows included."""
+        return self.batches.map(lambda batch: self.encode(batch, encoder, target, split))
+
+    def _standardised(self, batch: Batch, target: Target) -> Batch:
+        return replace(batch, y=target.standardise(batch.y), weight=batch.weight / self.mean_weight)
+
+    def _rows(self, share: float, cap: int | None) -> int:
+        """A window in time is never cut short, but sampled."""
+        rows = int(np.ceil(share * self.census.rows))
+        return rows if cap is None or self.notes.order_by else min(rows, cap)
+
+    def _tuning_rows(self, tune: bool) -> int:
+        return self._rows(_TUNING_SHARE, self.settings.max_tuning_rows) if tune and self.census.rows >= 100 else 0
+
+    @property
+    def horizon(self) -> Horizon | None:
+        """Unless it is given, the time that the latest tenth of the rows spans."""
+        if not self.notes.order_by:
+            return None
+        keys = self.census.lowest_keys
+        return Horizon(float(self.settings.span or keys[len(keys) // 10] - keys[0]), self.settings.seed("horizon"))
+
+
+def _unsplit(settings: Settings) -> Split:
+    return Split(settings.seed("split"), bool(settings.time_columns))
+
+
+def _choose_features(source: Source, notes: Annotations, settings: Settings) -> tuple[list[str], list[str]]:
+    if settings.features is None:
+        # pandas saves an unnamed index under such a name.
+        features = [name for name in source.names if name not in notes.names and not name.startswith("__index_level_")]
+    else:
+        features = _names(source, settings.features, "features")
+    source.require(features, "features")
+    if not features:
+        raise ValueError(
+            f"Found 0 feature(s) (shape=({source.n_rows}, 0)) while a minimum of 1 is required. "
+            "Give a column other than the target."
+        )
+    if isinstance(notes.y, str) and notes.y in features:
+        raise ValueError(f"The target {notes.y!r} is among the features. Remove it from `features`.")
+    given = settings.categorical_features
+    categorical = [] if given is None or (isinstance(given, str) and given == "auto") else _names(source, given, "categorical_features")
+    source.require(categorical, "categorical_features")
+    return features, categorical
+
+
+def _names(source: Source, given: Any, parameter: str) -> list[str]:
+    """Column names, from names or from positions."""
+    names = []
+    for item in [given] if isinstance(given, str) else given:
+        is_position = isinstance(item, int | np.integer) and not isinstance(item, bool) and 0 <= item < len(source.names)
+        if not (is_position or isinstance(item, str)):
+            raise ValueError(f"{parameter} holds {item!r}. Give column names, or positions from 0 to {len(source.names) - 1}.")
+        names.append(source.names[item] if is_position else str(item))
+    return list(dict.fromkeys(names))

@@ -1,0 +1,1 @@
+"""Stage 2: Gaussian process posteriors in the learned metric."""

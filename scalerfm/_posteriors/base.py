@@ -1,0 +1,65 @@
+"""What the three posteriors have in common."""
+
+from dataclasses import dataclass, fields
+from typing import Protocol, Self
+
+import torch
+from torch import Tensor
+
+from scalerfm._embedding import Embedding
+from scalerfm._settings import Settings
+from scalerfm_solvers._neighbours import Neighbours
+from scalerfm_solvers._products import Products
+from scalerfm_solvers._rows import Rows
+from scalerfm_solvers._shards import Shards
+
+QUERY_ROWS = 4_096  # at a time, which bounds the memory of a prediction
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The prediction for n rows, in standardised units and float64."""
+
+    mean: Tensor
+    variance: Tensor  # of the function
+    noise: Tensor  # the variance that a new observation adds
+    novelty: Tensor  # from 0 on a training row to 1 far from all of them
+    clues: Tensor  # (n, c) whatever else the posterior knows about the size and the skew of its error
+
+    @property
+    def total(self) -> Tensor:
+        return self.variance + self.noise
+
+    def __getitem__(self, rows: Tensor) -> Self:
+        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    @classmethod
+    def concatenate(cls, parts: list[Self]) -> Self:
+        return cls(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+
+
+class Posterior(Protocol):
+    def predict(self, products: Products, rows: Rows) -> Moments:
+        """For at most `QUERY_ROWS` new rows."""
+
+    def rehearse(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
+        """For rows that the posterior holds, each as if it did not, and where it can, from the past alone."""
+
+    def refit(self, shards: Shards[Rows], settings: Settings) -> "Posterior":
+        """Conditioned on other rows, with the same hyperparameters."""
+
+    @property
+    def support(self) -> tuple[Embedding, Neighbours, float]:
+        """The points that the variance depends on, the map into their space, and the ridge."""
+
+
+def usual_novelty(novelty: Tensor) -> float:
+    """The novelty that 99% of held-out rows stay within."""
+    return max(float(novelty.kthvalue(len(novelty) - len(novelty) // 100).values), 1e-12)
+
+
+def trust(novelty: Tensor, usual: float) -> Tensor:
+    """1 among the data, and falling to 0 beyond it: the weight of whatever was learned from held-out rows."""
+    beyond = (novelty - usual).clamp_min(0)
+    # The second factor matters where rows are so sparse that the usual novelty is itself near 1.
+    return (1 - beyond / max(1 - usual, 1e-12)).clamp_min(0) / (1 + beyond / usual).square()

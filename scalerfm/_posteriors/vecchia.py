@@ -1,0 +1,158 @@
+"""A local GP on each query's nearest rows, which hands over to a global model beyond the data.
+
+The refined metric learns to interpolate, so on its own it fails on next month's rows. The global model g is
+a Nyström GP in the AGOP metric. With local weights w, the mean among the data is
+
+    w'y + γ (g(x) - w'g) + ρ (g(x) - w'y) + τ (ȳ - w'y),
+
+where the last term is for a query that repeats a training row, and γ, ρ and τ come from the tuning rows.
+As the local variance leaves its usual range, mean and variance become those of g.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from scipy.optimize import lsq_linear
+from torch import Tensor
+
+from scalerfm._embedding import Embedding
+from scalerfm._metric import X
+from scalerfm._posteriors.base import QUERY_ROWS, Moments, trust, usual_novelty
+from scalerfm._posteriors.nystrom import NystromPosterior
+from scalerfm._refinement import Refined
+from scalerfm._settings import Settings
+from scalerfm._training import Training
+from scalerfm_solvers._neighbours import Neighbours
+from scalerfm_solvers._products import Products
+from scalerfm_solvers._rows import Rows
+from scalerfm_solvers._shards import Shards, capped, sample, split
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    """What the neighbours of n queries say."""
+
+    local: Tensor  # w'y
+    corrections: Tensor  # (n, 3) the terms that γ, ρ and τ multiply
+    novelty: Tensor
+    clues: Tensor
+
+
+@dataclass(frozen=True)
+class VecchiaPosterior:
+    embedding: Embedding
+    neighbours: Neighbours
+    n_neighbours: int
+    ridge: float
+    fallback: NystromPosterior
+    scale: float = 1.0
+    blend: tuple[float, ...] = (0.0, 0.0, 0.0)
+    usual: float = 1.0
+
+    @classmethod
+    def fit(cls, training: Training, refined: Refined, fallback: NystromPosterior, settings: Settings) -> Self:
+        neighbours = _index(training.everything, refined.embedding, fallback, settings)
+        posterior = cls(refined.embedding, neighbours, settings.n_neighbours, refined.ridge, fallback)
+        return posterior._tuned(training, settings)
+
+    def refit(self, shards: Shards[Rows], settings: Settings) -> Self:
+        fallback = self.fallback.refit(capped(shards, settings.max_global_rows, settings.seed("global")), settings)
+        return replace(self, fallback=fallback).reindex(shards, settings)
+
+    def reindex(self, shards: Shards[Rows], settings: Settings) -> Self:
+        return replace(self, neighbours=_index(shards, self.embedding, self.fallback, settings))
+
+    def predict(self, products: Products, rows: Rows) -> Moments:
+        z = self.embedding(rows).x
+        return self._moments(products, rows, self._evidence(products, rows, z, self.neighbours.query(z, self.n_neighbours)))
+
+    def rehearse(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
+        parts = []
+        for first in range(0, len(rows), QUERY_ROWS):
+            part = slice(first, first + QUERY_ROWS)
+            evidence = self._held_out(products, rows[part], None if before is None else before[part])
+            parts.append(self._moments(products, rows[part], evidence))
+        return Moments.concatenate(parts)
+
+    @property
+    def support(self) -> tuple[Embedding, Neighbours, float]:
+        return self.embedding, self.neighbours, self.ridge
+
+    def _held_out(self, products: Products, rows: Rows, before: Tensor | None) -> _Evidence:
+        z = self.embedding(rows).x
+        return self._evidence(products, rows, z, others(self.neighbours, rows, z, self.n_neighbours, before))
+
+    def _evidence(self, products: Products, rows: Rows, z: Tensor, near: Rows) -> _Evidence:
+        offsets, centre = near.x - z[:, None], self.fallback.fitted.mean
+        local = products.local(offsets, self.ridge / near.weight.clamp_min(1e-30), near.y - centre)
+        mean, g = centre + local.mean, self.fallback.function.predict(products, rows)
+        repeats = (offsets[:, 0] == 0).all(1) & (near.weight[:, 0] > 0)
+        unexplained = g - centre - (local.weights * (near.baseline - centre)).sum(1)
+        corrections = torch.stack([unexplained, g - mean, repeats * (near.y[:, 0] - mean)], 1)
+        novelty = local.variance.clamp(0, 1)
+
+        # The innovations are z-scores near the query, nearest first, so they show the local size and skew.
+        e, present = local.innovations, (near.weight > 0).double()
+        rank = torch.arange(e.shape[1], dtype=e.dtype)
+        windows = torch.stack([(-rank / 6).exp(), (-rank / 40).exp()], 1)
+        windows[0] = 1e-3  # the first has no neighbour before it, and shows only the distance from the prior mean
+        sizes = (e.abs() @ windows + 1e-6) / (present @ windows + 1e-3)
+        deviation, share = near.y - mean[:, None], local.weights.abs() * present + 1e-12
+        share = share / share.sum(1, keepdim=True)
+        spread = (share * deviation.abs()).sum(1) + 1e-6
+        skew = ((deviation / spread[:, None]).tanh() * present) @ windows[:, 1] / (present @ windows[:, 1] + 1e-3)
+        extremes = [(sign * deviation * present)[:, :24].amax(1).div(spread).asinh() for sign in (1, -1)]
+        clues = [*sizes.log().T, spread.log(), skew, *extremes, repeats.double(), (unexplained / spread).asinh(), ((g - mean) / spread).asinh()]
+        return _Evidence(mean, corrections, novelty, torch.stack(clues[: X("NC", 9)], 1))
+
+    def _moments(self, products: Products, rows: Rows, evidence: _Evidence) -> Moments:
+        mean = evidence.local + evidence.corrections @ evidence.local.new_tensor(self.blend)
+        variance, noise = self.scale * evidence.novelty, torch.full_like(mean, self.scale * self.ridge)
+        weight = trust(evidence.novelty, self.usual)
+        if (far := weight < 1).any():
+            beyond, t = self.fallback.predict(products, rows[far]), weight[far]
+            # The neighbours' residuals from g stay useful for longer than their own values do.
+            corrected = (evidence.local + evidence.corrections[:, 0])[far]
+            mean[far] = beyond.mean.lerp(corrected, t.sqrt()).lerp(mean[far], t)
+            variance[far], noise[far] = beyond.variance.lerp(variance[far], t), beyond.noise.lerp(noise[far], t)
+        return Moments(mean, variance, noise, evidence.novelty, evidence.clues)
+
+    def _tuned(self, training: Training, settings: Settings) -> Self:
+        """Fit the blend, the output scale and the usual novelty to held-out predictions."""
+        rows = training.tuning if training.can_tune else sample(training.shards, QUERY_ROWS, settings.seed("probe"))
+        parts = [self._held_out(settings.products, part, training.cutoffs(part)) for part in split(rows, QUERY_ROWS)]
+        novelty, corrections = torch.cat([p.novelty for p in parts]), torch.cat([p.corrections for p in parts])
+        error, sd = rows.y - torch.cat([p.local for p in parts]), (novelty + self.ridge / rows.weight).sqrt()
+        blend = np.zeros(3)
+        if training.can_tune:  # g has seen the other rows, and would flatter itself on them
+            blend = lsq_linear((corrections / sd[:, None]).numpy(), (error / sd).numpy(), (0, 1), "bvls").x
+        scale = max(float(((error - corrections @ torch.from_numpy(blend)) / sd).square().mean()), 1e-12)
+        if X("V", 0): print("blend", blend.round(2), usual_novelty(novelty))
+        return replace(self, scale=scale, blend=tuple(blend.tolist()), usual=usual_novelty(novelty))
+
+
+def others(neighbours: Neighbours, rows: Rows, z: Tensor, k: int, before: Tensor | None) -> Rows:
+    """The neighbours of rows that are in the index, without each row's own group or its own observation."""
+    if before is not None or (rows.group != rows.identity).any():
+        return neighbours.query(z, k, rows.group, before)
+    near = neighbours.query(z, k + 1)
+    own = (near.identity == rows.identity[:, None]) * rows.weight[:, None]
+    weight = torch.where(near.weight - own > 1e-9 * own, near.weight - own, 0.0)
+    y = torch.where(weight > 0, (near.weight * near.y - own * rows.y[:, None]) / weight, 0.0)
+    # Drop the emptied neighbour, or else the furthest.
+    kept = (weight == 0).to(torch.int8).argsort(dim=1, stable=True)[:, :k]
+    x = near.x.gather(1, kept[..., None].expand(-1, -1, z.shape[1]))
+    return replace(near, x=x, y=y.gather(1, kept), weight=weight.gather(1, kept), baseline=near.baseline.gather(1, kept))
+
+
+def _index(shards: Shards[Rows], embedding: Embedding, fallback: NystromPosterior, settings: Settings) -> Neighbours:
+    with settings.progress.stage("Indexing", 1.5 * shards.reduce(len)) as advance:
+
+        def place(rows: Rows) -> Rows:
+            placed = replace(embedding(rows), baseline=fallback.function.predict(settings.products, rows))
+            advance(len(rows))
+            return placed
+
+        return Neighbours.build(shards.map(place), settings.seed("cells"))

@@ -1,0 +1,26 @@
+"""Progress bars, one for each stage, on standard error."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tqdm import tqdm
+
+_FORMAT = "{desc:<22}{percentage:3.0f}% |{bar:30}| {elapsed} elapsed, {remaining} left"
+
+
+@dataclass(frozen=True)
+class Progress:
+    verbose: int | None  # None: only where a person is watching
+
+    @contextmanager
+    def stage(self, name: str, total: float, delay: float = 0.0) -> Iterator[Callable[[float], object]]:
+        """Yield a function that advances the bar. The bar appears after ``delay`` seconds."""
+        watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        if not (watched if self.verbose is None else self.verbose):
+            yield lambda _: None
+            return
+        with tqdm(total=total, desc=name, bar_format=_FORMAT, delay=delay, smoothing=0) as bar:
+            yield lambda amount: bar.update(min(amount, total - bar.n))
+            bar.update(total - bar.n)

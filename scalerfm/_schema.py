@@ -1,0 +1,52 @@
+"""What a fitted model remembers of its table."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from scalerfm._data.encoder import Encoder
+from scalerfm._data.source import Source, listed, open_source
+from scalerfm._data.target import Target
+from scalerfm._job import Job
+from scalerfm._metric import Metric
+from scalerfm_solvers._simd import Array
+
+
+@dataclass(frozen=True)
+class Schema:
+    encoder: Encoder
+    target: Target
+    target_name: str | None
+    named: bool  # whether the training data had column names
+    array_columns: tuple[str, ...]  # what the columns of an array are taken to be
+    feature_matrix: Array
+    importances: Array  # of each input column
+    round_errors: Array
+
+    @classmethod
+    def of(cls, job: Job, encoder: Encoder, target: Target, metric: Metric) -> Self:
+        importance = dict.fromkeys(encoder.inputs, 0.0)
+        for (_, inputs), sensitivity in zip(encoder.outputs, metric.sensitivity.tolist(), strict=True):
+            for name in inputs:
+                importance[name] += max(sensitivity, 0) / len(inputs)
+        shares = np.array(list(importance.values())) / (sum(importance.values()) or 1)
+        source, name = job.source, job.notes.y if isinstance(job.notes.y, str) else None
+        columns = tuple(encoder.inputs) if source.named else source.names
+        errors = target.spread * np.array(metric.errors)
+        return cls(encoder, target, name, source.named, columns, metric.matrix.numpy(), shares, errors)
+
+    def open(self, data: Any, estimator: str) -> Source:
+        """Match columns by name, or by position where one side has no names."""
+        source = open_source(data)
+        if not source.named or not (self.named or set(self.encoder.inputs) <= set(source.names)):
+            if len(source.names) != len(self.array_columns):
+                raise ValueError(
+                    f"X has {len(source.names)} features, but {estimator} is expecting {len(self.array_columns)} "
+                    f"features as input. Give these, in order: {listed(self.array_columns)}."
+                )
+            source = source.renamed(self.array_columns)
+        if source.n_rows == 0:
+            raise ValueError("The data has no rows. Check the table, and any filter on it.")
+        source.require(self.encoder.inputs, "prediction")
+        return source

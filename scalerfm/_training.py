@@ -1,0 +1,45 @@
+"""The rows that a model learns from."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from scalerfm_solvers._rows import Rows, uniform
+from scalerfm_solvers._shards import Shards
+
+LEAST_TUNING_ROWS = 10  # fewer cannot choose between models
+
+
+@dataclass(frozen=True)
+class Horizon:
+    """How far ahead of its data a model is asked to predict."""
+
+    span: float
+    seed: int
+
+    def cutoffs(self, rows: Rows) -> Tensor:
+        """For each row, a moment up to one span before it: the row is predicted from what was known then."""
+        return rows.time - self.span * torch.from_numpy(uniform(rows.position.numpy(), self.seed))
+
+
+@dataclass(frozen=True)
+class Training:
+    shards: Shards[Rows]  # every parameter is fitted to these,
+    held: Shards[Rows]  # not to these,
+    tuning: Rows  # and every choice between models is made on this sample of them
+    n_rows: int  # in both: a posterior is conditioned on all
+    mean_weight: float  # by which the user's weights were divided
+    horizon: Horizon | None
+    n_levels: tuple[int, ...]  # of each column of Rows.levels
+
+    @property
+    def everything(self) -> Shards[Rows]:
+        return self.shards.then(self.held)
+
+    @property
+    def can_tune(self) -> bool:
+        return len(self.tuning) >= LEAST_TUNING_ROWS
+
+    def cutoffs(self, rows: Rows) -> Tensor | None:
+        return None if self.horizon is None else self.horizon.cutoffs(rows)

@@ -1,0 +1,20 @@
+import pytest
+from tables import QUICK, trips
+
+from scalerfm import RFMGPRegressor
+
+
+@pytest.fixture(scope="session")
+def train():
+    return trips(3_000, seed=0)
+
+
+@pytest.fixture(scope="session")
+def test():
+    return trips(4_000, seed=1)
+
+
+@pytest.fixture(scope="session")
+def model(train):
+    """Shared: copy it before changing it."""
+    return RFMGPRegressor(**QUICK).fit(train, "minutes")

@@ -1,0 +1,42 @@
+"""Generated tables whose truth is known."""
+
+import numpy as np
+import pandas as pd
+
+QUICK = {"n_centres": 200, "n_rounds": 2, "random_state": 0}
+PLAIN = QUICK | {"refine": False, "noise": "constant", "calibration": "scaled", "calibration_fraction": 0.2}
+
+
+def trips(n, seed):
+    """Every kind of column. The noise is skewed, has sd 0.3 + 0.3 km, and an RMS of about 1.5."""
+    rng = np.random.default_rng(seed)
+    km, zone = rng.uniform(0, 7, n), rng.integers(40, size=n)
+    start = pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.uniform(0, 60 * 86_400, n).round(), "s")
+    vehicle, rain = rng.choice(["car", "van", "bike"], n), rng.random(n) < 0.3
+    rush = np.sin(2 * np.pi * (start.hour + start.minute / 60) / 24).to_numpy()
+    minutes = 10 + 3 * km + 4 * rush + 3 * np.sin(7.0 * zone) + 5 * (vehicle == "bike") + 2 * rain
+    minutes += (0.3 + 0.3 * km) * (rng.gamma(4, 0.5, n) - 2)
+    junk = np.where(rng.random(n) < 0.2, np.nan, rng.normal(size=n))
+    columns = {"km": km, "zone": [f"z{z}" for z in zone], "start": start, "vehicle": vehicle, "rain": rain}
+    return pd.DataFrame(columns | {"junk": junk, "minutes": minutes})
+
+
+def wave(n, seed, noise=lambda x: 0.1 + 0 * x[:, 0]):
+    """x, y, the true mean and the true noise sd."""
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(-2, 2, (n, 3))
+    mean, sd = np.sin(2 * x[:, 0]) + 0.5 * x[:, 1], noise(x)
+    return x, mean + sd * rng.normal(size=n), mean, sd
+
+
+def rising_noise(x):
+    """Along a column that the mean ignores."""
+    return 0.2 * np.exp(0.7 * x[:, 2])
+
+
+def rmse(a, b):
+    return float(np.sqrt(np.mean((np.asarray(a) - np.asarray(b)) ** 2)))
+
+
+def covered(intervals, y):
+    return (intervals[:, 0] <= y) & (y <= intervals[:, 1])

@@ -1,0 +1,103 @@
+"""One contract for every back end, kernel and dtype."""
+
+import oracles
+import pytest
+import torch
+from oracles import normal, relative_error
+
+from scalerfm_solvers import kernel_matmul
+from scalerfm_solvers._products import products_for
+from scalerfm_solvers._threads import thread_count
+
+TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-11}
+
+every_backend = pytest.mark.parametrize("backend", ["cpu", "torch"])
+every_kernel = pytest.mark.parametrize("kernel", oracles.PROFILES)
+
+
+@every_backend
+@every_kernel
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize(("n", "m", "d"), [(3, 2, 2), (301, 67, 8), (7, 4_200, 3), (30, 33, 300), (50, 20, 1)])
+def test_products_match_the_dense_matrix(backend, kernel, dtype, n, m, d):
+    x, z = (5 + normal(rows, d, seed=rows, dtype=dtype) / d**0.5 for rows in (n, m))
+    z[0] = x[1] = x[0]  # repeated rows
+    v, y, weight = normal(m, 3, seed=1, dtype=dtype), normal(n, seed=2), normal(n, seed=3).exp()
+    free = x.double().clone().requires_grad_()
+    dense, products, first = oracles.kernel(kernel, free, z), products_for(kernel, backend), v[:, 0].double()
+    (gradient,) = torch.autograd.grad((dense @ first).sum(), free)
+    dense = dense.detach()
+
+    pairs = [
+        (kernel_matmul(x, z, v, kernel=kernel, backend=backend), dense @ v.double()),
+        (products.matrix(x, z), dense),
+        (products.normal(x, z, first, y, weight), dense.T @ (weight * (dense @ first - y))),
+        (products.gram(x, z[:99], weight), dense[:, :99].T * weight @ dense[:, :99]),
+        (products.gradient(x, z, first), gradient),
+    ]
+    assert pairs[0][0].dtype == dtype
+    for actual, expected in pairs:
+        assert actual.shape == expected.shape
+        assert relative_error(actual, expected) < TOLERANCE[dtype]
+
+
+@every_backend
+@every_kernel
+def test_distant_rows_give_zero(backend, kernel):
+    x = torch.tensor([[1e3], [1e9], [1e30]])
+    assert kernel_matmul(x, torch.zeros(1, 1), torch.ones(1), kernel, backend).tolist() == [0, 0, 0]
+
+
+@every_backend
+def test_empty_and_strided_inputs(backend):
+    x, v = normal(6, 40, seed=0).T[::2], normal(20, 2, seed=1)
+    assert relative_error(kernel_matmul(x, x, v, backend=backend), oracles.kernel("laplace", x, x) @ v) < 1e-11
+    assert kernel_matmul(x[:0], x, v, backend=backend).shape == (0, 2)
+    assert kernel_matmul(x, x[:0], v[:0], backend=backend).eq(0).all()
+
+
+def test_the_number_of_threads_changes_no_bit():
+    x, y = normal(9_000, 5, seed=0, dtype=torch.float32), normal(9_000, seed=1)
+    results = []
+    for threads in (1, 3):
+        with thread_count(threads):
+            results.append(products_for("laplace").normal(x, x[:900], y[:900], y, y.abs()))
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"z": torch.ones(4, 3)}, ValueError, r"Got \(5, 2\), \(4, 3\), \(4, 1\)"),
+        ({"v": torch.ones(5, 1)}, ValueError, "must have shapes"),
+        ({"v": torch.ones(4, 1).double()}, ValueError, "v is torch.float64"),
+        ({"x": torch.ones(5, 2).long()}, TypeError, "x has dtype torch.int64"),
+        ({"x": [[1.0, 2.0]]}, TypeError, "x is a list"),
+        ({"z": torch.full((4, 2), torch.nan)}, ValueError, "z holds NaN"),
+        ({"kernel": "cosine"}, ValueError, "kernel='cosine'.*laplace"),
+        ({"backend": "abacus"}, ValueError, "backend='abacus'.*torch"),
+    ],
+)
+def test_bad_arguments_are_named(change, error, message):
+    with pytest.raises(error, match=message):
+        kernel_matmul(**{"x": torch.ones(5, 2), "z": torch.ones(4, 2), "v": torch.ones(4, 1)} | change)
+
+
+@every_backend
+@every_kernel
+@pytest.mark.parametrize("k", [1, 6, 33])
+def test_local_gps_and_their_gradients_match_autograd(backend, kernel, k):
+    offsets, y = normal(11, k, 4, seed=0), normal(11, k, seed=1)
+    offsets[0, 0], offsets[1, -1] = 0, offsets[1, 0]  # a query and a neighbour that repeat a row
+    inputs = offsets.requires_grad_(), (0.1 * normal(11, k, seed=2).exp()).requires_grad_()
+    noise, expected = inputs[1], []
+    for q in range(11):
+        mean, variance = oracles.gp(kernel, offsets[q], y[q], noise[q], torch.zeros(1, 4))
+        energy = y[q] @ torch.linalg.solve(oracles.kernel(kernel, offsets[q], offsets[q]) + noise[q].diag(), y[q])
+        expected.append(torch.stack([mean[0], variance[0], energy]))
+    expected, local = torch.stack(expected), products_for(kernel, backend).local(offsets, noise, y)
+    actual, mix = torch.stack(local[:3], 1), normal(11, 3, seed=3)
+
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close((local.weights * y).sum(1), expected[:, 0])
+    torch.testing.assert_close(torch.autograd.grad(actual, inputs, mix), torch.autograd.grad(expected, inputs, mix))

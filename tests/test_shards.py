@@ -1,0 +1,59 @@
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from scalerfm._data.source import open_source
+from scalerfm_solvers._rows import Rows
+from scalerfm_solvers._shards import BLOCK_ROWS, gather, sample, split
+
+N = 2 * BLOCK_ROWS + 5
+
+
+@pytest.mark.parametrize("kind", ["array", "frame", "arrow", "one row group", "ragged folder", "filtered"])
+def test_every_source_gives_the_same_blocks_on_every_pass(kind, tmp_path):
+    table = pa.table({"x0": np.arange(N)})
+    data = {"array": np.arange(N)[:, None], "frame": table.to_pandas(), "arrow": table}.get(kind, tmp_path)
+    if kind == "one row group":
+        pq.write_table(table, data := tmp_path / "all.parquet", row_group_size=N)
+    elif kind == "ragged folder":
+        for part, (start, stop) in enumerate([(0, 10), (10, 10), (10, 100_001), (100_001, N)]):
+            pq.write_table(table[start:stop], tmp_path / f"{part}.parquet", row_group_size=7_001)
+    elif kind == "filtered":
+        pq.write_table(pa.table({"x0": np.arange(-70_000, N)}), tmp_path / "more.parquet")
+        data = ds.dataset(tmp_path).filter(ds.field("x0") >= 0)
+
+    source = open_source(data)
+    shards = source.read(["x0"])
+    assert source.n_rows == N
+    for _ in range(2):
+        shapes = shards.reduce(lambda block: [(block[0], len(block[1]))])
+        assert shapes == [(0, BLOCK_ROWS), (BLOCK_ROWS, BLOCK_ROWS), (2 * BLOCK_ROWS, 5)]
+        assert pa.concat_tables(shards.map(lambda block: block[1])).equals(table)
+
+
+def test_files_that_drift_lose_no_column_and_no_digit(tmp_path):
+    for year, columns in (2023, {"a": np.float32([1])}), (2024, {"a": [1 + 1e-12], "b": ["new"]}):
+        (tmp_path / f"year={year}").mkdir()
+        pq.write_table(pa.table(columns), tmp_path / f"year={year}" / "part.parquet")
+    (tmp_path / "_SUCCESS").touch()
+    ((_, table),) = open_source(tmp_path).read(["a", "b", "year"])
+    assert table.to_pydict() == {"a": [1, 1 + 1e-12], "b": [None, "new"], "year": [2023, 2024]}
+
+
+def test_a_sample_is_uniform_and_does_not_depend_on_the_blocks():
+    rows = Rows.of(torch.zeros(10_000, 1), torch.zeros(10_000))
+    chosen = sample(split(rows, 333), 1_000, seed=5).position
+    assert torch.equal(chosen[:200], sample(split(rows), 200, seed=5).position)
+    assert len(chosen.unique()) == 1_000
+    assert (chosen // 2_000).bincount().sub(200).abs().max() < 50
+    assert torch.isin(chosen, sample(split(rows), 1_000, seed=6).position).sum() < 150
+
+
+def test_partition_keeps_every_row_in_order():
+    rows = Rows.of(torch.zeros(100, 1), torch.zeros(100))
+    parts = split(rows, 7).partition(lambda block: block.position % 3, 4)
+    assert [part.position.tolist() for part in parts] == [*(list(range(j, 100, 3)) for j in range(3)), []]
+    assert len(gather(parts)) == 100

@@ -1,0 +1,104 @@
+from dataclasses import replace
+
+import oracles
+import pytest
+import torch
+from oracles import normal, relative_error
+
+from scalerfm_solvers._agop import agop
+from scalerfm_solvers._cg import conjugate_gradient
+from scalerfm_solvers._direct import solve_direct
+from scalerfm_solvers._likelihood import fit_likelihood
+from scalerfm_solvers._nystrom import JITTER, choose_centres, nystrom_factors, solve_nystrom
+from scalerfm_solvers._products import products_for
+from scalerfm_solvers._rows import Rows
+from scalerfm_solvers._shards import split
+
+every_backend = pytest.mark.parametrize("backend", ["cpu", "torch"])
+every_kernel = pytest.mark.parametrize("kernel", oracles.PROFILES)
+
+
+@pytest.fixture
+def rows():
+    """Weighted, and the first 20 are repeated."""
+    x = normal(400, 4, seed=0, dtype=torch.float32)
+    x[20:40] = x[:20]
+    rows = Rows.of(x, x[:, 0].sin() + 0.1 * normal(400, seed=1), normal(400, seed=2).exp())
+    return replace(rows, identity=x.unique(dim=0, return_inverse=True)[1])
+
+
+@every_backend
+@every_kernel
+def test_direct_solve(rows, backend, kernel):
+    noise = 0.01 / rows.weight
+    solution = solve_direct(products_for(kernel, backend), rows.x, rows.y, noise)
+    expected = torch.linalg.solve(oracles.kernel(kernel, rows.x, rows.x) + noise.diag(), rows.y)
+    assert relative_error(solution.value, expected) < 1e-8
+    assert solution.residual < 1e-10
+
+
+def test_a_singular_matrix_is_an_error_and_not_a_hidden_jitter(rows):
+    with pytest.raises(FloatingPointError, match="singular.*Raise `ridge`"):
+        solve_direct(products_for("rbf"), rows.x / 100, rows.y, torch.zeros(400))
+
+
+@every_backend
+@every_kernel
+@pytest.mark.parametrize("ridge", [1e-4, 0.5])
+def test_nystrom_mean_and_variance(rows, backend, kernel, ridge):
+    products, shards, queries = products_for(kernel, backend), split(rows, 150), normal(30, 4, seed=3)
+    centres, total = choose_centres(shards, 60, seed=0), float(rows.weight.sum())
+    mean, variance = oracles.nystrom_gp(kernel, rows.x, rows.y, ridge / rows.weight, centres, JITTER, queries)
+    falkon, exact = (nystrom_factors(products, centres, ridge, total, gram) for gram in (None, shards))
+
+    assert len(centres.unique(dim=0)) == 60
+    assert relative_error(sum(exact.variance(products, queries)), variance) < 1e-6
+    for factors, most_steps in (falkon, 100), (exact, 3):
+        solution = solve_nystrom(products, shards, factors, tolerance=1e-6, max_steps=most_steps)
+        assert solution.status == "converged"
+        assert relative_error(oracles.kernel(kernel, queries, centres) @ solution.value, mean) < 1e-4
+
+
+def test_nystrom_reaches_a_tolerance_that_float32_cannot(rows):
+    products, rows = products_for("laplace"), rows.at(rows.x / 1_000)
+    factors = nystrom_factors(products, rows.x[40:140], 1e-6, float(rows.weight.sum()))
+    assert solve_nystrom(products, split(rows), factors, tolerance=1e-7, max_steps=200).residual < 2e-7
+
+
+def test_conjugate_gradient_reports_each_status_with_the_true_residual():
+    spectrum, b = torch.logspace(0, 4, 50, dtype=torch.float64), normal(50, seed=0)
+    capped = conjugate_gradient(lambda v: spectrum * v, b, 1e-8, max_steps=3)
+    assert (capped.status, capped.steps) == ("max_steps", 3)
+    assert capped.residual == pytest.approx(relative_error(spectrum * capped.value, b))
+    assert conjugate_gradient(lambda v: spectrum * v, b, 1e-8, 500).status == "converged"
+    assert conjugate_gradient(lambda v: (spectrum * v).float().double(), b, 1e-12, 5_000).status == "stalled"
+    with pytest.raises(FloatingPointError, match="not finite"):
+        conjugate_gradient(lambda v: v * torch.nan, b, 1e-8, 5)
+
+
+@every_backend
+@every_kernel
+@pytest.mark.parametrize("centred", [False, True])
+def test_agop_matches_autograd_on_repeated_rows(rows, backend, kernel, centred):
+    alpha, free, share = normal(400, seed=4), rows.x.double().requires_grad_(), rows.weight / rows.weight.sum()
+    (gradient,) = torch.autograd.grad((oracles.kernel(kernel, free, rows.x) @ alpha).sum(), free)
+    gradient = gradient - centred * (share @ gradient)
+    actual = agop(products_for(kernel, backend), split(rows, 150), rows.x, alpha, centred)
+    assert relative_error(actual, gradient.T * share @ gradient) < 1e-5
+
+
+@every_kernel
+def test_the_fitted_likelihood_beats_the_truth_and_its_own_neighbours(kernel):
+    x, weight = normal(400, 2, seed=0), normal(400, seed=1).exp()
+
+    def law(mean, scale, lengthscale, ridge):
+        covariance = oracles.kernel(kernel, x / lengthscale, x / lengthscale) + (ridge / weight).diag()
+        return torch.distributions.MultivariateNormal(torch.full_like(weight, mean), scale * covariance)
+
+    truth = law(3.0, 2.0, 0.7, 0.05)
+    y = truth.mean + truth.scale_tril @ normal(400, seed=2)
+    fitted = vars(fit_likelihood(products_for(kernel), Rows.of(x, y, weight)))
+    best = law(**fitted).log_prob(y)
+    assert best > truth.log_prob(y)
+    for name, value in fitted.items():
+        assert all(best > law(**fitted | {name: value * factor}).log_prob(y) for factor in (0.8, 1.25))
