@@ -7,8 +7,8 @@ A fit returns a function from rows to columns (mean, sd), or for CQR (mean, lowe
 import numpy as np
 import pandas as pd
 import torch
-from datasets import LARGE_ROWS
 
+from datasets import LARGE_ROWS
 from scalerfm._job import Job
 from scalerfm._plan import Plan
 
@@ -87,8 +87,11 @@ def gpytorch_ard(x, y, tuning, seed):
         def __init__(self):
             super().__init__(inputs, targets, gpytorch.likelihoods.GaussianLikelihood())
             self.mean = gpytorch.means.ConstantMean()
-            self.kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.MaternKernel(0.5, ard_num_dims=inputs.shape[1]))
-            self.kernel.base_kernel.lengthscale, self.likelihood.noise = 5.0, 0.05
+            # The bounds keep a line search from trying a singular matrix.
+            lengths, scales = (gpytorch.constraints.Interval(0.2, 1_000), gpytorch.constraints.Interval(0.01, 50))
+            laplace = gpytorch.kernels.MaternKernel(0.5, ard_num_dims=inputs.shape[1], lengthscale_constraint=lengths)
+            self.kernel = gpytorch.kernels.ScaleKernel(laplace, outputscale_constraint=scales)
+            self.kernel.base_kernel.lengthscale, self.kernel.outputscale, self.likelihood.noise = (5.0, 1.0, 0.05)
 
         def forward(self, rows):
             return gpytorch.distributions.MultivariateNormal(self.mean(rows), self.kernel(rows))

@@ -45,7 +45,7 @@ def against_boosters(runs):
     markdown("95% interval score", scores)
     rows = (runs.rows + runs.test_rows).groupby(runs.table).first()
     ratios = scores.ratio[rows[scores.index] >= 5_000].dropna()
-    print(f"\nOn {len(ratios)} tables of 5,000 rows or more: median ratio {ratios.median():.3f}, worst {ratios.max():.2f}.")
+    print(f"\n{len(ratios)} tables have 5,000 rows or more: median {ratios.median():.3f}, worst {ratios.max():.2f}.")
 
 
 def against_paper(runs, paper):

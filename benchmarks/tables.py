@@ -10,15 +10,15 @@ import time
 import warnings
 from pathlib import Path
 
-import datasets
 import numpy as np
+
+import datasets
 import rivals
 import summary
-from summary import ABLATION_TABLES, COVERAGES, PAPER_TABLES, SHARP_TABLES
-
 from scalerfm import ExtrapolationWarning, RFMGPRegressor
 from scalerfm._calibration.conformal import Scores
 from scalerfm._report import CRPS_LEVELS, crps, gaussian_nll, interval_score
+from summary import ABLATION_TABLES, COVERAGES, PAPER_TABLES, SHARP_TABLES
 
 PAPER_RECIPE = {
     "posterior": "exact",

@@ -1,6 +1,5 @@
 """What the two estimators share: scikit-learn's conventions, the learned metric, and saving."""
 
-import numbers
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -89,7 +88,7 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
     def _running(self) -> Iterator[None]:
         """Use `n_jobs` threads, whatever autograd or autocast state the caller has left on."""
         jobs = self.n_jobs
-        if jobs is not None and (not isinstance(jobs, numbers.Integral) or jobs == 0):
+        if jobs is not None and (not isinstance(jobs, int | np.integer) or jobs == 0):
             raise ValueError(f"n_jobs={jobs!r} is not valid. It must be None, a number of threads, or -1 for all.")
         threads = None if jobs is None else int(jobs) if jobs > 0 else max(1, (os.cpu_count() or 1) + 1 + int(jobs))
         with thread_count(threads), torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):

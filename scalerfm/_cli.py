@@ -21,7 +21,7 @@ _USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, FloatingPointError)
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: _complain("warning", message)  # type: ignore[assignment]
+        warnings.showwarning = lambda message, *_: _complain("warning", message)
         try:
             options.pop("run")(options)
         except _USER_ERRORS as error:

@@ -17,13 +17,23 @@ class Warps:
     knots: Tensor  # (w, K), sorted
     slopes: Tensor  # (w, K + 1), one for each piece
 
+    @classmethod
+    def straight(cls, x: Tensor, n_knots: int) -> Self:
+        """The identity, with knots at the quantiles of each column that takes three values or more."""
+        ordered = x.sort(0).values
+        columns = ((ordered.diff(dim=0) > 0).sum(0) >= 2).nonzero()[:, 0]
+        knots = ordered[torch.arange(1, n_knots + 1) * len(x) // (n_knots + 1)][:, columns]
+        return cls(columns, knots.T.contiguous(), x.new_ones(len(columns), n_knots + 1))
+
     def __call__(self, x: Tensor) -> Tensor:
         values = x[:, self.columns].T.contiguous()
         knots, slopes = self.knots.to(x.dtype), self.slopes.to(x.dtype)
         # Continuity at each knot fixes the intercepts.
         intercepts = torch.nn.functional.pad((-slopes.diff(dim=1) * knots).cumsum(1), (1, 0))
         piece = torch.searchsorted(knots, values)
-        return x.index_copy(1, self.columns, torch.addcmul(intercepts.gather(1, piece), slopes.gather(1, piece), values).T)
+        return x.index_copy(
+            1, self.columns, torch.addcmul(intercepts.gather(1, piece), slopes.gather(1, piece), values).T
+        )
 
 
 @dataclass(frozen=True)
@@ -40,19 +50,21 @@ class Embedding:
             z = z + table.index_select(0, levels[:, column]).to(x.dtype)
         return z
 
-    def __call__(self, rows: Rows) -> Rows:
-        """Computed in float64 and then rounded, so that a row lands in one place whatever its batch."""
+    def __call__(self, rows: Rows, dtype: torch.dtype = torch.float64) -> Rows:
+        """Rounded to float32. From float64, a row lands in the same place whatever its batch."""
         parts = zip(rows.x.split(8192), rows.levels.split(8192), strict=True)
-        return rows.at(torch.cat([self.coordinates(x.double(), levels).float() for x, levels in parts]))
+        return rows.at(torch.cat([self.coordinates(x.to(dtype), levels).float() for x, levels in parts]))
 
     def times(self, matrix: Tensor) -> Self:
         """Followed by a linear map."""
-        return replace(self, factor=self.factor @ matrix, offsets=tuple(table @ matrix for table in self.offsets))
+        return replace(
+            self, factor=self.factor @ matrix, offsets=tuple(table @ matrix.to(table.dtype) for table in self.offsets)
+        )
 
     def scaled(self, by: float | Tensor) -> Self:
         return replace(self, factor=self.factor * by, offsets=tuple(table * by for table in self.offsets))
 
-    def principal(self, rows: Rows, slight: float = 0.0, most: int | None = None) -> Self:
+    def principal(self, rows: Rows, slight: float = 0.0) -> Self:
         """Rotated so that the rows' widest directions come first.
 
         Directions in which the rows do not vary are dropped. Past the first 16, so are the last ones that
@@ -64,4 +76,4 @@ class Embedding:
         tails = variances.flip(0).cumsum(0).flip(0)
         wanted = (tails > slight * tails[0]) | (torch.arange(len(tails)) < 16)
         rank = max(1, int((wanted & (tails > 1e-12 * tails[0])).sum()))
-        return self.times(directions[:, : min(rank, most or rank)])
+        return self.times(directions[:, :rank])

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from scalerfm._calibration.conformal import Calibration, Scored
 from scalerfm._calibration.curves import Shape, Symmetric
@@ -17,7 +16,7 @@ from scalerfm._data.encoder import Encoder
 from scalerfm._data.splits import Split
 from scalerfm._data.target import Target
 from scalerfm._job import Job
-from scalerfm._metric import X, final_hyperparameters, learn_metric
+from scalerfm._metric import final_hyperparameters, learn_metric
 from scalerfm._model import Model, PointModel, scored
 from scalerfm._plan import Plan, check_matrices, check_rows
 from scalerfm._posteriors.base import QUERY_ROWS, Posterior
@@ -30,7 +29,8 @@ from scalerfm._training import Training
 from scalerfm_solvers._rows import uniform
 from scalerfm_solvers._shards import split as in_blocks
 
-_REHEARSAL_ROWS = X("RH", 150_000)
+# The global posteriors' variance costs more a row.
+_REHEARSAL_ROWS = {"vecchia": 100_000, "nystrom": 30_000, "exact": 30_000}
 
 
 def fit_point_model(job: Job) -> PointModel:
@@ -77,9 +77,11 @@ def _fit_spread(training: Training, posterior: Posterior, settings: Settings) ->
     """Learn how the error varies from row to row: its size, and then its quantiles."""
     varies = settings.noise == "varying" and training.can_tune
     learns = varies or settings.calibration in ("sharp", "sharp-gp")
-    generator = torch.Generator().manual_seed(settings.seed("spread") % 2**63)
+    generator = settings.generator("spread")
     with settings.progress.stage("Learning the spread", 3) as advance:
-        rehearsal = Rehearsal.run(posterior, training, _REHEARSAL_ROWS if learns else QUERY_ROWS, settings)
+        rehearsal = Rehearsal.run(
+            posterior, training, _REHEARSAL_ROWS[settings.posterior] if learns else QUERY_ROWS, settings
+        )
         advance(1)
         noise = NoiseModel.fit(rehearsal, generator) if varies else None
         advance(1)
@@ -87,7 +89,7 @@ def _fit_spread(training: Training, posterior: Posterior, settings: Settings) ->
             rehearsal = replace(rehearsal, forecast=noise(rehearsal.forecast))
         shape: Shape = Symmetric(scaled=settings.calibration != "residual")
         if settings.calibration == "sharp" and training.can_tune:
-            shape = Sharp.fit(rehearsal, noise and noise.basis, generator)
+            shape = Sharp.fit(rehearsal, None if noise is None else noise.basis, generator)
         elif settings.calibration == "sharp-gp" and training.can_tune:
             shape = SharpGP.fit(rehearsal, posterior, settings.products, generator)
     return rehearsal.usual, noise, shape

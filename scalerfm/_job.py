@@ -148,7 +148,11 @@ def _choose_features(source: Source, notes: Annotations, settings: Settings) -> 
     if isinstance(notes.y, str) and notes.y in features:
         raise ValueError(f"The target {notes.y!r} is among the features. Remove it from `features`.")
     given = settings.categorical_features
-    categorical = [] if given is None or (isinstance(given, str) and given == "auto") else _names(source, given, "categorical_features")
+    categorical = (
+        []
+        if given is None or (isinstance(given, str) and given == "auto")
+        else _names(source, given, "categorical_features")
+    )
     source.require(categorical, "categorical_features")
     return features, categorical
 
@@ -157,8 +161,12 @@ def _names(source: Source, given: Any, parameter: str) -> list[str]:
     """Column names, from names or from positions."""
     names = []
     for item in [given] if isinstance(given, str) else given:
-        is_position = isinstance(item, int | np.integer) and not isinstance(item, bool) and 0 <= item < len(source.names)
+        is_position = (
+            isinstance(item, int | np.integer) and not isinstance(item, bool) and 0 <= item < len(source.names)
+        )
         if not (is_position or isinstance(item, str)):
-            raise ValueError(f"{parameter} holds {item!r}. Give column names, or positions from 0 to {len(source.names) - 1}.")
-        names.append(source.names[item] if is_position else str(item))
+            raise ValueError(
+                f"{parameter} holds {item!r}. Give column names, or positions from 0 to {len(source.names) - 1}."
+            )
+        names.append(source.names[int(item)] if is_position else str(item))
     return list(dict.fromkeys(names))

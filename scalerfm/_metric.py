@@ -4,7 +4,6 @@ Each round fits kernel ridge regression in the current metric, and replaces M by
 of that function's gradients, plus a ridge.
 """
 
-import os
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,7 +22,8 @@ from scalerfm_solvers._shards import Shards, capped, sample
 _GRADIENT_ROWS = 8_192  # a d × d average needs few rows
 _PROBE_ROWS = 4_096
 _LIKELIHOOD_ROWS = 1_000
-X = lambda k, d: type(d)(os.environ.get(k, d))
+_LENGTHSCALE, _RIDGE = 3.0, 0.005  # the first in RMS distances between rows
+_SLIGHT = 0.02  # a wide table's last directions, with this share of the variance, are not worth their time
 
 
 @dataclass(frozen=True)
@@ -38,16 +38,17 @@ def learn_metric(training: Training, settings: Settings) -> Metric:
     shards = capped(training.shards, settings.max_round_rows, settings.seed("rounds"))
     probe = sample(shards, _PROBE_ROWS, settings.seed("probe"))
     probed = capped(shards, settings.max_round_rows and _GRADIENT_ROWS, settings.seed("gradients"))
-    matrix, candidates, errors = _first_matrix(settings, probe), [], []
+    candidates: list[Metric] = []
+    matrix, errors = _first_matrix(settings, probe), []
     n_fits = 1 if settings.form == "fixed" else settings.n_rounds + 1
 
     with settings.progress.stage("Learning the metric", n_fits) as advance:
         for _ in range(n_fits):
             embedding = _factor(matrix)
             if candidates and settings.form == "full" and settings.lengthscale == "auto":
-                embedding = embedding.principal(probe, slight=X("SL", 0.02))
+                embedding = embedding.principal(probe, slight=_SLIGHT)
             fitted = _round_hyperparameters(embedding(probe), training, settings)
-            function = fit_ridge(shards, embedding, fitted, settings, max(1, settings.n_centres // X("RC", 2)))
+            function = fit_ridge(shards, embedding, fitted, settings, max(1, settings.n_centres // 2))
             outer = _outer_product(function, probed, settings)
             candidates.append(Metric(matrix, embedding, outer.diagonal() * probe.x.var(0, correction=0), ()))
             if training.can_tune:
@@ -69,8 +70,10 @@ def final_hyperparameters(training: Training, embedding: Embedding, settings: Se
 
 def _round_hyperparameters(embedded: Rows, training: Training, settings: Settings) -> Hyperparameters:
     """A rule of thumb serves: the gradients' directions hardly depend on these."""
-    lengthscale = X("LS", 3.0) * rms_distance(embedded.x) if settings.lengthscale == "auto" else float(settings.lengthscale)
-    ridge = X("RR", 0.005) if settings.ridge == "auto" else float(settings.ridge) / training.mean_weight
+    lengthscale = (
+        _LENGTHSCALE * rms_distance(embedded.x) if settings.lengthscale == "auto" else float(settings.lengthscale)
+    )
+    ridge = _RIDGE if settings.ridge == "auto" else float(settings.ridge) / training.mean_weight
     return Hyperparameters(0.0, 1.0, lengthscale, ridge)
 
 
@@ -96,7 +99,11 @@ def _factor(matrix: Tensor) -> Embedding:
 def _outer_product(function: KernelRidge, shards: Shards[Rows], settings: Settings) -> Tensor:
     """The AGOP in the encoded coordinates, by the chain rule from the kernel's own."""
     embedded, factor = shards.map(function.embedding), function.embedding.factor
-    return factor @ agop(settings.products, embedded, function.centres, function.alpha, settings.centre_gradients) @ factor.T
+    return (
+        factor
+        @ agop(settings.products, embedded, function.centres, function.alpha, settings.centre_gradients)
+        @ factor.T
+    )
 
 
 def _next_matrix(outer: Tensor, settings: Settings) -> Tensor:

@@ -97,7 +97,15 @@ class Model:
         function_std = std * (moments.variance / moments.total).sqrt().numpy()
         joined = Curves(curves[0].grid, torch.cat([each.knots for each in curves]))
         return Prediction(
-            target.mean(mean, variance), std, function_std, novelty, novelty > usual + 1e-9, joined, target, self.calibration, place
+            target.mean(mean, variance),
+            std,
+            function_std,
+            novelty,
+            novelty > usual + 1e-9,
+            joined,
+            target,
+            self.calibration,
+            place,
         )
 
 

@@ -89,7 +89,9 @@ def read_model(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Model | Po
             return parameters, _decode(document["model"], arrays)
     except (ValueError, KeyError, TypeError, AttributeError, EOFError, FileNotFoundError) as error:
         raise ValueError(f"{path} is damaged ({error!r}). Copy or save the model again.") from error
-    raise ValueError(f"{path} has format {document['scalerfm_format']}, and this release reads up to {FORMAT}. Upgrade scalerfm.")
+    raise ValueError(
+        f"{path} has format {document['scalerfm_format']}, and this release reads up to {FORMAT}. Upgrade scalerfm."
+    )
 
 
 def _holds_model(folder: Path) -> bool:
@@ -124,8 +126,11 @@ def _encode(value: Any, arrays: Path, saved: list[Path]) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if _RECORDS.get(type(value).__name__) is type(value):
-        names = value._fields if isinstance(value, tuple) else [field.name for field in dataclasses.fields(value)]
-        return {"record": type(value).__name__, "fields": {name: _encode(getattr(value, name), arrays, saved) for name in names}}
+        names = value._fields if isinstance(value, Layer) else [field.name for field in dataclasses.fields(value)]
+        return {
+            "record": type(value).__name__,
+            "fields": {name: _encode(getattr(value, name), arrays, saved) for name in names},
+        }
     if isinstance(value, tuple | list):
         items = [_encode(item, arrays, saved) for item in value]
         return items if isinstance(value, list) else {"tuple": items}

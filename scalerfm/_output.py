@@ -30,7 +30,9 @@ def prediction_table(kept: pa.Table, prediction: Prediction, levels: Array, name
     return pa.table([*kept.columns, prediction.mean, prediction.std, *quantiles, prediction.extrapolating], names=names)
 
 
-def write_parquet(tables: Iterable[pa.Table], out: str | os.PathLike[str], overwrite: bool, inputs: Sequence[str]) -> None:
+def write_parquet(
+    tables: Iterable[pa.Table], out: str | os.PathLike[str], overwrite: bool, inputs: Sequence[str]
+) -> None:
     """One file, or numbered parts where ``out`` is a folder or has no suffix."""
     path = Path(out).expanduser().resolve()
     as_folder = path.is_dir() or (not path.exists() and (not path.suffix or str(out).endswith(("/", os.sep))))
@@ -60,4 +62,6 @@ def _check_destination(path: Path, overwrite: bool, inputs: Sequence[str]) -> No
     if not all(_PART.fullmatch(file.name) for file in contents):
         raise FileExistsError(f"{path} holds files that are not predictions, so it is left alone. Choose another path.")
     if (contents or path.is_file()) and not overwrite:
-        raise FileExistsError(f"{path} exists. Choose another path, or allow it to be replaced (overwrite=True, --overwrite).")
+        raise FileExistsError(
+            f"{path} exists. Choose another path, or allow it to be replaced (overwrite=True, --overwrite)."
+        )

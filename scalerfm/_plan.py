@@ -42,7 +42,10 @@ class Plan:
 
 def check_matrices(settings: Settings, n_rows: int, posterior: str | None) -> None:
     """Refuse a dense matrix that is too large. ``posterior=None`` is stage 1 alone, which ends on every row."""
-    limit, solved = settings.memory_limit, n_rows if posterior is None else min(n_rows, settings.max_round_rows or n_rows)
+    limit, solved = (
+        settings.memory_limit,
+        n_rows if posterior is None else min(n_rows, settings.max_round_rows or n_rows),
+    )
     if posterior == "exact":
         remedy = "Use posterior='vecchia' or 'nystrom', or fewer rows."
         require_memory(3 * 8 * n_rows**2, limit, f"posterior='exact' on {n_rows:,} rows", remedy)
@@ -53,7 +56,9 @@ def check_matrices(settings: Settings, n_rows: int, posterior: str | None) -> No
         require_memory(6 * 8 * centres**2, limit, f"n_centres={settings.n_centres:,}", "Use fewer centres.")
     if posterior == "vecchia":
         k = min(settings.n_neighbours, n_rows)
-        require_memory(64 * k**2 + 600 * k * min(QUERY_ROWS, n_rows), limit, f"n_neighbours={k:,}", "Use fewer neighbours.")
+        require_memory(
+            64 * k**2 + 600 * k * min(QUERY_ROWS, n_rows), limit, f"n_neighbours={k:,}", "Use fewer neighbours."
+        )
 
 
 def check_rows(settings: Settings, n_rows: int, width: int, posterior: str | None) -> None:

@@ -13,26 +13,95 @@ from torch import Tensor
 
 from scalerfm._adam import Adam
 from scalerfm._embedding import Embedding, Warps
-from scalerfm._metric import X
 from scalerfm._settings import Settings
 from scalerfm._training import Training
 from scalerfm_solvers._likelihood import RIDGES, rms_distance
 from scalerfm_solvers._neighbours import Neighbours
-from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._shards import gather, sample, split
 
-_PHASES, _STEPS, _BATCH = X("PH", 4), X("ST", 50), X("BA", 384)
-_NEIGHBOURS = X("NB", 32)
-_MOST_DIRECTIONS = X("MD", 32)
-_KNOTS = X("KN", 15)
-_JUDGES = 4_096  # tuning rows
+_PHASES, _STEPS, _EPOCHS, _BATCH = 4, 50, 5, 384  # a phase takes the fewer of those steps and epochs
+_SIZING_STEPS = 20
+_NEIGHBOURS = 32
+_MOST_DIRECTIONS = 32
+_KNOTS = 15
+_PROBE_ROWS, _JUDGE_ROWS = 16_384, 4_096
+_DEGREES_OF_FREEDOM = 6
 
 
 @dataclass(frozen=True)
 class Refined:
     embedding: Embedding  # with the lengthscale folded in
-    ridge: float
+    ridge: Tensor
+
+
+def refine(training: Training, embedding: Embedding, settings: Settings) -> Refined:
+    """Fit a local GP's lengthscale and ridge, and with ``settings.refine`` its embedding too."""
+    pool = _Pool(training, settings)
+    probe = sample(training.shards, _PROBE_ROWS, settings.seed("probe"))
+    phases = _PHASES if settings.refine and settings.form != "fixed" and training.can_tune else 0
+    unit_size = embedding.scaled(1 / rms_distance(embedding(probe).x)).principal(probe)
+
+    with settings.progress.stage("Refining", phases + 1) as advance:
+        sizing = _Size(Refined(unit_size, torch.tensor(0.02, dtype=torch.float64)))
+        pool.index(unit_size)
+        pool.train(sizing, Adam(sizing.rates, _SIZING_STEPS), _SIZING_STEPS)
+        best = sizing()
+        advance(1)
+        if not phases:
+            return best
+
+        judges = pool.examples(training.tuning[:_JUDGE_ROWS])
+        lowest, shaping = (pool.loss(best, judges), _Shape(best, probe, training.n_levels, settings.form == "full"))
+        steps = min(_STEPS, math.ceil(_EPOCHS * len(pool.rows) / _BATCH))
+        optimiser = Adam(shaping.rates, phases * steps)
+        for phase in range(phases):
+            pool.train(shaping, optimiser, steps)
+            current = shaping()
+            current = replace(current, embedding=current.embedding.principal(probe))
+            if phase < phases - 1:  # the last phase's small steps hardly move the neighbours
+                pool.index(current.embedding)
+                judges = pool.examples(judges.rows)
+            if (loss := pool.loss(current, judges)) < lowest:
+                best, lowest = current, loss
+            advance(1)
+    return best
+
+
+class _Size:
+    """Trainable changes to the lengthscale and the ridge. Like `_Shape`'s, they start at zero."""
+
+    def __init__(self, start: Refined) -> None:
+        self.start, self.log_size, self.log_ridge = start, torch.zeros(()), torch.zeros(())
+        self.rates = [(self.log_size, 0.3), (self.log_ridge, 0.3)]
+
+    def __call__(self) -> Refined:
+        return self._sized(self.start.embedding)
+
+    def _sized(self, embedding: Embedding) -> Refined:
+        return Refined(embedding.scaled(self.log_size.exp()), (self.start.ridge * self.log_ridge.exp()).clamp(*RIDGES))
+
+
+class _Shape(_Size):
+    """Also a scale and a warp for each column and, if ``full``, any linear change and offsets for levels."""
+
+    def __init__(self, start: Refined, probe: Rows, n_levels: tuple[int, ...], full: bool) -> None:
+        super().__init__(start)
+        self.factor = start.embedding.factor[:, : _MOST_DIRECTIONS if full else None]
+        (d, r), self.unit = self.factor.shape, rms_distance(probe.x.double() @ self.factor)
+        self.warps = Warps.straight(probe.x, _KNOTS)
+        self.log_scales, self.log_slopes = torch.zeros(d, 1), torch.zeros_like(self.warps.slopes)
+        self.log_directions, self.correction = torch.zeros(r), torch.zeros(d, r)
+        self.offsets = [torch.zeros(count + 1, r) for count in n_levels if full]
+        self.rates = [(self.log_size, 0.1), (self.log_ridge, 0.15), (self.log_scales, 0.06), (self.log_slopes, 0.03)]
+        if full:
+            self.rates += [(self.log_directions, 0.03), (self.correction, 0.003)]
+            self.rates += [(table, 0.002) for table in self.offsets]
+
+    def __call__(self) -> Refined:
+        factor = self.log_scales.exp() * (self.factor + self.unit * self.correction) * self.log_directions.exp()
+        offsets = tuple(self.unit * table for table in self.offsets)
+        return self._sized(Embedding(factor, replace(self.warps, slopes=self.log_slopes.exp()), offsets))
 
 
 @dataclass(frozen=True)
@@ -48,126 +117,55 @@ class _Examples:
         return _Examples(self.rows[part], self.places[part], self.y[part], self.weight[part])
 
 
-class _Parameters:
-    """Changes to an embedding and a ridge. All start at zero."""
+class _Pool:
+    """The rows that serve as neighbours, with their latest index."""
 
-    def __init__(self, start: Refined, pool: Rows, n_levels: tuple[int, ...], form: str) -> None:
-        self.start, factor = start, start.embedding.factor.float()
-        self.log_size, self.log_ridge = torch.zeros(()), torch.zeros(())
-        self.rates = [(self.log_size, 0.1), (self.log_ridge, 0.15)]
-        self.form = form
-        if form == "fixed":
-            return
-        self.log_scales, self.knots = torch.zeros(len(factor), 1), _knots(pool.x[:16_384])
-        self.log_slopes = torch.zeros(len(self.knots[0]), _KNOTS + 1)
-        self.log_directions = torch.zeros(factor.shape[1])
-        self.rates += [(self.log_scales, X("LRS", 0.06)), (self.log_slopes, X("LRW", 0.03))]
-        if form == "full":
-            self.unit = float((pool.x[:16_384] @ factor).var(0).sum().sqrt())
-            self.correction = torch.zeros_like(factor)
-            self.mixing = torch.zeros(len(factor), len(factor))
-            self.offsets = [torch.zeros(count + 1, factor.shape[1]) for count in n_levels]
-            self.rates += [(self.correction, X("LRC", 0.004)), (self.log_directions, X("LRD", 0.03)), (self.mixing, X("LRM", 0.0)), *((table, X("LRO", 0.003)) for table in self.offsets)]
+    def __init__(self, training: Training, settings: Settings) -> None:
+        self.training, self.settings, cap = training, settings, settings.max_refine_rows or training.n_rows
+        self.rows = (
+            gather(training.shards) if training.n_rows <= cap else sample(training.shards, cap, settings.seed("pool"))
+        )
+        self.generator = settings.generator("batches")
 
-    def refined(self) -> tuple[Embedding, Tensor]:
-        embedding = self.start.embedding
-        if self.form != "fixed":
-            factor, offsets = embedding.factor.float(), []
-            if self.form == "full":
-                factor = factor + self.unit * self.correction + self.mixing @ factor
-                factor = factor * self.log_directions.exp()
-                offsets = [self.unit * table for table in self.offsets]
-            embedding = Embedding(self.log_scales.exp() * factor, Warps(*self.knots, self.log_slopes.exp()), tuple(offsets))
-        ridge = (self.start.ridge * self.log_ridge.double().exp()).clamp(*RIDGES)
-        return embedding.scaled(self.log_size.exp()), ridge
+    def index(self, embedding: Embedding) -> None:
+        self.embedding = embedding
+        vars(self).pop("neighbours", None)  # before its successor needs the memory
+        numbered = split(replace(self.rows, position=torch.arange(len(self.rows))))
+        self.neighbours = Neighbours.build(
+            numbered.map(lambda rows: embedding(rows, torch.float32)), self.settings.seed("cells")
+        )
 
-    @torch.no_grad()
-    def snapshot(self, pool: Rows) -> Refined:
-        embedding, ridge = self.refined()
-        embedding = replace(embedding, factor=embedding.factor.double(), offsets=tuple(t.double() for t in embedding.offsets))
-        return Refined(embedding.principal(pool[:16_384]), float(ridge))
-
-
-def refine(training: Training, embedding: Embedding, settings: Settings) -> Refined:
-    """Fit lengthscale and ridge for a local GP, and with ``settings.refine`` the embedding too."""
-    pool = sample(training.shards, settings.max_refine_rows or training.n_rows, settings.seed("pool"))
-    judges = training.tuning[:_JUDGES]
-    form = settings.form if settings.refine and training.can_tune else "fixed"
-    generator = torch.Generator().manual_seed(settings.seed("batches") % 2**63)
-    size = rms_distance(embedding(pool[:16_384]).x)
-    start = Refined(embedding.scaled(X("S0", 1.0) / size).principal(pool[:16_384]), 0.02)
-    phases = 0 if form == "fixed" else _PHASES
-    steps = min(_STEPS, math.ceil(X("EP", 5.0) * len(pool) / _BATCH))
-
-    def index(refined: Refined, rows: Rows) -> Neighbours:
-        numbered = split(replace(rows, position=torch.arange(len(rows))), 8_192)
-        return Neighbours.build(split(gather(numbered.map(lambda part: part.at(refined.embedding.coordinates(part.x, part.levels))))), settings.seed("cells"))
-
-    def examples(rows: Rows, refined: Refined, neighbours: Neighbours) -> _Examples:
-        k = min(_NEIGHBOURS, settings.n_neighbours)
-        found = neighbours.search(refined.embedding(rows).x, k, rows.group, training.cutoffs(rows))
-        near, at = neighbours.rows, found.clamp_min(0)
+    def examples(self, rows: Rows) -> _Examples:
+        """A row's repeats are left out with it, or they would drive the fitted noise to zero."""
+        k, near = min(_NEIGHBOURS, self.settings.n_neighbours), self.neighbours.rows
+        found = self.neighbours.search(self.embedding(rows).x, k, rows.group, self.training.cutoffs(rows))
+        at = found.clamp_min(0)
         return _Examples(rows, near.position[at], near.y[at], near.weight[at] * (found >= 0))
 
-    def train(parameters: _Parameters, optimiser: Adam, refined: Refined, neighbours: Neighbours, steps: int) -> None:
-        chosen = torch.randint(len(pool), (steps * _BATCH,), generator=generator)
-        drawn = examples(pool[chosen], refined, neighbours)
-        for first in range(0, len(chosen), _BATCH):
-            optimiser.step(_loss(settings.products, *parameters.refined(), pool, drawn[first : first + _BATCH]))
+    def train(self, parameters: _Size, optimiser: Adam, steps: int) -> None:
+        batch = min(_BATCH, len(self.rows))
+        drawn = self.examples(self.rows[torch.randint(len(self.rows), (steps * batch,), generator=self.generator)])
+        with torch.enable_grad():
+            for first in range(0, steps * batch, batch):
+                optimiser.step(self.loss(parameters(), drawn[first : first + batch]))
 
-    def judge(refined: Refined, held: _Examples) -> float:
-        return float(_loss(settings.products, refined.embedding, torch.tensor(refined.ridge, dtype=torch.float64), pool, held))
+    def loss(self, refined: Refined, examples: _Examples) -> Tensor:
+        """The mean negative log likelihood of the rows given their neighbours.
 
-    with settings.progress.stage("Refining", phases + 1) as advance, torch.enable_grad():
-        neighbours, parameters = index(start, pool), _Parameters(start, pool, (), "fixed")
-        train(parameters, Adam([(p, 0.3) for p, _ in parameters.rates], 20), start, neighbours, 20)
-        best = parameters.snapshot(pool)
-        advance(1)
-        if not phases:
-            return best
-        held = examples(judges, start, neighbours)
-        lowest, current = judge(best, held), start
-        log = [lowest]
-        wide = replace(best, embedding=best.embedding.principal(pool[:16_384], most=_MOST_DIRECTIONS))
-        parameters = _Parameters(wide, pool, training.n_levels, form)
-        optimiser = Adam(parameters.rates, phases * steps)
-        for phase in range(phases):
-            train(parameters, optimiser, current, neighbours, steps)
-            del neighbours
-            current = parameters.snapshot(pool)
-            if phase < phases - 1:
-                neighbours = index(current, pool)
-                held = examples(judges, current, neighbours)
-            if (loss := judge(current, held)) < lowest:
-                best, lowest = current, loss
-            log.append(loss)
-            advance(1)
-    if X("V", 0): print([round(l, 3) for l in log], best.ridge, best.embedding.factor.shape, float(best.embedding(pool[:999]).x.var(0).sum().sqrt()))
-    return best
+        Each row's output scale is the one that its neighbours suggest, and its error is Student-t. Under one
+        normal law, the noisiest few rows would choose the metric for all.
+        """
+        rows, places, embed = examples.rows, examples.places.flatten(), refined.embedding.coordinates
+        near = embed(self.rows.x.index_select(0, places), self.rows.levels.index_select(0, places))
+        offsets = near.view(*examples.places.shape, -1) - embed(rows.x, rows.levels)[:, None]
+        local = self.settings.products.local(offsets, refined.ridge / examples.weight.clamp_min(1e-30), examples.y)
+        variance = (local.variance + refined.ridge / rows.weight) * (local.energy + 0.05 * local.energy.mean() + 1e-12)
+        return variance.log().mean() / 2 + _profiled_student_t((rows.y - local.mean).square() / variance)
 
 
-def _loss(products: Products, embedding: Embedding, ridge: Tensor, pool: Rows, examples: _Examples) -> Tensor:
-    """The mean negative log likelihood of the rows given their neighbours, with the output scale profiled out."""
-    rows, places = examples.rows, examples.places.flatten()
-    near = embedding.coordinates(pool.x.index_select(0, places), pool.levels.index_select(0, places))
-    offsets = near.view(*examples.places.shape, -1) - embedding.coordinates(rows.x, rows.levels)[:, None]
-    local = products.local(offsets, ridge / examples.weight.clamp_min(1e-30), examples.y)
-    variance = local.variance + ridge / rows.weight
-    if X("EN", 1.0):
-        energy = local.energy / examples.y.shape[1]
-        variance = variance * (energy + X("FL", 0.05) * energy.mean() + 1e-12) ** X("EN", 1.0)
-    squared = (rows.y - local.mean).square() / variance
-    if X("NU", 6.0):
-        nu = X("NU", 6.0)
-        scale = squared.detach().mean()
-        for _ in range(8):
-            scale = ((nu + 1) * squared.detach() / (nu + squared.detach() / scale)).mean() + 1e-12
-        return (variance.log().mean() + scale.log() + (nu + 1) * (squared / scale / nu).log1p().mean()) / 2
-    return (variance.log().mean() + (squared.mean() + 1e-12).log()) / 2
-
-
-def _knots(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The columns that take enough values to be worth bending, and their quantiles."""
-    ordered = x.sort(0).values
-    columns = ((ordered.diff(dim=0) > 0).sum(0) >= 2).nonzero()[:, 0]
-    return columns, ordered[(torch.arange(1, _KNOTS + 1) * len(x)) // (_KNOTS + 1)][:, columns].T.contiguous()
+def _profiled_student_t(squared: Tensor) -> Tensor:
+    """The mean negative log density at the best scale, which a few EM steps find."""
+    nu, scale = _DEGREES_OF_FREEDOM, squared.detach().mean() + 1e-12
+    for _ in range(8):
+        scale = ((nu + 1) * squared.detach() / (nu + squared.detach() / scale)).mean() + 1e-12
+    return (scale.log() + (nu + 1) * (squared / scale / nu).log1p().mean()) / 2

@@ -56,14 +56,18 @@ class Report:
 
     def __str__(self) -> str:
         lines = [f"{'rows':<18}{self.rows:,}"]
-        lines += [f"{name.replace('_', ' '):<18}{value:.4g}" for name, value in vars(self).items() if isinstance(value, float)]
+        lines += [
+            f"{name.replace('_', ' '):<18}{value:.4g}" for name, value in vars(self).items() if isinstance(value, float)
+        ]
         by_width = {f"{place + 1} of {len(self.by_width)}": subset for place, subset in enumerate(self.by_width)}
         by_group = {repr(label): subset for label, subset in self.by_group.items()}
         for title, subsets in ("by width", by_width), ("by group", by_group):
             if subsets:
                 lines += ["", f"{title:<18}{'rows':>10}{'coverage':>10}{'width':>11}{'score':>11}{'rmse':>11}"]
             for name, s in subsets.items():
-                lines.append(f"{name:<18}{s.rows:>10,}{s.coverage:>10.3f}{s.width:>11.4g}{s.interval_score:>11.4g}{s.rmse:>11.4g}")
+                lines.append(
+                    f"{name:<18}{s.rows:>10,}{s.coverage:>10.3f}{s.width:>11.4g}{s.interval_score:>11.4g}{s.rmse:>11.4g}"
+                )
         return "\n".join(lines)
 
 

@@ -46,7 +46,7 @@ class RFMRegressor(Estimator[PointModel]):
         random_state: int | np.random.RandomState | None = None,
         verbose: int | None = None,
     ) -> None:
-        vars(self).update({name: value for name, value in locals().items() if name != "self"})
+        self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit to an array, a frame, an Arrow table or dataset, or a Parquet path.

@@ -103,7 +103,7 @@ class RFMGPRegressor(Estimator[Model]):
         random_state: int | np.random.RandomState | None = None,
         verbose: int | None = None,
     ) -> None:
-        vars(self).update({name: value for name, value in locals().items() if name != "self"})
+        self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
 
     @property
     def posterior_(self) -> str:
@@ -209,11 +209,17 @@ class RFMGPRegressor(Estimator[Model]):
     def _collect(self, data: Any, extract: Callable[[Batch, Prediction], Array], y: Any = None) -> Array:
         source = self._open(data)
         with self._running():
-            return np.concatenate([extract(*each) for each in self._predictions(source, Annotations.resolve(source, y=y))])
+            return np.concatenate(
+                [extract(*each) for each in self._predictions(source, Annotations.resolve(source, y=y))]
+            )
 
-    def _predictions(self, source: Source, notes: Annotations, keep: Sequence[str] = ()) -> Iterator[tuple[Batch, Prediction]]:
+    def _predictions(
+        self, source: Source, notes: Annotations, keep: Sequence[str] = ()
+    ) -> Iterator[tuple[Batch, Prediction]]:
         model, beyond = self._fitted(), 0
-        for batch in self._tracked(read_batches(source, [*self._columns(source), *keep], notes), source.n_rows, "Predicting"):
+        for batch in self._tracked(
+            read_batches(source, [*self._columns(source), *keep], notes), source.n_rows, "Predicting"
+        ):
             prediction = model.predict(batch, self._products)
             beyond += int(prediction.extrapolating.sum())
             yield batch, prediction

@@ -31,10 +31,10 @@ class Schema:
             for name in inputs:
                 importance[name] += max(sensitivity, 0) / len(inputs)
         shares = np.array(list(importance.values())) / (sum(importance.values()) or 1)
-        source, name = job.source, job.notes.y if isinstance(job.notes.y, str) else None
+        source, target_name = job.source, job.notes.y if isinstance(job.notes.y, str) else None
         columns = tuple(encoder.inputs) if source.named else source.names
         errors = target.spread * np.array(metric.errors)
-        return cls(encoder, target, name, source.named, columns, metric.matrix.numpy(), shares, errors)
+        return cls(encoder, target, target_name, source.named, columns, metric.matrix.numpy(), shares, errors)
 
     def open(self, data: Any, estimator: str) -> Source:
         """Match columns by name, or by position where one side has no names."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from scalerfm._data.target import TRANSFORMS
 from scalerfm._memory import parse_size
@@ -92,7 +93,9 @@ class Settings:
         self._expect("metric_ridge", self.metric_ridge == 0 or _is_between(self.metric_ridge, math.inf), "0 or more")
         self._expect("target_bounds", _are_bounds(self.target_bounds), "None or (low, high), where either may be None")
         self._expect("horizon", self.horizon is None or bool(self.time_columns), "None, unless order_by names the time")
-        self._expect("horizon", self.horizon is None or _is_between(self.span, math.inf), "a positive number or timedelta")
+        self._expect(
+            "horizon", self.horizon is None or _is_between(self.span, math.inf), "a positive number or timedelta"
+        )
         parse_size(self.memory_limit)
 
     def _expect(self, name: str, valid: bool, expected: str) -> None:
@@ -115,7 +118,13 @@ class Settings:
 
     @property
     def time_columns(self) -> tuple[str, ...]:
-        return () if self.order_by is None else (self.order_by,) if isinstance(self.order_by, str) else tuple(self.order_by)
+        return (
+            ()
+            if self.order_by is None
+            else (self.order_by,)
+            if isinstance(self.order_by, str)
+            else tuple(self.order_by)
+        )
 
     @property
     def span(self) -> Any:
@@ -127,6 +136,9 @@ class Settings:
     def seed(self, purpose: str) -> int:
         """Independent seeds, so that no two random choices are correlated through the hash."""
         return self.random_state << 32 | zlib.crc32(purpose.encode())
+
+    def generator(self, purpose: str) -> torch.Generator:
+        return torch.Generator().manual_seed(self.random_state ^ zlib.crc32(purpose.encode()))
 
 
 def _is_count(value: Any, least: int) -> bool:

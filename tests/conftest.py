@@ -1,7 +1,7 @@
 import pytest
-from tables import QUICK, trips
 
 from scalerfm import RFMGPRegressor
+from tables import QUICK, trips
 
 
 @pytest.fixture(scope="session")

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from oracles import normal
 
+from oracles import normal
 from scalerfm_solvers._neighbours import Neighbours, assign
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._shards import split

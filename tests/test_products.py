@@ -1,10 +1,10 @@
 """One contract for every back end, kernel and dtype."""
 
-import oracles
 import pytest
 import torch
-from oracles import normal, relative_error
 
+import oracles
+from oracles import normal, relative_error
 from scalerfm_solvers import kernel_matmul
 from scalerfm_solvers._products import products_for
 from scalerfm_solvers._threads import thread_count

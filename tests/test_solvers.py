@@ -1,10 +1,10 @@
 from dataclasses import replace
 
-import oracles
 import pytest
 import torch
-from oracles import normal, relative_error
 
+import oracles
+from oracles import normal, relative_error
 from scalerfm_solvers._agop import agop
 from scalerfm_solvers._cg import conjugate_gradient
 from scalerfm_solvers._direct import solve_direct
@@ -38,7 +38,7 @@ def test_direct_solve(rows, backend, kernel):
 
 
 def test_a_singular_matrix_is_an_error_and_not_a_hidden_jitter(rows):
-    with pytest.raises(FloatingPointError, match="singular.*Raise `ridge`"):
+    with pytest.raises(FloatingPointError, match=r"singular.*Raise `ridge`"):
         solve_direct(products_for("rbf"), rows.x / 100, rows.y, torch.zeros(400))
 
 
@@ -80,7 +80,7 @@ def test_conjugate_gradient_reports_each_status_with_the_true_residual():
 @every_kernel
 @pytest.mark.parametrize("centred", [False, True])
 def test_agop_matches_autograd_on_repeated_rows(rows, backend, kernel, centred):
-    alpha, free, share = normal(400, seed=4), rows.x.double().requires_grad_(), rows.weight / rows.weight.sum()
+    alpha, free, share = (normal(400, seed=4), rows.x.double().requires_grad_(), rows.weight / rows.weight.sum())
     (gradient,) = torch.autograd.grad((oracles.kernel(kernel, free, rows.x) @ alpha).sum(), free)
     gradient = gradient - centred * (share @ gradient)
     actual = agop(products_for(kernel, backend), split(rows, 150), rows.x, alpha, centred)

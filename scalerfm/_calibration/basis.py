@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from scalerfm._adam import Adam
-from scalerfm._metric import X
 
-_DIRECTIONS, _CENTRES = X("DI", 16), X("CE", 96)
-_BATCH, _MOST_STEPS, _LEAST_STEPS, _EPOCHS = 1_024, X("MS", 800), X("LST", 100), X("EPO", 20)
+_DIRECTIONS, _CENTRES = 16, 96
+_BATCH, _MOST_STEPS, _LEAST_STEPS, _EPOCHS = 1_024, 800, 100, 20
+_PRIOR_PRECISION = 20.0  # of the weights about zero, and of the metric about its start
 _CHECKS = 16
 
-# A loss for each row, from the model's outputs and the rows' places.
+# A mean loss, from the model's outputs for some rows and those rows' places.
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -43,7 +43,7 @@ class KernelBasis:
         # A rare indicator has a tiny standard deviation, and must not be blown up by it.
         centre, spread = inputs.mean(0), torch.maximum(inputs.std(0, correction=0), (high - low) / 12) + 1e-6
         d = inputs.shape[1]
-        metric = torch.randn(d, _DIRECTIONS, generator=generator) * math.sqrt(X("IN", 1.0) / (d * _DIRECTIONS))
+        metric = torch.randn(d, _DIRECTIONS, generator=generator) * math.sqrt(3 / (d * _DIRECTIONS))
         chosen = inputs[torch.randint(len(inputs), (_CENTRES,), generator=generator)]
         zeros = torch.zeros(_CENTRES, outputs), torch.zeros(d, outputs), torch.zeros(outputs)
         return cls(low, high, centre, spread, metric, (chosen - centre) / spread @ metric, *zeros)
@@ -69,24 +69,24 @@ class KernelBasis:
         return [self.metric, self.centres, self.weights, self.linear, self.bias]
 
     def _with(self, parameters: list[Tensor]) -> Self:
-        return type(self)(self.low, self.high, self.centre, self.spread, *(each.detach().clone() for each in parameters))
+        return type(self)(
+            self.low, self.high, self.centre, self.spread, *(each.detach().clone() for each in parameters)
+        )
 
     def fit(self, inputs: Tensor, n_tuning: int, loss: Loss, judge: Loss, generator: torch.Generator) -> Self:
         """Train on all but the first ``n_tuning`` rows, and keep the step that those rows judge best."""
         h, held, n = self.standardise(inputs), torch.arange(n_tuning), len(inputs) - n_tuning
         model, batch = self._with(self._parameters()), min(_BATCH, n)
         steps = max(_LEAST_STEPS, min(_MOST_STEPS, _EPOCHS * n // _BATCH))
-        rate = X("LRN", 0.01)
-        optimiser = Adam(list(zip(model._parameters(), [rate, 2 * rate, rate, rate, rate], strict=True)), steps)
-        best, lowest = self, float(judge(self._forward(h[held]), held).mean())
+        optimiser = Adam(list(zip(model._parameters(), [0.01, 0.02, 0.01, 0.01, 0.01], strict=True)), steps)
+        best, lowest = self, float(judge(self._forward(h[held]), held))
         for step in range(1, steps + 1):
             rows = n_tuning + torch.randint(n, (batch,), generator=generator)
             with torch.enable_grad():
-                penalty = X("WD", 5.0) / n * (model.weights.square().sum() + model.linear.square().sum() + (model.metric - self.metric).square().sum() * X("WM", 1.0)) 
-                optimiser.step(loss(model._forward(h[rows]), rows).mean() + penalty)
+                drift = sum(each.square().sum() for each in (model.weights, model.linear, model.metric - self.metric))
+                optimiser.step(loss(model._forward(h[rows]), rows) + _PRIOR_PRECISION / n * drift)
             if step % (steps // _CHECKS) == 0:
                 candidate = model._with(model._parameters())
-                if (score := float(judge(candidate._forward(h[held]), held).mean())) < lowest:
-                    best, lowest, at = candidate, score, step
-        if X("V", 0): print("basis", None if best is self else at, steps, lowest)
+                if (score := float(judge(candidate._forward(h[held]), held))) < lowest:
+                    best, lowest = candidate, score
         return best

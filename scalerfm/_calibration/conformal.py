@@ -118,7 +118,7 @@ class Calibration:
     def scores(self, levels: Array, place: Array) -> Array:
         """(n, levels). Past its own extreme score, a group takes the pooled one if that is further out."""
         pooled = self.pooled.at(levels)
-        out = np.tile(pooled, (len(place), 1))
+        out: Array = np.tile(pooled, (len(place), 1))
         for each in np.unique(place[place >= 0]):
             own = self.groups[each].at(levels)
             further = np.where(levels < 0.5, np.minimum(own, pooled), np.maximum(own, pooled))
@@ -127,7 +127,7 @@ class Calibration:
 
     def levels(self, scores: Array, place: Array) -> Array:
         """The inverse of `scores`, for one score a row."""
-        out = self.pooled.level(scores)
+        out: Array = self.pooled.level(scores)
         for each in np.unique(place[place >= 0]):
             group, rows = self.groups[each], place == each
             own, edge = group.level(scores[rows]), 1 / (group.count + 1)

@@ -51,5 +51,5 @@ def normal_scores(levels: tuple[float, ...]) -> Tensor:
 
 def _interpolate(x: Tensor, xs: Tensor, ys: Tensor) -> Tensor:
     right = torch.searchsorted(xs.contiguous(), x.contiguous()).clamp(1, xs.shape[1] - 1)
-    x0, x1, y0, y1 = xs.gather(1, right - 1), xs.gather(1, right), ys.gather(1, right - 1), ys.gather(1, right)
+    x0, x1, y0, y1 = (xs.gather(1, right - 1), xs.gather(1, right), ys.gather(1, right - 1), ys.gather(1, right))
     return y0 + (x - x0) / (x1 - x0) * (y1 - y0)

@@ -32,7 +32,9 @@ class Forecast:
     def inputs(self) -> Tensor:
         """What the noise model and the quantiles may depend on."""
         moments = self.moments
-        summary = torch.stack([moments.total.log(), (moments.novelty + 1e-9).log(), moments.mean, (3 * moments.mean).asinh()], 1)
+        summary = torch.stack(
+            [moments.total.log(), (moments.novelty + 1e-9).log(), moments.mean, (3 * moments.mean).asinh()], 1
+        )
         return torch.cat([summary, moments.clues, self.rows.x], 1)
 
     @property
@@ -58,4 +60,4 @@ class Rehearsal:
         before = training.cutoffs(rows)
         moments = posterior.rehearse(settings.products, rows, before)
         usual = usual_novelty(moments.novelty)
-        return cls(Forecast.of(rows, moments, usual), len(training.tuning) if training.can_tune else 0, before, usual)
+        return cls(Forecast.of(rows, moments, usual), len(training.tuning), before, usual)

@@ -15,11 +15,10 @@ from torch import Tensor
 
 from scalerfm._calibration.basis import KernelBasis
 from scalerfm._calibration.forecast import Forecast, Rehearsal
-from scalerfm._metric import X
 
-_DEGREES_OF_FREEDOM = X("DF", 8.0)
+_DEGREES_OF_FREEDOM = 8
 # The least and the greatest factor on the posterior's sd. Without a floor, repeated rows drive it to zero.
-_FLOOR, _CEILING = X("FLO", 0.02), 50.0
+_FLOOR, _CEILING = 0.02, 50.0
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class NoiseModel:
         z = forecast.z.float() / level
 
         def loss(out: Tensor, rows: Tensor) -> Tensor:
-            return _student_t(z[rows], _factor(out[:, 0]))
+            return _student_t(z[rows], _factor(out[:, 0])).mean()
 
         def judge(out: Tensor, rows: Tensor) -> Tensor:
             """At the best overall size, which calibration will set anyway."""
@@ -49,7 +48,7 @@ class NoiseModel:
     def __call__(self, forecast: Forecast) -> Forecast:
         """Beyond the data the model fades out, and the posterior's own variance stands."""
         scale = self.level * forecast.sd * _factor(self.basis(forecast.inputs)[:, 0])
-        variance, own, trust = _components(scale, forecast) @ self.mixture, forecast.moments.total, forecast.trust
+        variance, own, trust = (_components(scale, forecast) @ self.mixture, forecast.moments.total, forecast.trust)
         return replace(forecast, sd=own.lerp(variance, trust).sqrt(), scale=own.lerp(scale.square(), trust).sqrt())
 
 

@@ -14,7 +14,6 @@ from torch import Tensor
 from scalerfm._calibration.basis import KernelBasis
 from scalerfm._calibration.curves import Curves, normal_scores
 from scalerfm._calibration.forecast import Forecast, Rehearsal
-from scalerfm._metric import X
 from scalerfm._posteriors.base import Posterior
 from scalerfm_solvers._products import Products
 
@@ -34,13 +33,13 @@ class Sharp:
         inputs, z = forecast.inputs.float(), forecast.z.float()
         quantiles = z.quantile(levels).double()
         # Few rows say little about the tails, so they lean on the normal's. That also keeps ties apart.
-        gaps = quantiles.diff().lerp(grid.diff() * (z.std() + 1e-6), 0.02 + X("LEAN", 200) / (X("LEAN", 200) + len(z)) * 0.98)
+        gaps = quantiles.diff().lerp(grid.diff() * (z.std() + 1e-6), max(0.02, 200 / (200 + len(z))))
         median = float(quantiles[_MEDIAN])
 
-        # Dividing by the normal density makes each level count alike. A row counts by the root of its scale:
+        # Dividing by a power of the normal density makes the tails count. A row counts by the root of its scale:
         # between the target's own units, which a few wide rows would rule, and none.
-        level_weights = (grid.square() / 2).exp().float() ** X("LW", 1.0) * 2.5 / len(_LEVELS)
-        row_weights = forecast.scale.float() ** X("RW", 0.5)
+        level_weights = (grid.square() / 2).exp().float() ** 0.75 * 2.5 / len(_LEVELS)
+        row_weights = forecast.scale.float() ** 0.5
         row_weights = row_weights / (row_weights * z.abs().clamp_min(1e-6)).mean()
 
         def pinball(knots: Tensor, rows: Tensor) -> Tensor:
@@ -48,7 +47,7 @@ class Sharp:
             return torch.maximum(levels * error, (levels - 1) * error) @ level_weights * row_weights[rows]
 
         def loss(out: Tensor, rows: Tensor) -> Tensor:
-            return pinball(_knots(out, median, gaps.float()), rows)
+            return pinball(_knots(out, median, gaps.float()), rows).mean()
 
         def judge(out: Tensor, rows: Tensor) -> Tensor:
             """At the best overall size, which calibration will set anyway."""
@@ -57,9 +56,7 @@ class Sharp:
 
         outputs = len(_LEVELS) + 1
         basis = KernelBasis.start(inputs, outputs, generator) if start is None else start.with_outputs(outputs)
-        if rehearsal.n_tuning:
-            basis = basis.fit(inputs, rehearsal.n_tuning, loss, judge, generator)
-        return cls(basis, median, gaps)
+        return cls(basis.fit(inputs, rehearsal.n_tuning, loss, judge, generator), median, gaps)
 
     def __call__(self, forecast: Forecast, posterior: Posterior, products: Products) -> Curves:
         trust, grid = forecast.trust[:, None], normal_scores(_LEVELS)

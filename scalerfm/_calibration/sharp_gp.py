@@ -53,10 +53,10 @@ class _Queries:
 
     def sigma(self, theta: Tensor, products: Products) -> Tensor:
         log_noise, log_inverse_lengths, slopes = theta.split([1, self.offsets.shape[2], self.features.shape[1]])
-        noise = self.ridge * log_noise.exp()
+        noise: Tensor = self.ridge * log_noise.exp()
         offsets = self.offsets * log_inverse_lengths.exp().float()
         local = products.local(offsets, noise / self.weight.clamp_min(1e-30), torch.zeros_like(self.weight))
-        return self.scale * (self.features @ slopes).exp() * (local.variance.clamp_min(0) + noise).sqrt()
+        return self.scale * torch.exp(self.features @ slopes) * (local.variance.clamp_min(0) + noise).sqrt()
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,10 @@ class SharpGP:
         queries = _Queries.of(forecast, z, others(neighbours, forecast.rows, z, _NEIGHBOURS, before), ridge, products)
         residual = forecast.rows.y - forecast.moments.mean
         thetas = [_sharpen(queries, residual, level, n_tuning, products, generator) for level in _LEVELS]
-        betas = [_beta(residual / queries.sigma(theta, products), level) for theta, level in zip(thetas, _LEVELS, strict=True)]
+        betas = [
+            _beta(residual / queries.sigma(theta, products), level)
+            for theta, level in zip(thetas, _LEVELS, strict=True)
+        ]
         return cls(torch.stack(thetas), torch.stack(betas))
 
     def __call__(self, forecast: Forecast, posterior: Posterior, products: Products) -> Curves:
@@ -82,7 +85,9 @@ class SharpGP:
         queries = _Queries.of(forecast, z, neighbours.query(z, _NEIGHBOURS), ridge, products)
         sharp = (self.betas * torch.stack([queries.sigma(theta, products) for theta in self.thetas], 1)).sort(1).values
         # A little of the normal curve keeps neighbouring levels apart, and all of it serves beyond the data.
-        return Curves(grid, forecast.moments.mean[:, None] + torch.lerp(sd * grid, sharp, 0.95 * forecast.trust[:, None]))
+        return Curves(
+            grid, forecast.moments.mean[:, None] + torch.lerp(sd * grid, sharp, 0.95 * forecast.trust[:, None])
+        )
 
 
 def _sharpen(
@@ -95,8 +100,6 @@ def _sharpen(
         return (_beta(residual[rows] / sigma, level).square() * sigma.square().mean() + 1e-30).log()
 
     best, theta, n = queries.start(), queries.start(), len(residual) - n_tuning
-    if n_tuning == 0:
-        return best
     lowest, optimiser = objective(best, slice(n_tuning)), Adam([(theta, 0.06)], _STEPS)
     for step in range(1, _STEPS + 1):
         rows = n_tuning + torch.randperm(n, generator=generator)[:_BATCH]

@@ -32,7 +32,13 @@ class Encoder:
 
     @classmethod
     def fit(
-        cls, batches: Shards[Batch], n_rows: int, features: Sequence[str], declared: Collection[str], tame: bool, seed: int
+        cls,
+        batches: Shards[Batch],
+        n_rows: int,
+        features: Sequence[str],
+        declared: Collection[str],
+        tame: bool,
+        seed: int,
     ) -> Self:
         """Learn each column's scale or levels, in one pass that does not look at the target."""
 
@@ -48,7 +54,9 @@ class Encoder:
                         f"Column {field.name!r} has type {field.type}, which is not a number, a label or a time. "
                         "Convert it, or leave it out with `features`."
                     )
-            return [table.drop_columns(list(counts)).filter(uniform(batch.position, seed) * n_rows < _SAMPLE_ROWS)], counts
+            return [
+                table.drop_columns(list(counts)).filter(uniform(batch.position, seed) * n_rows < _SAMPLE_ROWS)
+            ], counts
 
         samples, counts = batches.reduce(survey, _merge_surveys)
         sample = pa.concat_tables(samples)
@@ -100,7 +108,7 @@ class Encoder:
         parts = [part for column in self.columns for part in column.encode(batch.columns[column.name])]
         parts += [means.encode(codes, fold) for means in self.target_means]
         x = np.ascontiguousarray(np.array(parts or [np.zeros(n)], np.float32).T)
-        arrays = x, codes, batch.y, batch.weight, batch.position, batch.position, batch.group, batch.time, np.zeros(n)
+        arrays = (x, codes, batch.y, batch.weight, batch.position, batch.position, batch.group, batch.time, np.zeros(n))
         return Rows(*(torch.from_numpy(np.require(array, requirements="W")) for array in arrays))
 
     def _category_sets(self) -> list[tuple[int, ...]]:
@@ -131,7 +139,9 @@ def _folds(batch: Batch, seed: int) -> Array:
     return (uniform(batch.group, seed) * FOLDS).astype(np.int64)
 
 
-def _merge_surveys(a: tuple[list[pa.Table], _Counts], b: tuple[list[pa.Table], _Counts]) -> tuple[list[pa.Table], _Counts]:
+def _merge_surveys(
+    a: tuple[list[pa.Table], _Counts], b: tuple[list[pa.Table], _Counts]
+) -> tuple[list[pa.Table], _Counts]:
     for name, counts in a[1].items():
         counts.update(b[1][name])
         if len(counts) > 2 * _MOST_LEVELS:

@@ -22,13 +22,14 @@ def open_parquet(path: str | os.PathLike[str]) -> ds.Dataset:
     location = Path(path).expanduser()
     if not location.exists():
         raise FileNotFoundError(f"{location} does not exist. Give the path of a Parquet file or folder.")
+    options = {"format": _FORMAT, "partitioning": "hive" if location.is_dir() else None}
     try:
-        dataset = ds.dataset(location, format=_FORMAT, partitioning="hive" if location.is_dir() else None)
+        dataset = ds.dataset(location, **options)
         if not dataset.files:
             raise ValueError(f"{location} holds no files. Give a folder of Parquet files.")
         # Left alone, the first file's schema wins: later columns vanish, and wider numbers are rounded.
         schemas = [dataset.schema, *(fragment.physical_schema for fragment in dataset.get_fragments())]
-        return dataset.replace_schema(pa.unify_schemas(schemas, promote_options="permissive"))
+        return ds.dataset(location, pa.unify_schemas(schemas, promote_options="permissive"), **options)
     except pa.ArrowTypeError as error:
         raise ValueError(f"The files in {location} disagree on a column's type. Make them agree: {error}") from error
     except pa.ArrowInvalid as error:
@@ -44,7 +45,11 @@ class DatasetShards(Shards[tuple[int, pa.Table]]):
 
     def __iter__(self) -> Iterator[tuple[int, pa.Table]]:
         scanner = self.dataset.scanner(
-            columns=list(self.columns), batch_size=BLOCK_ROWS, batch_readahead=0, fragment_readahead=0, use_threads=False
+            columns=list(self.columns),
+            batch_size=BLOCK_ROWS,
+            batch_readahead=0,
+            fragment_readahead=0,
+            use_threads=False,
         )
         start, waiting = 0, scanner.projected_schema.empty_table()
         for batch in scanner.to_batches():

@@ -56,7 +56,9 @@ def open_source(data: Any) -> Source:
         data = open_parquet(data)
     if isinstance(data, ds.Dataset):
         files = tuple(data.files) if isinstance(data, ds.FileSystemDataset) else ()
-        return Source(tuple(data.schema.names), True, data.count_rows(), lambda names: DatasetShards(data, names), files)
+        return Source(
+            tuple(data.schema.names), True, data.count_rows(), lambda names: DatasetShards(data, names), files
+        )
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         names = tuple(map(str, data.columns))
         return _in_memory(names, True, len(data), lambda j: data.iloc[:, j])
@@ -85,7 +87,9 @@ def to_arrow(values: Any, name: str) -> pa.Array | pa.ChunkedArray:
     try:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError) as error:
-        raise TypeError(f"The values of {name} have no common type. Make them all numbers or all text: {error}") from error
+        raise TypeError(
+            f"The values of {name} have no common type. Make them all numbers or all text: {error}"
+        ) from error
 
 
 def _in_memory(names: tuple[str, ...], named: bool, n_rows: int, column: Callable[[int], Any]) -> Source:

@@ -6,7 +6,6 @@ the smallest keys are held out. So a row's part depends on that row alone, and a
 
 import math
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
@@ -46,14 +45,14 @@ class Census:
     highest_key: float
 
     @classmethod
-    def take(cls, batches: Shards[Batch], split: Split, keys_to_keep: int) -> Self:
-        def count(batch: Batch) -> Self:
+    def take(cls, batches: Shards[Batch], split: Split, keys_to_keep: int) -> "Census":
+        def count(batch: Batch) -> Census:
             used = batch.usable()
             keys = np.sort(split.keys(used.group, used.time))
             unlabelled, highest = int(np.isnan(batch.y).sum()), float(keys.max(initial=-math.inf))
             return cls(len(used), unlabelled, float(used.weight.sum()), keys[:keys_to_keep], highest)
 
-        def add(a: Self, b: Self) -> Self:
+        def add(a: Census, b: Census) -> Census:
             keys = np.sort(np.concatenate([a.lowest_keys, b.lowest_keys]), kind="stable")[:keys_to_keep]
             highest = max(a.highest_key, b.highest_key)
             return cls(a.rows + b.rows, a.unlabelled + b.unlabelled, a.weight + b.weight, keys, highest)

@@ -77,4 +77,5 @@ class Target:
             return np.asarray(np.log(y.clip(min=0)) if self.transform == "log" else np.log1p(y.clip(min=-1)))
 
     def _clipped(self, y: Array) -> Array:
-        return y if self.bounds == (None, None) else np.asarray(y.clip(*self.bounds))
+        low, high = self.bounds
+        return np.asarray(y.clip(-np.inf if low is None else low, np.inf if high is None else high))

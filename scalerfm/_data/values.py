@@ -11,7 +11,7 @@ from scalerfm_solvers._simd import Array
 
 Column: TypeAlias = pa.Array | pa.ChunkedArray
 
-_TICKS_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_TICKS_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -100,4 +100,4 @@ def _decoded(column: Column) -> Column:
 
 def _seconds(column: Column) -> Array:
     ticks = column.cast(pa.int32() if column.type.bit_width == 32 else pa.int64())
-    return np.asarray(ticks.cast(pa.float64(), safe=False)) / _TICKS_PER_SECOND[column.type.unit]
+    return np.asarray(ticks.cast(pa.float64(), safe=False), np.float64) / _TICKS_PER_SECOND[column.type.unit]

@@ -1,9 +1,6 @@
 """Choosing a posterior, and fitting it."""
 
-from dataclasses import replace
-
 from scalerfm._embedding import Embedding
-from scalerfm._metric import X
 from scalerfm._posteriors.base import Posterior
 from scalerfm._posteriors.exact import ExactPosterior
 from scalerfm._posteriors.nystrom import NystromPosterior

@@ -51,7 +51,7 @@ class ExactPosterior:
         precision = torch.cholesky_inverse(self._factor)
         variance = 1 / precision.diagonal()
         residual = self._alpha * variance
-        for group in own.group[own.group != own.identity].unique():
+        for group in own.group.unique() if own.grouped else ():
             members = (own.group == group).nonzero()[:, 0]
             covariance = torch.linalg.inv(precision[members[:, None], members])
             variance[members], residual[members] = covariance.diagonal(), covariance @ self._alpha[members]

@@ -4,6 +4,7 @@ The variance is the m × m posterior's plus what the centres cannot represent (t
 Quiñonero-Candela and Rasmussen, 2005).
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -70,7 +71,9 @@ class NystromPosterior:
     @cached_property
     def support(self) -> tuple[Embedding, Neighbours, float]:
         centres = self.factors.centres
-        return self.function.embedding, Neighbours.build(split(Rows.of(centres, centres[:, 0] * 0)), seed=0), self.fitted.ridge
+        rows = Rows.of(centres, centres.new_zeros(len(centres)))
+        timeless = replace(rows, time=rows.time - math.inf)
+        return self.function.embedding, Neighbours.build(split(timeless), seed=0), self.fitted.ridge
 
     def _moments(self, mean: Tensor, novelty: Tensor) -> Moments:
         novelty, scale = novelty.clamp(0, 1), self.fitted.scale

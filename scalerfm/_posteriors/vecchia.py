@@ -18,12 +18,12 @@ from scipy.optimize import lsq_linear
 from torch import Tensor
 
 from scalerfm._embedding import Embedding
-from scalerfm._metric import X
 from scalerfm._posteriors.base import QUERY_ROWS, Moments, trust, usual_novelty
 from scalerfm._posteriors.nystrom import NystromPosterior
 from scalerfm._refinement import Refined
 from scalerfm._settings import Settings
 from scalerfm._training import Training
+from scalerfm_solvers._local import Local
 from scalerfm_solvers._neighbours import Neighbours
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
@@ -54,7 +54,7 @@ class VecchiaPosterior:
     @classmethod
     def fit(cls, training: Training, refined: Refined, fallback: NystromPosterior, settings: Settings) -> Self:
         neighbours = _index(training.everything, refined.embedding, fallback, settings)
-        posterior = cls(refined.embedding, neighbours, settings.n_neighbours, refined.ridge, fallback)
+        posterior = cls(refined.embedding, neighbours, int(settings.n_neighbours), float(refined.ridge), fallback)
         return posterior._tuned(training, settings)
 
     def refit(self, shards: Shards[Rows], settings: Settings) -> Self:
@@ -66,7 +66,9 @@ class VecchiaPosterior:
 
     def predict(self, products: Products, rows: Rows) -> Moments:
         z = self.embedding(rows).x
-        return self._moments(products, rows, self._evidence(products, rows, z, self.neighbours.query(z, self.n_neighbours)))
+        return self._moments(
+            products, rows, self._evidence(products, rows, z, self.neighbours.query(z, self.n_neighbours))
+        )
 
     def rehearse(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
         parts = []
@@ -91,21 +93,8 @@ class VecchiaPosterior:
         repeats = (offsets[:, 0] == 0).all(1) & (near.weight[:, 0] > 0)
         unexplained = g - centre - (local.weights * (near.baseline - centre)).sum(1)
         corrections = torch.stack([unexplained, g - mean, repeats * (near.y[:, 0] - mean)], 1)
-        novelty = local.variance.clamp(0, 1)
-
-        # The innovations are z-scores near the query, nearest first, so they show the local size and skew.
-        e, present = local.innovations, (near.weight > 0).double()
-        rank = torch.arange(e.shape[1], dtype=e.dtype)
-        windows = torch.stack([(-rank / 6).exp(), (-rank / 40).exp()], 1)
-        windows[0] = 1e-3  # the first has no neighbour before it, and shows only the distance from the prior mean
-        sizes = (e.abs() @ windows + 1e-6) / (present @ windows + 1e-3)
-        deviation, share = near.y - mean[:, None], local.weights.abs() * present + 1e-12
-        share = share / share.sum(1, keepdim=True)
-        spread = (share * deviation.abs()).sum(1) + 1e-6
-        skew = ((deviation / spread[:, None]).tanh() * present) @ windows[:, 1] / (present @ windows[:, 1] + 1e-3)
-        extremes = [(sign * deviation * present)[:, :24].amax(1).div(spread).asinh() for sign in (1, -1)]
-        clues = [*sizes.log().T, spread.log(), skew, *extremes, repeats.double(), (unexplained / spread).asinh(), ((g - mean) / spread).asinh()]
-        return _Evidence(mean, corrections, novelty, torch.stack(clues[: X("NC", 9)], 1))
+        clues = torch.cat([_clues(local, near, mean), repeats[:, None]], 1)
+        return _Evidence(mean, corrections, local.variance.clamp(0, 1), clues)
 
     def _moments(self, products: Products, rows: Rows, evidence: _Evidence) -> Moments:
         mean = evidence.local + evidence.corrections @ evidence.local.new_tensor(self.blend)
@@ -116,26 +105,40 @@ class VecchiaPosterior:
             # The neighbours' residuals from g stay useful for longer than their own values do.
             corrected = (evidence.local + evidence.corrections[:, 0])[far]
             mean[far] = beyond.mean.lerp(corrected, t.sqrt()).lerp(mean[far], t)
-            variance[far], noise[far] = beyond.variance.lerp(variance[far], t), beyond.noise.lerp(noise[far], t)
+            variance[far], noise[far] = (beyond.variance.lerp(variance[far], t), beyond.noise.lerp(noise[far], t))
         return Moments(mean, variance, noise, evidence.novelty, evidence.clues)
 
     def _tuned(self, training: Training, settings: Settings) -> Self:
         """Fit the blend, the output scale and the usual novelty to held-out predictions."""
         rows = training.tuning if training.can_tune else sample(training.shards, QUERY_ROWS, settings.seed("probe"))
         parts = [self._held_out(settings.products, part, training.cutoffs(part)) for part in split(rows, QUERY_ROWS)]
-        novelty, corrections = torch.cat([p.novelty for p in parts]), torch.cat([p.corrections for p in parts])
+        novelty, corrections = (torch.cat([p.novelty for p in parts]), torch.cat([p.corrections for p in parts]))
         error, sd = rows.y - torch.cat([p.local for p in parts]), (novelty + self.ridge / rows.weight).sqrt()
         blend = np.zeros(3)
         if training.can_tune:  # g has seen the other rows, and would flatter itself on them
             blend = lsq_linear((corrections / sd[:, None]).numpy(), (error / sd).numpy(), (0, 1), "bvls").x
         scale = max(float(((error - corrections @ torch.from_numpy(blend)) / sd).square().mean()), 1e-12)
-        if X("V", 0): print("blend", blend.round(2), usual_novelty(novelty))
         return replace(self, scale=scale, blend=tuple(blend.tolist()), usual=usual_novelty(novelty))
+
+
+def _clues(local: Local, near: Rows, mean: Tensor) -> Tensor:
+    """The size and the skew of the errors around each query, for the noise model and the quantiles."""
+    present, rank = (near.weight > 0).double(), torch.arange(near.y.shape[1], dtype=mean.dtype)
+    windows = torch.stack([(-rank / 6).exp(), (-rank / 40).exp()], 1)  # the nearest few, and most of them
+    windows[0] = 1e-3  # the first innovation shows only the distance from the prior mean
+    counts = present @ windows + 1e-3
+    sizes = (local.innovations.abs() @ windows + 1e-6) / counts
+
+    deviation, share = (near.y - mean[:, None]) * present, local.weights.abs() + 1e-12
+    spread = (share * deviation.abs()).sum(1, keepdim=True) / share.sum(1, keepdim=True) + 1e-6
+    skew = (deviation / spread).tanh() @ windows[:, 1:] / counts[:, 1:]
+    extremes = torch.stack((deviation / spread)[:, :24].aminmax(dim=1), 1).asinh()
+    return torch.cat([sizes.log(), spread.log(), skew, extremes], 1)
 
 
 def others(neighbours: Neighbours, rows: Rows, z: Tensor, k: int, before: Tensor | None) -> Rows:
     """The neighbours of rows that are in the index, without each row's own group or its own observation."""
-    if before is not None or (rows.group != rows.identity).any():
+    if before is not None or rows.grouped:
         return neighbours.query(z, k, rows.group, before)
     near = neighbours.query(z, k + 1)
     own = (near.identity == rows.identity[:, None]) * rows.weight[:, None]
@@ -144,7 +147,9 @@ def others(neighbours: Neighbours, rows: Rows, z: Tensor, k: int, before: Tensor
     # Drop the emptied neighbour, or else the furthest.
     kept = (weight == 0).to(torch.int8).argsort(dim=1, stable=True)[:, :k]
     x = near.x.gather(1, kept[..., None].expand(-1, -1, z.shape[1]))
-    return replace(near, x=x, y=y.gather(1, kept), weight=weight.gather(1, kept), baseline=near.baseline.gather(1, kept))
+    return replace(
+        near, x=x, y=y.gather(1, kept), weight=weight.gather(1, kept), baseline=near.baseline.gather(1, kept)
+    )
 
 
 def _index(shards: Shards[Rows], embedding: Embedding, fallback: NystromPosterior, settings: Settings) -> Neighbours:

@@ -9,9 +9,7 @@ from torch import Tensor
 from scalerfm_solvers._solution import Solution
 
 
-def conjugate_gradient(
-    multiply: Callable[[Tensor], Tensor], b: Tensor, tolerance: float, max_steps: int
-) -> Solution:
+def conjugate_gradient(multiply: Callable[[Tensor], Tensor], b: Tensor, tolerance: float, max_steps: int) -> Solution:
     """Solve A x = b for a positive definite A, to |b - A x| ≤ tolerance · |b|. One product a step."""
     norm = float(b.norm())
     x, residual, direction = torch.zeros_like(b), b, b
@@ -34,5 +32,4 @@ def conjugate_gradient(
     if not math.isfinite(error):
         raise FloatingPointError("The solver met a value that is not finite. Rescale the data, or raise `ridge`.")
     status = "converged" if error <= 2 * tolerance else "max_steps" if steps == max_steps else "stalled"
-    if __import__("os").environ.get("VS"): print(status,steps,error)
     return Solution(x, status, steps, error)

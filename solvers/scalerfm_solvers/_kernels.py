@@ -37,10 +37,10 @@ def vector_value(kernel: int, s: Vector) -> Vector:
         return decay(sqrt(s))
     if kernel == _MATERN32:
         r = sqrt(3.0 * s)
-        return (1.0 + r) * decay(r)
+        return _damped(1.0 + r, r)
     if kernel == _MATERN52:
         r = sqrt(5.0 * s)
-        return (1.0 + r + 5 / 3 * s) * decay(r)
+        return _damped(1.0 + r + 5 / 3 * s, r)
     return decay(0.5 * s)
 
 
@@ -63,8 +63,14 @@ def vector_slope(kernel: int, s: Vector) -> Vector:
         return -3.0 * decay(sqrt(3.0 * s))
     if kernel == _MATERN52:
         r = sqrt(5.0 * s)
-        return -5 / 3 * (1.0 + r) * decay(r)
+        return -5 / 3 * _damped(1.0 + r, r)
     return -1.0 * decay(0.5 * s)
+
+
+@inlined
+def _damped(polynomial: Vector, r: Vector) -> Vector:
+    """polynomial · exp(-r), which is zero and not NaN where a squared distance has overflowed."""
+    return where_positive(1e4 - r, polynomial * decay(r), 0.0)
 
 
 def distances(x: Tensor, z: Tensor) -> Tensor:

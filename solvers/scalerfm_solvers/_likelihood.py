@@ -47,7 +47,9 @@ def fit_likelihood(products: Products, rows: Rows) -> Hyperparameters:
         return loss, gradient
 
     start, bounds = np.log([2.0, 0.01]), np.log([_LENGTHSCALES, RIDGES])
-    minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-4, "gtol": 2e-3, "maxfun": 40})
+    minimize(
+        objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-4, "gtol": 2e-3, "maxfun": 40}
+    )
     return min(seen, key=lambda trial: trial[0])[1]
 
 

@@ -20,7 +20,7 @@ _QUERIES_PER_TASK = 256
 
 
 def simd_local(kernel: str, offsets: Tensor, noise: Tensor, y: Tensor) -> Local:
-    return Local(*_Solve.apply(KERNELS.index(kernel), offsets, noise, y))
+    return Local(*_Solve.apply(KERNELS.index(kernel), offsets, noise, y))  # type: ignore[no-untyped-call]
 
 
 class _Solve(torch.autograd.Function):

@@ -21,8 +21,7 @@ from scalerfm_solvers._simd import Array, as_array, to_tiles
 from scalerfm_solvers._threads import over_chunks
 
 _LEAF_ROWS = 96
-import os
-_CELL_BEAM, _LEAF_BEAM = int(os.environ.get("CB",10)), int(os.environ.get("LB",32))
+_CELL_BEAM, _LEAF_BEAM = 10, 32  # the second for 64 neighbours
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,12 @@ def solve_nystrom(
 
 
 def _iterate(
-    products: Products, shards: Shards[Rows], factors: NystromFactors, dtype: torch.dtype, tolerance: float, max_steps: int
+    products: Products,
+    shards: Shards[Rows],
+    factors: NystromFactors,
+    dtype: torch.dtype,
+    tolerance: float,
+    max_steps: int,
 ) -> Solution:
     centres, prior, precision = factors.centres.to(dtype), factors.prior, factors.precision
 

@@ -14,7 +14,18 @@ from torch import Tensor
 from scalerfm_solvers._kernels import KERNELS, vector_slope, vector_value
 from scalerfm_solvers._local import Local
 from scalerfm_solvers._local_cpu import simd_local
-from scalerfm_solvers._simd import Array, as_array, compiled, inlined, load, squared_distances, store, to_tiles, total, zeros
+from scalerfm_solvers._simd import (
+    Array,
+    as_array,
+    compiled,
+    inlined,
+    load,
+    squared_distances,
+    store,
+    to_tiles,
+    total,
+    zeros,
+)
 from scalerfm_solvers._threads import over_chunks
 
 _PAIRS_PER_TASK = 1 << 21
@@ -41,10 +52,8 @@ class CpuProducts:
 
     def normal(self, x: Tensor, z: Tensor, v: Tensor, y: Tensor, weight: Tensor) -> Tensor:
         xs, tiles, code = as_array(x), to_tiles(as_array(z)), KERNELS.index(self.kernel)
-        vs, ys, ws = to_tiles(as_array(v.to(x.dtype)[:, None])), as_array(y.double()), as_array(weight.double())
-        parts = over_chunks(
-            lambda rows: _normal(code, xs[rows], tiles, vs, ys[rows], ws[rows]), len(x), _chunk(len(z))
-        )
+        vs, ys, ws = (to_tiles(as_array(v.to(x.dtype)[:, None])), as_array(y.double()), as_array(weight.double()))
+        parts = over_chunks(lambda rows: _normal(code, xs[rows], tiles, vs, ys[rows], ws[rows]), len(x), _chunk(len(z)))
         return torch.from_numpy(sum((part[: len(z)] for part in parts), np.zeros(len(z))))
 
     def gram(self, x: Tensor, z: Tensor, weight: Tensor) -> Tensor:

@@ -48,6 +48,11 @@ class Rows:
         flat, shape = index.flatten(), index.shape
         return type(self)(*(column.index_select(0, flat).view(*shape, *column.shape[1:]) for column in columns))
 
+    @property
+    def grouped(self) -> bool:
+        """Whether the groups are the user's. Otherwise each is just one set of repeated rows."""
+        return not torch.equal(self.group, self.identity)
+
     def at(self, x: Tensor) -> Self:
         """The same rows at other coordinates."""
         return replace(self, x=x, levels=self.levels[:, :0])

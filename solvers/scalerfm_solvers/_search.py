@@ -4,7 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scalerfm_solvers._simd import BYTES, Array, any_at_most, compiled, inlined, load, squared_distances, store, where_positive, zeros
+from scalerfm_solvers._simd import (
+    BYTES,
+    Array,
+    any_at_most,
+    compiled,
+    inlined,
+    load,
+    squared_distances,
+    store,
+    where_positive,
+    zeros,
+)
 
 _LANES = BYTES // 4
 
@@ -48,9 +59,7 @@ def _scan(
 
 
 @compiled
-def _children(
-    layer: Layer, parents: Array, count: int, query: Array, cutoff: float, groups: Array, own: int
-) -> Array:
+def _children(layer: Layer, parents: Array, count: int, query: Array, cutoff: float, groups: Array, own: int) -> Array:
     """The nearest ``count`` eligible children of the parents, nearest first, then -1 if too few."""
     best, found = np.full(count + _LANES, np.inf, np.float32), np.full(count, -1, np.int64)
     for parent in parents:
@@ -95,7 +104,10 @@ def nearest(tiles: Array, centroids: Array, out: Array) -> None:
             squared = squared_distances(centroids, j, tiles, t)
             for step in range(4):
                 nearer = best - squared[step]
-                best, label = where_positive(nearer, squared[step], best), where_positive(nearer, min(j + step, last), label)
+                best, label = (
+                    where_positive(nearer, squared[step], best),
+                    where_positive(nearer, min(j + step, last), label),
+                )
         store(out, (t, 0), label)
 
 

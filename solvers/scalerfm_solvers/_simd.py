@@ -138,7 +138,10 @@ def where_positive(typer: Any, test: Any, then: Any, otherwise: Any) -> Any:
     """``then`` in the lanes where ``test > 0``, and ``otherwise`` in the rest. Either may be a scalar."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        choices = _broadcast(context, builder, args[1], then, test), _broadcast(context, builder, args[2], otherwise, test)
+        choices = (
+            _broadcast(context, builder, args[1], then, test),
+            _broadcast(context, builder, args[2], otherwise, test),
+        )
         return builder.select(builder.fcmp_ordered(">", args[0], args[0].type(None)), *choices)
 
     return test(test, then, otherwise), emit

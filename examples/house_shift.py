@@ -1,0 +1,44 @@
+"""Label and covariate shift on a table of house prices, after the GP-RFM paper.
+
+Each model learns from rows on one side of a threshold, and is tested on both sides. Coverage is guaranteed only
+on the side that it knows. Calibrating on a few hundred shifted rows restores it on the other.
+"""
+
+import argparse
+
+import numpy as np
+import pandas as pd
+
+from scalerfm import RFMGPRegressor
+
+
+def experiment(name, houses, shifted, target):
+    rng = np.random.default_rng(0)
+    held, spare = rng.random(len(houses)) < 0.2, rng.random(len(houses)) < 0.3
+    model = RFMGPRegressor(random_state=0).fit(houses[~shifted & ~held], target)
+    show(f"{name}: familiar rows", model.evaluate(houses[~shifted & held]))
+    show(f"{name}: shifted rows", model.evaluate(houses[shifted & ~spare]))
+    model.calibrate(houses[shifted & spare])
+    show(f"{name}: shifted, recalibrated", model.evaluate(houses[shifted & ~spare]))
+
+
+def show(name, report):
+    scores = report.rmse, report.nll, report.coverage, report.width, report.extrapolating
+    print(f"{name:<40}", *(f"{score:>13.3f}" for score in scores))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", help="a Parquet file")
+    parser.add_argument("--covariate", required=True, help="the column to shift along, such as the latitude")
+    parser.add_argument("--target", default="target")
+    options = parser.parse_args()
+
+    houses = pd.read_parquet(options.table)
+    print(" " * 40, *(f"{name:>13}" for name in ("RMSE", "NLL", "coverage", "width", "extrapolating")))
+    for name, column in ("label shift", options.target), ("covariate shift", options.covariate):
+        experiment(name, houses, (houses[column] > houses[column].quantile(0.8)).to_numpy(), options.target)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,145 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import oracles
+from oracles import normal
+from scalerfm import ExtrapolationWarning, RFMGPRegressor
+from scalerfm._embedding import Embedding
+from scalerfm._posteriors.exact import ExactPosterior
+from scalerfm._posteriors.nystrom import NystromPosterior
+from scalerfm._posteriors.vecchia import VecchiaPosterior, _index
+from scalerfm_solvers._likelihood import Hyperparameters
+from scalerfm_solvers._rows import Rows
+from scalerfm_solvers._shards import split
+from tables import PLAIN, QUICK, covered, rising_noise, rmse, wave
+
+POSTERIORS = ["exact", "nystrom", "vecchia"]
+FITTED = Hyperparameters(mean=0.3, scale=2.0, lengthscale=1.0, ridge=0.05)
+
+
+def sample_rows():
+    """Weighted, and the first five are repeated with other targets."""
+    x = normal(80, 3, seed=0, dtype=torch.float32)
+    x[5:10] = x[:5]
+    rows, identity = (Rows.of(x, normal(80, seed=1), normal(80, seed=2).exp()), x.unique(dim=0, return_inverse=True)[1])
+    return replace(rows, identity=identity, group=identity)
+
+
+def lossless(kind, rows, kernel, backend):
+    """With every row a centre or a neighbour, each posterior is the exact GP."""
+    settings = RFMGPRegressor(kernel=kernel, backend=backend, tolerance=1e-7, random_state=0)._settings()
+    shards, embedding = split(rows, 33), Embedding(torch.eye(3).double())
+    nystrom = NystromPosterior.fit(shards, embedding, FITTED, settings)
+    index = _index(shards, embedding, nystrom, settings)
+    return settings.products, {
+        "exact": ExactPosterior.fit(shards, embedding, FITTED, kernel),
+        "nystrom": nystrom,
+        "vecchia": VecchiaPosterior(embedding, index, len(rows), FITTED.ridge, nystrom, FITTED.scale),
+    }[kind]
+
+
+def expected(kernel, rows, queries):
+    mean, variance = oracles.gp(kernel, rows.x, rows.y - FITTED.mean, FITTED.ridge / rows.weight, queries)
+    return FITTED.mean + mean, FITTED.scale * variance
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("kernel", oracles.PROFILES)
+@pytest.mark.parametrize("kind", POSTERIORS)
+def test_without_approximation_each_posterior_is_the_exact_gp(kind, kernel, backend):
+    rows, queries = sample_rows(), normal(25, 3, seed=3, dtype=torch.float32)
+    products, posterior = lossless(kind, rows, kernel, backend)
+    moments = posterior.predict(products, Rows.of(queries, torch.zeros(25)))
+    torch.testing.assert_close((moments.mean, moments.variance), expected(kernel, rows, queries), atol=1e-4, rtol=0)
+    assert moments.noise.eq(FITTED.scale * FITTED.ridge).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "grouped"), [*((kind, False) for kind in POSTERIORS), ("exact", True), ("vecchia", True)]
+)
+def test_a_rehearsal_equals_refitting_without_the_row_or_its_group(kind, grouped):
+    rows = sample_rows()
+    left_out = rows.position % 7 if grouped else rows.position
+    rows = replace(rows, group=left_out, identity=rows.position + 99) if grouped else rows
+    products, posterior = lossless(kind, rows, "laplace", "cpu")
+    moments = posterior.rehearse(products, rows[:20], None)
+    refits = [expected("laplace", rows[left_out != left_out[i]], rows.x[i : i + 1]) for i in range(20)]
+    torch.testing.assert_close(
+        (moments.mean, moments.variance), tuple(map(torch.cat, zip(*refits, strict=True))), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize(("rows", "kind"), [(300, "exact"), (2_500, "vecchia")])
+def test_auto_chooses_by_size(rows, kind):
+    assert RFMGPRegressor(**PLAIN).fit(*wave(rows, seed=0)[:2]).posterior_ == kind
+
+
+@pytest.mark.parametrize("kernel", ["matern32", "matern52", "rbf"])
+@pytest.mark.parametrize("kind", POSTERIORS)
+def test_smooth_kernels_fit_a_function_without_noise(kind, kernel):
+    (x, _, y, _), (x_test, _, y_test, _) = wave(600, seed=0), wave(300, seed=1)
+    model = RFMGPRegressor(**PLAIN | {"refine": True}, posterior=kind, kernel=kernel).fit(x, y)
+    assert rmse(model.predict(x_test), y_test) < 0.02
+
+
+def test_refinement_finds_detail_that_the_agop_cannot_see():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, (9_000, 4))
+    y = 3 * x[:, 1:].sum(1) + np.sin(25 * x[:, 0]) + 0.05 * rng.normal(size=len(x))
+    plain, refined = (RFMGPRegressor(**PLAIN | {"refine": on}).fit(x[:8_000], y[:8_000]) for on in (False, True))
+    assert rmse(refined.predict(x[8_000:]), y[8_000:]) < 0.5 * rmse(plain.predict(x[8_000:]), y[8_000:])
+
+
+@pytest.mark.parametrize("kind", POSTERIORS)
+def test_the_noise_and_the_functions_error_are_told_apart(kind):
+    x, y, *_ = wave(3_000 if kind == "exact" else 8_000, seed=0, noise=rising_noise)
+    queries, _, truth, noise = wave(2_000, seed=1, noise=rising_noise)
+    model = RFMGPRegressor(**QUICK, posterior=kind).fit(x, y)
+    mean, total = model.predict(queries, return_std=True)
+    _, function = model.predict(queries, return_std=True, include_noise=False)
+    ratio = np.sqrt(total**2 - function**2) / noise
+    assert (np.abs(np.log(np.quantile(ratio, [0.1, 0.5, 0.9]))) < [0.35, 0.2, 0.35]).all()
+    # The Laplace kernel expects a rougher function than this one, so it errs towards caution.
+    assert 0.25 < np.sqrt(np.mean(((mean - truth) / function) ** 2)) < 1.2
+
+
+@pytest.mark.parametrize("kind", POSTERIORS)
+def test_away_from_the_data_the_std_rises_to_the_priors(kind):
+    x, y, *_ = wave(1_500, seed=0)
+    model = RFMGPRegressor(**QUICK, posterior=kind, tame_outliers=False, calibration_fraction=0).fit(x, y)
+    _, std = model.predict(np.outer([0, 3, 6, 20, 1e5], [1, 1, 0]), return_std=True)
+    posterior = model._model.posterior
+    prior = getattr(posterior, "fallback", posterior).fitted
+    assert (np.diff(std) > 0).all()
+    assert std[-1] == pytest.approx(y.std() * np.sqrt(prior.scale * (1 + prior.ridge)))
+    with pytest.warns(ExtrapolationWarning, match="calibrate.*order_by") as caught:
+        model.predict(x + 5)
+    assert len(caught) == 1
+
+
+def test_groups_keep_an_entitys_rows_from_vouching_for_each_other():
+    def entities(count, seed):
+        x, y, *_ = wave(count, seed, noise=lambda x: 0.5 + 0 * x[:, 0])
+        jitter = 0.01 * np.random.default_rng(seed).normal(size=(5 * count, 4))
+        return x.repeat(5, 0) + jitter[:, :3], y.repeat(5) + jitter[:, 3], np.arange(count).repeat(5)
+
+    (x, y, groups), (x_new, y_new, _) = entities(1_500, seed=0), entities(1_000, seed=1)
+    model = RFMGPRegressor(**QUICK, calibration_fraction=0.25)
+    assert covered(model.fit(x, y, groups=groups).predict_interval(x_new, 0.9), y_new).mean() == pytest.approx(
+        0.9, abs=0.05
+    )
+    with pytest.warns(ExtrapolationWarning):
+        model.fit(x, y).predict(x_new)
+
+
+def test_heavier_rows_pull_harder():
+    x, y, truth, _ = wave(1_500, seed=0)
+    trusted = np.arange(len(x)) % 2 == 0
+    y = np.where(trusted, y, y + 3 * np.random.default_rng(1).normal(size=len(x)))
+    for kind in POSTERIORS:
+        model = RFMGPRegressor(**PLAIN, posterior=kind)
+        weighted = rmse(model.fit(x, y, sample_weight=np.where(trusted, 900, 1)).predict(x), truth)
+        assert weighted < 0.4 * rmse(model.fit(x, y).predict(x), truth)
