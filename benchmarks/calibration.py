@@ -26,9 +26,8 @@ def widths():
         for calibration in "scaled", "sharp-gp", "sharp":
             model = RFMGPRegressor(noise=noise, calibration=calibration, calibration_fraction=0, random_state=0)
             report = model.fit(table(10_000, 0), "y").calibrate(table(50_000, 1)).evaluate(table(50_000, 2))
-            print(
-                f"| {noise} | {calibration} | {report.coverage:.3f} | {report.width:.3f} | {report.interval_score:.3f} |"
-            )
+            scores = (f"{report[name]:.3f} |" for name in ("coverage", "width", "interval_score"))
+            print(f"| {noise} | {calibration} |", *scores)
     return model
 
 

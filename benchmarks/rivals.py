@@ -36,6 +36,7 @@ def catboost(x, y, tuning, seed, trees=None):
         learning_rate=0.15 if large else 0.05,
         cat_features=list(x.select_dtypes("category")),
         random_seed=seed,
+        thread_count=torch.get_num_threads(),
         verbose=False,
         allow_writing_files=False,
     )

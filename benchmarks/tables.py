@@ -4,7 +4,10 @@ Each finished run is appended to the results file, and is skipped when the comma
 """
 
 import argparse
+import functools
 import json
+import multiprocessing
+import os
 import re
 import time
 import warnings
@@ -101,7 +104,13 @@ def conformal(scores, levels):
     return Scores(len(scores), np.arange(1, len(scores) + 1), np.sort(scores), 1.0).at(levels)
 
 
-def measure(folder, key, parameters):
+def label(key):
+    return "/".join(map(str, key))
+
+
+def measure(folder, run):
+    warnings.simplefilter("ignore", ExtrapolationWarning)  # the forward splits mean to
+    key, parameters = run
     table, split, seed, method = key
     (train, test), codes = datasets.load(folder, table, split, seed), datasets.CODES.get(table, [])
     estimator = RFMGPRegressor(categorical_features=codes, random_state=seed, verbose=0, **parameters)
@@ -117,19 +126,22 @@ def main():
     parser.add_argument("data", type=Path, help="the folder of tables, with paper.csv")
     parser.add_argument("--results", type=Path, default=Path("results/tables.jsonl"))
     parser.add_argument("--only", default="", help="a regular expression over 'table/split/seed/method'")
+    parser.add_argument("--workers", type=int, default=1, help="runs at a time, which share the cores")
     options = parser.parse_args()
-    warnings.simplefilter("ignore", ExtrapolationWarning)  # the forward splits mean to
 
     options.results.parent.mkdir(parents=True, exist_ok=True)
     options.results.touch()
     results = [json.loads(line) for line in options.results.read_text().splitlines()]
     done = {tuple(result[name] for name in summary.KEY) for result in results}
-    for key, parameters in runs(options.data):
-        if key not in done and re.search(options.only, label := "/".join(map(str, key))):
-            results.append(result := measure(options.data, key, parameters))
+    wanted = [run for run in runs(options.data) if run[0] not in done and re.search(options.only, label(run[0]))]
+    os.environ["OMP_NUM_THREADS"] = str(max(1, os.cpu_count() // options.workers))
+    with multiprocessing.get_context("spawn").Pool(options.workers) as pool:
+        for result in pool.imap_unordered(functools.partial(measure, options.data), wanted):
+            results.append(result)
             with options.results.open("a") as file:
                 print(json.dumps(result), file=file)
-            print(f"{label}: interval score {result['interval_score']:.4g}, {result['seconds']:.0f} s", flush=True)
+            name = label(result[part] for part in summary.KEY)
+            print(f"{name}: interval score {result['interval_score']:.4g}, {result['seconds']:.0f} s", flush=True)
     summary.show(results, options.data)
 
 

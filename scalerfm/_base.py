@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -86,12 +86,11 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        """Use `n_jobs` threads, whatever autograd or autocast state the caller has left on."""
         jobs = self.n_jobs
         if jobs is not None and (not isinstance(jobs, int | np.integer) or jobs == 0):
             raise ValueError(f"n_jobs={jobs!r} is not valid. It must be None, a number of threads, or -1 for all.")
         threads = None if jobs is None else int(jobs) if jobs > 0 else max(1, (os.cpu_count() or 1) + 1 + int(jobs))
-        with thread_count(threads), torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with thread_count(threads), _plain_torch():
             yield
 
     def _tracked(self, batches: Shards[Batch], n_rows: int, stage: str) -> Iterator[Batch]:
@@ -99,3 +98,18 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
             for batch in batches:
                 yield batch
                 advance(len(batch))
+
+
+@contextmanager
+def _plain_torch() -> Iterator[None]:
+    """Set aside whatever a notebook has left on: inference mode, autocast, and another default dtype or device."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        if (dtype := torch.get_default_dtype()) != torch.float32:
+            stack.callback(torch.set_default_dtype, dtype)
+            torch.set_default_dtype(torch.float32)
+        yield

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from scalerfm_solvers._rows import Rows
 
+_ALWAYS_KEPT = 28  # directions
+
 
 @dataclass(frozen=True)
 class Warps:
@@ -67,13 +69,13 @@ class Embedding:
     def principal(self, rows: Rows, slight: float = 0.0) -> Self:
         """Rotated so that the rows' widest directions come first.
 
-        Directions in which the rows do not vary are dropped. Past the first 16, so are the last ones that
+        Directions in which the rows do not vary are dropped. Past `_ALWAYS_KEPT`, so are the last ones that
         together hold a share ``slight`` of the variance.
         """
         z = self.coordinates(rows.x.double(), rows.levels)
         z = z - z.mean(0)
         variances, directions = (each.flip(-1) for each in torch.linalg.eigh(z.T @ z))
         tails = variances.flip(0).cumsum(0).flip(0)
-        wanted = (tails > slight * tails[0]) | (torch.arange(len(tails)) < 16)
+        wanted = (tails > slight * tails[0]) | (torch.arange(len(tails)) < _ALWAYS_KEPT)
         rank = max(1, int((wanted & (tails > 1e-12 * tails[0])).sum()))
         return self.times(directions[:, :rank])

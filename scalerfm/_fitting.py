@@ -43,7 +43,7 @@ def fit_point_model(job: Job) -> PointModel:
     metric = learn_metric(training, settings)
     with settings.progress.stage("Fitting every row", 1):
         fitted = final_hyperparameters(training, metric.embedding, settings)
-        function = fit_ridge(training.everything, metric.embedding, fitted, settings, settings.n_centres)
+        function = fit_ridge(training.everything, metric.embedding, fitted, settings)
     return PointModel(Schema.of(job, encoder, target, metric), settings.kernel, function)
 
 

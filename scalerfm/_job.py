@@ -1,9 +1,11 @@
 """A fit's table: opened, checked, counted, and ready to be split and encoded."""
 
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from scalerfm._data.batches import Annotations, Batch, read_batches
@@ -11,10 +13,12 @@ from scalerfm._data.encoder import Encoder, with_identities
 from scalerfm._data.source import Source, open_source
 from scalerfm._data.splits import Census, Split, check_labelled
 from scalerfm._data.target import Target
+from scalerfm._data.values import check_finite
 from scalerfm._settings import Settings
 from scalerfm._training import Horizon, Training
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import BLOCK_ROWS, Shards, sample
+from scalerfm_solvers._shards import BLOCK_ROWS, Shards, gather, sample
+from scalerfm_solvers._shards import split as in_blocks
 
 _TUNING_SHARE = 0.1
 
@@ -35,6 +39,8 @@ class Job:
         """Check all that can be checked without reading the features."""
         if y is None:
             raise ValueError("fit requires y to be passed, but the target y is None. Give a column name or values.")
+        if groups is not None and settings.time_columns:
+            raise ValueError("groups and order_by ask for different splits, by entity and by time. Give one of them.")
         source = open_source(data)
         notes = Annotations.resolve(source, settings.time_columns, y=y, sample_weight=sample_weight, groups=groups)
         features, categorical = _choose_features(source, notes, settings)
@@ -66,15 +72,17 @@ class Job:
         return self.census.folds(_unsplit(self.settings), count, self._tuning_rows(tune))
 
     def fit_encoder(self, split: Split) -> Encoder:
-        settings, seen = self.settings, self.batches.map(lambda batch: batch.where(~split.calibrates(batch)))
+        settings = self.settings
         with settings.progress.stage("Reading", self.census.rows) as advance:
 
-            def tracked(batch: Batch) -> Batch:
+            def seen(batch: Batch) -> Batch:
+                for name in self.features:  # now, and not when the calibration rows are first needed
+                    check_finite(batch.columns[name], f"column {name!r}")
                 advance(len(batch))
-                return batch
+                return batch.where(~split.calibrates(batch))
 
             tame, seed = bool(settings.tame_outliers), settings.seed("scales")
-            return Encoder.fit(seen.map(tracked), self.census.rows, self.features, self.categorical, tame, seed)
+            return Encoder.fit(self.batches.map(seen), self.census.rows, self.features, self.categorical, tame, seed)
 
     def fit_target(self, split: Split) -> Target:
         labels = read_batches(self.source, [], self.notes).map(Batch.usable)
@@ -94,7 +102,8 @@ class Job:
 
             parts = seen.map(divide).cache()
 
-        shards, held = parts.map(lambda pair: pair[0]), parts.map(lambda pair: pair[1])
+        pa.default_memory_pool().release_unused()
+        shards, held = (in_blocks(gather(parts.map(itemgetter(side)))) for side in (0, 1))
         n_rows = shards.then(held).reduce(len)
         tuning = sample(held, settings.max_tuning_rows or n_rows, settings.seed("tuning"))
         n_levels = tuple(len(category.levels) for category in encoder.many_levelled)

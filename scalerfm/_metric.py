@@ -31,7 +31,6 @@ class Metric:
     matrix: Tensor  # M, (d, d)
     embedding: Embedding  # a factor of M
     sensitivity: Tensor  # (d,) the mean squared derivative in each coordinate, times its variance
-    errors: tuple[float, ...]  # each round's RMSE on the tuning rows, if there were any
 
 
 def learn_metric(training: Training, settings: Settings) -> Metric:
@@ -40,6 +39,8 @@ def learn_metric(training: Training, settings: Settings) -> Metric:
     probed = capped(shards, settings.max_round_rows and _GRADIENT_ROWS, settings.seed("gradients"))
     candidates: list[Metric] = []
     matrix, errors = _first_matrix(settings, probe), []
+    # Gradients need a rougher fit than predictions do.
+    rough = replace(settings, n_centres=(settings.n_centres + 1) // 2, tolerance=min(5 * settings.tolerance, 0.5))
     n_fits = 1 if settings.form == "fixed" else settings.n_rounds + 1
 
     with settings.progress.stage("Learning the metric", n_fits) as advance:
@@ -48,16 +49,15 @@ def learn_metric(training: Training, settings: Settings) -> Metric:
             if candidates and settings.form == "full" and settings.lengthscale == "auto":
                 embedding = embedding.principal(probe, slight=_SLIGHT)
             fitted = _round_hyperparameters(embedding(probe), training, settings)
-            function = fit_ridge(shards, embedding, fitted, settings, max(1, settings.n_centres // 2))
+            function = fit_ridge(shards, embedding, fitted, rough)
             outer = _outer_product(function, probed, settings)
-            candidates.append(Metric(matrix, embedding, outer.diagonal() * probe.x.var(0, correction=0), ()))
-            if training.can_tune:
+            candidates.append(Metric(matrix, embedding, outer.diagonal() * probe.x.var(0, correction=0)))
+            if training.can_tune and settings.select_round:
                 errors.append(_rmse(function, training.tuning, settings))
             matrix = _next_matrix(outer, settings)
             advance(1)
 
-    best = int(np.argmin(errors)) if errors and settings.select_round else -1
-    return replace(candidates[best], errors=tuple(errors))
+    return candidates[int(np.argmin(errors)) if errors else -1]
 
 
 def final_hyperparameters(training: Training, embedding: Embedding, settings: Settings) -> Hyperparameters:

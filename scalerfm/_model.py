@@ -89,6 +89,8 @@ class Model:
         moments, target = Moments.concatenate([moments for _, moments in parts]), self.schema.target
         mean, novelty = moments.mean.numpy(), moments.novelty.numpy()
         variance = torch.cat([forecast.sd for forecast in forecasts]).square().numpy()
+        if not np.isfinite(mean + variance).all():
+            raise FloatingPointError("A prediction is not finite. The model may be damaged: load or fit it again.")
 
         std, usual = target.std(mean, variance), self.usual_novelty
         if self.calibration is not None:

@@ -16,6 +16,7 @@ from scalerfm._embedding import Embedding, Warps
 from scalerfm._settings import Settings
 from scalerfm._training import Training
 from scalerfm_solvers._likelihood import RIDGES, rms_distance
+from scalerfm_solvers._local import neighbour_noise
 from scalerfm_solvers._neighbours import Neighbours
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._shards import gather, sample, split
@@ -158,8 +159,10 @@ class _Pool:
         rows, places, embed = examples.rows, examples.places.flatten(), refined.embedding.coordinates
         near = embed(self.rows.x.index_select(0, places), self.rows.levels.index_select(0, places))
         offsets = near.view(*examples.places.shape, -1) - embed(rows.x, rows.levels)[:, None]
-        local = self.settings.products.local(offsets, refined.ridge / examples.weight.clamp_min(1e-30), examples.y)
-        variance = (local.variance + refined.ridge / rows.weight) * (local.energy + 0.05 * local.energy.mean() + 1e-12)
+        local = self.settings.products.local(offsets, neighbour_noise(refined.ridge, examples.weight), examples.y)
+        variance = (local.variance.clamp_min(0) + refined.ridge / rows.weight) * (
+            local.energy + 0.05 * local.energy.mean() + 1e-12
+        )
         return variance.log().mean() / 2 + _profiled_student_t((rows.y - local.mean).square() / variance)
 
 

@@ -50,7 +50,7 @@ class RFMGPRegressor(Estimator[Model]):
         centre_gradients: Use the gradients' covariance for M.
         n_centres: Of the Nyström model. The rounds use half as many.
         n_neighbours: Of the local GP.
-        tolerance: The relative residual at which an iterative solve stops.
+        tolerance: The relative residual at which an iterative solve stops. The rounds stop at five times this.
         max_steps: Of an iterative solve.
         max_round_rows: Rows in each AGOP round. This and the other caps are lifted by None.
         max_global_rows: Rows behind the global model on which "vecchia" falls back.

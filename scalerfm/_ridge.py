@@ -36,9 +36,7 @@ def solves_directly(settings: Settings, n_rows: int) -> bool:
     return settings.solver == "direct" or (settings.solver == "auto" and n_rows <= DIRECT_ROWS)
 
 
-def fit_ridge(
-    shards: Shards[Rows], embedding: Embedding, fitted: Hyperparameters, settings: Settings, n_centres: int
-) -> KernelRidge:
+def fit_ridge(shards: Shards[Rows], embedding: Embedding, fitted: Hyperparameters, settings: Settings) -> KernelRidge:
     """Fit to every row of the shards, by the solver that the settings name."""
     embedding = embedding.scaled(1 / fitted.lengthscale)
     embedded = residuals(shards, embedding, fitted.mean)
@@ -46,7 +44,7 @@ def fit_ridge(
         rows = gather(embedded).merge_repeats()
         solution = solve_direct(settings.products, rows.x, rows.y, fitted.ridge / rows.weight)
         return KernelRidge(embedding, rows.x, solution.value, fitted.mean)
-    factors = factorise(embedded, fitted.ridge, settings, n_centres)
+    factors = factorise(embedded, fitted.ridge, settings)
     return KernelRidge(embedding, factors.centres, iterate(embedded, factors, settings).value, fitted.mean)
 
 
@@ -55,9 +53,11 @@ def residuals(shards: Shards[Rows], embedding: Embedding, mean: float) -> Shards
 
 
 def factorise(
-    embedded: Shards[Rows], ridge: float, settings: Settings, n_centres: int, gram_rows: Shards[Rows] | None = None
+    embedded: Shards[Rows], ridge: float, settings: Settings, gram_rows: Shards[Rows] | None = None
 ) -> NystromFactors:
-    centres = choose_centres(embedded, n_centres, settings.seed("centres"))
+    centres = choose_centres(embedded, settings.n_centres, settings.seed("centres"))
+    if gram_rows is not None:  # such a solve takes too few steps for float32 to pay
+        centres = centres.double()
     weight = embedded.reduce(lambda rows: float(rows.weight.sum()))
     return nystrom_factors(settings.products, centres, ridge, weight, gram_rows)
 

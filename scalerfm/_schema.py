@@ -22,7 +22,6 @@ class Schema:
     array_columns: tuple[str, ...]  # what the columns of an array are taken to be
     feature_matrix: Array
     importances: Array  # of each input column
-    round_errors: Array
 
     @classmethod
     def of(cls, job: Job, encoder: Encoder, target: Target, metric: Metric) -> Self:
@@ -33,8 +32,7 @@ class Schema:
         shares = np.array(list(importance.values())) / (sum(importance.values()) or 1)
         source, target_name = job.source, job.notes.y if isinstance(job.notes.y, str) else None
         columns = tuple(encoder.inputs) if source.named else source.names
-        errors = target.spread * np.array(metric.errors)
-        return cls(encoder, target, target_name, source.named, columns, metric.matrix.numpy(), shares, errors)
+        return cls(encoder, target, target_name, source.named, columns, metric.matrix.numpy(), shares)
 
     def open(self, data: Any, estimator: str) -> Source:
         """Match columns by name, or by position where one side has no names."""

@@ -97,6 +97,11 @@ def test_one_group_cannot_be_calibrated(train):
         RFMGPRegressor().fit(train, "minutes", groups=np.ones(len(train)))
 
 
+def test_groups_and_order_by_exclude_each_other(train):
+    with pytest.raises(ValueError, match="groups and order_by"):
+        RFMGPRegressor(order_by="start").fit(train, "minutes", groups="zone")
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

@@ -46,6 +46,7 @@ def test_nulls_are_filled_and_flagged_and_idle_columns_vanish():
     assert list(encoded) == ["a", "a is null"]
     assert encoded.a[1] == encoded.a[2] == encoded.a[3]
     assert encoded["a is null"].tolist() == [0, 0, 1, 1, 0]
+    assert encode(encoder_for(table), table.set_column(3, "void", [list("abcde")])).equals(encoded)
 
 
 @pytest.mark.parametrize(

@@ -75,8 +75,13 @@ def test_the_torch_back_end_predicts_the_same(model, test):
 
 def test_a_notebooks_torch_state_changes_nothing_and_is_left_alone(model, train, test):
     threads, state = torch.get_num_threads(), torch.random.get_rng_state()
-    with torch.inference_mode(), torch.autocast("cpu"):
-        again = clone(model).fit(train, "minutes")
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
+            again = clone(model).fit(train, "minutes")
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
     np.testing.assert_array_equal(again.predict_interval(test), model.predict_interval(test))
     again.set_params(n_jobs=threads + 1).predict(test[:5])
     assert torch.get_num_threads() == threads

@@ -57,7 +57,7 @@ class KernelBasis:
         return (inputs.clamp(self.low, self.high) - self.centre) / self.spread
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        return self._forward(self.standardise(inputs))
+        return torch.cat([self._forward(self.standardise(part)) for part in inputs.split(4_096)])
 
     def _forward(self, h: Tensor) -> Tensor:
         metric, centres, weights, linear, bias = (each.to(h.dtype) for each in self._parameters())

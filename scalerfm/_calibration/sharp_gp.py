@@ -20,6 +20,7 @@ from scalerfm._calibration.curves import Curves, normal_scores
 from scalerfm._calibration.forecast import Forecast, Rehearsal
 from scalerfm._posteriors.base import QUERY_ROWS, Posterior
 from scalerfm._posteriors.vecchia import others
+from scalerfm_solvers._local import neighbour_noise
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
 
@@ -55,7 +56,7 @@ class _Queries:
         log_noise, log_inverse_lengths, slopes = theta.split([1, self.offsets.shape[2], self.features.shape[1]])
         noise: Tensor = self.ridge * log_noise.exp()
         offsets = self.offsets * log_inverse_lengths.exp().float()
-        local = products.local(offsets, noise / self.weight.clamp_min(1e-30), torch.zeros_like(self.weight))
+        local = products.local(offsets, neighbour_noise(noise, self.weight), torch.zeros_like(self.weight))
         return self.scale * torch.exp(self.features @ slopes) * (local.variance.clamp_min(0) + noise).sqrt()
 
 

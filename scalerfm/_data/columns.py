@@ -7,9 +7,8 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-import pyarrow as pa
 
-from scalerfm._data.values import Column, instants, labels, numbers
+from scalerfm._data.values import Column, instants, is_number, labels, numbers
 from scalerfm_solvers._simd import Array
 
 ONE_HOT_LEVELS = 16
@@ -61,7 +60,7 @@ class Number:
         return [self.name] * bool(self.scaling.spread) + [f"{self.name} is null"] * self.flag_nulls
 
     def encode(self, column: Column) -> list[Array]:
-        if not self.outputs and pa.types.is_null(column.type):
+        if not self.outputs and not is_number(column.type):  # an all-null column never had a type to keep to
             return []
         values, out = numbers(column, f"column {self.name!r}"), []
         if self.scaling.spread:

@@ -38,10 +38,13 @@ def numbers(column: Column, name: str) -> Array:
         raise TypeError(f"Expected numbers in {name}, but its type is {kind}. Convert it to numbers.")
     if pa.types.is_duration(kind) or pa.types.is_time(kind):
         return _seconds(column)
-    values = np.asarray(column.cast(pa.float64(), safe=False))
-    if np.isinf(values).any():
+    check_finite(column, name)
+    return np.asarray(column.cast(pa.float64(), safe=False))
+
+
+def check_finite(column: Column, name: str) -> None:
+    if pa.types.is_floating(column.type) and np.isinf(np.asarray(column)).any():
         raise ValueError(f"There is an infinite value in {name}. Remove the row, or set the value to null.")
-    return values
 
 
 def instants(column: Column, name: str, zone: str | None) -> tuple[Array, Array]:

@@ -46,10 +46,10 @@ class NystromPosterior:
         with settings.progress.stage("Fitting the centres", 1.2 * sample.reduce(len)) as advance:
 
             def tracked(rows: Rows) -> Rows:
-                advance(len(rows) / 2)  # the sample is read twice
+                advance(len(rows))
                 return rows
 
-            factors = factorise(embedded, fitted.ridge, settings, settings.n_centres, sample.map(tracked))
+            factors = factorise(embedded, fitted.ridge, settings, sample.map(tracked))
             alpha = iterate(embedded, factors, settings).value
         function = KernelRidge(embedding, factors.centres, alpha, fitted.mean)
         return cls(function, factors, replace(fitted, lengthscale=1.0), gram_rows)
@@ -70,7 +70,7 @@ class NystromPosterior:
 
     @cached_property
     def support(self) -> tuple[Embedding, Neighbours, float]:
-        centres = self.factors.centres
+        centres = self.factors.centres.float()
         rows = Rows.of(centres, centres.new_zeros(len(centres)))
         timeless = replace(rows, time=rows.time - math.inf)
         return self.function.embedding, Neighbours.build(split(timeless), seed=0), self.fitted.ridge

@@ -23,7 +23,7 @@ from scalerfm._posteriors.nystrom import NystromPosterior
 from scalerfm._refinement import Refined
 from scalerfm._settings import Settings
 from scalerfm._training import Training
-from scalerfm_solvers._local import Local
+from scalerfm_solvers._local import Local, neighbour_noise
 from scalerfm_solvers._neighbours import Neighbours
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
@@ -88,7 +88,7 @@ class VecchiaPosterior:
 
     def _evidence(self, products: Products, rows: Rows, z: Tensor, near: Rows) -> _Evidence:
         offsets, centre = near.x - z[:, None], self.fallback.fitted.mean
-        local = products.local(offsets, self.ridge / near.weight.clamp_min(1e-30), near.y - centre)
+        local = products.local(offsets, neighbour_noise(self.ridge, near.weight), near.y - centre)
         mean, g = centre + local.mean, self.fallback.function.predict(products, rows)
         repeats = (offsets[:, 0] == 0).all(1) & (near.weight[:, 0] > 0)
         unexplained = g - centre - (local.weights * (near.baseline - centre)).sum(1)

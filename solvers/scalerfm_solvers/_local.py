@@ -23,6 +23,11 @@ class Local(NamedTuple):
     # The first three are differentiable in the offsets and the noise.
 
 
+def neighbour_noise(ridge: Tensor | float, weight: Tensor) -> Tensor:
+    """A neighbour without weight is all noise. One that stands for a million rows still keeps A definite."""
+    return (ridge / weight.clamp_min(1e-30)).clamp_min(1e-11)
+
+
 def dense_local(kernel: str, offsets: Tensor, noise: Tensor, y: Tensor) -> Local:
     """Batched torch operations, on any device. Costs k²d + k³/3 a query."""
     offsets = offsets.double()

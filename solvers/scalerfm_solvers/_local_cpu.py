@@ -16,7 +16,7 @@ from scalerfm_solvers._simd import BYTES, Array, Vector, as_array, compiled, inl
 from scalerfm_solvers._threads import over_chunks
 
 _LANES = BYTES // 8
-_QUERIES_PER_TASK = 256
+_QUERIES_PER_TASK = 64
 
 
 def simd_local(kernel: str, offsets: Tensor, noise: Tensor, y: Tensor) -> Local:

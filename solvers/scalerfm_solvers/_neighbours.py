@@ -79,7 +79,7 @@ class Neighbours:
         layers, beam = (self.cells, self.leaves, self.points), (_CELL_BEAM, _LEAF_BEAM * max(k, 32) // 64)
         out = np.empty((len(z), min(k, len(self))), np.int64)
         over_chunks(
-            lambda part: search(layers, beam, groups, queries[part], cutoff[part], own[part], out[part]), len(z), 512
+            lambda part: search(layers, beam, groups, queries[part], cutoff[part], own[part], out[part]), len(z), 128
         )
         return torch.from_numpy(out)[order.argsort()]
 

@@ -71,9 +71,13 @@ def nystrom_factors(
     if gram_rows is None:
         whitened = prior.T @ prior * (total_weight / len(centres))
     else:
-        gram = gram_rows.reduce(lambda rows: products.gram(rows.x, centres, rows.weight))
-        gram *= total_weight / gram_rows.reduce(lambda rows: float(rows.weight.sum()))
-        whitened = solve_lower(prior, solve_lower(prior, gram).T)
+        gram, weight, count = gram_rows.reduce(
+            lambda rows: (products.gram(rows.x, centres, rows.weight), float(rows.weight.sum()), len(rows)),
+            lambda a, b: (a[0] + b[0], a[1] + b[1], a[2] + b[2]),
+        )
+        whitened = solve_lower(prior, solve_lower(prior, gram).T) * (total_weight / weight)
+        if weight < 0.99 * total_weight:  # a sample misses the rows at isolated centres, so count those once
+            whitened.addmm_(prior.T, prior, alpha=weight / count)
     whitened.diagonal().add_(ridge)
     precision, indefinite = torch.linalg.cholesky_ex(whitened)
     if indefinite:  # G is positive semi-definite, so its negative eigenvalues are rounding error

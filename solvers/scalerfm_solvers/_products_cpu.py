@@ -28,7 +28,7 @@ from scalerfm_solvers._simd import (
 )
 from scalerfm_solvers._threads import over_chunks
 
-_PAIRS_PER_TASK = 1 << 21
+_PAIRS_PER_TASK = 1 << 20
 _GRAM_ROWS = 4096
 _PANEL = 256  # tiles summed in the input's precision before the sum moves to float64
 _FLUSH = 256  # likewise for rows, in K'(K v)

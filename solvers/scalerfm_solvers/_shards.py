@@ -80,12 +80,19 @@ class _Chained(Shards[B]):
         return itertools.chain(*self._parts)
 
 
+class _Slices(MemoryShards[Rows]):
+    def __init__(self, whole: Rows, block_rows: int) -> None:
+        super().__init__(whole[start : start + block_rows] for start in range(0, len(whole) or 1, block_rows))
+        self.whole = whole
+
+
 def split(rows: Rows, block_rows: int = BLOCK_ROWS) -> Shards[Rows]:
-    return MemoryShards(rows[start : start + block_rows] for start in range(0, len(rows) or 1, block_rows))
+    return _Slices(rows, block_rows)
 
 
 def gather(shards: Shards[Rows]) -> Rows:
-    return Rows.concatenate(shards.reduce(lambda block: [block]))
+    """All the rows in one block. Undoing `split` copies nothing."""
+    return shards.whole if isinstance(shards, _Slices) else Rows.concatenate(shards.reduce(lambda block: [block]))
 
 
 def sample(shards: Shards[Rows], count: int, seed: int) -> Rows:

@@ -4,6 +4,7 @@ These are Python threads around ``nogil`` functions. Numba's own ``parallel=True
 fallback threading layer aborts the process when two threads enter it.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -18,11 +19,30 @@ T = TypeVar("T")
 def over_chunks(work: Callable[[slice], T], n: int, chunk: int) -> list[T]:
     """Run ``work`` on consecutive slices of ``range(n)``. Neither slices nor order depend on the threads."""
     slices = [slice(start, min(start + chunk, n)) for start in range(0, n, chunk)]
-    threads = min(torch.get_num_threads(), len(slices))
-    if threads <= 1:
-        return [work(rows) for rows in slices]
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(work, slices))
+    waiting, results = deque(enumerate(slices)), {}
+
+    def drain() -> None:
+        try:
+            while (task := _next(waiting)) is not None:
+                results[task[0]] = work(task[1])
+        finally:
+            waiting.clear()  # an error or Ctrl-C stops the other threads too
+
+    # The caller works too: it is already running, and a helper can take a millisecond to get a core.
+    helpers = min(torch.get_num_threads(), len(slices)) - 1
+    with ThreadPoolExecutor(max(helpers, 1)) as pool:
+        futures = [pool.submit(drain) for _ in range(helpers)]
+        drain()
+    for future in futures:
+        future.result()
+    return [results[place] for place in range(len(slices))]
+
+
+def _next(waiting: deque[T]) -> T | None:
+    try:
+        return waiting.popleft()
+    except IndexError:
+        return None
 
 
 @contextmanager
