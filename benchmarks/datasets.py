@@ -18,9 +18,9 @@ TIME = {
 
 
 def sizes(folder):
-    """Each table's rows, smallest first."""
+    """Each table's rows, largest first, so that workers finish together."""
     rows = {path.stem: pq.read_metadata(path).num_rows for path in folder.glob("*.parquet")}
-    return dict(sorted(rows.items(), key=lambda item: item[1]))
+    return dict(sorted(rows.items(), key=lambda item: -item[1]))
 
 
 def load(folder, name, split="random", seed=0, most_test_rows=MOST_TEST_ROWS):

@@ -12,6 +12,9 @@ from datasets import LARGE_ROWS
 from scalerfm._job import Job
 from scalerfm._plan import Plan
 
+# CatBoost's default combinations of categories double its time on a large table.
+QUICK_CATEGORIES = {"one_hot_max_size": 16, "max_ctr_complexity": 2}
+
 
 def frames(train, test, codes):
     """Native categories, and timestamps as a trend with hour, weekday and day of the year."""
@@ -32,13 +35,14 @@ def catboost(x, y, tuning, seed, trees=None):
     large = len(x) > LARGE_ROWS
     model = CatBoostRegressor(
         loss_function="RMSEWithUncertainty",
-        iterations=trees or (1_000 if large else 2_000),
-        learning_rate=0.15 if large else 0.05,
+        iterations=trees or (500 if large else 2_000),
+        learning_rate=0.25 if large else 0.05,
         cat_features=list(x.select_dtypes("category")),
         random_seed=seed,
         thread_count=torch.get_num_threads(),
         verbose=False,
         allow_writing_files=False,
+        **(QUICK_CATEGORIES if large else {}),
     )
     model.fit(x, y, eval_set=tuning, early_stopping_rounds=tuning and 50)
     return lambda rows: model.predict(rows) ** [1, 0.5], model.tree_count_

@@ -35,7 +35,7 @@ def ours(folder, codes):
 
 
 def catboost(folder, codes):
-    """1,000 trees at its own defaults, with native categories, conformally scaled on 50,000 rows."""
+    """1,000 trees with native categories, conformally scaled on 50,000 rows."""
     from catboost import CatBoostRegressor
 
     import rivals
@@ -48,6 +48,7 @@ def catboost(folder, codes):
     model = CatBoostRegressor(
         loss_function="RMSEWithUncertainty", iterations=1_000, verbose=False, allow_writing_files=False
     )
+    model.set_params(**rivals.QUICK_CATEGORIES)
     model.fit(x[~held], y[~held], cat_features=list(x.select_dtypes("category")))
     mean, variance = model.predict(x[held]).T
     tails = conformal((y[held] - mean) / np.sqrt(variance), np.array([0.025, 0.975]))
@@ -98,9 +99,8 @@ def main():
         print("\n| | fit, s | peak GB | RMSE | 95% coverage | width | interval score |\n|---|" + "--:|" * 6)
         for label, fit, codes in [
             ("scalerfm", ours, CODES),
-            ("CatBoost", catboost, CODES),
             ("scalerfm, codes left as numbers", ours, "auto"),
-            ("CatBoost, codes left as numbers", catboost, []),
+            ("CatBoost", catboost, CODES),
         ]:
             row = "| {} | {:.0f} | {:.2f} | {:.2f} | {:.3f} | {:.1f} | {:.1f} |"
             print(row.format(label, *pool.apply(fit, (Path(name), codes))), flush=True)

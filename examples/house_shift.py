@@ -1,7 +1,7 @@
 """Label and covariate shift on a table of house prices, after the GP-RFM paper.
 
 Each model learns from rows on one side of a threshold, and is tested on both sides. Coverage is guaranteed only
-on the side that it knows. Calibrating on a few hundred shifted rows restores it on the other.
+on the side that it knows. Calibrating on some shifted rows restores it on the other.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from scalerfm import RFMGPRegressor
 
 def experiment(name, houses, shifted, target):
     rng = np.random.default_rng(0)
-    held, spare = rng.random(len(houses)) < 0.2, rng.random(len(houses)) < 0.3
+    held, spare = rng.random(len(houses)) < 0.2, rng.random(len(houses)) < 0.5
     model = RFMGPRegressor(random_state=0).fit(houses[~shifted & ~held], target)
     show(f"{name}: familiar rows", model.evaluate(houses[~shifted & held]))
     show(f"{name}: shifted rows", model.evaluate(houses[shifted & ~spare]))

@@ -27,7 +27,7 @@ from scalerfm._schema import Schema
 from scalerfm._settings import Settings
 from scalerfm._training import Training
 from scalerfm_solvers._rows import uniform
-from scalerfm_solvers._shards import split as in_blocks
+from scalerfm_solvers._shards import in_blocks
 
 # The global posteriors' variance costs more a row.
 _REHEARSAL_ROWS = {"vecchia": 100_000, "nystrom": 30_000, "exact": 30_000}
@@ -97,8 +97,7 @@ def _fit_spread(training: Training, posterior: Posterior, settings: Settings) ->
 
 def _held_out_scores(job: Job, split: Split, model: Model) -> Iterator[Scored]:
     settings, products = job.settings, job.settings.products
-    keys = job.census.lowest_keys
-    n_rows = int(((keys >= split.calibration[0]) & (keys <= split.calibration[1])).sum())
+    n_rows = job.census.calibration_rows(split)
     share = (settings.max_calibration_rows or n_rows) / n_rows if job.notes.order_by else 1.0
 
     def chosen(batch: Batch) -> Batch:

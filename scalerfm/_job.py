@@ -1,5 +1,6 @@
 """A fit's table: opened, checked, counted, and ready to be split and encoded."""
 
+import datetime
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any, Self
@@ -10,6 +11,7 @@ import torch
 
 from scalerfm._data.batches import Annotations, Batch, read_batches
 from scalerfm._data.encoder import Encoder, with_identities
+from scalerfm._data.features import choose_features
 from scalerfm._data.source import Source, open_source
 from scalerfm._data.splits import Census, Split, check_labelled
 from scalerfm._data.target import Target
@@ -17,8 +19,7 @@ from scalerfm._data.values import check_finite
 from scalerfm._settings import Settings
 from scalerfm._training import Horizon, Training
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import BLOCK_ROWS, Shards, gather, sample
-from scalerfm_solvers._shards import split as in_blocks
+from scalerfm_solvers._shards import BLOCK_ROWS, Shards, gather, in_blocks, sample
 
 _TUNING_SHARE = 0.1
 
@@ -43,12 +44,13 @@ class Job:
             raise ValueError("groups and order_by ask for different splits, by entity and by time. Give one of them.")
         source = open_source(data)
         notes = Annotations.resolve(source, settings.time_columns, y=y, sample_weight=sample_weight, groups=groups)
-        features, categorical = _choose_features(source, notes, settings)
+        features, categorical = choose_features(source, notes, settings.features, settings.categorical_features)
+        _check_horizon(source, settings)
         bounds = [None if bound is None else float(bound) for bound in settings.target_bounds or (None, None)]
         target = Target(settings.target_transform, (bounds[0], bounds[1]))
 
         caps = settings.max_tuning_rows, settings.max_calibration_rows
-        keys = source.n_rows if None in caps or notes.order_by else max(sum(filter(None, caps)), BLOCK_ROWS)
+        keys = source.n_rows if None in caps or notes.order_by else sum(filter(None, caps)) + BLOCK_ROWS
         census = Census.take(read_batches(source, [], notes).map(target.check), _unsplit(settings), keys)
         check_labelled(census.rows, census.unlabelled)
 
@@ -134,48 +136,19 @@ class Job:
         """Unless it is given, the time that the latest tenth of the rows spans."""
         if not self.notes.order_by:
             return None
-        keys = self.census.lowest_keys
-        return Horizon(float(self.settings.span or keys[len(keys) // 10] - keys[0]), self.settings.seed("horizon"))
+        tenth = self.census.key_at(self.census.rows // 10) - self.census.key_at(0)
+        return Horizon(float(self.settings.span or tenth), self.settings.seed("horizon"))
+
+
+def _check_horizon(source: Source, settings: Settings) -> None:
+    if isinstance(settings.horizon, datetime.timedelta | np.timedelta64) and len(settings.time_columns) == 1:
+        _, first_block = next(iter(source.read(settings.time_columns)))
+        if not pa.types.is_temporal(kind := first_block.schema.types[0]):
+            raise ValueError(
+                f"horizon is a timedelta, but order_by={settings.order_by!r} has type {kind}. "
+                "Give the horizon as a number in that column's units."
+            )
 
 
 def _unsplit(settings: Settings) -> Split:
     return Split(settings.seed("split"), bool(settings.time_columns))
-
-
-def _choose_features(source: Source, notes: Annotations, settings: Settings) -> tuple[list[str], list[str]]:
-    if settings.features is None:
-        # pandas saves an unnamed index under such a name.
-        features = [name for name in source.names if name not in notes.names and not name.startswith("__index_level_")]
-    else:
-        features = _names(source, settings.features, "features")
-    source.require(features, "features")
-    if not features:
-        raise ValueError(
-            f"Found 0 feature(s) (shape=({source.n_rows}, 0)) while a minimum of 1 is required. "
-            "Give a column other than the target."
-        )
-    if isinstance(notes.y, str) and notes.y in features:
-        raise ValueError(f"The target {notes.y!r} is among the features. Remove it from `features`.")
-    given = settings.categorical_features
-    categorical = (
-        []
-        if given is None or (isinstance(given, str) and given == "auto")
-        else _names(source, given, "categorical_features")
-    )
-    source.require(categorical, "categorical_features")
-    return features, categorical
-
-
-def _names(source: Source, given: Any, parameter: str) -> list[str]:
-    """Column names, from names or from positions."""
-    names = []
-    for item in [given] if isinstance(given, str) else given:
-        is_position = (
-            isinstance(item, int | np.integer) and not isinstance(item, bool) and 0 <= item < len(source.names)
-        )
-        if not (is_position or isinstance(item, str)):
-            raise ValueError(
-                f"{parameter} holds {item!r}. Give column names, or positions from 0 to {len(source.names) - 1}."
-            )
-        names.append(source.names[int(item)] if is_position else str(item))
-    return list(dict.fromkeys(names))

@@ -18,7 +18,7 @@ from scalerfm._ridge import KernelRidge
 from scalerfm._schema import Schema
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import split
+from scalerfm_solvers._shards import in_blocks
 from scalerfm_solvers._simd import Array
 
 
@@ -29,7 +29,7 @@ class Prediction:
     mean: Array
     std: Array
     function_std: Array
-    novelty: Array
+    novelty: Array  # in units of the model's usual one, so that cross-fitted models can be pooled
     extrapolating: Array
     curves: Curves
     target: Target
@@ -78,7 +78,7 @@ class Model:
         place = np.full(len(batch), -1)
         if self.calibration is not None and (by := self.calibration.by) is not None:
             place = self.calibration.place(labels(batch.columns[by], f"column {by!r}"))
-        parts = split(self.schema.encoder.encode(batch), QUERY_ROWS)
+        parts = in_blocks(self.schema.encoder.encode(batch), QUERY_ROWS)
         return self.complete([(rows, self.posterior.predict(products, rows)) for rows in parts], place, products)
 
     def complete(self, parts: list[tuple[Rows, Moments]], place: Array, products: Products) -> Prediction:
@@ -87,14 +87,16 @@ class Model:
         forecasts = forecasts if self.noise is None else list(map(self.noise, forecasts))
         curves = [self.shape(forecast, self.posterior, products) for forecast in forecasts]
         moments, target = Moments.concatenate([moments for _, moments in parts]), self.schema.target
-        mean, novelty = moments.mean.numpy(), moments.novelty.numpy()
+        mean, novelty = moments.mean.numpy(), moments.novelty.numpy() / self.usual_novelty
         variance = torch.cat([forecast.sd for forecast in forecasts]).square().numpy()
         if not np.isfinite(mean + variance).all():
             raise FloatingPointError("A prediction is not finite. The model may be damaged: load or fit it again.")
 
-        std, usual = target.std(mean, variance), self.usual_novelty
+        std, limit = target.std(mean, variance), 1.0
         if self.calibration is not None:
-            std, usual = std * self.calibration.std_scale(place), self.calibration.usual_novelty
+            std, limit = std * self.calibration.std_scale(place), self.calibration.usual_novelty
+        # Novelty cannot pass 1 / usual, and a row that nears it is far out whatever the calibration rows did.
+        extrapolating = novelty > min(limit, (1 + 1 / self.usual_novelty) / 2) + 1e-6
         # Residuals show only the total. The posterior says what share of it is the function's.
         function_std = std * (moments.variance / moments.total).sqrt().numpy()
         joined = Curves(curves[0].grid, torch.cat([each.knots for each in curves]))
@@ -103,7 +105,7 @@ class Model:
             std,
             function_std,
             novelty,
-            novelty > usual + 1e-9,
+            extrapolating,
             joined,
             target,
             self.calibration,

@@ -44,6 +44,7 @@ from scalerfm_solvers._search import Layer
 
 FORMAT = 1
 _MANIFEST = "model.json"
+_MAPPED_BYTES = 1 << 18
 _RECORDS: dict[str, Any] = {
     record.__name__: record
     for family in (
@@ -155,7 +156,10 @@ def _decode(value: Any, arrays: Path) -> Any:
         case {"seconds": seconds}:
             return datetime.timedelta(seconds=seconds)
         case {"array": name}:
-            return np.asarray(np.load(arrays / Path(name).name, mmap_mode="c", allow_pickle=False))
+            file = arrays / Path(name).name
+            # Each mapping holds a file descriptor, and a calibration by group has thousands of small arrays.
+            mapped = file.stat().st_size > _MAPPED_BYTES
+            return np.asarray(np.load(file, mmap_mode="c" if mapped else None, allow_pickle=False))
         case {"tensor": name}:
             return torch.from_numpy(_decode({"array": name}, arrays))
     return value

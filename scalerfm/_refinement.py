@@ -19,7 +19,7 @@ from scalerfm_solvers._likelihood import RIDGES, rms_distance
 from scalerfm_solvers._local import neighbour_noise
 from scalerfm_solvers._neighbours import Neighbours
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import gather, sample, split
+from scalerfm_solvers._shards import gather, in_blocks, sample
 
 _PHASES, _STEPS, _EPOCHS, _BATCH = 4, 50, 5, 384  # a phase takes the fewer of those steps and epochs
 _SIZING_STEPS = 20
@@ -131,7 +131,7 @@ class _Pool:
     def index(self, embedding: Embedding) -> None:
         self.embedding = embedding
         vars(self).pop("neighbours", None)  # before its successor needs the memory
-        numbered = split(replace(self.rows, position=torch.arange(len(self.rows))))
+        numbered = in_blocks(replace(self.rows, position=torch.arange(len(self.rows))))
         self.neighbours = Neighbours.build(
             numbered.map(lambda rows: embedding(rows, torch.float32)), self.settings.seed("cells")
         )

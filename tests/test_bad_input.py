@@ -59,6 +59,7 @@ def test_a_bad_table_is_refused_with_its_cause(estimator, arguments, error, mess
         ({"features": ["km", "minutes"]}, "target 'minutes' is among the features"),
         ({"categorical_features": ["zones"]}, "no column 'zones'"),
         ({"horizon": 5}, "unless order_by"),
+        ({"order_by": "km", "horizon": np.timedelta64(1, "D")}, "a number in that column's units"),
         ({"order_by": "junk"}, "order_by.*missing value"),
         ({"target_bounds": (5, 1)}, r"target_bounds=\(5, 1\)"),
         ({"target_bounds": (None, 20)}, r"Row \d+ has target .* above target_bounds"),

@@ -6,7 +6,7 @@ import torch
 from oracles import normal
 from scalerfm_solvers._neighbours import Neighbours, assign
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import split
+from scalerfm_solvers._shards import in_blocks
 
 
 def table(n, d, decay=1.0):
@@ -26,7 +26,7 @@ def recall(found, truth):
 @pytest.mark.parametrize(("n", "d"), [(1, 1), (17, 3), (2_000, 30)])
 def test_a_small_table_is_searched_exactly(n, d):
     rows, queries = table(n, d), normal(50, d, seed=1, dtype=torch.float32)
-    found = Neighbours.build(split(rows), seed=0).query(queries, 64)
+    found = Neighbours.build(in_blocks(rows), seed=0).query(queries, 64)
     expected = rows[nearest(rows, queries, min(n, 64))]
     assert torch.equal(found.position, expected.position)
     assert torch.equal(found.x, expected.x)
@@ -37,27 +37,27 @@ def test_a_small_table_is_searched_exactly(n, d):
 def test_recall_on_a_large_table(d, decay, least):
     rows = table(60_300, d, decay)
     rows, queries = rows[300:], rows.x[:300]
-    found = Neighbours.build(split(rows), seed=0).query(queries, 64).position - 300
+    found = Neighbours.build(in_blocks(rows), seed=0).query(queries, 64).position - 300
     assert recall(found, nearest(rows, queries, 64)) > least
 
 
 def test_the_index_does_not_depend_on_the_blocks():
     rows = table(20_000, 8)
-    a, b = (Neighbours.build(split(rows, size), seed=0) for size in (777, 20_000))
+    a, b = (Neighbours.build(in_blocks(rows, size), seed=0) for size in (777, 20_000))
     assert torch.equal(a.rows.position, b.rows.position)
 
 
 def test_repeated_rows_become_one_weighted_row():
     x = torch.tensor([[0.0], [1.0], [0.0], [0.0]])
     rows = Rows.of(x, torch.tensor([1.0, 9.0, 2.0, 6.0]), torch.tensor([1.0, 1.0, 1.0, 2.0]))
-    found = Neighbours.build(split(replace(rows, identity=x[:, 0].long()), 2), seed=0).query(x[:1], 3)
+    found = Neighbours.build(in_blocks(replace(rows, identity=x[:, 0].long()), 2), seed=0).query(x[:1], 3)
     assert (found.y.tolist(), found.weight.tolist()) == ([[3.75, 9.0]], [[4.0, 1.0]])
 
 
 def test_a_query_avoids_its_group_and_the_future_even_when_they_surround_it():
     rows = table(30_000, 2)
     rows = replace(rows, group=(rows.x[:, 1] > 0).long(), time=rows.x[:, 0].double())
-    index, queries = Neighbours.build(split(rows), seed=0), rows[:100]
+    index, queries = Neighbours.build(in_blocks(rows), seed=0), rows[:100]
     found = index.query(queries.x, 16, outside=queries.group, before=queries.time.clamp_min(-1) - 1)
     allowed = (rows.group != queries.group[:, None]) & (rows.time < queries.time.clamp_min(-1)[:, None] - 1)
     assert allowed.gather(1, found.position).all()

@@ -13,7 +13,7 @@ from scalerfm._posteriors.nystrom import NystromPosterior
 from scalerfm._posteriors.vecchia import VecchiaPosterior, _index
 from scalerfm_solvers._likelihood import Hyperparameters
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import split
+from scalerfm_solvers._shards import in_blocks
 from tables import PLAIN, QUICK, covered, rising_noise, rmse, wave
 
 POSTERIORS = ["exact", "nystrom", "vecchia"]
@@ -31,7 +31,7 @@ def sample_rows():
 def lossless(kind, rows, kernel, backend):
     """With every row a centre or a neighbour, each posterior is the exact GP."""
     settings = RFMGPRegressor(kernel=kernel, backend=backend, tolerance=1e-7, random_state=0)._settings()
-    shards, embedding = split(rows, 33), Embedding(torch.eye(3).double())
+    shards, embedding = in_blocks(rows, 33), Embedding(torch.eye(3).double())
     nystrom = NystromPosterior.fit(shards, embedding, FITTED, settings)
     index = _index(shards, embedding, nystrom, settings)
     return settings.products, {

@@ -7,7 +7,7 @@ import torch
 
 from scalerfm._data.source import open_source
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import BLOCK_ROWS, gather, sample, split
+from scalerfm_solvers._shards import BLOCK_ROWS, gather, in_blocks, sample
 
 N = 2 * BLOCK_ROWS + 5
 
@@ -45,15 +45,15 @@ def test_files_that_drift_lose_no_column_and_no_digit(tmp_path):
 
 def test_a_sample_is_uniform_and_does_not_depend_on_the_blocks():
     rows = Rows.of(torch.zeros(10_000, 1), torch.zeros(10_000))
-    chosen = sample(split(rows, 333), 1_000, seed=5).position
-    assert torch.equal(chosen[:200], sample(split(rows), 200, seed=5).position)
+    chosen = sample(in_blocks(rows, 333), 1_000, seed=5).position
+    assert torch.equal(chosen[:200], sample(in_blocks(rows), 200, seed=5).position)
     assert len(chosen.unique()) == 1_000
     assert (chosen // 2_000).bincount().sub(200).abs().max() < 50
-    assert torch.isin(chosen, sample(split(rows), 1_000, seed=6).position).sum() < 150
+    assert torch.isin(chosen, sample(in_blocks(rows), 1_000, seed=6).position).sum() < 150
 
 
 def test_partition_keeps_every_row_in_order():
     rows = Rows.of(torch.zeros(100, 1), torch.zeros(100))
-    parts = split(rows, 7).partition(lambda block: block.position % 3, 4)
+    parts = in_blocks(rows, 7).partition(lambda block: block.position % 3, 4)
     assert [part.position.tolist() for part in parts] == [*(list(range(j, 100, 3)) for j in range(3)), []]
     assert len(gather(parts)) == 100

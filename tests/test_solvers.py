@@ -12,7 +12,7 @@ from scalerfm_solvers._likelihood import fit_likelihood
 from scalerfm_solvers._nystrom import JITTER, choose_centres, nystrom_factors, solve_nystrom
 from scalerfm_solvers._products import products_for
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import split
+from scalerfm_solvers._shards import in_blocks
 
 every_backend = pytest.mark.parametrize("backend", ["cpu", "torch"])
 every_kernel = pytest.mark.parametrize("kernel", oracles.PROFILES)
@@ -46,7 +46,7 @@ def test_a_singular_matrix_is_an_error_and_not_a_hidden_jitter(rows):
 @every_kernel
 @pytest.mark.parametrize("ridge", [1e-4, 0.5])
 def test_nystrom_mean_and_variance(rows, backend, kernel, ridge):
-    products, shards, queries = products_for(kernel, backend), split(rows, 150), normal(30, 4, seed=3)
+    products, shards, queries = products_for(kernel, backend), in_blocks(rows, 150), normal(30, 4, seed=3)
     centres, total = choose_centres(shards, 60, seed=0), float(rows.weight.sum())
     mean, variance = oracles.nystrom_gp(kernel, rows.x, rows.y, ridge / rows.weight, centres, JITTER, queries)
     falkon, exact = (nystrom_factors(products, centres, ridge, total, gram) for gram in (None, shards))
@@ -62,7 +62,7 @@ def test_nystrom_mean_and_variance(rows, backend, kernel, ridge):
 def test_nystrom_reaches_a_tolerance_that_float32_cannot(rows):
     products, rows = products_for("laplace"), rows.at(rows.x / 1_000)
     factors = nystrom_factors(products, rows.x[40:140], 1e-6, float(rows.weight.sum()))
-    assert solve_nystrom(products, split(rows), factors, tolerance=1e-7, max_steps=200).residual < 2e-7
+    assert solve_nystrom(products, in_blocks(rows), factors, tolerance=1e-7, max_steps=200).residual < 2e-7
 
 
 def test_conjugate_gradient_reports_each_status_with_the_true_residual():
@@ -83,7 +83,7 @@ def test_agop_matches_autograd_on_repeated_rows(rows, backend, kernel, centred):
     alpha, free, share = (normal(400, seed=4), rows.x.double().requires_grad_(), rows.weight / rows.weight.sum())
     (gradient,) = torch.autograd.grad((oracles.kernel(kernel, free, rows.x) @ alpha).sum(), free)
     gradient = gradient - centred * (share @ gradient)
-    actual = agop(products_for(kernel, backend), split(rows, 150), rows.x, alpha, centred)
+    actual = agop(products_for(kernel, backend), in_blocks(rows, 150), rows.x, alpha, centred)
     assert relative_error(actual, gradient.T * share @ gradient) < 1e-5
 
 

@@ -19,7 +19,6 @@ from scalerfm._adam import Adam
 from scalerfm._calibration.curves import Curves, normal_scores
 from scalerfm._calibration.forecast import Forecast, Rehearsal
 from scalerfm._posteriors.base import QUERY_ROWS, Posterior
-from scalerfm._posteriors.vecchia import others
 from scalerfm_solvers._local import neighbour_noise
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
@@ -71,7 +70,8 @@ class SharpGP:
         kept = torch.cat([torch.arange(n_tuning), torch.arange(rehearsal.n_tuning, len(rehearsal.forecast.sd))[:_ROWS]])
         forecast, (embedding, neighbours, ridge) = rehearsal.forecast[kept], posterior.support
         z, before = embedding(forecast.rows).x, None if rehearsal.before is None else rehearsal.before[kept]
-        queries = _Queries.of(forecast, z, others(neighbours, forecast.rows, z, _NEIGHBOURS, before), ridge, products)
+        near = neighbours.query_others(forecast.rows.at(z), _NEIGHBOURS, before)
+        queries = _Queries.of(forecast, z, near, ridge, products)
         residual = forecast.rows.y - forecast.moments.mean
         thetas = [_sharpen(queries, residual, level, n_tuning, products, generator) for level in _LEVELS]
         betas = [

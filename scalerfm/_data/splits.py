@@ -27,8 +27,7 @@ class Split:
         return -time if self.by_time else uniform(group, self.seed)
 
     def calibrates(self, batch: Batch) -> Array:
-        keys = self.keys(batch.group, batch.time)
-        return (self.calibration[0] <= keys) & (keys <= self.calibration[1])
+        return _within(self.keys(batch.group, batch.time), self.calibration)
 
     def tunes(self, batch: Batch) -> Array:
         return (self.keys(batch.group, batch.time) <= self.tuning_up_to) & ~self.calibrates(batch)
@@ -41,53 +40,68 @@ class Census:
     rows: int  # the usable ones
     unlabelled: int
     weight: float
-    lowest_keys: Array  # sorted
-    highest_key: float
+    keys: Array  # the smallest distinct keys, sorted
+    counts: Array  # the rows that have each
 
     @classmethod
     def take(cls, batches: Shards[Batch], split: Split, keys_to_keep: int) -> "Census":
+        def tally(keys: Array, counts: Array) -> tuple[Array, Array]:
+            distinct, index = np.unique(keys, return_inverse=True)
+            return distinct[:keys_to_keep], np.bincount(index, counts)[:keys_to_keep]
+
         def count(batch: Batch) -> Census:
             used = batch.usable()
-            keys = np.sort(split.keys(used.group, used.time))
-            unlabelled, highest = int(np.isnan(batch.y).sum()), float(keys.max(initial=-math.inf))
-            return cls(len(used), unlabelled, float(used.weight.sum()), keys[:keys_to_keep], highest)
+            keys = tally(split.keys(used.group, used.time), np.ones(len(used)))
+            return cls(len(used), int(np.isnan(batch.y).sum()), float(used.weight.sum()), *keys)
 
         def add(a: Census, b: Census) -> Census:
-            keys = np.sort(np.concatenate([a.lowest_keys, b.lowest_keys]), kind="stable")[:keys_to_keep]
-            highest = max(a.highest_key, b.highest_key)
-            return cls(a.rows + b.rows, a.unlabelled + b.unlabelled, a.weight + b.weight, keys, highest)
+            keys = tally(np.concatenate([a.keys, b.keys]), np.concatenate([a.counts, b.counts]))
+            return cls(a.rows + b.rows, a.unlabelled + b.unlabelled, a.weight + b.weight, *keys)
 
         return batches.reduce(count, add)
 
+    def key_at(self, row: int) -> float:
+        """The key of the row with this rank, from 0."""
+        return float(self.keys[self.counts.cumsum().searchsorted(row, "right")])
+
+    def calibration_rows(self, split: Split) -> int:
+        return int(self.counts[_within(self.keys, split.calibration)].sum())
+
     def hold_out(self, base: Split, calibration_rows: int, tuning_rows: int) -> Split:
-        """About this many rows for each part. Whole groups go together, and the last always trains."""
+        """About this many rows for each part. Whole groups go together, and one at least trains."""
         if calibration_rows == 0:
             return self._with_tuning(base, base.calibration, tuning_rows)
-        spare = self._spare_keys(base)
-        return self._with_tuning(base, (-math.inf, float(spare[:calibration_rows][-1])), tuning_rows)
+        self._require_two_keys(base)
+        return self._with_tuning(base, (-math.inf, _reach(self.keys, self.counts, calibration_rows)), tuning_rows)
 
     def folds(self, base: Split, count: int, tuning_rows: int) -> list[Split]:
         """Splits in which every row calibrates once. The census must have kept every key."""
-        self._spare_keys(base)
-        distinct = np.unique(self.lowest_keys)
-        ranges = [(float(fold[0]), float(fold[-1])) for fold in np.array_split(distinct, min(count, len(distinct)))]
-        return [self._with_tuning(base, keys, tuning_rows) for keys in ranges]
+        self._require_two_keys(base)
+        folds = np.array_split(self.keys, min(count, len(self.keys)))
+        return [self._with_tuning(base, (float(fold[0]), float(fold[-1])), tuning_rows) for fold in folds]
 
-    def _spare_keys(self, base: Split) -> Array:
-        spare = self.lowest_keys[self.lowest_keys < self.highest_key]
-        if len(spare) == 0:
+    def _require_two_keys(self, base: Split) -> None:
+        if len(self.keys) < 2:
             unit = "time" if base.by_time else "sample" if self.rows == 1 else "group"
             raise ValueError(
                 f"The data has only 1 {unit}, so nothing can be held out to calibrate on. "
                 "Give more, or set calibration=None."
             )
-        return np.asarray(spare)
 
     def _with_tuning(self, base: Split, calibration: tuple[float, float], rows: int) -> Split:
-        keys = self.lowest_keys[(self.lowest_keys < calibration[0]) | (self.lowest_keys > calibration[1])]
-        last = keys[-1] if len(self.lowest_keys) == self.rows else self.highest_key
-        keys = keys[keys < last][:rows]
-        return Split(base.seed, base.by_time, calibration, float(keys[-1]) if len(keys) else -math.inf)
+        free = ~_within(self.keys, calibration)
+        return Split(base.seed, base.by_time, calibration, _reach(self.keys[free], self.counts[free], rows))
+
+
+def _reach(keys: Array, counts: Array, rows: int) -> float:
+    """The key up to which there are this many rows, stopping short of the last key."""
+    if rows == 0 or len(keys) < 2:
+        return -math.inf
+    return float(keys[min(int(counts.cumsum().searchsorted(rows)), len(keys) - 2)])
+
+
+def _within(keys: Array, bounds: tuple[float, float]) -> Array:
+    return (bounds[0] <= keys) & (keys <= bounds[1])
 
 
 def check_labelled(usable: int, unlabelled: int) -> None:

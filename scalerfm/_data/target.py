@@ -60,8 +60,12 @@ class Target:
         return self._clipped(y)
 
     def mean(self, mean: Array, variance: Array) -> Array:
-        """The mean in the target's units: under a transform, that of a log-normal."""
-        return self.restore(mean if self.transform is None else mean + self.spread * variance / 2)
+        """The mean in the target's units: under a transform, that of a log-normal.
+
+        Far from the data, a prior's variance would make that mean astronomical. So it counts for at most twice
+        the variance of the whole target.
+        """
+        return self.restore(mean if self.transform is None else mean + self.spread * variance.clip(max=2) / 2)
 
     def std(self, mean: Array, variance: Array) -> Array:
         variance = self.spread**2 * variance

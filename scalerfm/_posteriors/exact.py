@@ -15,7 +15,7 @@ from scalerfm_solvers._likelihood import Hyperparameters
 from scalerfm_solvers._neighbours import Neighbours
 from scalerfm_solvers._products import Products, products_for
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import Shards, gather, split
+from scalerfm_solvers._shards import Shards, gather, in_blocks
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class ExactPosterior:
 
     @cached_property
     def support(self) -> tuple[Embedding, Neighbours, float]:
-        return self.embedding, Neighbours.build(split(self.rows), seed=0), self.fitted.ridge
+        return self.embedding, Neighbours.build(in_blocks(self.rows), seed=0), self.fitted.ridge
 
     def _moments(self, mean: Tensor, novelty: Tensor) -> Moments:
         novelty, scale = novelty.clamp(0, 1), self.fitted.scale

@@ -21,7 +21,7 @@ from scalerfm_solvers._neighbours import Neighbours
 from scalerfm_solvers._nystrom import NystromFactors
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import Shards, capped, split
+from scalerfm_solvers._shards import Shards, capped, in_blocks
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class NystromPosterior:
         centres = self.factors.centres.float()
         rows = Rows.of(centres, centres.new_zeros(len(centres)))
         timeless = replace(rows, time=rows.time - math.inf)
-        return self.function.embedding, Neighbours.build(split(timeless), seed=0), self.fitted.ridge
+        return self.function.embedding, Neighbours.build(in_blocks(timeless), seed=0), self.fitted.ridge
 
     def _moments(self, mean: Tensor, novelty: Tensor) -> Moments:
         novelty, scale = novelty.clamp(0, 1), self.fitted.scale

@@ -27,7 +27,7 @@ from scalerfm_solvers._local import Local, neighbour_noise
 from scalerfm_solvers._neighbours import Neighbours
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import Shards, capped, sample, split
+from scalerfm_solvers._shards import Shards, capped, in_blocks, sample
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class VecchiaPosterior:
 
     def _held_out(self, products: Products, rows: Rows, before: Tensor | None) -> _Evidence:
         z = self.embedding(rows).x
-        return self._evidence(products, rows, z, others(self.neighbours, rows, z, self.n_neighbours, before))
+        return self._evidence(products, rows, z, self.neighbours.query_others(rows.at(z), self.n_neighbours, before))
 
     def _evidence(self, products: Products, rows: Rows, z: Tensor, near: Rows) -> _Evidence:
         offsets, centre = near.x - z[:, None], self.fallback.fitted.mean
@@ -111,7 +111,9 @@ class VecchiaPosterior:
     def _tuned(self, training: Training, settings: Settings) -> Self:
         """Fit the blend, the output scale and the usual novelty to held-out predictions."""
         rows = training.tuning if training.can_tune else sample(training.shards, QUERY_ROWS, settings.seed("probe"))
-        parts = [self._held_out(settings.products, part, training.cutoffs(part)) for part in split(rows, QUERY_ROWS)]
+        parts = [
+            self._held_out(settings.products, part, training.cutoffs(part)) for part in in_blocks(rows, QUERY_ROWS)
+        ]
         novelty, corrections = (torch.cat([p.novelty for p in parts]), torch.cat([p.corrections for p in parts]))
         error, sd = rows.y - torch.cat([p.local for p in parts]), (novelty + self.ridge / rows.weight).sqrt()
         blend = np.zeros(3)
@@ -134,22 +136,6 @@ def _clues(local: Local, near: Rows, mean: Tensor) -> Tensor:
     skew = (deviation / spread).tanh() @ windows[:, 1:] / counts[:, 1:]
     extremes = torch.stack((deviation / spread)[:, :24].aminmax(dim=1), 1).asinh()
     return torch.cat([sizes.log(), spread.log(), skew, extremes], 1)
-
-
-def others(neighbours: Neighbours, rows: Rows, z: Tensor, k: int, before: Tensor | None) -> Rows:
-    """The neighbours of rows that are in the index, without each row's own group or its own observation."""
-    if before is not None or rows.grouped:
-        return neighbours.query(z, k, rows.group, before)
-    near = neighbours.query(z, k + 1)
-    own = (near.identity == rows.identity[:, None]) * rows.weight[:, None]
-    weight = torch.where(near.weight - own > 1e-9 * own, near.weight - own, 0.0)
-    y = torch.where(weight > 0, (near.weight * near.y - own * rows.y[:, None]) / weight, 0.0)
-    # Drop the emptied neighbour, or else the furthest.
-    kept = (weight == 0).to(torch.int8).argsort(dim=1, stable=True)[:, :k]
-    x = near.x.gather(1, kept[..., None].expand(-1, -1, z.shape[1]))
-    return replace(
-        near, x=x, y=y.gather(1, kept), weight=weight.gather(1, kept), baseline=near.baseline.gather(1, kept)
-    )
 
 
 def _index(shards: Shards[Rows], embedding: Embedding, fallback: NystromPosterior, settings: Settings) -> Neighbours:

@@ -67,6 +67,22 @@ class Neighbours:
         found = self.rows[index.clamp_min(0)]
         return replace(found, x=_coordinates(self.points, index.clamp_min(0)), weight=found.weight * (index >= 0))
 
+    def query_others(self, rows: Rows, k: int, before: Tensor | None) -> Rows:
+        """As `query`, for rows that are in the index: each without its group, or else its own observation.
+
+        A row's repeats stay among its neighbours, since new rows will have repeats in the table too.
+        """
+        if before is not None or rows.grouped:
+            return self.query(rows.x, k, rows.group, before)
+        near = self.query(rows.x, k + 1)
+        own = (near.identity == rows.identity[:, None]) * rows.weight[:, None]
+        weight = torch.where(near.weight - own > 1e-9 * own, near.weight - own, 0.0)
+        y = torch.where(weight > 0, (near.weight * near.y - own * rows.y[:, None]) / weight, 0.0)
+        # Drop the emptied neighbour, or else the furthest.
+        kept = (weight == 0).to(torch.int8).argsort(dim=1, stable=True)[:, :k]
+        places = kept + weight.shape[1] * torch.arange(len(rows))[:, None]
+        return replace(near, y=y, weight=weight).flatten()[places]
+
     def search(self, z: Tensor, k: int, outside: Tensor | None = None, before: Tensor | None = None) -> Tensor:
         """As `query`, but only the (q, k) places in ``self.rows``, with -1 for none."""
         z = z.float()

@@ -53,6 +53,10 @@ class Rows:
         """Whether the groups are the user's. Otherwise each is just one set of repeated rows."""
         return not torch.equal(self.group, self.identity)
 
+    def flatten(self) -> Self:
+        """From fields of shape (q, k, ...) to q k rows."""
+        return type(self)(*(getattr(self, field.name).flatten(0, 1) for field in fields(self)))
+
     def at(self, x: Tensor) -> Self:
         """The same rows at other coordinates."""
         return replace(self, x=x, levels=self.levels[:, :0])

@@ -86,12 +86,12 @@ class _Slices(MemoryShards[Rows]):
         self.whole = whole
 
 
-def split(rows: Rows, block_rows: int = BLOCK_ROWS) -> Shards[Rows]:
+def in_blocks(rows: Rows, block_rows: int = BLOCK_ROWS) -> Shards[Rows]:
     return _Slices(rows, block_rows)
 
 
 def gather(shards: Shards[Rows]) -> Rows:
-    """All the rows in one block. Undoing `split` copies nothing."""
+    """All the rows in one block. Undoing `in_blocks` copies nothing."""
     return shards.whole if isinstance(shards, _Slices) else Rows.concatenate(shards.reduce(lambda block: [block]))
 
 
@@ -116,4 +116,4 @@ def sample(shards: Shards[Rows], count: int, seed: int) -> Rows:
 
 def capped(shards: Shards[Rows], count: int | None, seed: int) -> Shards[Rows]:
     """A sample of the shards, or with ``count=None`` all of them."""
-    return shards if count is None else split(sample(shards, count, seed))
+    return shards if count is None else in_blocks(sample(shards, count, seed))

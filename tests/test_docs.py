@@ -1,0 +1,51 @@
+"""The documentation's code and the examples run, and the reference lists the real defaults."""
+
+import ast
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from scalerfm import RFMGPRegressor, RFMRegressor
+from tables import trips
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate(["trips", "new", "recent"]):
+        trips(600, seed).to_parquet(f"{name}.parquet")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/method.md", "docs/reference.md"])
+def test_the_code_in_the_docs_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {})
+
+
+def test_the_reference_lists_every_parameter_with_its_default():
+    table = (ROOT / "docs/reference.md").read_text().split("### Parameters")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| `(\w+)`( †)? \| `(.+?)` \|", table, re.MULTILINE)
+    assert {name: ast.literal_eval(value) for name, _, value in rows} == RFMGPRegressor().get_params()
+    assert {name: ast.literal_eval(value) for name, shared, value in rows if shared} == RFMRegressor().get_params()
+
+
+@pytest.mark.parametrize(
+    ("command", "printed"),
+    [
+        ("flights.py --rows 3000", r"95% coverage +0\.9"),
+        ("toy_problem.py --columns 12 20", r"\n +20 +0\.\d+"),
+        ("feature_matrices.py trips.parquet --target minutes", "full: the most important column is km"),
+        ("house_shift.py trips.parquet --target minutes --covariate km", "covariate shift: shifted, recalibrated"),
+    ],
+)
+def test_the_examples_run(command, printed, monkeypatch, capsys):
+    script, *arguments = command.split()
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    monkeypatch.setattr("sys.argv", [script, *arguments])
+    runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
+    assert re.search(printed, capsys.readouterr().out)
