@@ -138,7 +138,7 @@ class Calibration:
 
 def _rank(count: int, levels: Array) -> Array:
     place = (count + 1) * levels
-    return np.where(levels < 0.5, np.floor(place + _RANK_SLACK), np.ceil(place - _RANK_SLACK)).astype(np.int64)
+    return np.asarray(np.where(levels < 0.5, np.floor(place + _RANK_SLACK), np.ceil(place - _RANK_SLACK)), np.int64)
 
 
 def _ranks_to_keep(count: int, all_up_to: int) -> Array:
