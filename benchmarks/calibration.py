@@ -1,6 +1,5 @@
 """Calibration on generated rows whose noise varies with x: how narrow each kind is, and its memory at scale."""
 
-import multiprocessing
 import tempfile
 import time
 from pathlib import Path
@@ -9,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from harness import in_new_process, peak_gigabytes
 from scalerfm import RFMGPRegressor, load
-from taxi import peak_gigabytes
 
 
 def table(n, seed):
@@ -38,17 +37,14 @@ def calibrate(folder):
 
 
 def main():
-    with (
-        tempfile.TemporaryDirectory() as name,
-        multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool,
-    ):
+    with tempfile.TemporaryDirectory() as name:
         widths().save((folder := Path(name)) / "model")
         (folder / "rows").mkdir()
         print("\n| rows | seconds | peak GB |\n|--:|--:|--:|")
         for part in range(10):
             pq.write_table(table(500_000, 10 + part), folder / "rows" / f"{part}.parquet")
             if part in (0, 9):
-                print(pool.apply(calibrate, (folder,)), flush=True)
+                print(in_new_process(calibrate, folder), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import torch
 from datasets import LARGE_ROWS
 from scalerfm._job import Job
 from scalerfm._plan import Plan
+from scalerfm._workspace import Workspace
 
 # CatBoost's default combinations of categories double its time on a large table.
 QUICK_CATEGORIES = {"one_hot_max_size": 16, "max_ctr_complexity": 2}
@@ -127,7 +128,7 @@ RIVALS = {"CatBoost": catboost, "LightGBM": lightgbm, "NGBoost": ngboost, "GPyTo
 
 def run(fit, estimator, train, test, codes):
     """The rival's columns on the calibration rows, those rows' targets, and its columns on the test rows."""
-    job = Job.open(train, "target", None, None, estimator._settings())
+    job = Job.open(train, "target", None, None, estimator._settings(), Workspace())
     plan, (x, x_test), y = Plan.of(job), frames(train, test, codes), train["target"].to_numpy()
 
     def fit_on(split):

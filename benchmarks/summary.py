@@ -28,7 +28,7 @@ def show(results, folder):
 
 def means(runs, score, methods):
     """Tables by methods, averaged over the seeds."""
-    table = runs.groupby(["table", "method"], sort=False)[score].mean().unstack(sort=False)
+    table = runs.groupby(["table", "method"])[score].mean().unstack()  # sort=False would shuffle the values
     return table.reindex(index=runs.table.unique(), columns=methods).dropna(how="all")
 
 

@@ -20,7 +20,7 @@ import rivals
 import summary
 from scalerfm import ExtrapolationWarning, RFMGPRegressor
 from scalerfm._calibration.conformal import Scores
-from scalerfm._report import CRPS_LEVELS, crps, gaussian_nll, interval_score
+from scalerfm._report import CRPS_LEVELS, gaussian_nll, interval_score, pinball
 from summary import ABLATION_TABLES, COVERAGES, PAPER_TABLES, SHARP_TABLES
 
 PAPER_RECIPE = {
@@ -57,10 +57,11 @@ def runs(folder):
         methods = {"scalerfm": {}, "CatBoost": {}, "LightGBM": {}}
         if rows <= SMALL_ROWS:
             methods |= {"NGBoost": {}, "GPyTorch": {}}
-        if table in PAPER_TABLES:
-            methods["paper recipe"] = PAPER_RECIPE
         for seed in range(1 if rows > datasets.LARGE_ROWS else 3):
             yield from (((table, "random", seed, method), parameters) for method, parameters in methods.items())
+        if table in PAPER_TABLES:  # with the paper's own 20 seeds where a test set is a mere hundred rows
+            seeds = range(20 if rows <= SMALL_ROWS else 3)
+            yield from (((table, "random", seed, "paper recipe"), PAPER_RECIPE) for seed in seeds)
         if table in SHARP_TABLES:
             for calibration in "scaled", "sharp-gp":
                 parameters = {"noise": "constant", "refine": False, "calibration": calibration}
@@ -92,7 +93,8 @@ def theirs(method, estimator, train, test, codes):
         z, sd = (y_held - held[:, 0]) / held[:, 1], columns[:, 1]
         lower, upper = mean + sd * conformal(z, tails)[:, None]
         scores["nll"] = float(gaussian_nll(y, mean, sd * np.sqrt(np.mean(z**2))).mean())
-        scores["crps"] = float(crps(y, mean[:, None] + sd[:, None] * conformal(z, CRPS_LEVELS)).mean())
+        quantiles = mean[:, None] + sd[:, None] * conformal(z, CRPS_LEVELS)
+        scores["crps"] = float(2 * pinball(y, quantiles, CRPS_LEVELS).mean())
     return scores | {
         "coverage": float(np.mean((lower <= y) & (y <= upper))),
         "width": float(np.mean(upper - lower)),

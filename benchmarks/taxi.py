@@ -1,12 +1,9 @@
 """The taxi task, from Parquet to calibrated intervals, beside CatBoost; and the speed of `kernel_matmul`.
 
-Each fit runs in a fresh process, so its time includes reading the file and its peak memory is its own. Numba's
-cache is warmed first: compiling happens once for each installation.
+Each fit runs in a fresh process, so its time includes reading the file and its peak memory is its own.
 """
 
 import argparse
-import multiprocessing
-import re
 import tempfile
 import time
 import timeit
@@ -16,13 +13,9 @@ import numpy as np
 import pyarrow.parquet as pq
 
 import datasets
+from harness import in_new_process, peak_gigabytes, warm_up
 
 CODES = datasets.CODES[datasets.TAXI]
-
-
-def peak_gigabytes():
-    """Resident memory, mapped files included. Unlike getrusage, this does not inherit the parent's peak."""
-    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
 
 
 def ours(folder, codes):
@@ -61,7 +54,6 @@ def catboost(folder, codes):
 def products():
     import torch
 
-    from scalerfm import RFMGPRegressor
     from scalerfm_solvers import kernel_matmul
 
     def rates(d):
@@ -78,8 +70,6 @@ def products():
     for d in (8, 32, 96):
         fused, plain = rates(d)
         print(f"| {d} | {fused:.2f} | {plain:.2f} | {fused / plain:.1f} |", flush=True)
-    rows = np.random.default_rng(0).normal(size=(3_000, 3))
-    RFMGPRegressor(n_centres=50).fit(rows, rows[:, 0])
 
 
 def main():
@@ -87,11 +77,9 @@ def main():
     parser.add_argument("data", type=Path, help="the folder of tables")
     folder = parser.parse_args().data
 
-    with (
-        tempfile.TemporaryDirectory() as name,
-        multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool,
-    ):
-        pool.apply(products)
+    with tempfile.TemporaryDirectory() as name:
+        in_new_process(warm_up)
+        in_new_process(products)
         for part, table in zip(
             ("train", "test"), datasets.load(folder, datasets.TAXI, most_test_rows=None), strict=True
         ):
@@ -103,7 +91,7 @@ def main():
             ("CatBoost", catboost, CODES),
         ]:
             row = "| {} | {:.0f} | {:.2f} | {:.2f} | {:.3f} | {:.1f} | {:.1f} |"
-            print(row.format(label, *pool.apply(fit, (Path(name), codes))), flush=True)
+            print(row.format(label, *in_new_process(fit, Path(name), codes)), flush=True)
 
 
 if __name__ == "__main__":

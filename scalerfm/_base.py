@@ -1,26 +1,36 @@
 """What the two estimators share: scikit-learn's conventions, the learned metric, and saving."""
 
+import copy
+import math
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
-import torch
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 
-from scalerfm._data.batches import Batch
-from scalerfm._data.source import Source
+from scalerfm._checkpoint import saved_seed
+from scalerfm._costs import Estimate
+from scalerfm._data.batches import Annotations
+from scalerfm._data.source import is_dask
+from scalerfm._job import Job
 from scalerfm._model import Model, PointModel
 from scalerfm._model_file import write_model
+from scalerfm._plan import Plan
 from scalerfm._progress import Progress
+from scalerfm._query import Query
 from scalerfm._settings import Settings
-from scalerfm_solvers._products import Products, products_for
-from scalerfm_solvers._shards import Shards
+from scalerfm._solves import Solve
+from scalerfm._workspace import Workspace
+from scalerfm_solvers._devices import device_names, plain_torch
+from scalerfm_solvers._products import Products
+from scalerfm_solvers._scratch import Folder
+from scalerfm_solvers._shards import BLOCK_ROWS
 from scalerfm_solvers._simd import Array
-from scalerfm_solvers._threads import thread_count
+from scalerfm_solvers._threads import own_threads
 
 M = TypeVar("M", Model, PointModel)
 
@@ -53,12 +63,42 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
             raise AttributeError("The model was fitted on an array, which has no column names.")
         return np.array(schema.encoder.inputs, object)
 
+    @property
+    def solves_(self) -> list[Solve]:
+        """Each linear solve of the fit, with its stage, solver, status, steps, residual and history."""
+        return list(self._fitted().solves)
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Fit to an array, a frame, an Arrow table or dataset, or files.
+
+        Args:
+            X: The table.
+            y: The target. This and the next two are each a column's name, or one value a row.
+            sample_weight: A weight of w stands for w observations of the row, and divides its noise.
+            groups: Rows of one group stay on one side of every split, and never vouch for each other.
+        """
+        with self._running(self.client) as workspace:
+            self._model = self._fit(Job.open(X, y, sample_weight, groups, self._settings(), workspace))
+        return self
+
+    def plan(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Estimate:
+        """What `fit` would do, and its memory, disk and time. This reads and checks the table, but fits nothing."""
+        with self._running(self.client) as workspace:
+            plan = self._plan(job := Job.open(X, y, sample_weight, groups, self._settings(), workspace))
+            return Estimate.of(job, plan, len(job.fit_encoder(plan.split).outputs))
+
+    def encode(self, X: Any) -> Array:
+        """The rows' coordinates, which `encoded_feature_names_` names and `feature_matrix_` measures."""
+
+        def coordinates(model: M, query: Query) -> Iterator[Array]:
+            encoder = model.schema.encoder
+            return query.map("Encoding", encoder.inputs, Annotations(), lambda batch: encoder.encode(batch).x.numpy())
+
+        return self._collect(X, coordinates, (len(self.encoded_feature_names_),))
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as a folder. A model that is already there is replaced, but only on success."""
-        parameters = self.get_params()
-        if isinstance(parameters["random_state"], np.random.RandomState):
-            parameters["random_state"] = None
-        write_model(path, parameters, self._fitted())
+        write_model(path, self.get_params(deep=False), self._fitted())
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")
@@ -68,48 +108,71 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
+    def __sklearn_clone__(self) -> Self:
+        """A client is a connection, so clones share it."""
+        parameters = self.get_params(deep=False)
+        return type(self)(**copy.deepcopy(parameters | {"client": None}) | {"client": self.client})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(super().__getstate__()) | {"client": None}
+
+    def _fit(self, job: Job) -> M:
+        raise NotImplementedError
+
+    def _plan(self, job: Job) -> Plan:
+        raise NotImplementedError
+
     def _fitted(self) -> M:
         if not hasattr(self, "_model"):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
         return self._model
 
     def _settings(self) -> Settings:
-        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        return Settings(**self.get_params() | {"random_state": seed})
-
-    def _open(self, data: Any) -> Source:
-        return self._fitted().schema.open(data, type(self).__name__)
+        parameters = self.get_params(deep=False)
+        del parameters["client"]
+        seed = saved_seed(self.checkpoint_dir) if self.random_state is None else None
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1)) if seed is None else seed
+        return Settings(**parameters | {"random_state": seed})
 
     @property
     def _products(self) -> Products:
-        return products_for(self._fitted().kernel, self.backend)
+        return Products(self._fitted().kernel, self.backend, device_names(self.device))
 
     @contextmanager
-    def _running(self) -> Iterator[None]:
+    def _running(self, client: Any) -> Iterator[Workspace]:
         jobs = self.n_jobs
         if jobs is not None and (not isinstance(jobs, int | np.integer) or jobs == 0):
             raise ValueError(f"n_jobs={jobs!r} is not valid. It must be None, a number of threads, or -1 for all.")
+        if client is not None and not hasattr(client, "nthreads"):
+            raise TypeError(f"client={client!r} is not valid. It must be None or a distributed.Client.")
         threads = None if jobs is None else int(jobs) if jobs > 0 else max(1, (os.cpu_count() or 1) + 1 + int(jobs))
-        with thread_count(threads), _plain_torch():
-            yield
+        with own_threads(threads), plain_torch(), Workspace(client, self.scratch_dir, self.memory_limit) as workspace:
+            yield workspace
 
-    def _tracked(self, batches: Shards[Batch], n_rows: int, stage: str) -> Iterator[Batch]:
-        with Progress(self.verbose).stage(stage, n_rows, delay=1.0) as advance:
-            for batch in batches:
-                yield batch
-                advance(len(batch))
+    @contextmanager
+    def _querying(self, data: Any) -> Iterator[Query]:
+        """The workers are used while they last, unless the data is one block that is already in this process."""
+        model = self._fitted()
+        small = not is_dask(data) and getattr(data, "shape", (math.inf,))[:1] <= (BLOCK_ROWS,)
+        usable = getattr(self.client, "status", None) == "running" and not small
+        with self._running(self.client if usable else None) as workspace:
+            source = model.schema.open(data, type(self).__name__, workspace)
+            source = source.with_labels(model.columns[len(model.schema.encoder.inputs) :])
+            yield Query(source, self._products, workspace, Progress(self.verbose))
 
+    def _collect(self, data: Any, blocks: Callable[[M, Query], Iterator[Array]], shape: tuple[int, ...]) -> Array:
+        """An array with ``shape`` for each row, which for a Dask DataFrame is lazy."""
+        model, name, products = self._fitted(), type(self).__name__, self._products
+        if not (is_dask(data) and hasattr(data, "columns")):
+            with self._querying(data) as query:
+                return np.concatenate(list(blocks(model, query)))
 
-@contextmanager
-def _plain_torch() -> Iterator[None]:
-    """Set aside whatever a notebook has left on: inference mode, autocast, and another default dtype or device."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.autocast("cpu", enabled=False))
-        if torch.get_default_device().type != "cpu":
-            stack.enter_context(torch.device("cpu"))
-        if (dtype := torch.get_default_dtype()) != torch.float32:
-            stack.callback(torch.set_default_dtype, dtype)
-            torch.set_default_dtype(torch.float32)
-        yield
+        from scalerfm_dask._frames import map_model
+
+        def partition(model: M, frame: Any) -> Array:
+            query = Query(model.schema.open(frame, name, Workspace()), products, Workspace(), Progress(0))
+            return np.concatenate(list(blocks(model, query)))
+
+        model.schema.open(data._meta_nonempty, name, Workspace())  # a missing column need not wait for compute()
+        result: Array = map_model(data, model, partition, shape, lambda: Folder(self.scratch_dir))
+        return result

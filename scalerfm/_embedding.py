@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from scalerfm_solvers._rows import Rows
+from scalerfm_solvers._threads import over_chunks
 
 _ALWAYS_KEPT = 28  # directions
 
@@ -52,10 +53,13 @@ class Embedding:
             z = z + table.index_select(0, levels[:, column]).to(x.dtype)
         return z
 
-    def __call__(self, rows: Rows, dtype: torch.dtype = torch.float64) -> Rows:
+    def __call__(self, rows: Rows) -> Rows:
         """Rounded to float32. From float64, a row lands in the same place whatever its batch."""
-        parts = zip(rows.x.split(8192), rows.levels.split(8192), strict=True)
-        return rows.at(torch.cat([self.coordinates(x.to(dtype), levels).float() for x, levels in parts]))
+
+        def place(part: slice) -> Tensor:
+            return self.coordinates(rows.x[part].double(), rows.levels[part]).float()
+
+        return rows.at(torch.cat(over_chunks(place, len(rows) or 1, 4_096)))
 
     def times(self, matrix: Tensor) -> Self:
         """Followed by a linear map."""

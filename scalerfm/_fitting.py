@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-
-import numpy as np
+from functools import partial
 
 from scalerfm._calibration.conformal import Calibration, Scored
 from scalerfm._calibration.curves import Shape, Symmetric
@@ -11,6 +10,8 @@ from scalerfm._calibration.forecast import Rehearsal
 from scalerfm._calibration.noise import NoiseModel
 from scalerfm._calibration.sharp import Sharp
 from scalerfm._calibration.sharp_gp import SharpGP
+from scalerfm._checkpoint import Checkpoint
+from scalerfm._costs import Estimate, check_room, working_bytes
 from scalerfm._data.batches import Batch
 from scalerfm._data.encoder import Encoder
 from scalerfm._data.splits import Split
@@ -18,112 +19,121 @@ from scalerfm._data.target import Target
 from scalerfm._job import Job
 from scalerfm._metric import final_hyperparameters, learn_metric
 from scalerfm._model import Model, PointModel, scored
-from scalerfm._plan import Plan, check_matrices, check_rows
+from scalerfm._plan import Plan
 from scalerfm._posteriors.base import QUERY_ROWS, Posterior
 from scalerfm._posteriors.choice import fit_posterior
 from scalerfm._posteriors.vecchia import VecchiaPosterior
 from scalerfm._ridge import fit_ridge
 from scalerfm._schema import Schema
-from scalerfm._settings import Settings
+from scalerfm._settings import Settings, afresh
 from scalerfm._training import Training
 from scalerfm_solvers._rows import uniform
-from scalerfm_solvers._shards import in_blocks
 
 # The global posteriors' variance costs more a row.
 _REHEARSAL_ROWS = {"vecchia": 100_000, "nystrom": 30_000, "exact": 30_000}
 
 
 def fit_point_model(job: Job) -> PointModel:
-    settings = job.settings
-    check_matrices(settings, job.census.rows, posterior=None)
-    split = job.hold_out(0, tune=settings.select_round and settings.form != "fixed")
-    target, encoder = job.fit_target(split), job.fit_encoder(split)
-    check_rows(settings, job.census.rows, len(encoder.outputs), posterior=None)
-    encoder, training = job.prepare(split, encoder, target)
+    plan = Plan.of_point_model(job)
+    job, encoder, target = _begin(job, plan)
+    settings, (encoder, training) = job.settings, job.prepare(plan.split, encoder, target)
     metric = learn_metric(training, settings)
     with settings.progress.stage("Fitting every row", 1):
         fitted = final_hyperparameters(training, metric.embedding, settings)
-        function = fit_ridge(training.everything, metric.embedding, fitted, settings)
+        function = fit_ridge(training.everything, metric.embedding, fitted, settings, "function")
     return PointModel(Schema.of(job, encoder, target, metric), settings.kernel, function)
 
 
 def fit_model(job: Job) -> Model:
     plan = Plan.of(job)
-    job = replace(job, settings=replace(job.settings, posterior=plan.posterior))
-    target, encoder = job.fit_target(plan.split), job.fit_encoder(plan.split)
-    check_rows(job.settings, job.census.rows, len(encoder.outputs), plan.posterior)
+    job, encoder, target = _begin(job.using(posterior=plan.posterior), plan)
     model = _fit_uncalibrated(job, plan.split, encoder, target)
-    if plan.folds:
-        model = replace(model, calibration=Calibration.fit(_cross_scores(job, plan.folds, encoder, target)))
-    elif plan.calibrates:
-        model = replace(model, calibration=Calibration.fit(_held_out_scores(job, plan.split, model)))
-        if job.notes.order_by:  # the latest rows matter most, so they join the model once they have calibrated it
-            everything = job.encoded(model.schema.encoder, target, plan.split).cache()
-            model = replace(model, posterior=model.posterior.refit(everything, job.settings))
+    if plan.calibrates:
+        scores = _cross_scores(job, plan, encoder, target) if plan.folds else _held_out_scores(job, plan.split, model)
+        calibrate = partial(Calibration.fit, scores, scratch_dir=job.settings.scratch_dir)
+        model = replace(model, calibration=job.settings.resume("calibration", calibrate))
+    if plan.calibrates and job.notes.order_by:
+        # The latest rows matter most, so they join the model once they have calibrated it.
+        everything = job.trusted(target).map(job.encoding(model.schema.encoder, target, plan.split)).cache()
+        model = replace(model, posterior=model.posterior.refit(everything, job.settings))
+    job.workspace.kept = model.index_file
     return model
 
 
+def _begin(job: Job, plan: Plan) -> tuple[Job, Encoder, Target]:
+    """Survey the table, and settle where its rows will be kept."""
+    working_bytes(job, plan, len(job.features))  # a refusal need not wait for the survey
+    if job.settings.checkpoint_dir is not None:
+        job = job.using(resume=Checkpoint.open(job, "RFMRegressor" if plan.posterior is None else "RFMGPRegressor"))
+    target, encoder = job.settings.resume("survey", lambda: (job.fit_target(plan.split), job.fit_encoder(plan.split)))
+    check_room(job, estimate := Estimate.of(job, plan, len(encoder.outputs)))
+    runner = job.workspace.sized(estimate.on_disk, working_bytes(job, plan, len(encoder.outputs)))
+    return job.using(runner=runner), encoder, target
+
+
 def _fit_uncalibrated(job: Job, split: Split, encoder: Encoder, target: Target) -> Model:
-    settings = job.settings
-    encoder, training = job.prepare(split, encoder, target)
+    settings, (encoder, training) = job.settings, job.prepare(split, encoder, target)
     metric = learn_metric(training, settings)
-    posterior = fit_posterior(training, metric.embedding, settings)
-    usual, noise, shape = _fit_spread(training, posterior, settings)
+    posterior = settings.resume("posterior", lambda: fit_posterior(training, metric.embedding, settings))
+    usual, noise, shape = settings.resume("spread", lambda: _fit_spread(training, posterior, settings))
     schema = Schema.of(job, encoder, target, metric)
-    return Model(schema, settings.kernel, settings.posterior, posterior, usual, noise, shape)
+    return Model(schema, settings.kernel, settings.posterior, posterior, usual, noise, shape, settings.blind_spread)
 
 
 def _fit_spread(training: Training, posterior: Posterior, settings: Settings) -> tuple[float, NoiseModel | None, Shape]:
     """Learn how the error varies from row to row: its size, and then its quantiles."""
-    varies = settings.noise == "varying" and training.can_tune
-    learns = varies or settings.calibration in ("sharp", "sharp-gp")
-    generator = settings.generator("spread")
-    with settings.progress.stage("Learning the spread", 3) as advance:
-        rehearsal = Rehearsal.run(
-            posterior, training, _REHEARSAL_ROWS[settings.posterior] if learns else QUERY_ROWS, settings
-        )
+    learns = settings.noise == "varying" or settings.calibration in ("sharp", "sharp-gp")
+    n_rows, can_tune = _REHEARSAL_ROWS[settings.posterior] if learns else QUERY_ROWS, training.can_tune
+    with settings.progress.stage("Learning the spread", 2) as advance:
+        rehearsal = Rehearsal.run(posterior, training, n_rows, settings, settings.blind_spread)
         advance(1)
-        noise = NoiseModel.fit(rehearsal, generator) if varies else None
-        advance(1)
-        if noise is not None:
-            rehearsal = replace(rehearsal, forecast=noise(rehearsal.forecast))
-        shape: Shape = Symmetric(scaled=settings.calibration != "residual")
-        if settings.calibration == "sharp" and training.can_tune:
-            shape = Sharp.fit(rehearsal, None if noise is None else noise.basis, generator)
-        elif settings.calibration == "sharp-gp" and training.can_tune:
-            shape = SharpGP.fit(rehearsal, posterior, settings.products, generator)
-    return rehearsal.usual, noise, shape
+        if not (learns and can_tune):
+            return rehearsal.usual, None, Symmetric(scaled=settings.calibration != "residual")
+        return rehearsal.usual, *settings.on_a_worker(partial(_fit_noise_and_shape, rehearsal, posterior))
+
+
+def _fit_noise_and_shape(
+    rehearsal: Rehearsal, posterior: Posterior, settings: Settings
+) -> tuple[NoiseModel | None, Shape]:
+    generator, products, noise = settings.generator("spread"), settings.products, None
+    if settings.noise == "varying":
+        noise = NoiseModel.fit(rehearsal, products.device, generator)
+        rehearsal = replace(rehearsal, forecast=noise(rehearsal.forecast))
+    if settings.calibration == "sharp":
+        return noise, Sharp.fit(rehearsal, None if noise is None else noise.basis, products.device, generator)
+    if settings.calibration == "sharp-gp":
+        return noise, SharpGP.fit(rehearsal, posterior, products, generator)
+    return noise, Symmetric(scaled=settings.calibration != "residual")
 
 
 def _held_out_scores(job: Job, split: Split, model: Model) -> Iterator[Scored]:
-    settings, products = job.settings, job.settings.products
-    n_rows = job.census.calibration_rows(split)
+    settings, products, seed = job.settings, job.settings.products, job.settings.seed("window")
+    n_rows, encode = job.census.calibration_rows(split), job.encoding(model.schema.encoder, model.schema.target, split)
     share = (settings.max_calibration_rows or n_rows) / n_rows if job.notes.order_by else 1.0
-
-    def chosen(batch: Batch) -> Batch:
-        return batch.where(split.calibrates(batch) & (uniform(batch.position, settings.seed("window")) < share))
 
     # With a horizon, a row of the last window is predicted from all that was known a horizon before it.
     rolling, horizon = None, job.horizon
     if horizon is not None and settings.horizon is not None and isinstance(model.posterior, VecchiaPosterior):
-        rolling = model.posterior.reindex(job.encoded(model.schema.encoder, model.schema.target, split), settings)
+        rolling = model.posterior.reindex(job.trusted(model.schema.target).map(encode), settings)
 
-    with settings.progress.stage("Calibrating", min(share, 1) * n_rows) as advance:
-        for batch in filter(len, job.batches.map(chosen)):
-            if rolling is None or horizon is None:
-                prediction = model.predict(batch, products)
-            else:
-                blocks = in_blocks(job.encode(batch, model.schema.encoder, model.schema.target, split), QUERY_ROWS)
-                parts = [(rows, rolling.rehearse(products, rows, horizon.cutoffs(rows))) for rows in blocks]
-                prediction = model.complete(parts, np.full(len(batch), -1), products)
-            yield scored(prediction, batch)
-            advance(len(batch))
+    def score(batch: Batch) -> Scored | None:
+        if not len(batch := batch.where(split.calibrates(batch) & (uniform(batch.position, seed) < share))):
+            return None
+        if rolling is None or horizon is None:
+            return scored(model.predict(batch, products), batch)
+        prediction = model.predict(
+            batch, products, lambda rows: rolling.rehearse(products, rows, horizon.cutoffs(rows)), encode(batch)
+        )
+        return scored(prediction, batch)
+
+    with settings.progress.over("Calibrating", job.batches) as batches:
+        yield from filter(None, batches.map(score))
 
 
-def _cross_scores(job: Job, folds: list[Split], encoder: Encoder, target: Target) -> Iterator[Scored]:
+def _cross_scores(job: Job, plan: Plan, encoder: Encoder, target: Target) -> Iterator[Scored]:
     """Each fold's scores, from a model that was fitted, all stages afresh, without that fold."""
-    quiet = replace(job, settings=replace(job.settings, verbose=0))
-    with job.settings.progress.stage("Cross-calibrating", len(folds)) as advance:
-        for fold in folds:
+    quiet = job.using(verbose=0, resume=afresh)
+    with job.settings.progress.stage("Cross-calibrating", len(plan.folds)) as advance:
+        for fold in plan.folds:
             yield from _held_out_scores(quiet, fold, _fit_uncalibrated(quiet, fold, encoder, target))
             advance(1)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from scalerfm._data.batches import Annotations, Batch, read_batches
+from scalerfm._data.batches import Annotations, Batch, attach_lazy_values, read_batches
 from scalerfm._data.encoder import Encoder, with_identities
 from scalerfm._data.features import choose_features
 from scalerfm._data.source import Source, open_source
@@ -18,15 +18,38 @@ from scalerfm._data.target import Target
 from scalerfm._data.values import check_finite
 from scalerfm._settings import Settings
 from scalerfm._training import Horizon, Training
+from scalerfm._workspace import Workspace
+from scalerfm_solvers._falkon import import_falkon
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import BLOCK_ROWS, Shards, gather, in_blocks, sample
+from scalerfm_solvers._runner import Runner
+from scalerfm_solvers._shards import BLOCK_ROWS, Shards, sample
 
 _TUNING_SHARE = 0.1
 
 
 @dataclass(frozen=True)
+class Encoding:
+    """From a batch of the training table to its rows. Unlike the job, this can go to a worker."""
+
+    encoder: Encoder
+    target: Target
+    split: Split
+    mean_weight: float
+    grouped: bool
+    seed: int
+
+    def __call__(self, batch: Batch) -> Rows:
+        trains = ~(self.split.tunes(batch) | self.split.calibrates(batch))
+        return with_identities(self.encoder.encode(self.standardised(batch), trains, self.seed), self.grouped)
+
+    def standardised(self, batch: Batch) -> Batch:
+        return replace(batch, y=self.target.standardise(batch.y), weight=batch.weight / self.mean_weight)
+
+
+@dataclass(frozen=True)
 class Job:
     settings: Settings
+    workspace: Workspace
     source: Source
     notes: Annotations
     features: list[str]
@@ -36,31 +59,37 @@ class Job:
     target: Target  # not yet fitted
 
     @classmethod
-    def open(cls, data: Any, y: Any, sample_weight: Any, groups: Any, settings: Settings) -> Self:
+    def open(cls, data: Any, y: Any, sample_weight: Any, groups: Any, settings: Settings, workspace: Workspace) -> Self:
         """Check all that can be checked without reading the features."""
         if y is None:
             raise ValueError("fit requires y to be passed, but the target y is None. Give a column name or values.")
         if groups is not None and settings.time_columns:
             raise ValueError("groups and order_by ask for different splits, by entity and by time. Give one of them.")
-        source = open_source(data)
-        notes = Annotations.resolve(source, settings.time_columns, y=y, sample_weight=sample_weight, groups=groups)
+        if settings.solver == "falkon":
+            import_falkon()
+        settings = replace(settings, runner=(runner := workspace.runner))
+        runner.call(settings.products.check)
+        data, roles = attach_lazy_values(data, y=y, sample_weight=sample_weight, groups=groups)
+        source = open_source(data, workspace)
+        notes = Annotations.resolve(source, settings.time_columns, **roles)
         features, categorical = choose_features(source, notes, settings.features, settings.categorical_features)
+        source = source.with_labels(categorical)
         _check_horizon(source, settings)
         bounds = [None if bound is None else float(bound) for bound in settings.target_bounds or (None, None)]
         target = Target(settings.target_transform, (bounds[0], bounds[1]))
 
         caps = settings.max_tuning_rows, settings.max_calibration_rows
         keys = source.n_rows if None in caps or notes.order_by else sum(filter(None, caps)) + BLOCK_ROWS
-        census = Census.take(read_batches(source, [], notes).map(target.check), _unsplit(settings), keys)
+        census = Census.take(read_batches(source, [], notes, runner).map(target.check), _unsplit(settings), keys)
         check_labelled(census.rows, census.unlabelled)
 
-        batches = read_batches(source, features, notes).map(Batch.usable)
+        batches = read_batches(source, features, notes, runner).map(Batch.usable)
         batches = batches.cache() if source.n_rows <= BLOCK_ROWS else batches
-        return cls(settings, source, notes, features, categorical, batches, census, target)
+        return cls(settings, workspace, source, notes, features, categorical, batches, census, target)
 
-    @property
-    def grouped(self) -> bool:
-        return self.notes.groups is not None
+    def using(self, **changes: Any) -> Self:
+        settings = replace(self.settings, **changes)
+        return replace(self, settings=settings, batches=replace(self.batches, runner=settings.runner))
 
     @property
     def mean_weight(self) -> float:
@@ -74,54 +103,55 @@ class Job:
         return self.census.folds(_unsplit(self.settings), count, self._tuning_rows(tune))
 
     def fit_encoder(self, split: Split) -> Encoder:
-        settings = self.settings
-        with settings.progress.stage("Reading", self.census.rows) as advance:
+        settings, features = self.settings, self.features
 
-            def seen(batch: Batch) -> Batch:
-                for name in self.features:  # now, and not when the calibration rows are first needed
-                    check_finite(batch.columns[name], f"column {name!r}")
-                advance(len(batch))
-                return batch.where(~split.calibrates(batch))
+        def seen(batch: Batch) -> Batch:
+            for name in features:  # now, and not when the calibration rows are first needed
+                check_finite(batch.columns[name], f"column {name!r}")
+            return batch.where(~split.calibrates(batch))
 
+        with settings.progress.over("Reading", self.batches) as batches:
             tame, seed = bool(settings.tame_outliers), settings.seed("scales")
-            return Encoder.fit(self.batches.map(seen), self.census.rows, self.features, self.categorical, tame, seed)
+            kept = [*self.categorical, *(() if settings.features is None else features)]
+            return Encoder.fit(batches.map(seen), self.census.rows, features, self.categorical, kept, tame, seed)
 
     def fit_target(self, split: Split) -> Target:
-        labels = read_batches(self.source, [], self.notes).map(Batch.usable)
-        return self.target.fit(labels.map(lambda batch: batch.where(~split.calibrates(batch))))
+        labels = read_batches(self.source, [], self.notes, self.settings.runner).map(Batch.usable)
+        seen, target = labels.map(lambda batch: batch.where(~split.calibrates(batch))), self.target
+        if self.settings.tame_outliers:
+            n_rows = self.census.rows - self.census.calibration_rows(split)
+            target = target.fenced(seen, n_rows, self.settings.seed("scales"))
+        return target.fit(seen)
+
+    def trusted(self, target: Target) -> Shards[Batch]:
+        """The rows that may be learned from."""
+        return self.batches.map(lambda batch: batch.where(~target.absurd(batch.y)))
+
+    def encoding(self, encoder: Encoder, target: Target, split: Split) -> Encoding:
+        grouped = self.notes.groups is not None
+        return Encoding(encoder, target, split, self.mean_weight, grouped, self.settings.seed("folds"))
 
     def prepare(self, split: Split, encoder: Encoder, target: Target) -> tuple[Encoder, Training]:
         """Add target means to the encoder, and encode the rows that train and tune."""
-        settings, seen = self.settings, self.batches.map(lambda batch: batch.where(~split.calibrates(batch)))
-        with settings.progress.stage("Encoding", self.census.rows) as advance:
-            trains = seen.map(lambda batch: self._standardised(batch.where(~split.tunes(batch)), target))
-            encoder = encoder.with_target_means(trains, settings.seed("folds"))
+        settings, plain = self.settings, self.encoding(encoder, target, split)
+        seen = self.trusted(target).map(lambda batch: batch.where(~split.calibrates(batch)))
+        with settings.progress.over("Encoding", seen, passes=1 + bool(encoder.many_levelled)) as seen:
+            trains = seen.map(lambda batch: plain.standardised(batch.where(~split.tunes(batch))))
+            encode = replace(plain, encoder=encoder.with_target_means(trains, plain.seed))
 
-            def divide(batch: Batch) -> tuple[Rows, Rows]:
-                rows, tunes = self.encode(batch, encoder, target, split), torch.from_numpy(split.tunes(batch))
-                advance(len(batch))
-                return rows[~tunes], rows[tunes]
+            def divide(batch: Batch) -> tuple[Rows, int]:
+                """The training rows come first, so that each part is a view."""
+                tunes = torch.from_numpy(split.tunes(batch))
+                return encode(batch)[tunes.argsort(stable=True)], int((~tunes).sum())
 
-            parts = seen.map(divide).cache()
+            blocks = seen.map(divide).cache()
 
         pa.default_memory_pool().release_unused()
-        shards, held = (in_blocks(gather(parts.map(itemgetter(side)))) for side in (0, 1))
-        n_rows = shards.then(held).reduce(len)
+        shards, held = blocks.map(lambda each: each[0][: each[1]]), blocks.map(lambda each: each[0][each[1] :])
+        n_rows = (everything := blocks.map(itemgetter(0))).reduce(len)
         tuning = sample(held, settings.max_tuning_rows or n_rows, settings.seed("tuning"))
         n_levels = tuple(len(category.levels) for category in encoder.many_levelled)
-        return encoder, Training(shards, held, tuning, n_rows, self.mean_weight, self.horizon, n_levels)
-
-    def encode(self, batch: Batch, encoder: Encoder, target: Target, split: Split) -> Rows:
-        trains = ~(split.tunes(batch) | split.calibrates(batch))
-        rows = encoder.encode(self._standardised(batch, target), trains, self.settings.seed("folds"))
-        return with_identities(rows, self.grouped)
-
-    def encoded(self, encoder: Encoder, target: Target, split: Split) -> Shards[Rows]:
-        """Every row, the calibration rows included."""
-        return self.batches.map(lambda batch: self.encode(batch, encoder, target, split))
-
-    def _standardised(self, batch: Batch, target: Target) -> Batch:
-        return replace(batch, y=target.standardise(batch.y), weight=batch.weight / self.mean_weight)
+        return encode.encoder, Training(shards, tuning, everything, n_rows, self.mean_weight, self.horizon, n_levels)
 
     def _rows(self, share: float, cap: int | None) -> int:
         """A window in time is never cut short, but sampled."""
@@ -142,7 +172,7 @@ class Job:
 
 def _check_horizon(source: Source, settings: Settings) -> None:
     if isinstance(settings.horizon, datetime.timedelta | np.timedelta64) and len(settings.time_columns) == 1:
-        _, first_block = next(iter(source.read(settings.time_columns)))
+        _, first_block = next(iter(source.read(settings.time_columns, Runner())))
         if not pa.types.is_temporal(kind := first_block.schema.types[0]):
             raise ValueError(
                 f"horizon is a timedelta, but order_by={settings.order_by!r} has type {kind}. "

@@ -8,9 +8,12 @@ from scalerfm._rfm import RFMRegressor
 from scalerfm._rfmgp import RFMGPRegressor
 
 
-def load(path: str | os.PathLike[str]) -> RFMGPRegressor | RFMRegressor:
-    """Open a model that `save` wrote. Its arrays are memory-mapped, and no code is run."""
-    parameters, model = read_model(path)
+def load(path: str | os.PathLike[str], *, memory_limit: str | int | None = None) -> RFMGPRegressor | RFMRegressor:
+    """Open a model that `save` wrote. No code is run.
+
+    A neighbour index that would crowd ``memory_limit`` (by default, the one that was saved) stays on disk.
+    """
+    parameters, model = read_model(path, memory_limit)
     if isinstance(model, PointModel):
         point = RFMRegressor(**parameters)
         point._model = model

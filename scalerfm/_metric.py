@@ -5,14 +5,16 @@ of that function's gradients, plus a ridge.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from scalerfm._embedding import Embedding
-from scalerfm._ridge import KernelRidge, fit_ridge
+from scalerfm._ridge import ON_CENTRES, KernelRidge, fit_ridge, ridge_solver
 from scalerfm._settings import Settings
+from scalerfm._solves import Solve
 from scalerfm._training import Training
 from scalerfm_solvers._agop import agop
 from scalerfm_solvers._likelihood import Hyperparameters, fit_likelihood, rms_distance
@@ -31,49 +33,81 @@ class Metric:
     matrix: Tensor  # M, (d, d)
     embedding: Embedding  # a factor of M
     sensitivity: Tensor  # (d,) the mean squared derivative in each coordinate, times its variance
+    solves: tuple[Solve, ...] = ()
+
+
+@dataclass(frozen=True)
+class Round:
+    metric: Metric
+    alpha: Tensor  # where the next round's solve starts
+    outer: Tensor  # the AGOP
+    error: float  # on the tuning rows
 
 
 def learn_metric(training: Training, settings: Settings) -> Metric:
-    shards = capped(training.shards, settings.max_round_rows, settings.seed("rounds"))
-    probe = sample(shards, _PROBE_ROWS, settings.seed("probe"))
-    probed = capped(shards, settings.max_round_rows and _GRADIENT_ROWS, settings.seed("gradients"))
-    candidates: list[Metric] = []
-    matrix, errors = _first_matrix(settings, probe), []
-    # Gradients need a rougher fit than predictions do.
-    rough = replace(settings, n_centres=(settings.n_centres + 1) // 2, tolerance=min(5 * settings.tolerance, 0.5))
+    lesson, rounds = _Lesson.of(training, settings), list[Round]()
     n_fits = 1 if settings.form == "fixed" else settings.n_rounds + 1
+    solver = ridge_solver(settings, lesson.shards.reduce(len))
+    # Gradients need a rougher fit than predictions do. The full kernel's solvers are held to the direct answer.
+    rough = replace(settings, n_centres=(settings.n_centres + 1) // 2, tolerance=min(5 * settings.tolerance, 0.5))
+    used = rough if solver in ON_CENTRES else settings
+    shared = settings.max_round_rows is None or solver == "cg"
 
     with settings.progress.stage("Learning the metric", n_fits) as advance:
-        for _ in range(n_fits):
-            embedding = _factor(matrix)
-            if candidates and settings.form == "full" and settings.lengthscale == "auto":
-                embedding = embedding.principal(probe, slight=_SLIGHT)
-            fitted = _round_hyperparameters(embedding(probe), training, settings)
-            function = fit_ridge(shards, embedding, fitted, rough)
-            outer = _outer_product(function, probed, settings)
-            candidates.append(Metric(matrix, embedding, outer.diagonal() * probe.x.var(0, correction=0)))
-            if training.can_tune and settings.select_round:
-                errors.append(_rmse(function, training.tuning, settings))
-            matrix = _next_matrix(outer, settings)
+        for number in range(n_fits):
+            work = partial(lesson.fit, f"round {number}", rounds[-1] if rounds else None)
+            rounds.append(
+                settings.resume(f"round {number}", partial(work, used) if shared else partial(used.on_a_worker, work))
+            )
             advance(1)
 
-    return candidates[int(np.argmin(errors)) if errors else -1]
+    best = min(rounds, key=lambda each: each.error) if training.can_tune and settings.select_round else rounds[-1]
+    return replace(best.metric, solves=tuple(solve for each in rounds for solve in each.metric.solves))
+
+
+@dataclass(frozen=True)
+class _Lesson:
+    """The rows that every round sees."""
+
+    shards: Shards[Rows]  # for the solve
+    probed: Shards[Rows]  # for the gradients
+    probe: Rows  # for the lengthscale
+    tuning: Rows
+    mean_weight: float
+
+    @classmethod
+    def of(cls, training: Training, settings: Settings) -> "_Lesson":
+        shards = capped(training.shards, settings.max_round_rows, settings.seed("rounds"))
+        probed = capped(shards, settings.max_round_rows and _GRADIENT_ROWS, settings.seed("gradients"))
+        probe = sample(shards, _PROBE_ROWS, settings.seed("probe"))
+        return cls(shards, probed, probe, training.tuning, training.mean_weight)
+
+    def fit(self, stage: str, last: Round | None, settings: Settings) -> Round:
+        matrix = _first_matrix(settings, self.probe) if last is None else _next_matrix(last.outer, settings)
+        embedding = _factor(matrix)
+        if last is not None and settings.form == "full" and settings.lengthscale == "auto":
+            embedding = embedding.principal(self.probe, slight=_SLIGHT)
+        fitted = _round_hyperparameters(embedding(self.probe), self.mean_weight, settings)
+        function = fit_ridge(self.shards, embedding, fitted, settings, stage, None if last is None else last.alpha)
+        outer = _outer_product(function, self.probed, settings)
+        metric = Metric(matrix, embedding, outer.diagonal() * self.probe.x.var(0, correction=0), (function.solve,))
+        return Round(metric, function.alpha, outer, _rmse(function, self.tuning, settings) if len(self.tuning) else 0.0)
 
 
 def final_hyperparameters(training: Training, embedding: Embedding, settings: Settings) -> Hyperparameters:
     """For a function that is kept: by likelihood, unless the user fixed the lengthscale or the ridge."""
     probe = embedding(sample(training.everything, _LIKELIHOOD_ROWS, settings.seed("likelihood")))
     if settings.lengthscale == "auto" and settings.ridge == "auto":
-        return fit_likelihood(settings.products, probe)
-    return _round_hyperparameters(probe, training, settings)
+        return settings.on_a_worker(lambda own: fit_likelihood(own.products, probe))
+    return _round_hyperparameters(probe, training.mean_weight, settings)
 
 
-def _round_hyperparameters(embedded: Rows, training: Training, settings: Settings) -> Hyperparameters:
+def _round_hyperparameters(embedded: Rows, mean_weight: float, settings: Settings) -> Hyperparameters:
     """A rule of thumb serves: the gradients' directions hardly depend on these."""
     lengthscale = (
         _LENGTHSCALE * rms_distance(embedded.x) if settings.lengthscale == "auto" else float(settings.lengthscale)
     )
-    ridge = _RIDGE if settings.ridge == "auto" else float(settings.ridge) / training.mean_weight
+    ridge = _RIDGE if settings.ridge == "auto" else float(settings.ridge) / mean_weight
     return Hyperparameters(0.0, 1.0, lengthscale, ridge)
 
 
@@ -99,11 +133,8 @@ def _factor(matrix: Tensor) -> Embedding:
 def _outer_product(function: KernelRidge, shards: Shards[Rows], settings: Settings) -> Tensor:
     """The AGOP in the encoded coordinates, by the chain rule from the kernel's own."""
     embedded, factor = shards.map(function.embedding), function.embedding.factor
-    return (
-        factor
-        @ agop(settings.products, embedded, function.centres, function.alpha, settings.centre_gradients)
-        @ factor.T
-    )
+    inner = agop(settings.products, embedded, function.centres, function.alpha, settings.centre_gradients)
+    return factor @ inner @ factor.T
 
 
 def _next_matrix(outer: Tensor, settings: Settings) -> Tensor:

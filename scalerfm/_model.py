@@ -1,6 +1,9 @@
 """A fitted model: from a batch of raw rows to a predictive distribution for each."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,13 +16,19 @@ from scalerfm._calibration.noise import NoiseModel
 from scalerfm._data.batches import Batch
 from scalerfm._data.target import Target
 from scalerfm._data.values import labels
-from scalerfm._posteriors.base import QUERY_ROWS, Moments, Posterior
+from scalerfm._posteriors.base import Moments, Posterior, over_queries
+from scalerfm._posteriors.exact import ExactPosterior
+from scalerfm._posteriors.vecchia import VecchiaPosterior
 from scalerfm._ridge import KernelRidge
 from scalerfm._schema import Schema
+from scalerfm._solves import Solve
 from scalerfm_solvers._products import Products
+from scalerfm_solvers._records import RecordFile
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import in_blocks
 from scalerfm_solvers._simd import Array
+from scalerfm_solvers._transient import Transient
+
+_MARGIN = 1.02  # or rows that are all equally novel could all count as extrapolating
 
 
 @dataclass(frozen=True)
@@ -58,12 +67,20 @@ class PointModel:
     kernel: str
     function: KernelRidge
 
+    @property
+    def solves(self) -> tuple[Solve, ...]:
+        return *self.schema.solves, self.function.solve
+
+    @property
+    def columns(self) -> list[str]:
+        return self.schema.encoder.inputs
+
     def predict(self, batch: Batch, products: Products) -> Array:
         return self.schema.target.restore(self.function.predict(products, self.schema.encoder.encode(batch)).numpy())
 
 
 @dataclass(frozen=True)
-class Model:
+class Model(Transient):
     schema: Schema
     kernel: str
     posterior_name: str
@@ -71,22 +88,55 @@ class Model:
     usual_novelty: float
     noise: NoiseModel | None
     shape: Shape
+    blind_spread: bool
     calibration: Calibration | None = None
 
-    def predict(self, batch: Batch, products: Products) -> Prediction:
-        """If the calibration is by group, ``batch.columns`` must hold that column too."""
-        place = np.full(len(batch), -1)
+    @property
+    def solves(self) -> tuple[Solve, ...]:
+        return self.schema.solves + self.posterior.solves
+
+    @property
+    def index_file(self) -> Path | None:
+        records = self.posterior.neighbours.records if isinstance(self.posterior, VecchiaPosterior) else None
+        return records.path if isinstance(records, RecordFile) else None
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that a prediction reads."""
+        by = [] if self.calibration is None or self.calibration.by is None else [self.calibration.by]
+        return [*self.schema.encoder.inputs, *by]
+
+    @cached_property
+    def posterior_for_means(self) -> Posterior:
+        """Without a transform the mean does not depend on the variance, so none need be solved for."""
+        if isinstance(self.posterior, ExactPosterior) and self.schema.target.transform is None:
+            return self.posterior.without_variance_solves()
+        return self.posterior
+
+    def predict(
+        self,
+        batch: Batch,
+        products: Products,
+        moments_of: Callable[[Rows], Moments] | None = None,
+        rows: Rows | None = None,
+    ) -> Prediction:
+        """Take the posterior's moments through the noise model, the quantile curves and the calibration.
+
+        If the calibration is by group, ``batch.columns`` must hold that column too. The batch's encoded ``rows``
+        and the source of their moments can be replaced.
+        """
+        place, encoded = np.full(len(batch), -1), self.schema.encoder.encode(batch) if rows is None else rows
         if self.calibration is not None and (by := self.calibration.by) is not None:
             place = self.calibration.place(labels(batch.columns[by], f"column {by!r}"))
-        parts = in_blocks(self.schema.encoder.encode(batch), QUERY_ROWS)
-        return self.complete([(rows, self.posterior.predict(products, rows)) for rows in parts], place, products)
+        find = moments_of or partial(self.posterior.predict, products)
 
-    def complete(self, parts: list[tuple[Rows, Moments]], place: Array, products: Products) -> Prediction:
-        """Take the posterior's moments through the noise model, the quantile curves and the calibration."""
-        forecasts = [Forecast.of(rows, moments, self.usual_novelty) for rows, moments in parts]
-        forecasts = forecasts if self.noise is None else list(map(self.noise, forecasts))
-        curves = [self.shape(forecast, self.posterior, products) for forecast in forecasts]
-        moments, target = Moments.concatenate([moments for _, moments in parts]), self.schema.target
+        def work(part: slice) -> tuple[Forecast, Curves]:
+            forecast = Forecast.of(own := encoded[part], find(own), self.usual_novelty, self.blind_spread)
+            forecast = forecast if self.noise is None else self.noise(forecast)
+            return forecast, self.shape(forecast, self.posterior, products)
+
+        forecasts, curves = zip(*over_queries(self.posterior, products, len(batch), work), strict=True)
+        moments, target = Moments.concatenate([forecast.moments for forecast in forecasts]), self.schema.target
         mean, novelty = moments.mean.numpy(), moments.novelty.numpy() / self.usual_novelty
         variance = torch.cat([forecast.sd for forecast in forecasts]).square().numpy()
         if not np.isfinite(mean + variance).all():
@@ -96,7 +146,7 @@ class Model:
         if self.calibration is not None:
             std, limit = std * self.calibration.std_scale(place), self.calibration.usual_novelty
         # Novelty cannot pass 1 / usual, and a row that nears it is far out whatever the calibration rows did.
-        extrapolating = novelty > min(limit, (1 + 1 / self.usual_novelty) / 2) + 1e-6
+        extrapolating = novelty > min(_MARGIN * limit, (1 + 1 / self.usual_novelty) / 2) + 1e-6
         # Residuals show only the total. The posterior says what share of it is the function's.
         function_std = std * (moments.variance / moments.total).sqrt().numpy()
         joined = Curves(curves[0].grid, torch.cat([each.knots for each in curves]))
@@ -116,4 +166,6 @@ class Model:
 def scored(prediction: Prediction, batch: Batch) -> Scored:
     """What calibration needs of an uncalibrated prediction."""
     groups = None if batch.by is None else labels(batch.by, "by")
-    return Scored(prediction.scores(batch.y), (batch.y - prediction.mean) / prediction.std, prediction.novelty, groups)
+    # An absurd target keeps its rank, on which the guarantee rests, but one alone would rule the std.
+    z = np.where(prediction.target.absurd(batch.y), 1.0, (batch.y - prediction.mean) / prediction.std)
+    return Scored(prediction.scores(batch.y), z, prediction.novelty, groups)

@@ -1,4 +1,4 @@
-"""Streaming predictions to Parquet."""
+"""Streaming predictions to Parquet or CSV."""
 
 import os
 import re
@@ -7,14 +7,20 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as csv
 import pyarrow.parquet as pq
 
 from scalerfm._atomic import check_parent, staged
 from scalerfm._data.source import listed
+from scalerfm._data.values import is_label
 from scalerfm._model import Prediction
 from scalerfm_solvers._simd import Array
 
 _BLOCKS_PER_FILE = 4
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r])"
+_NUMBER = r"^[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?$"
 _PART = re.compile(r"part-\d{6}\.parquet")
 
 
@@ -27,23 +33,30 @@ def prediction_columns(keep: Sequence[str], quantiles: Array) -> list[str]:
 
 def prediction_table(kept: pa.Table, prediction: Prediction, levels: Array, names: list[str]) -> pa.Table:
     quantiles = np.ascontiguousarray(prediction.quantiles(levels).T)
-    return pa.table([*kept.columns, prediction.mean, prediction.std, *quantiles, prediction.extrapolating], names=names)
+    columns = [column.take(np.arange(len(column))) for column in kept.columns]  # a slice would pickle its whole column
+    return pa.table([*columns, prediction.mean, prediction.std, *quantiles, prediction.extrapolating], names=names)
 
 
-def write_parquet(
+def write_tables(
     tables: Iterable[pa.Table], out: str | os.PathLike[str], overwrite: bool, inputs: Sequence[str]
 ) -> None:
     """One file, or numbered parts where ``out`` is a folder or has no suffix."""
     path = Path(out).expanduser().resolve()
     as_folder = path.is_dir() or (not path.exists() and (not path.suffix or str(out).endswith(("/", os.sep))))
     _check_destination(path, overwrite, inputs)
+    delimiter = None if as_folder else _DELIMITERS.get(path.suffix.lower())
     with staged(path) as stage:
         if as_folder:
             stage.mkdir()
         writer = None
         try:
             for block, table in enumerate(tables):
-                if writer is None or (as_folder and block % _BLOCKS_PER_FILE == 0):
+                if delimiter is not None:
+                    table = _inert(table)
+                    writer = writer or csv.CSVWriter(
+                        stage, table.schema, write_options=csv.WriteOptions(delimiter=delimiter)
+                    )
+                elif writer is None or (as_folder and block % _BLOCKS_PER_FILE == 0):
                     if writer is not None:
                         writer.close()
                     file = stage / f"part-{block // _BLOCKS_PER_FILE:06}.parquet" if as_folder else stage
@@ -52,6 +65,20 @@ def write_parquet(
         finally:
             if writer is not None:
                 writer.close()
+
+
+def _inert(table: pa.Table) -> pa.Table:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+
+    def quoted(column: pa.Array) -> pa.Array:
+        if not (is_label(column.type) or pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)):
+            return column
+        text = column.cast(pa.large_string())
+        return pc.if_else(
+            pc.match_substring_regex(text, _NUMBER), text, pc.replace_substring_regex(text, _FORMULA, r"'\1")
+        )
+
+    return pa.table(list(map(quoted, table.columns)), quoted(pa.array(table.column_names)).to_pylist())
 
 
 def _check_destination(path: Path, overwrite: bool, inputs: Sequence[str]) -> None:

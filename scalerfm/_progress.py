@@ -3,11 +3,16 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from tqdm import tqdm
 
+from scalerfm_solvers._shards import Shards
+
 _FORMAT = "{desc:<22}{percentage:3.0f}% |{bar:30}| {elapsed} elapsed, {remaining} left"
+
+B = TypeVar("B")
 
 
 @dataclass(frozen=True)
@@ -24,3 +29,9 @@ class Progress:
         with tqdm(total=total, desc=name, bar_format=_FORMAT, delay=delay, smoothing=0) as bar:
             yield lambda amount: bar.update(min(amount, total - bar.n))
             bar.update(total - bar.n)
+
+    @contextmanager
+    def over(self, name: str, shards: Shards[B], passes: float = 1.0, delay: float = 0.0) -> Iterator[Shards[B]]:
+        """Yield the shards, of which each finished block advances the bar. The stage lasts as long as ``passes``."""
+        with self.stage(name, passes * shards.n_blocks, delay) as advance:
+            yield replace(shards, advance=advance)

@@ -15,11 +15,12 @@ from scalerfm._adam import Adam
 from scalerfm._embedding import Embedding, Warps
 from scalerfm._settings import Settings
 from scalerfm._training import Training
+from scalerfm_solvers._devices import moved
+from scalerfm_solvers._indexing import build_index
 from scalerfm_solvers._likelihood import RIDGES, rms_distance
 from scalerfm_solvers._local import neighbour_noise
-from scalerfm_solvers._neighbours import Neighbours
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import gather, in_blocks, sample
+from scalerfm_solvers._shards import sample, take, thinned
 
 _PHASES, _STEPS, _EPOCHS, _BATCH = 4, 50, 5, 384  # a phase takes the fewer of those steps and epochs
 _SIZING_STEPS = 20
@@ -54,7 +55,7 @@ def refine(training: Training, embedding: Embedding, settings: Settings) -> Refi
 
         judges = pool.examples(training.tuning[:_JUDGE_ROWS])
         lowest, shaping = (pool.loss(best, judges), _Shape(best, probe, training.n_levels, settings.form == "full"))
-        steps = min(_STEPS, math.ceil(_EPOCHS * len(pool.rows) / _BATCH))
+        steps = min(_STEPS, math.ceil(_EPOCHS * len(pool.positions) / _BATCH))
         optimiser = Adam(shaping.rates, phases * steps)
         for phase in range(phases):
             pool.train(shaping, optimiser, steps)
@@ -107,48 +108,53 @@ class _Shape(_Size):
 
 @dataclass(frozen=True)
 class _Examples:
-    """Rows to predict, each with its neighbours' places in the pool and their merged y and weight."""
+    """Rows to predict, each with its neighbours' places in ``near`` and their merged y and weight."""
 
     rows: Rows
+    near: Rows
     places: Tensor
     y: Tensor
     weight: Tensor
 
     def __getitem__(self, part: slice) -> "_Examples":
-        return _Examples(self.rows[part], self.places[part], self.y[part], self.weight[part])
+        return _Examples(self.rows[part], self.near, self.places[part], self.y[part], self.weight[part])
 
 
 class _Pool:
-    """The rows that serve as neighbours, with their latest index."""
+    """The rows that serve as neighbours, with their latest index. Only the examples in use are held in memory."""
 
     def __init__(self, training: Training, settings: Settings) -> None:
         self.training, self.settings, cap = training, settings, settings.max_refine_rows or training.n_rows
-        self.rows = (
-            gather(training.shards) if training.n_rows <= cap else sample(training.shards, cap, settings.seed("pool"))
-        )
+        whole = training.n_rows <= cap
+        self.shards = training.shards if whole else thinned(training.shards, cap, settings.seed("pool")).cache()
+        self.positions = torch.cat(list(self.shards.map(lambda rows: rows.position.clone())))
         self.generator = settings.generator("batches")
 
     def index(self, embedding: Embedding) -> None:
         self.embedding = embedding
         vars(self).pop("neighbours", None)  # before its successor needs the memory
-        numbered = in_blocks(replace(self.rows, position=torch.arange(len(self.rows))))
-        self.neighbours = Neighbours.build(
-            numbered.map(lambda rows: embedding(rows, torch.float32)), self.settings.seed("cells")
-        )
+        self.neighbours = build_index(self.settings.products, self.shards.map(embedding), self.settings.seed("cells"))
 
     def examples(self, rows: Rows) -> _Examples:
         """A row's repeats are left out with it, or they would drive the fitted noise to zero."""
-        k, near = min(_NEIGHBOURS, self.settings.n_neighbours), self.neighbours.rows
-        found = self.neighbours.search(self.embedding(rows).x, k, rows.group, self.training.cutoffs(rows))
-        at = found.clamp_min(0)
-        return _Examples(rows, near.position[at], near.y[at], near.weight[at] * (found >= 0))
+        k, before = min(_NEIGHBOURS, self.settings.n_neighbours), self.training.cutoffs(rows)
+        found = self.neighbours.query(self.settings.products, self.embedding(rows).x, k, rows.group, before)
+        positions = torch.where(found.weight > 0, found.position, self.positions[0])
+        y, weight = found.y.clone(), found.weight.clone()
+        del found
+        return _Examples(rows, *take(self.shards, positions), y, weight)
 
     def train(self, parameters: _Size, optimiser: Adam, steps: int) -> None:
-        batch = min(_BATCH, len(self.rows))
-        drawn = self.examples(self.rows[torch.randint(len(self.rows), (steps * batch,), generator=self.generator)])
-        with torch.enable_grad():
-            for first in range(0, steps * batch, batch):
-                optimiser.step(self.loss(parameters(), drawn[first : first + batch]))
+        batch = min(_BATCH, len(self.positions))
+        draws = torch.randint(len(self.positions), (steps * batch,), generator=self.generator)
+        distinct, places = take(self.shards, self.positions[draws])
+        # As many batches at a time as there is room for the neighbours of. The steps are the same either way.
+        batch_bytes = 4 * batch * _NEIGHBOURS * distinct.nbytes / len(distinct)
+        for some in places.split(batch * max(1, int(self.settings.runner.spare_bytes / batch_bytes))):
+            drawn = self.examples(distinct[some])
+            with torch.enable_grad():
+                for first in range(0, len(some), batch):
+                    optimiser.step(self.loss(parameters(), drawn[first : first + batch]))
 
     def loss(self, refined: Refined, examples: _Examples) -> Tensor:
         """The mean negative log likelihood of the rows given their neighbours.
@@ -156,10 +162,14 @@ class _Pool:
         Each row's output scale is the one that its neighbours suggest, and its error is Student-t. Under one
         normal law, the noisiest few rows would choose the metric for all.
         """
-        rows, places, embed = examples.rows, examples.places.flatten(), refined.embedding.coordinates
-        near = embed(self.rows.x.index_select(0, places), self.rows.levels.index_select(0, places))
-        offsets = near.view(*examples.places.shape, -1) - embed(rows.x, rows.levels)[:, None]
-        local = self.settings.products.local(offsets, neighbour_noise(refined.ridge, examples.weight), examples.y)
+        products, places = self.settings.products, examples.places.flatten()
+        near = examples.near.x.index_select(0, places), examples.near.levels.index_select(0, places)
+        refined, rows, near, y, weight = moved(
+            (refined, examples.rows, near, examples.y, examples.weight), products.device
+        )
+        embed = refined.embedding.coordinates
+        offsets = embed(*near).view(*y.shape, -1) - embed(rows.x, rows.levels)[:, None]
+        local = products.local(offsets, neighbour_noise(refined.ridge, weight), y)
         variance = (local.variance.clamp_min(0) + refined.ridge / rows.weight) * (
             local.energy + 0.05 * local.energy.mean() + 1e-12
         )

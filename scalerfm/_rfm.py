@@ -1,15 +1,19 @@
 """The recursive feature machine: stage 1 alone."""
 
-from collections.abc import Sequence
-from typing import Any, Self
+import os
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from scalerfm._base import Estimator
-from scalerfm._data.batches import Annotations, read_batches
+from scalerfm._data.batches import Annotations
 from scalerfm._fitting import fit_point_model
 from scalerfm._job import Job
 from scalerfm._model import PointModel
+from scalerfm._plan import Plan
+from scalerfm._query import Query
 from scalerfm_solvers._simd import Array
 
 
@@ -29,6 +33,7 @@ class RFMRegressor(Estimator[PointModel]):
         kernel: str = "laplace",
         feature_matrix: str | Array = "full",
         solver: str = "auto",
+        preconditioner: str = "combined",
         n_rounds: int = 5,
         select_round: bool = True,
         lengthscale: float | str = "auto",
@@ -41,25 +46,26 @@ class RFMRegressor(Estimator[PointModel]):
         max_round_rows: int | None = 20_000,
         max_tuning_rows: int | None = 20_000,
         backend: str = "auto",
+        device: Any = "auto",
         memory_limit: str | int | None = None,
+        client: Any = None,
+        scratch_dir: str | os.PathLike[str] | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
         n_jobs: int | None = None,
         random_state: int | np.random.RandomState | None = None,
         verbose: int | None = None,
     ) -> None:
         self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Fit to an array, a frame, an Arrow table or dataset, or a Parquet path.
-
-        ``y``, ``sample_weight`` and ``groups`` are each a column's name, or one value a row.
-        """
-        with self._running():
-            self._model = fit_point_model(Job.open(X, y, sample_weight, groups, self._settings()))
-        return self
-
     def predict(self, X: Any) -> Array:
-        model, source = self._fitted(), self._open(X)
-        batches = read_batches(source, model.schema.encoder.inputs, Annotations())
-        with self._running():
-            tracked = self._tracked(batches, source.n_rows, "Predicting")
-            return np.concatenate([model.predict(batch, self._products) for batch in tracked])
+        def means(model: PointModel, query: Query) -> Iterator[Array]:
+            predict = partial(model.predict, products=query.products)
+            return query.map("Predicting", model.schema.encoder.inputs, Annotations(), predict)
+
+        return self._collect(X, means, ())
+
+    def _fit(self, job: Job) -> PointModel:
+        return fit_point_model(job)
+
+    def _plan(self, job: Job) -> Plan:
+        return Plan.of_point_model(job)

@@ -3,22 +3,27 @@
 import datetime
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Literal, Self, overload
+from functools import partial
+from typing import Any, Self, overload
 
 import numpy as np
+from sklearn.utils import check_random_state
 
 from scalerfm._base import Estimator
-from scalerfm._calibration.conformal import Calibration
-from scalerfm._data.batches import Annotations, Batch, read_batches
-from scalerfm._data.source import Source
-from scalerfm._data.splits import check_labelled
+from scalerfm._calibration.conformal import Calibration, Scored
+from scalerfm._data.batches import Annotations, Batch, attach_lazy_values
+from scalerfm._data.source import is_dask
 from scalerfm._fitting import fit_model
 from scalerfm._job import Job
+from scalerfm._joint import MOST_JOINT_ROWS, Joint
 from scalerfm._model import Model, Prediction, scored
-from scalerfm._output import prediction_columns, prediction_table, write_parquet
-from scalerfm._report import Report, evaluate
-from scalerfm._warnings import ExtrapolationWarning, warn
+from scalerfm._output import prediction_columns, prediction_table, write_tables
+from scalerfm._plan import Plan
+from scalerfm._query import Query
+from scalerfm._report import Report, Totals, evaluate
+from scalerfm._updating import update_model
 from scalerfm_solvers._simd import Array
 
 
@@ -28,11 +33,14 @@ class RFMGPRegressor(Estimator[Model]):
     Args:
         features: The input columns. By default, all but the target, the weights and the groups.
         categorical_features: Numeric columns that hold codes. Text and dictionary columns are always categories.
-        tame_outliers: Compress standardised numbers by 3 asinh(x / 3).
+        tame_outliers: Compress standardised numbers by 3 asinh(x / 3), and do not learn from absurd targets.
         kernel: "laplace", "matern32", "matern52" or "rbf".
         feature_matrix: "full", "diagonal", "identity", or an earlier `feature_matrix_` to keep fixed.
-        solver: For the AGOP rounds: "auto", "direct" or "nystrom".
+        solver: "auto", "direct", "nystrom", "cg", "eigenpro" or "falkon", for the AGOP rounds. "direct", "cg" and
+            "eigenpro" serve the exact posterior too.
+        preconditioner: Of "cg": "combined", "nystrom" or "vecchia".
         posterior: "auto", "exact", "nystrom" or "vecchia".
+        variance: Of an iterative exact posterior: "solve" for each query, a cheap upper "bound", or "auto" by size.
         refine: Train the metric further on each row's likelihood given its neighbours.
         noise: "varying" or "constant".
         calibration: "sharp", "sharp-gp", "scaled", "residual", or None for the GP's own normal quantiles.
@@ -50,15 +58,19 @@ class RFMGPRegressor(Estimator[Model]):
         centre_gradients: Use the gradients' covariance for M.
         n_centres: Of the Nyström model. The rounds use half as many.
         n_neighbours: Of the local GP.
-        tolerance: The relative residual at which an iterative solve stops. The rounds stop at five times this.
+        tolerance: The relative residual at which an iterative solve stops. Rounds on centres stop at five times this.
         max_steps: Of an iterative solve.
         max_round_rows: Rows in each AGOP round. This and the other caps are lifted by None.
         max_global_rows: Rows behind the global model on which "vecchia" falls back.
         max_refine_rows: Rows that serve as neighbours during refinement.
         max_tuning_rows: Rows held out to choose between models.
         max_calibration_rows: Rows held out to calibrate.
-        backend: "auto", "cpu" or "torch".
-        memory_limit: Such as "2GB". A fit that is estimated to need more is refused. By default, what is free.
+        backend: "auto", "cpu", "torch" or "keops".
+        device: "auto" (a GPU if there is one), a torch device, or a list of them.
+        memory_limit: Of each process, such as "2GB". Rows that do not fit go to disk. By default, most of what is free.
+        client: A `distributed.Client`, whose workers then read and process the table.
+        scratch_dir: Where rows go on disk. Workers must share it. By default, the system's temporary folder.
+        checkpoint_dir: Where each finished stage is saved, and from which a fit resumes.
         n_jobs: Threads. By default torch's setting, which is all the cores.
         random_state: As in scikit-learn.
         verbose: Show progress bars. By default, only in a terminal or a notebook.
@@ -73,7 +85,9 @@ class RFMGPRegressor(Estimator[Model]):
         kernel: str = "laplace",
         feature_matrix: str | Array = "full",
         solver: str = "auto",
+        preconditioner: str = "combined",
         posterior: str = "auto",
+        variance: str = "auto",
         refine: bool = True,
         noise: str = "varying",
         calibration: str | None = "sharp",
@@ -98,7 +112,11 @@ class RFMGPRegressor(Estimator[Model]):
         max_tuning_rows: int | None = 20_000,
         max_calibration_rows: int | None = 50_000,
         backend: str = "auto",
+        device: Any = "auto",
         memory_limit: str | int | None = None,
+        client: Any = None,
+        scratch_dir: str | os.PathLike[str] | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
         n_jobs: int | None = None,
         random_state: int | np.random.RandomState | None = None,
         verbose: int | None = None,
@@ -115,46 +133,64 @@ class RFMGPRegressor(Estimator[Model]):
         calibration = self._fitted().calibration
         return 0 if calibration is None else calibration.pooled.count
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Fit to an array, a frame, an Arrow table or dataset, or a Parquet path.
-
-        Args:
-            X: The table.
-            y: The target. This and the next two are each a column's name, or one value a row.
-            sample_weight: A weight of w stands for w observations of the row, and divides its noise.
-            groups: Rows of one group stay on one side of every split, and never vouch for each other.
-        """
-        with self._running():
-            self._model = fit_model(Job.open(X, y, sample_weight, groups, self._settings()))
-        return self
+    @overload
+    def predict(self, X: Any, *, include_noise: bool = True) -> Array: ...
 
     @overload
-    def predict(self, X: Any, return_std: Literal[False] = False, *, include_noise: bool = True) -> Array: ...
+    def predict(
+        self, X: Any, return_std: bool = False, return_cov: bool = False, *, include_noise: bool = True
+    ) -> Any: ...
 
-    @overload
-    def predict(self, X: Any, return_std: Literal[True], *, include_noise: bool = True) -> tuple[Array, Array]: ...
+    def predict(self, X: Any, return_std: bool = False, return_cov: bool = False, *, include_noise: bool = True) -> Any:
+        """The predictive mean, and if asked the std or the covariance: of new observations, or of the function."""
+        if return_std and return_cov:
+            raise ValueError("Ask for return_std or for return_cov, not both. The covariance's diagonal is std².")
+        if return_cov:
+            joint = self._joint(X, include_noise)
+            return joint.mean, joint.covariance
+        if return_std:
+            both = self._each(X, lambda _, p: np.stack([p.mean, p.std if include_noise else p.function_std], 1), (2,))
+            return both[:, 0].copy(), both[:, 1].copy()
 
-    def predict(self, X: Any, return_std: bool = False, *, include_noise: bool = True) -> Array | tuple[Array, Array]:
-        """The predictive mean, and if asked the std of a new observation or, without the noise, of the function."""
-        both = self._collect(X, lambda _, p: np.stack([p.mean, p.std if include_noise else p.function_std], 1))
-        mean, std = both.T.copy()
-        return (mean, std) if return_std else mean
+        def means(model: Model, query: Query) -> Iterator[Array]:
+            return query.predict(
+                replace(model, posterior=model.posterior_for_means), lambda _, p: p.mean, Annotations()
+            )
+
+        return self._collect(X, means, ())
+
+    def sample_y(
+        self,
+        X: Any,
+        n_samples: int = 1,
+        random_state: int | np.random.RandomState | None = 0,
+        *,
+        include_noise: bool = True,
+    ) -> Array:
+        """(n, n_samples) joint draws, with the mean and the covariance that `predict` gives."""
+        if not isinstance(n_samples, int | np.integer) or n_samples < 1:
+            raise ValueError(f"n_samples={n_samples!r} is not valid. It must be a whole number, 1 or more.")
+        target, rng = self._fitted().schema.target, check_random_state(random_state)
+        return self._joint(X, include_noise).sample(target, n_samples, rng)
 
     def predict_interval(self, X: Any, coverage: float = 0.95) -> Array:
         """(n, 2) equal-tailed intervals."""
         levels = self._tails(coverage)
-        return self._collect(X, lambda _, prediction: prediction.quantiles(levels))
+        return self._each(X, lambda _, prediction: prediction.quantiles(levels), (2,))
 
     def predict_quantiles(self, X: Any, quantiles: Sequence[float]) -> Array:
         """(n, len(quantiles)). A higher level never gives a lower value."""
         levels = self._levels(quantiles)
-        return self._collect(X, lambda _, prediction: prediction.quantiles(levels))
+        return self._each(X, lambda _, prediction: prediction.quantiles(levels), levels.shape)
 
     def predict_cdf(self, X: Any, y: Any) -> Array:
         """For each row, the largest level whose quantile is at most its y. NaN where y is missing."""
         if y is None:
             raise ValueError("y is None. Give a column name, or one value a row.")
-        return self._collect(X, lambda batch, p: np.where(np.isnan(batch.y), np.nan, p.cdf(np.nan_to_num(batch.y))), y)
+        X, roles = attach_lazy_values(X, y=y)
+        if is_dask(X) and not isinstance(roles["y"], str):
+            raise TypeError("With a Dask DataFrame, y must be a column's name or a Dask Series.")
+        return self._each(X, lambda b, p: np.where(np.isnan(b.y), np.nan, p.cdf(np.nan_to_num(b.y))), (), roles["y"])
 
     def predict_parquet(
         self,
@@ -165,19 +201,24 @@ class RFMGPRegressor(Estimator[Model]):
         keep: Sequence[str] = (),
         overwrite: bool = False,
     ) -> None:
-        """Stream predictions to a Parquet file, or to a folder of them, in the order of the input.
+        """Stream predictions to a Parquet file, a folder of them, or a .csv or .tsv file, in the order of the input.
 
         The columns are those in ``keep``, then mean, std, lower, upper, one such as "q0.9" for each quantile,
         and extrapolating. A failure leaves ``out`` as it was.
         """
-        tails, extra, source = self._tails(coverage), self._levels(quantiles), self._open(data)
-        keep = [keep] if isinstance(keep, str) else list(keep)
-        source.require(keep, "keep")
+        tails, extra, keep = (
+            self._tails(coverage),
+            self._levels(quantiles),
+            [keep] if isinstance(keep, str) else list(keep),
+        )
         levels, names = np.concatenate([tails, extra]), prediction_columns(keep, extra)
-        blocks = self._predictions(source, Annotations(), keep)
-        with self._running():
-            tables = (prediction_table(batch.columns.select(keep), each, levels, names) for batch, each in blocks)
-            write_parquet(tables, out, overwrite, source.files)
+
+        def table(batch: Batch, prediction: Prediction) -> Any:
+            return prediction_table(batch.columns.select(keep), prediction, levels, names)
+
+        with self._querying(data) as query:
+            query.source.require(keep, "keep")
+            write_tables(query.predict(self._fitted(), table, Annotations(), keep), out, overwrite, query.source.files)
 
     def calibrate(self, data: Any, y: Any = None, by: str | None = None) -> Self:
         """Replace the calibration with one from rows that the model has not seen. The mean stays as it is.
@@ -190,65 +231,90 @@ class RFMGPRegressor(Estimator[Model]):
         """
         if not isinstance(by, str | None):
             raise TypeError(f"by must be a column's name, so that predictions can find it. Got a {type(by).__name__}.")
-        bare, source = replace(self._fitted(), calibration=None), self._open(data)
-        batches = self._labelled(source, self._annotations(source, y, by), bare.schema.encoder.inputs, "Calibrating")
-        with self._running():
-            checked = map(bare.schema.target.check, batches)
-            calibration = Calibration.fit((scored(bare.predict(batch, self._products), batch) for batch in checked), by)
+        bare, products = replace(self._fitted(), calibration=None), self._products
+
+        def score(batch: Batch) -> Scored:
+            return scored(bare.predict(bare.schema.target.check(batch), products), batch)
+
+        with self._labelled(data, y, by=by) as (query, notes):
+            calibration = Calibration.fit(
+                query.labelled("Calibrating", bare.columns, notes, score), by, self.scratch_dir
+            )
         self._model = replace(bare, calibration=calibration)
+        return self
+
+    def update(self, data: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Condition on more rows, with the encoding, the metric and the hyperparameters fixed.
+
+        The calibration is kept. It then describes a model with fewer rows, and carries no guarantee until
+        `calibrate` is called again, on rows that the model has not seen.
+        """
+        with self._labelled(data, y, sample_weight=sample_weight) as (query, notes):
+            self._model = update_model(self._fitted(), query.source, notes, self._settings(), query.workspace)
         return self
 
     def evaluate(self, data: Any, y: Any = None, by: Any = None, coverage: float = 0.95) -> Report:
         """Score the model on held-out rows, and with ``by`` (a column's name, or values) on each group of them."""
         self._tails(coverage)
-        model, source = self._fitted(), self._open(data)
-        batches = self._labelled(source, self._annotations(source, y, by), self._columns(source), "Evaluating")
-        with self._running():
-            return evaluate(((batch, model.predict(batch, self._products)) for batch in batches), coverage)
+        model, products = self._fitted(), self._products
 
-    def _collect(self, data: Any, extract: Callable[[Batch, Prediction], Array], y: Any = None) -> Array:
-        source = self._open(data)
-        with self._running():
-            return np.concatenate(
-                [extract(*each) for each in self._predictions(source, Annotations.resolve(source, y=y))]
-            )
+        def total(batch: Batch) -> Totals:
+            return Totals.of(batch, model.predict(batch, products), coverage)
 
-    def _predictions(
-        self, source: Source, notes: Annotations, keep: Sequence[str] = ()
-    ) -> Iterator[tuple[Batch, Prediction]]:
-        model, beyond = self._fitted(), 0
-        for batch in self._tracked(
-            read_batches(source, [*self._columns(source), *keep], notes), source.n_rows, "Predicting"
-        ):
-            prediction = model.predict(batch, self._products)
-            beyond += int(prediction.extrapolating.sum())
-            yield batch, prediction
-        if beyond >= max(20, source.n_rows / 5):
-            # The text is constant so that Python shows it once.
-            warn(
-                "Over a fifth of these rows lie further out than the calibration rows did, so their coverage is not "
-                "guaranteed. Call calibrate() on rows like them or, if they come later in time, fit with order_by.",
-                ExtrapolationWarning,
-            )
+        with self._labelled(data, y, by=by) as (query, notes):
+            return evaluate(query.labelled("Evaluating", model.columns, notes, total), coverage)
 
-    def _labelled(self, source: Source, notes: Annotations, columns: Sequence[str], stage: str) -> Iterator[Batch]:
-        usable = 0
-        for batch in self._tracked(read_batches(source, columns, notes), source.n_rows, stage):
-            if len(labelled := batch.usable()):
-                usable += len(labelled)
-                yield labelled
-        check_labelled(usable, source.n_rows - usable)
+    def to_gpytorch(self) -> Any:
+        """The exact posterior as a GPyTorch `ExactGP`: call it on ``gp.inputs(X)``.
 
-    def _annotations(self, source: Source, y: Any, by: Any) -> Annotations:
+        It is the GP itself, in the units of the (transformed) target, without varying noise or calibration.
+        """
+        from scalerfm.gpytorch import _export
+
+        return _export(self._fitted())
+
+    def _fit(self, job: Job) -> Model:
+        return fit_model(job)
+
+    def _plan(self, job: Job) -> Plan:
+        return Plan.of(job)
+
+    def _each(
+        self, data: Any, extract: Callable[[Batch, Prediction], Array], shape: tuple[int, ...], y: Any = None
+    ) -> Array:
+        def blocks(model: Model, query: Query) -> Iterator[Array]:
+            return query.predict(model, extract, Annotations.resolve(query.source, y=y))
+
+        return self._collect(data, blocks, shape)
+
+    def _against_truth(self, data: Any, y: Any, extract: Callable[[Array, Prediction], Array]) -> Array:
+        model, products = self._fitted(), self._products
+
+        def work(batch: Batch) -> Array:
+            return extract(batch.y, model.predict(batch, products))
+
+        with self._labelled(data, y) as (query, notes):
+            return np.concatenate(list(query.labelled("Predicting", model.columns, notes, work)))
+
+    def _joint(self, data: Any, include_noise: bool) -> Joint:
+        model, products = self._fitted(), self._products
+        with self._querying(data) as query:
+            if query.source.n_rows > MOST_JOINT_ROWS:
+                raise ValueError(
+                    f"A joint prediction takes at most {MOST_JOINT_ROWS:,} rows, and got {query.source.n_rows:,}. "
+                    "Use fewer rows, or return_std=True."
+                )
+            work = partial(Joint.of, model, products=products, include_noise=include_noise)
+            (joint,) = query.map("Predicting", model.columns, Annotations(), work)
+            return joint
+
+    @contextmanager
+    def _labelled(self, data: Any, y: Any, **roles: Any) -> Iterator[tuple[Query, Annotations]]:
         if y is None and (y := self._fitted().schema.target_name) is None:
             raise ValueError("y is needed, since the model was not fitted to a named column. Give a name or values.")
-        return Annotations.resolve(source, y=y, by=by)
-
-    def _columns(self, source: Source) -> list[str]:
-        model = self._fitted()
-        by = [] if model.calibration is None or model.calibration.by is None else [model.calibration.by]
-        source.require(by, "the calibration by group")
-        return [*model.schema.encoder.inputs, *by]
+        data, roles = attach_lazy_values(data, y=y, **roles)
+        with self._querying(data) as query:
+            yield query, Annotations.resolve(query.source, **roles)
 
     def _tails(self, coverage: float) -> Array:
         if not 0 < coverage < 1:

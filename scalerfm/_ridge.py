@@ -6,16 +6,21 @@ from torch import Tensor
 
 from scalerfm._embedding import Embedding
 from scalerfm._settings import Settings
-from scalerfm._warnings import ConvergenceWarning, warn
+from scalerfm._solves import Solve
 from scalerfm_solvers._direct import solve_direct
+from scalerfm_solvers._eigenpro import solve_eigenpro
+from scalerfm_solvers._falkon import solve_falkon
 from scalerfm_solvers._likelihood import Hyperparameters
 from scalerfm_solvers._nystrom import NystromFactors, choose_centres, nystrom_factors, solve_nystrom
+from scalerfm_solvers._preconditioners import Preconditioner
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._shards import Shards, gather
 from scalerfm_solvers._solution import Solution
+from scalerfm_solvers._system import KernelSystem, solve_cg
 
 DIRECT_ROWS = 2_000  # up to here a dense solve is the quicker one
+ON_CENTRES = ("nystrom", "falkon")  # the other solvers take the full kernel
 
 
 @dataclass(frozen=True)
@@ -26,26 +31,36 @@ class KernelRidge:
     centres: Tensor
     alpha: Tensor
     mean: float
+    solve: Solve
 
     def predict(self, products: Products, rows: Rows) -> Tensor:
         z = self.embedding(rows).x.double()
         return self.mean + products.matmul(z, self.centres.double(), self.alpha[:, None])[:, 0]
 
 
-def solves_directly(settings: Settings, n_rows: int) -> bool:
-    return settings.solver == "direct" or (settings.solver == "auto" and n_rows <= DIRECT_ROWS)
+def ridge_solver(settings: Settings, n_rows: int) -> str:
+    return settings.solver if settings.solver != "auto" else "direct" if n_rows <= DIRECT_ROWS else "nystrom"
 
 
-def fit_ridge(shards: Shards[Rows], embedding: Embedding, fitted: Hyperparameters, settings: Settings) -> KernelRidge:
-    """Fit to every row of the shards, by the solver that the settings name."""
-    embedding = embedding.scaled(1 / fitted.lengthscale)
+def fit_ridge(
+    shards: Shards[Rows],
+    embedding: Embedding,
+    fitted: Hyperparameters,
+    settings: Settings,
+    stage: str,
+    start: Tensor | None = None,
+) -> KernelRidge:
+    """Fit to every row of the shards. ``start`` is the α of an earlier fit to the same rows."""
+    embedding, solver = embedding.scaled(1 / fitted.lengthscale), ridge_solver(settings, shards.reduce(len))
     embedded = residuals(shards, embedding, fitted.mean)
-    if solves_directly(settings, embedded.reduce(len)):
+    if solver in ON_CENTRES:
+        factors = factorise(embedded, fitted.ridge, settings)
+        centres, solution = factors.centres, solve_on_centres(solver, embedded, factors, settings)
+    else:
         rows = gather(embedded).merge_repeats()
-        solution = solve_direct(settings.products, rows.x, rows.y, fitted.ridge / rows.weight)
-        return KernelRidge(embedding, rows.x, solution.value, fitted.mean)
-    factors = factorise(embedded, fitted.ridge, settings)
-    return KernelRidge(embedding, factors.centres, iterate(embedded, factors, settings).value, fitted.mean)
+        centres, solution = rows.x, solve_in_full(solver, rows, fitted.ridge, settings, start)
+    solve = Solve.of(stage, solver, solution, settings.tolerance)
+    return KernelRidge(embedding, centres, solution.value, fitted.mean, solve)
 
 
 def residuals(shards: Shards[Rows], embedding: Embedding, mean: float) -> Shards[Rows]:
@@ -62,13 +77,22 @@ def factorise(
     return nystrom_factors(settings.products, centres, ridge, weight, gram_rows)
 
 
-def iterate(embedded: Shards[Rows], factors: NystromFactors, settings: Settings) -> Solution:
-    solution = solve_nystrom(settings.products, embedded, factors, settings.tolerance, settings.max_steps)
-    if solution.status != "converged":
-        remedy = "Raise `max_steps`" if solution.status == "max_steps" else "Rounding stalled it: raise `ridge`"
-        warn(
-            f"The Nyström solver stopped after {solution.steps} steps at residual {solution.residual:.2g}, above "
-            f"tolerance={settings.tolerance:g}. {remedy} or `tolerance`.",
-            ConvergenceWarning,
-        )
-    return solution
+def solve_on_centres(solver: str, embedded: Shards[Rows], factors: NystromFactors, settings: Settings) -> Solution:
+    products, limits = settings.products, (settings.tolerance, settings.max_steps)
+    if solver == "nystrom":
+        return solve_nystrom(products, embedded, factors, *limits)
+    return embedded.runner.call(lambda: solve_falkon(products, gather(embedded), factors, *limits))
+
+
+def solve_in_full(solver: str, rows: Rows, ridge: float, settings: Settings, start: Tensor | None = None) -> Solution:
+    """Solve (K + ridge · W⁻¹) α = y. Only "cg" has steps large enough to share between workers."""
+    system = KernelSystem(settings.products, rows.x, ridge / rows.weight, settings.runner)
+    if solver == "direct":
+        return settings.runner.call(lambda: solve_direct(system.products, rows.x, rows.y, system.noise))
+    seed = int(settings.generator("solver").initial_seed())
+    problem = rows.y[:, None], settings.tolerance, settings.max_steps, None if start is None else start[:, None]
+    if solver == "eigenpro":
+        solution = settings.runner.call(lambda: solve_eigenpro(system, *problem, seed))
+    else:
+        solution = solve_cg(system, Preconditioner.build(system, settings.preconditioner, seed), *problem)
+    return replace(solution, value=solution.value[:, 0])

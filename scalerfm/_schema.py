@@ -5,11 +5,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from scalerfm._data.columns import Category
 from scalerfm._data.encoder import Encoder
 from scalerfm._data.source import Source, listed, open_source
 from scalerfm._data.target import Target
 from scalerfm._job import Job
 from scalerfm._metric import Metric
+from scalerfm._solves import Solve
+from scalerfm._workspace import Workspace
 from scalerfm_solvers._simd import Array
 
 
@@ -22,6 +25,9 @@ class Schema:
     array_columns: tuple[str, ...]  # what the columns of an array are taken to be
     feature_matrix: Array
     importances: Array  # of each input column
+    solves: tuple[Solve, ...]  # of the rounds
+    n_rows: int  # the position at which added rows begin
+    mean_weight: float
 
     @classmethod
     def of(cls, job: Job, encoder: Encoder, target: Target, metric: Metric) -> Self:
@@ -31,12 +37,13 @@ class Schema:
                 importance[name] += max(sensitivity, 0) / len(inputs)
         shares = np.array(list(importance.values())) / (sum(importance.values()) or 1)
         source, target_name = job.source, job.notes.y if isinstance(job.notes.y, str) else None
-        columns = tuple(encoder.inputs) if source.named else source.names
-        return cls(encoder, target, target_name, source.named, columns, metric.matrix.numpy(), shares)
+        columns = tuple(job.features) if source.named else source.names
+        learned = metric.matrix.numpy(), shares, metric.solves
+        return cls(encoder, target, target_name, source.named, columns, *learned, source.n_rows, job.mean_weight)
 
-    def open(self, data: Any, estimator: str) -> Source:
+    def open(self, data: Any, estimator: str, workspace: Workspace) -> Source:
         """Match columns by name, or by position where one side has no names."""
-        source = open_source(data)
+        source = open_source(data, workspace)
         if not source.named or not (self.named or set(self.encoder.inputs) <= set(source.names)):
             if len(source.names) != len(self.array_columns):
                 raise ValueError(
@@ -47,4 +54,4 @@ class Schema:
         if source.n_rows == 0:
             raise ValueError("The data has no rows. Check the table, and any filter on it.")
         source.require(self.encoder.inputs, "prediction")
-        return source
+        return source.with_labels([column.name for column in self.encoder.columns if isinstance(column, Category)])

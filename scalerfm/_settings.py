@@ -3,9 +3,11 @@
 import datetime
 import math
 import numbers
+import os
 import zlib
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
@@ -13,14 +15,19 @@ import torch
 from scalerfm._data.target import TRANSFORMS
 from scalerfm._memory import parse_size
 from scalerfm._progress import Progress
+from scalerfm_solvers._devices import device_names
 from scalerfm_solvers._kernels import KERNELS
-from scalerfm_solvers._products import BACKENDS, Products, products_for
+from scalerfm_solvers._preconditioners import PRECONDITIONERS
+from scalerfm_solvers._products import BACKENDS, Products
+from scalerfm_solvers._runner import IN_MEMORY, Runner
 
 CHOICES: dict[str, tuple[str | None, ...]] = {
     "kernel": KERNELS,
     "feature_matrix": ("full", "diagonal", "identity"),
-    "solver": ("auto", "direct", "nystrom"),
+    "solver": ("auto", "direct", "nystrom", "cg", "eigenpro", "falkon"),
+    "preconditioner": tuple(PRECONDITIONERS),
     "posterior": ("auto", "exact", "nystrom", "vecchia"),
+    "variance": ("auto", "solve", "bound"),
     "noise": ("varying", "constant"),
     "calibration": ("sharp", "sharp-gp", "scaled", "residual", None),
     "target_transform": TRANSFORMS,
@@ -29,6 +36,22 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
 _FLAGS = ("tame_outliers", "select_round", "centre_gradients", "refine")
 _COUNTS = {"n_rounds": 0, "n_centres": 1, "n_neighbours": 1, "max_steps": 1}
 ROW_CAPS = ("max_round_rows", "max_global_rows", "max_refine_rows", "max_tuning_rows", "max_calibration_rows")
+
+# These say where and how a fit runs, and leave the model as it is.
+EXECUTION = ("backend", "device", "memory_limit", "client", "scratch_dir", "checkpoint_dir", "n_jobs", "verbose")
+_MOST = {"n_centres": 50_000, "n_neighbours": 1_024}
+
+T = TypeVar("T")
+
+
+class Resume(Protocol):
+    """Gives a stage's result: the one that an earlier run saved, or else a new one."""
+
+    def __call__(self, stage: str, compute: Callable[[], T]) -> T: ...
+
+
+def afresh(stage: str, compute: Callable[[], T]) -> T:
+    return compute()
 
 
 @dataclass(frozen=True)
@@ -41,6 +64,7 @@ class Settings:
     kernel: str
     feature_matrix: Any
     solver: str
+    preconditioner: str
     n_rounds: int
     select_round: bool
     lengthscale: float | str
@@ -53,11 +77,15 @@ class Settings:
     max_round_rows: int | None
     max_tuning_rows: int | None
     backend: str
+    device: Any
     memory_limit: str | int | None
+    scratch_dir: Any
+    checkpoint_dir: Any
     n_jobs: int | None
     random_state: int
     verbose: int | None
     posterior: str = "auto"
+    variance: str = "auto"
     refine: bool = False
     noise: str = "constant"
     calibration: str | None = None
@@ -70,18 +98,27 @@ class Settings:
     max_global_rows: int | None = None
     max_refine_rows: int | None = None
     max_calibration_rows: int | None = None
+    runner: Runner = IN_MEMORY
+    resume: Resume = afresh
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             value = getattr(self, name)
             if name == "feature_matrix" and not isinstance(value, str | None):
-                _check_matrix(value)
+                check_matrix(value)
             else:
                 self._expect(name, isinstance(value, str | None) and value in choices, f"one of {choices}")
         for name in _FLAGS:
             self._expect(name, isinstance(getattr(self, name), bool | np.bool_), "True or False")
         for name, least in _COUNTS.items():
             self._expect(name, _is_count(getattr(self, name), least), f"a whole number, {least} or more")
+        for name, most in _MOST.items():
+            self._expect(name, getattr(self, name) <= most, f"at most {most:,}")
+        for name in ("scratch_dir", "checkpoint_dir"):
+            self._expect(name, isinstance(getattr(self, name), str | os.PathLike | None), "None or a folder's path")
+        self._expect(
+            "variance", self.variance == "auto" or self.posterior == "exact", "'auto', unless posterior='exact'"
+        )
         for name in ROW_CAPS:
             value = getattr(self, name)
             self._expect(name, value is None or _is_count(value, 1), "a positive whole number, or None for no cap")
@@ -104,7 +141,7 @@ class Settings:
 
     @property
     def products(self) -> Products:
-        return products_for(self.kernel, self.backend)
+        return Products(self.kernel, self.backend, device_names(self.device))
 
     @property
     def progress(self) -> Progress:
@@ -118,13 +155,14 @@ class Settings:
 
     @property
     def time_columns(self) -> tuple[str, ...]:
-        return (
-            ()
-            if self.order_by is None
-            else (self.order_by,)
-            if isinstance(self.order_by, str)
-            else tuple(self.order_by)
-        )
+        if self.order_by is None:
+            return ()
+        return (self.order_by,) if isinstance(self.order_by, str) else tuple(self.order_by)
+
+    @property
+    def blind_spread(self) -> bool:
+        """For the future, the neighbours' own errors say more of the spread than the row's coordinates do."""
+        return bool(self.time_columns) and self.posterior == "vecchia"
 
     @property
     def span(self) -> Any:
@@ -132,6 +170,13 @@ class Settings:
         if isinstance(self.horizon, datetime.timedelta):
             return self.horizon.total_seconds()
         return self.horizon / np.timedelta64(1, "s") if isinstance(self.horizon, np.timedelta64) else self.horizon
+
+    def on_a_worker(self, work: Callable[[Self], T]) -> T:
+        """Run a stage that needs only a sample on one worker, whose hardware the driver may lack."""
+        if not self.runner.remote:
+            return work(self)
+        quiet = replace(self, verbose=0, resume=afresh)
+        return self.runner.call(lambda: work(quiet))
 
     def seed(self, purpose: str) -> int:
         """Independent seeds, so that no two random choices are correlated through the hash."""
@@ -162,7 +207,7 @@ def _are_bounds(bounds: Any) -> bool:
     return isinstance(low, numbers.Real) and isinstance(high, numbers.Real) and float(low) < float(high)
 
 
-def _check_matrix(given: Any) -> None:
+def check_matrix(given: Any) -> None:
     matrix = np.asarray(given, np.float64)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not np.isfinite(matrix).all() or not matrix.any():
         raise ValueError(f"feature_matrix must be square, finite and not zero. Got an array of shape {matrix.shape}.")

@@ -26,16 +26,12 @@ class Horizon:
 @dataclass(frozen=True)
 class Training:
     shards: Shards[Rows]  # every parameter is fitted to these,
-    held: Shards[Rows]  # not to these,
-    tuning: Rows  # and every choice between models is made on this sample of them
-    n_rows: int  # in both: a posterior is conditioned on all
+    tuning: Rows  # and every choice between models is made on a sample of the others
+    everything: Shards[Rows]  # both: a posterior is conditioned on all
+    n_rows: int
     mean_weight: float  # by which the user's weights were divided
     horizon: Horizon | None
     n_levels: tuple[int, ...]  # of each column of Rows.levels
-
-    @property
-    def everything(self) -> Shards[Rows]:
-        return self.shards.then(self.held)
 
     @property
     def can_tune(self) -> bool:

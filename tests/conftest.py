@@ -1,7 +1,7 @@
 import pytest
 
 from scalerfm import RFMGPRegressor
-from tables import QUICK, trips
+from tables import LIGHT, QUICK, trips
 
 
 @pytest.fixture(scope="session")
@@ -18,3 +18,14 @@ def test():
 def model(train):
     """Shared: copy it before changing it."""
     return RFMGPRegressor(**QUICK).fit(train, "minutes")
+
+
+@pytest.fixture(scope="session")
+def big():
+    """Three blocks."""
+    return trips(140_000, seed=2)
+
+
+@pytest.fixture(scope="session")
+def big_model(big):
+    return RFMGPRegressor(**LIGHT).fit(big, "minutes")

@@ -22,6 +22,11 @@ def gp(name, x, y, noise, queries):
     return y @ weights, 1 - (weights * cross).sum(0)
 
 
+def gp_covariance(name, x, noise, queries):
+    cross = kernel(name, x, queries)
+    return kernel(name, queries, queries) - cross.T @ torch.linalg.solve(kernel(name, x, x) + noise.diag(), cross)
+
+
 def nystrom_gp(name, x, y, noise, centres, jitter, queries):
     """The GP whose training covariance is the Nyström approximation, from its n × n matrix."""
     inner = kernel(name, centres, centres) + jitter * torch.eye(len(centres), dtype=torch.float64)

@@ -5,6 +5,9 @@ import pandas as pd
 
 QUICK = {"n_centres": 200, "n_rounds": 2, "random_state": 0}
 PLAIN = QUICK | {"refine": False, "noise": "constant", "calibration": "scaled", "calibration_fraction": 0.2}
+# Every stage of the default, with the caps set low enough to bite on a table of a few blocks.
+LIGHT = QUICK | {"n_rounds": 1, "n_neighbours": 16, "max_round_rows": 3_000, "max_global_rows": 5_000}
+LIGHT |= {"max_refine_rows": 3_000, "max_tuning_rows": 1_000, "max_calibration_rows": 3_000}
 
 
 def trips(n, seed):

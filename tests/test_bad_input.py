@@ -49,6 +49,12 @@ def test_a_bad_table_is_refused_with_its_cause(estimator, arguments, error, mess
     [
         ({"posterior": "sparse"}, "posterior='sparse' is not valid.*'vecchia'"),
         ({"n_centres": 0}, "n_centres=0"),
+        ({"n_centres": 900_000}, "n_centres=900000.*at most 50,000"),
+        ({"n_neighbours": 900_000}, "n_neighbours=900000.*at most 1,024"),
+        ({"variance": "bound"}, "unless posterior='exact'"),
+        ({"device": "abacus"}, "device='abacus' is not valid"),
+        ({"device": "cuda:99"}, "device='cuda:99' cannot be used"),
+        ({"device": "cuda", "backend": "cpu"}, "backend='cpu' cannot run on cuda"),
         ({"max_round_rows": 1.5}, "max_round_rows=1.5"),
         ({"ridge": -1}, "ridge=-1"),
         ({"refine": "no"}, "refine='no'"),
@@ -74,13 +80,14 @@ def test_a_bad_setting_is_named(parameters, message, train):
     ("parameters", "message"),
     [
         (
-            {"posterior": "exact"},
-            "posterior='exact' on 1,000,000 rows needs about 24,000.00 GB.*Use posterior='vecchia'",
+            {"posterior": "exact", "solver": "direct"},
+            "posterior='exact' on 1,000,000 rows needs about 24,000.00 GB.*'cg'",
         ),
+        ({"posterior": "exact", "memory_limit": "2GB"}, "posterior='exact' on 1,000,000 rows.*Use posterior='vecchia'"),
         ({"solver": "direct", "max_round_rows": None}, "solver='direct' on 1,000,000 rows"),
-        ({"n_centres": 900_000}, "n_centres=900,000"),
-        ({"n_neighbours": 900_000}, "n_neighbours=900,000"),
-        ({"memory_limit": "210MB"}, "Holding 1,000,000 rows.*memory_limit='210MB'"),
+        ({"n_centres": 50_000, "memory_limit": "100GB"}, "n_centres=50,000"),
+        ({"n_neighbours": 1_000, "memory_limit": "2GB"}, "n_neighbours=1,000"),
+        ({"memory_limit": "50MB", "n_centres": 9, "n_neighbours": 9}, "A block of rows.*memory_limit='50MB'"),
     ],
 )
 def test_a_setting_that_cannot_fit_in_memory_is_refused(parameters, message):
@@ -149,7 +156,7 @@ def test_rows_without_a_target_are_dropped_and_counted(train):
     with pytest.warns(UserWarning, match="Dropped 100 of 400 rows") as caught:
         model = RFMGPRegressor(**PLAIN).fit(table, "minutes")
     assert [warning.filename for warning in caught] == [__file__]
-    assert model.n_calibration_rows_ + len(model._model.posterior.rows) == 300
+    assert model.n_calibration_rows_ + len(model._model.posterior.engine.rows) == 300
     with pytest.warns(UserWarning, match="Dropped 100 of 400 rows"):
         assert model.evaluate(table).rows == 300
     np.testing.assert_array_equal(np.isnan(model.predict_cdf(table, "minutes")), table.minutes.isna())

@@ -11,6 +11,7 @@ from scalerfm._calibration.conformal import Calibration, Scored
 from scalerfm._calibration.selection import SortedRuns
 from scalerfm._job import Job
 from scalerfm._plan import Plan
+from scalerfm._workspace import Workspace
 from tables import PLAIN, QUICK, covered, rising_noise, wave
 
 LEVELS = np.array([0.01, 0.025, 0.1, 0.3, 0.5, 0.51, 0.8, 0.975, 0.99])
@@ -150,12 +151,12 @@ def test_repeated_rows_are_recognised_without_harming_the_others():
 
 def test_a_small_table_calibrates_on_every_row_and_keeps_them_all():
     model = RFMGPRegressor(**QUICK).fit(*wave(300, seed=0)[:2])
-    assert model.n_calibration_rows_ == len(model._model.posterior.rows) == 300
+    assert model.n_calibration_rows_ == len(model._model.posterior.engine.rows) == 300
     assert 0.85 < model.evaluate(*wave(3_000, seed=1)[:2], coverage=0.9).coverage < 0.97
 
 
 def test_no_calibration_row_reaches_the_fit(model, train, test):
-    job = Job.open(train, "minutes", None, None, model._settings())
+    job = Job.open(train, "minutes", None, None, model._settings(), Workspace())
     (held,) = job.batches.map(Plan.of(job).split.calibrates)
     changed = train.copy()
     changed.loc[held, ["minutes", "km", "zone"]] = 500.0, -3.0, "elsewhere"

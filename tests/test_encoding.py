@@ -11,17 +11,19 @@ from scalerfm import RFMGPRegressor, RFMRegressor
 from scalerfm._data.batches import Annotations, read_batches
 from scalerfm._data.source import open_source
 from scalerfm._job import Job
+from scalerfm._workspace import Workspace
+from scalerfm_solvers._runner import Runner
 from scalerfm_solvers._shards import gather
 from tables import PLAIN, rmse
 
 
 def encoder_for(table, **parameters):
-    job = Job.open(table, np.zeros(len(table)), None, None, RFMRegressor(**parameters)._settings())
+    job = Job.open(table, np.zeros(len(table)), None, None, RFMRegressor(**parameters)._settings(), Workspace())
     return job.fit_encoder(job.hold_out(0, tune=False))
 
 
 def encode(encoder, table):
-    (batch,) = read_batches(open_source(table), encoder.inputs, Annotations())
+    (batch,) = read_batches(open_source(table, Workspace()), encoder.inputs, Annotations(), Runner())
     return pd.DataFrame(encoder.encode(batch).x.numpy(), columns=[name for name, _ in encoder.outputs])
 
 
@@ -88,7 +90,7 @@ def test_a_code_is_one_level_however_it_is_stored():
 def test_target_means_never_hold_a_rows_own_target():
     rng = np.random.default_rng(0)
     table = pa.table({"c": rng.integers(1_000, size=5_000).astype(str), "d": rng.integers(30, size=5_000).astype(str)})
-    job = Job.open(table, rng.normal(size=5_000), None, None, RFMRegressor(random_state=0)._settings())
+    job = Job.open(table, rng.normal(size=5_000), None, None, RFMRegressor(random_state=0)._settings(), Workspace())
     split = job.hold_out(0, tune=True)
     encoder, training = job.prepare(split, job.fit_encoder(split), job.fit_target(split))
     assert [name for name, _ in encoder.outputs][-3:] == [f"target mean by {c}" for c in ("c", "d", "c and d")]

@@ -24,6 +24,7 @@ def test_the_default_learns_every_kind_of_column(model, test):
     assert model.feature_matrix_.shape == (len(model.encoded_feature_names_),) * 2
 
 
+@pytest.mark.filterwarnings("ignore:A column-vector y")
 def test_every_container_gives_the_same_model(train, test, tmp_path):
     train = train[:600]
     for part in range(3):
@@ -86,6 +87,11 @@ def test_a_notebooks_torch_state_changes_nothing_and_is_left_alone(model, train,
     again.set_params(n_jobs=threads + 1).predict(test[:5])
     assert torch.get_num_threads() == threads
     assert torch.equal(torch.random.get_rng_state(), state)
+
+
+def test_the_number_of_threads_changes_no_bit(model, train, test):
+    other = clone(model).set_params(n_jobs=torch.get_num_threads() + 1).fit(train, "minutes")
+    np.testing.assert_array_equal(other.predict_interval(test), model.predict_interval(test))
 
 
 def test_pickling(model, test):

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from scalerfm import RFMGPRegressor, RFMRegressor, load
-from scalerfm._model_file import FORMAT
+from scalerfm._documents import FORMAT
 from scalerfm_solvers._shards import BLOCK_ROWS
 from tables import PLAIN, QUICK, wave
 
@@ -25,6 +26,7 @@ def contents(folder):
     "parameters",
     [
         {"posterior": "exact", "calibration": "sharp-gp", "features": np.array(["km", "zone"])},
+        {"posterior": "exact", "solver": "eigenpro", "device": torch.device("cpu"), "refine": False},
         {"posterior": "nystrom", "calibration": None, "target_bounds": (-50, None), "n_centres": np.int64(50)},
         {"posterior": "vecchia", "order_by": ["start"], "horizon": datetime.timedelta(days=2)},
         {"features": ["km"], "feature_matrix": np.eye(1), "calibration": "residual"},
@@ -36,11 +38,11 @@ def test_a_model_comes_back_whole(parameters, train, tmp_path):
     loaded = load(tmp_path / "model")
     assert loaded.evaluate(train[500:]) == model.evaluate(train[500:])
     np.testing.assert_array_equal(loaded.feature_matrix_, model.feature_matrix_)
-    for name, value in model.get_params().items():
+    for name, value in (model.get_params() | {"device": "auto"}).items():
         np.testing.assert_array_equal(loaded.get_params()[name], value)
 
 
-@pytest.mark.parametrize("name", ["exact", "nystrom", "vecchia", "point"])
+@pytest.mark.parametrize("name", ["exact", "iterative", "nystrom", "vecchia", "point"])
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
 def test_models_from_every_format_still_predict_the_same(version, name):
     folder = SAVED / f"format-{version}"
@@ -85,13 +87,17 @@ def test_saving_never_replaces_what_is_not_a_model(model, tmp_path):
     assert contents(tmp_path) == {tmp_path / "model.json": b"{}"}
 
 
-@pytest.mark.parametrize("damage", ["cut array", "lost array", "cut manifest", "foreign class", "newer"])
+@pytest.mark.parametrize(
+    "damage", ["cut array", "flipped bit", "edited number", "lost array", "cut manifest", "foreign class", "newer"]
+)
 def test_a_damaged_or_newer_model_is_refused(damage, tmp_path):
     shutil.copytree(SAVED / "format-1" / "exact", folder := tmp_path / "model")
     array, manifest = next(folder.glob("*/3.npy")), folder / "model.json"
     text = manifest.read_text()
     {
         "cut array": lambda: array.write_bytes(array.read_bytes()[:-4]),
+        "flipped bit": lambda: array.write_bytes(array.read_bytes()[:-1] + bytes([array.read_bytes()[-1] ^ 1])),
+        "edited number": lambda: manifest.write_text(text.replace('"lengthscale": 1.0', '"lengthscale": 2.0')),
         "lost array": array.unlink,
         "cut manifest": lambda: manifest.write_text(text[:500]),
         "foreign class": lambda: manifest.write_text(text.replace('"Schema"', '"Popen"')),

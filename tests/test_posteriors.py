@@ -17,6 +17,7 @@ from scalerfm_solvers._shards import in_blocks
 from tables import PLAIN, QUICK, covered, rising_noise, rmse, wave
 
 POSTERIORS = ["exact", "nystrom", "vecchia"]
+FORMS = [*POSTERIORS, "solved", "bound"]  # the last two are the exact posterior without its matrix
 FITTED = Hyperparameters(mean=0.3, scale=2.0, lengthscale=1.0, ridge=0.05)
 
 
@@ -33,12 +34,16 @@ def lossless(kind, rows, kernel, backend):
     settings = RFMGPRegressor(kernel=kernel, backend=backend, tolerance=1e-7, random_state=0)._settings()
     shards, embedding = in_blocks(rows, 33), Embedding(torch.eye(3).double())
     nystrom = NystromPosterior.fit(shards, embedding, FITTED, settings)
-    index = _index(shards, embedding, nystrom, settings)
-    return settings.products, {
-        "exact": ExactPosterior.fit(shards, embedding, FITTED, kernel),
-        "nystrom": nystrom,
-        "vecchia": VecchiaPosterior(embedding, index, len(rows), FITTED.ridge, nystrom, FITTED.scale),
-    }[kind]
+    if kind == "vecchia":
+        index = _index(shards, embedding, nystrom, settings)
+        return settings, VecchiaPosterior(embedding, index, 80, FITTED.ridge, nystrom, FITTED.scale)
+    exact = {
+        "exact": {},
+        "solved": {"solver": "cg", "n_neighbours": 5},
+        "bound": {"variance": "bound", "n_neighbours": 80},
+    }
+    settings = replace(settings, posterior="exact", **exact.get(kind, {}))
+    return settings, nystrom if kind == "nystrom" else ExactPosterior.fit(shards, embedding, FITTED, settings)
 
 
 def expected(kernel, rows, queries):
@@ -48,24 +53,38 @@ def expected(kernel, rows, queries):
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 @pytest.mark.parametrize("kernel", oracles.PROFILES)
-@pytest.mark.parametrize("kind", POSTERIORS)
+@pytest.mark.parametrize("kind", FORMS)
 def test_without_approximation_each_posterior_is_the_exact_gp(kind, kernel, backend):
     rows, queries = sample_rows(), normal(25, 3, seed=3, dtype=torch.float32)
-    products, posterior = lossless(kind, rows, kernel, backend)
-    moments = posterior.predict(products, Rows.of(queries, torch.zeros(25)))
+    settings, posterior = lossless(kind, rows, kernel, backend)
+    moments = posterior.predict(settings.products, Rows.of(queries, torch.zeros(25)))
     torch.testing.assert_close((moments.mean, moments.variance), expected(kernel, rows, queries), atol=1e-4, rtol=0)
     assert moments.noise.eq(FITTED.scale * FITTED.ridge).all()
+    covariance = FITTED.scale * oracles.gp_covariance(kernel, rows.x, FITTED.ridge / rows.weight, queries)
+    actual = posterior.covariance(settings.products, Rows.of(queries, torch.zeros(25)))
+    torch.testing.assert_close(actual, covariance, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", FORMS)
+def test_adding_rows_gives_the_gp_on_all_of_them(kind):
+    rows, queries = sample_rows(), normal(25, 3, seed=3, dtype=torch.float32)
+    settings, posterior = lossless(kind, rows[:7], "laplace", "cpu")
+    for part in rows[7:50], rows[50:]:  # the first has repeats of earlier rows
+        posterior = posterior.extend(in_blocks(part, 20), settings)
+    moments = posterior.predict(settings.products, Rows.of(queries, torch.zeros(25)))
+    torch.testing.assert_close((moments.mean, moments.variance), expected("laplace", rows, queries), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
-    ("kind", "grouped"), [*((kind, False) for kind in POSTERIORS), ("exact", True), ("vecchia", True)]
+    ("kind", "grouped"),
+    [*((kind, False) for kind in (*POSTERIORS, "bound")), ("exact", True), ("vecchia", True), ("bound", True)],
 )
 def test_a_rehearsal_equals_refitting_without_the_row_or_its_group(kind, grouped):
     rows = sample_rows()
     left_out = rows.position % 7 if grouped else rows.position
     rows = replace(rows, group=left_out, identity=rows.position + 99) if grouped else rows
-    products, posterior = lossless(kind, rows, "laplace", "cpu")
-    moments = posterior.rehearse(products, rows[:20], None)
+    settings, posterior = lossless(kind, rows, "laplace", "cpu")
+    moments = posterior.rehearse(settings.products, rows[:20], None)
     refits = [expected("laplace", rows[left_out != left_out[i]], rows.x[i : i + 1]) for i in range(20)]
     torch.testing.assert_close(
         (moments.mean, moments.variance), tuple(map(torch.cat, zip(*refits, strict=True))), atol=1e-4, rtol=0
@@ -112,7 +131,7 @@ def test_away_from_the_data_the_std_rises_to_the_priors(kind):
     model = RFMGPRegressor(**QUICK, posterior=kind, tame_outliers=False, calibration_fraction=0).fit(x, y)
     _, std = model.predict(np.outer([0, 3, 6, 20, 1e5], [1, 1, 0]), return_std=True)
     posterior = model._model.posterior
-    prior = getattr(posterior, "fallback", posterior).fitted
+    prior = getattr(posterior, "fallback", getattr(posterior, "engine", posterior)).fitted
     assert (np.diff(std) > 0).all()
     assert std[-1] == pytest.approx(y.std() * np.sqrt(prior.scale * (1 + prior.ridge)))
     with pytest.warns(ExtrapolationWarning, match="calibrate.*order_by") as caught:

@@ -6,8 +6,8 @@ import torch
 import oracles
 from oracles import normal, relative_error
 from scalerfm_solvers import kernel_matmul
-from scalerfm_solvers._products import products_for
-from scalerfm_solvers._threads import thread_count
+from scalerfm_solvers._products import Products
+from scalerfm_solvers._threads import own_threads
 
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-11}
 
@@ -20,11 +20,23 @@ every_kernel = pytest.mark.parametrize("kernel", oracles.PROFILES)
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize(("n", "m", "d"), [(3, 2, 2), (301, 67, 8), (7, 4_200, 3), (30, 33, 300), (50, 20, 1)])
 def test_products_match_the_dense_matrix(backend, kernel, dtype, n, m, d):
+    check_products(backend, kernel, dtype, n, m, d)
+
+
+@every_kernel
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize(("n", "m", "d"), [(301, 67, 8), (50, 20, 1)])
+def test_keops_products_match_the_dense_matrix(kernel, dtype, n, m, d):
+    """Each further width would compile afresh."""
+    check_products("keops", kernel, dtype, n, m, d)
+
+
+def check_products(backend, kernel, dtype, n, m, d):
     x, z = (5 + normal(rows, d, seed=rows, dtype=dtype) / d**0.5 for rows in (n, m))
     z[0] = x[1] = x[0]  # repeated rows
     v, y, weight = normal(m, 3, seed=1, dtype=dtype), normal(n, seed=2), normal(n, seed=3).exp()
     free = x.double().clone().requires_grad_()
-    dense, products, first = oracles.kernel(kernel, free, z), products_for(kernel, backend), v[:, 0].double()
+    dense, products, first = oracles.kernel(kernel, free, z), Products(kernel, backend), v[:, 0].double()
     (gradient,) = torch.autograd.grad((dense @ first).sum(), free)
     dense = dense.detach()
 
@@ -35,20 +47,21 @@ def test_products_match_the_dense_matrix(backend, kernel, dtype, n, m, d):
         (products.gram(x, z[:99], weight), dense[:, :99].T * weight @ dense[:, :99]),
         (products.gradient(x, z, first), gradient),
     ]
+    pairs.append((products.matmul(x, z, wide := normal(m, 37, seed=4, dtype=dtype)), dense @ wide.double()))
     assert pairs[0][0].dtype == dtype
     for actual, expected in pairs:
         assert actual.shape == expected.shape
         assert relative_error(actual, expected) < TOLERANCE[dtype]
 
 
-@every_backend
+@pytest.mark.parametrize("backend", ["cpu", "torch", "keops"])
 @every_kernel
 def test_distant_rows_give_zero(backend, kernel):
     x = torch.tensor([[1e3], [1e9], [1e30]])
     assert kernel_matmul(x, torch.zeros(1, 1), torch.ones(1), kernel, backend).tolist() == [0, 0, 0]
 
 
-@every_backend
+@pytest.mark.parametrize("backend", ["cpu", "torch", "keops"])
 def test_empty_and_strided_inputs(backend):
     x, v = normal(6, 40, seed=0).T[::2], normal(20, 2, seed=1)
     assert relative_error(kernel_matmul(x, x, v, backend=backend), oracles.kernel("laplace", x, x) @ v) < 1e-11
@@ -60,8 +73,8 @@ def test_the_number_of_threads_changes_no_bit():
     x, y = normal(9_000, 5, seed=0, dtype=torch.float32), normal(9_000, seed=1)
     results = []
     for threads in (1, 3):
-        with thread_count(threads):
-            results.append(products_for("laplace").normal(x, x[:900], y[:900], y, y.abs()))
+        with own_threads(threads):
+            results.append(Products("laplace").normal(x, x[:900], y[:900], y, y.abs()))
     assert torch.equal(*results)
 
 
@@ -95,7 +108,7 @@ def test_local_gps_and_their_gradients_match_autograd(backend, kernel, k):
         mean, variance = oracles.gp(kernel, offsets[q], y[q], noise[q], torch.zeros(1, 4))
         energy = y[q] @ torch.linalg.solve(oracles.kernel(kernel, offsets[q], offsets[q]) + noise[q].diag(), y[q])
         expected.append(torch.stack([mean[0], variance[0], energy]))
-    expected, local = torch.stack(expected), products_for(kernel, backend).local(offsets, noise, y)
+    expected, local = torch.stack(expected), Products(kernel, backend).local(offsets, noise, y)
     actual, mix = torch.stack(local[:3], 1), normal(11, 3, seed=3)
 
     torch.testing.assert_close(actual, expected)

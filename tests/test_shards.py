@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
@@ -6,8 +8,11 @@ import pytest
 import torch
 
 from scalerfm._data.source import open_source
+from scalerfm._workspace import Workspace
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import BLOCK_ROWS, gather, in_blocks, sample
+from scalerfm_solvers._runner import Runner
+from scalerfm_solvers._scratch import Folder
+from scalerfm_solvers._shards import BLOCK_ROWS, Shards, gather, in_blocks, sample
 
 N = 2 * BLOCK_ROWS + 5
 
@@ -25,8 +30,8 @@ def test_every_source_gives_the_same_blocks_on_every_pass(kind, tmp_path):
         pq.write_table(pa.table({"x0": np.arange(-70_000, N)}), tmp_path / "more.parquet")
         data = ds.dataset(tmp_path).filter(ds.field("x0") >= 0)
 
-    source = open_source(data)
-    shards = source.read(["x0"])
+    source = open_source(data, Workspace())
+    shards = source.read(["x0"], Runner())
     assert source.n_rows == N
     for _ in range(2):
         shapes = shards.reduce(lambda block: [(block[0], len(block[1]))])
@@ -39,7 +44,7 @@ def test_files_that_drift_lose_no_column_and_no_digit(tmp_path):
         (tmp_path / f"year={year}").mkdir()
         pq.write_table(pa.table(columns), tmp_path / f"year={year}" / "part.parquet")
     (tmp_path / "_SUCCESS").touch()
-    ((_, table),) = open_source(tmp_path).read(["a", "b", "year"])
+    ((_, table),) = open_source(tmp_path, Workspace()).read(["a", "b", "year"], Runner())
     assert table.to_pydict() == {"a": [1, 1 + 1e-12], "b": [None, "new"], "year": [2023, 2024]}
 
 
@@ -52,8 +57,17 @@ def test_a_sample_is_uniform_and_does_not_depend_on_the_blocks():
     assert torch.isin(chosen, sample(in_blocks(rows), 1_000, seed=6).position).sum() < 150
 
 
-def test_partition_keeps_every_row_in_order():
-    rows = Rows.of(torch.zeros(100, 1), torch.zeros(100))
-    parts = in_blocks(rows, 7).partition(lambda block: block.position % 3, 4)
+@pytest.mark.parametrize("count", [1, 8, 9, 64, 73, 600])
+def test_results_are_combined_in_a_tree_of_fixed_shape(count):
+    level = list(range(count))
+    while len(level) > 1:
+        level = [functools.reduce(lambda a, b: (a, b), level[start : start + 8]) for start in range(0, len(level), 8)]
+    assert Shards.of(range(count)).reduce(int, lambda a, b: (a, b)) == level[0]
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_partition_keeps_every_row_in_order(on_disk, tmp_path):
+    rows, runner = Rows.of(torch.zeros(100, 1), torch.zeros(100)), Runner(Folder(tmp_path) if on_disk else None)
+    parts = in_blocks(rows, 40).on(runner).cache().partition(lambda block: block.position % 3, 4)
     assert [part.position.tolist() for part in parts] == [*(list(range(j, 100, 3)) for j in range(3)), []]
     assert len(gather(parts)) == 100

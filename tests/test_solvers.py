@@ -10,7 +10,7 @@ from scalerfm_solvers._cg import conjugate_gradient
 from scalerfm_solvers._direct import solve_direct
 from scalerfm_solvers._likelihood import fit_likelihood
 from scalerfm_solvers._nystrom import JITTER, choose_centres, nystrom_factors, solve_nystrom
-from scalerfm_solvers._products import products_for
+from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._shards import in_blocks
 
@@ -31,7 +31,7 @@ def rows():
 @every_kernel
 def test_direct_solve(rows, backend, kernel):
     noise = 0.01 / rows.weight
-    solution = solve_direct(products_for(kernel, backend), rows.x, rows.y, noise)
+    solution = solve_direct(Products(kernel, backend), rows.x, rows.y, noise)
     expected = torch.linalg.solve(oracles.kernel(kernel, rows.x, rows.x) + noise.diag(), rows.y)
     assert relative_error(solution.value, expected) < 1e-8
     assert solution.residual < 1e-10
@@ -39,14 +39,14 @@ def test_direct_solve(rows, backend, kernel):
 
 def test_a_singular_matrix_is_an_error_and_not_a_hidden_jitter(rows):
     with pytest.raises(FloatingPointError, match=r"singular.*Raise `ridge`"):
-        solve_direct(products_for("rbf"), rows.x / 100, rows.y, torch.zeros(400))
+        solve_direct(Products("rbf"), rows.x / 100, rows.y, torch.zeros(400))
 
 
 @every_backend
 @every_kernel
 @pytest.mark.parametrize("ridge", [1e-4, 0.5])
 def test_nystrom_mean_and_variance(rows, backend, kernel, ridge):
-    products, shards, queries = products_for(kernel, backend), in_blocks(rows, 150), normal(30, 4, seed=3)
+    products, shards, queries = Products(kernel, backend), in_blocks(rows, 150), normal(30, 4, seed=3)
     centres, total = choose_centres(shards, 60, seed=0), float(rows.weight.sum())
     mean, variance = oracles.nystrom_gp(kernel, rows.x, rows.y, ridge / rows.weight, centres, JITTER, queries)
     falkon, exact = (nystrom_factors(products, centres, ridge, total, gram) for gram in (None, shards))
@@ -60,13 +60,13 @@ def test_nystrom_mean_and_variance(rows, backend, kernel, ridge):
 
 
 def test_nystrom_reaches_a_tolerance_that_float32_cannot(rows):
-    products, rows = products_for("laplace"), rows.at(rows.x / 1_000)
+    products, rows = Products("laplace"), rows.at(rows.x / 1_000)
     factors = nystrom_factors(products, rows.x[40:140], 1e-6, float(rows.weight.sum()))
     assert solve_nystrom(products, in_blocks(rows), factors, tolerance=1e-7, max_steps=200).residual < 2e-7
 
 
 def test_conjugate_gradient_reports_each_status_with_the_true_residual():
-    spectrum, b = torch.logspace(0, 4, 50, dtype=torch.float64), normal(50, seed=0)
+    spectrum, b = torch.logspace(0, 4, 50, dtype=torch.float64)[:, None], normal(50, 1, seed=0)
     capped = conjugate_gradient(lambda v: spectrum * v, b, 1e-8, max_steps=3)
     assert (capped.status, capped.steps) == ("max_steps", 3)
     assert capped.residual == pytest.approx(relative_error(spectrum * capped.value, b))
@@ -83,7 +83,7 @@ def test_agop_matches_autograd_on_repeated_rows(rows, backend, kernel, centred):
     alpha, free, share = (normal(400, seed=4), rows.x.double().requires_grad_(), rows.weight / rows.weight.sum())
     (gradient,) = torch.autograd.grad((oracles.kernel(kernel, free, rows.x) @ alpha).sum(), free)
     gradient = gradient - centred * (share @ gradient)
-    actual = agop(products_for(kernel, backend), in_blocks(rows, 150), rows.x, alpha, centred)
+    actual = agop(Products(kernel, backend), in_blocks(rows, 150), rows.x, alpha, centred)
     assert relative_error(actual, gradient.T * share @ gradient) < 1e-5
 
 
@@ -97,7 +97,7 @@ def test_the_fitted_likelihood_beats_the_truth_and_its_own_neighbours(kernel):
 
     truth = law(3.0, 2.0, 0.7, 0.05)
     y = truth.mean + truth.scale_tril @ normal(400, seed=2)
-    fitted = vars(fit_likelihood(products_for(kernel), Rows.of(x, y, weight)))
+    fitted = vars(fit_likelihood(Products(kernel), Rows.of(x, y, weight)))
     best = law(**fitted).log_prob(y)
     assert best > truth.log_prob(y)
     for name, value in fitted.items():

@@ -5,12 +5,13 @@ import pytest
 from scalerfm import RFMGPRegressor
 from scalerfm._job import Job
 from scalerfm._plan import Plan
+from scalerfm._workspace import Workspace
 
 
 def parts(n, groups=None, **parameters):
     """For the final split and then for each fold: which rows calibrate, and which tune."""
     table = pa.table({"t": np.random.default_rng(0).permutation(n), "y": np.zeros(n)})
-    job = Job.open(table, "y", None, groups, RFMGPRegressor(random_state=0, **parameters)._settings())
+    job = Job.open(table, "y", None, groups, RFMGPRegressor(random_state=0, **parameters)._settings(), Workspace())
     plan = Plan.of(job)
     masks = [
         [np.concatenate(list(job.batches.map(part))) for part in (s.calibrates, s.tunes)]

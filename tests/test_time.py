@@ -9,6 +9,8 @@ import pytest
 from scalerfm import ExtrapolationWarning, RFMGPRegressor
 from scalerfm._data.batches import Annotations, read_batches
 from scalerfm._data.source import open_source
+from scalerfm._workspace import Workspace
+from scalerfm_solvers._runner import Runner
 from tables import QUICK, rmse
 
 
@@ -61,7 +63,7 @@ def test_a_horizon_of_one_day_gives_a_random_walks_one_step_intervals():
 
 def test_calendar_columns_become_elapsed_time():
     table = pd.DataFrame({"year": [2023, 2024], "month": [12, 3], "day": [31, 1], "hour": [23, 0]})
-    (batch,) = read_batches(open_source(table), [], Annotations(order_by=tuple(table)))
+    (batch,) = read_batches(open_source(table, Workspace()), [], Annotations(order_by=tuple(table)), Runner())
     assert batch.time.tolist() == [stamp.timestamp() for stamp in pd.to_datetime(table)]
     with pytest.raises(ValueError, match="must be year, month, day"):
-        list(read_batches(open_source(table), [], Annotations(order_by=("month", "year"))))
+        list(read_batches(open_source(table, Workspace()), [], Annotations(order_by=("month", "year")), Runner()))

@@ -1,4 +1,5 @@
-"""The one package of the distribution that may import Dask. It exports nothing: fits run in one process.
+"""scalerfm on Dask. An estimator takes any cluster through ``client=``, and these helpers start local ones."""
 
-The folder above must never hold an ``__init__.py``, which would hide Dask's own ``distributed``.
-"""
+from scalerfm_dask._cluster import gpu_client, local_client
+
+__all__ = ["gpu_client", "local_client"]

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from scalerfm._adam import Adam
+from scalerfm_solvers._devices import HOST, moved
 
 _DIRECTIONS, _CENTRES = 16, 96
 _BATCH, _MOST_STEPS, _LEAST_STEPS, _EPOCHS = 1_024, 800, 100, 20
@@ -74,14 +75,17 @@ class KernelBasis:
         )
 
     def fit(self, inputs: Tensor, n_tuning: int, loss: Loss, judge: Loss, generator: torch.Generator) -> Self:
-        """Train on all but the first ``n_tuning`` rows, and keep the step that those rows judge best."""
-        h, held, n = self.standardise(inputs), torch.arange(n_tuning), len(inputs) - n_tuning
+        """Train on all but the first ``n_tuning`` rows, on their device, and keep the step that those judge best."""
+        return moved(moved(self, inputs.device)._fit(inputs, n_tuning, loss, judge, generator), HOST)
+
+    def _fit(self, inputs: Tensor, n_tuning: int, loss: Loss, judge: Loss, generator: torch.Generator) -> Self:
+        h, held, n = self.standardise(inputs), torch.arange(n_tuning, device=inputs.device), len(inputs) - n_tuning
         model, batch = self._with(self._parameters()), min(_BATCH, n)
         steps = max(_LEAST_STEPS, min(_MOST_STEPS, _EPOCHS * n // _BATCH))
         optimiser = Adam(list(zip(model._parameters(), [0.01, 0.02, 0.01, 0.01, 0.01], strict=True)), steps)
         best, lowest = self, float(judge(self._forward(h[held]), held))
         for step in range(1, steps + 1):
-            rows = n_tuning + torch.randint(n, (batch,), generator=generator)
+            rows = n_tuning + torch.randint(n, (batch,), generator=generator).to(h.device)
             with torch.enable_grad():
                 drift = sum(each.square().sum() for each in (model.weights, model.linear, model.metric - self.metric))
                 optimiser.step(loss(model._forward(h[rows]), rows) + _PRIOR_PRECISION / n * drift)

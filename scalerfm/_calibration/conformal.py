@@ -10,7 +10,8 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
@@ -73,12 +74,12 @@ class Calibration:
     groups: tuple[Scores, ...] = ()
 
     @classmethod
-    def fit(cls, blocks: Iterable[Scored], by: str | None = None) -> Self:
+    def fit(cls, blocks: Iterable[Scored], by: str | None = None, scratch_dir: Any = None) -> Self:
         """One pass over the rows, in memory that does not grow with them. Scratch disk takes 48 bytes a row."""
         # Series 0 is the novelty, 1 the pooled scores, and the groups follow.
         series: dict[str | None, int] = {}
         sums: defaultdict[int, Array] = defaultdict(lambda: np.zeros(2))  # rows, and Σ z²
-        with tempfile.TemporaryFile() as scratch:
+        with tempfile.TemporaryFile(dir=scratch_dir and Path(scratch_dir).expanduser()) as scratch:
             runs = SortedRuns(scratch)
             for block in blocks:
                 n = len(block.score)

@@ -6,11 +6,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from scalerfm._posteriors.base import Moments, Posterior, trust, usual_novelty
+from scalerfm._posteriors.base import Moments, Posterior, over_queries, trust, usual_novelty
 from scalerfm._settings import Settings
 from scalerfm._training import Training
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import sample
+from scalerfm_solvers._shards import Shards, sample
+
+_TASK_ROWS = 16_384
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,11 @@ class Forecast:
     # Both are the posterior's sd of a new observation, until a noise model replaces them.
     sd: Tensor
     scale: Tensor  # of the bulk of the errors: under heavy tails, well below the sd
+    blind: bool  # to the row's coordinates, by which a model of the spread would memorise the past's episodes
 
     @classmethod
-    def of(cls, rows: Rows, moments: Moments, usual: float) -> Self:
-        return cls(rows, moments, trust(moments.novelty, usual), moments.total.sqrt(), moments.total.sqrt())
+    def of(cls, rows: Rows, moments: Moments, usual: float, blind: bool) -> Self:
+        return cls(rows, moments, trust(moments.novelty, usual), moments.total.sqrt(), moments.total.sqrt(), blind)
 
     @property
     def inputs(self) -> Tensor:
@@ -35,14 +38,16 @@ class Forecast:
         summary = torch.stack(
             [moments.total.log(), (moments.novelty + 1e-9).log(), moments.mean, (3 * moments.mean).asinh()], 1
         )
-        return torch.cat([summary, moments.clues, self.rows.x], 1)
+        return torch.cat([summary, moments.clues, self.rows.x[:, : 0 if self.blind else None]], 1)
 
     @property
     def z(self) -> Tensor:
         return (self.rows.y - self.moments.mean) / self.scale
 
     def __getitem__(self, rows: Tensor) -> Self:
-        return type(self)(self.rows[rows], self.moments[rows], self.trust[rows], self.sd[rows], self.scale[rows])
+        return type(self)(
+            self.rows[rows], self.moments[rows], self.trust[rows], self.sd[rows], self.scale[rows], self.blind
+        )
 
 
 @dataclass(frozen=True)
@@ -55,9 +60,21 @@ class Rehearsal:
     usual: float
 
     @classmethod
-    def run(cls, posterior: Posterior, training: Training, n_rows: int, settings: Settings) -> Self:
+    def run(cls, posterior: Posterior, training: Training, n_rows: int, settings: Settings, blind: bool) -> Self:
         rows = Rows.concatenate([training.tuning, sample(training.shards, n_rows, settings.seed("rehearsal"))])
         before = training.cutoffs(rows)
-        moments = posterior.rehearse(settings.products, rows, before)
+        products = settings.products
+
+        def rehearse(start: int) -> list[Moments]:
+            task = slice(start, start + _TASK_ROWS)
+            own, cutoffs = rows[task], None if before is None else before[task]
+
+            def work(part: slice) -> Moments:
+                return posterior.rehearse(products, own[part], None if cutoffs is None else cutoffs[part])
+
+            return over_queries(posterior, products, len(own), work)
+
+        tasks = Shards.of(range(0, len(rows), _TASK_ROWS), settings.runner).map(rehearse)
+        moments = Moments.concatenate([part for task in tasks for part in task])
         usual = usual_novelty(moments.novelty)
-        return cls(Forecast.of(rows, moments, usual), len(training.tuning), before, usual)
+        return cls(Forecast.of(rows, moments, usual, blind), len(training.tuning), before, usual)

@@ -28,27 +28,29 @@ class NoiseModel:
     mixture: Tensor  # the weights of `_components` in the variance
 
     @classmethod
-    def fit(cls, rehearsal: Rehearsal, generator: torch.Generator) -> Self:
+    def fit(cls, rehearsal: Rehearsal, device: torch.device, generator: torch.Generator) -> Self:
         forecast, inputs = rehearsal.forecast, rehearsal.forecast.inputs.float()
         level = max(float(forecast.z.abs().mean()), 1e-6)
-        z = forecast.z.float() / level
+        z, sizes = (forecast.z.float() / level).to(device), torch.logspace(-1, 1, 41)[:, None].to(device)
 
         def loss(out: Tensor, rows: Tensor) -> Tensor:
             return _student_t(z[rows], _factor(out[:, 0])).mean()
 
         def judge(out: Tensor, rows: Tensor) -> Tensor:
             """At the best overall size, which calibration will set anyway."""
-            losses = _student_t(z[rows], _factor(out[:, 0]) * torch.logspace(-1, 1, 41)[:, None])
+            losses = _student_t(z[rows], _factor(out[:, 0]) * sizes)
             return losses.mean(1).min()
 
-        basis = KernelBasis.start(inputs, 1, generator).fit(inputs, rehearsal.n_tuning, loss, judge, generator)
+        basis = KernelBasis.start(inputs, 1, generator).fit(
+            inputs.to(device), rehearsal.n_tuning, loss, judge, generator
+        )
         scale = level * forecast.sd * _factor(basis(forecast.inputs)[:, 0])
         return cls(basis, level, _mix(_components(scale, forecast), (forecast.rows.y - forecast.moments.mean).square()))
 
     def __call__(self, forecast: Forecast) -> Forecast:
         """Beyond the data the model fades out, and the posterior's own variance stands."""
         scale = self.level * forecast.sd * _factor(self.basis(forecast.inputs)[:, 0])
-        variance, own, trust = (_components(scale, forecast) @ self.mixture, forecast.moments.total, forecast.trust)
+        variance, own, trust = _components(scale, forecast) @ self.mixture, forecast.moments.total, forecast.trust
         return replace(forecast, sd=own.lerp(variance, trust).sqrt(), scale=own.lerp(scale.square(), trust).sqrt())
 
 

@@ -15,6 +15,7 @@ from scalerfm._calibration.basis import KernelBasis
 from scalerfm._calibration.curves import Curves, normal_scores
 from scalerfm._calibration.forecast import Forecast, Rehearsal
 from scalerfm._posteriors.base import Posterior
+from scalerfm_solvers._devices import moved
 from scalerfm_solvers._products import Products
 
 _LEVELS = (0.005, 0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975, 0.995)
@@ -28,7 +29,9 @@ class Sharp:
     gaps: Tensor
 
     @classmethod
-    def fit(cls, rehearsal: Rehearsal, start: KernelBasis | None, generator: torch.Generator) -> Self:
+    def fit(
+        cls, rehearsal: Rehearsal, start: KernelBasis | None, device: torch.device, generator: torch.Generator
+    ) -> Self:
         forecast, levels, grid = rehearsal.forecast, torch.tensor(_LEVELS), normal_scores(_LEVELS)
         inputs, z = forecast.inputs.float(), forecast.z.float()
         quantiles = z.quantile(levels).double()
@@ -41,22 +44,25 @@ class Sharp:
         level_weights = (grid.square() / 2).exp().float() ** 0.75 * 2.5 / len(_LEVELS)
         row_weights = forecast.scale.float() ** 0.5
         row_weights = row_weights / (row_weights * z.abs().clamp_min(1e-6)).mean()
+        sizes = torch.logspace(-0.1, 0.3, 9)[:, None, None]
+        z, levels, level_weights, row_weights, steps, sizes = moved(
+            (z, levels, level_weights, row_weights, gaps.float(), sizes), device
+        )
 
         def pinball(knots: Tensor, rows: Tensor) -> Tensor:
             error = z[rows, None] - knots
             return torch.maximum(levels * error, (levels - 1) * error) @ level_weights * row_weights[rows]
 
         def loss(out: Tensor, rows: Tensor) -> Tensor:
-            return pinball(_knots(out, median, gaps.float()), rows).mean()
+            return pinball(_knots(out, median, steps), rows).mean()
 
         def judge(out: Tensor, rows: Tensor) -> Tensor:
             """At the best overall size, which calibration will set anyway."""
-            sizes = torch.logspace(-0.1, 0.3, 9)[:, None, None]
-            return pinball(_knots(out, median, gaps.float()) * sizes, rows).mean(1).min()
+            return pinball(_knots(out, median, steps) * sizes, rows).mean(1).min()
 
         outputs = len(_LEVELS) + 1
         basis = KernelBasis.start(inputs, outputs, generator) if start is None else start.with_outputs(outputs)
-        return cls(basis.fit(inputs, rehearsal.n_tuning, loss, judge, generator), median, gaps)
+        return cls(basis.fit(inputs.to(device), rehearsal.n_tuning, loss, judge, generator), median, gaps)
 
     def __call__(self, forecast: Forecast, posterior: Posterior, products: Products) -> Curves:
         trust, grid = forecast.trust[:, None], normal_scores(_LEVELS)

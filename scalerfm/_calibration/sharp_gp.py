@@ -43,7 +43,7 @@ class _Queries:
         features = torch.cat([varying, (forecast.moments.mean[:, None] / 2).tanh(), x, x.square()], 1)
         unit = cls(offsets, near.weight, ridge, features * forecast.trust[:, None], torch.ones_like(forecast.sd))
         scale = forecast.sd / unit.sigma(unit.start(), products)
-        return cls(offsets, near.weight, ridge, unit.features, scale)
+        return cls(offsets, near.weight.clone(), ridge, unit.features, scale)
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
         return type(self)(self.offsets[rows], self.weight[rows], self.ridge, self.features[rows], self.scale[rows])
@@ -70,7 +70,7 @@ class SharpGP:
         kept = torch.cat([torch.arange(n_tuning), torch.arange(rehearsal.n_tuning, len(rehearsal.forecast.sd))[:_ROWS]])
         forecast, (embedding, neighbours, ridge) = rehearsal.forecast[kept], posterior.support
         z, before = embedding(forecast.rows).x, None if rehearsal.before is None else rehearsal.before[kept]
-        near = neighbours.query_others(forecast.rows.at(z), _NEIGHBOURS, before)
+        near = neighbours.query_others(products, forecast.rows.at(z), _NEIGHBOURS, before)
         queries = _Queries.of(forecast, z, near, ridge, products)
         residual = forecast.rows.y - forecast.moments.mean
         thetas = [_sharpen(queries, residual, level, n_tuning, products, generator) for level in _LEVELS]
@@ -83,7 +83,7 @@ class SharpGP:
     def __call__(self, forecast: Forecast, posterior: Posterior, products: Products) -> Curves:
         (embedding, neighbours, ridge), grid = posterior.support, normal_scores(_LEVELS)
         z, sd = embedding(forecast.rows).x, forecast.sd[:, None]
-        queries = _Queries.of(forecast, z, neighbours.query(z, _NEIGHBOURS), ridge, products)
+        queries = _Queries.of(forecast, z, neighbours.query(products, z, _NEIGHBOURS), ridge, products)
         sharp = (self.betas * torch.stack([queries.sigma(theta, products) for theta in self.thetas], 1)).sort(1).values
         # A little of the normal curve keeps neighbouring levels apart, and all of it serves beyond the data.
         return Curves(

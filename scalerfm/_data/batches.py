@@ -6,11 +6,15 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+from sklearn.exceptions import DataConversionWarning
 
-from scalerfm._data.source import Source, to_arrow
+from scalerfm._data.parquet import Block
+from scalerfm._data.source import Source, is_dask, to_arrow, untracked
 from scalerfm._data.values import Column, fingerprints, instants, is_instant, numbers
+from scalerfm_solvers._runner import Runner
 from scalerfm_solvers._shards import Shards
 from scalerfm_solvers._simd import Array
+from scalerfm_solvers._warnings import warn
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,12 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.position)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled slice of an Arrow column would carry the whole column."""
+        rows = np.arange(len(self))
+        by = None if self.by is None else self.by.take(rows)
+        return Batch, (self.columns.take(rows), self.position, self.y, self.weight, self.group, self.time, by)
 
     def where(self, mask: Array) -> Self:
         if mask.all():
@@ -57,11 +67,21 @@ class Annotations:
         return [each for each in (self.y, self.sample_weight, self.groups, self.by) if isinstance(each, str)]
 
 
-def read_batches(source: Source, columns: Sequence[str], notes: Annotations) -> Shards[Batch]:
+def attach_lazy_values(data: Any, **roles: Any) -> tuple[Any, dict[str, Any]]:
+    """Values that come as a Dask Series become a column of their Dask DataFrame, so that no process holds them."""
+    for role, values in roles.items():
+        if is_dask(values) and is_dask(data) and hasattr(data, "columns"):
+            from scalerfm_dask._frames import with_values
+
+            data, roles[role] = with_values(data, values, f"__{role}__"), f"__{role}__"
+    return data, roles
+
+
+def read_batches(source: Source, columns: Sequence[str], notes: Annotations, runner: Runner) -> Shards[Batch]:
     # A table without columns forgets its length.
     wanted = list(dict.fromkeys([*columns, *notes.names, *notes.order_by])) or source.names[:1]
 
-    def annotate(block: tuple[int, pa.Table]) -> Batch:
+    def annotate(block: Block) -> Batch:
         start, table = block
         n = len(table)
 
@@ -81,7 +101,9 @@ def read_batches(source: Source, columns: Sequence[str], notes: Annotations) -> 
             batch = replace(batch, time=_times(table, notes.order_by))
         return batch if notes.by is None else replace(batch, by=take(notes.by))
 
-    return source.read(wanted).map(annotate)
+    source = source.with_labels([each for each in (notes.groups, notes.by) if isinstance(each, str)])
+    batches = source.read(wanted, runner).map(annotate)
+    return batches if source.files else batches.on(runner)
 
 
 def _resolve(source: Source, role: str, value: Any) -> str | Column | None:
@@ -91,9 +113,14 @@ def _resolve(source: Source, role: str, value: Any) -> str | Column | None:
         source.require([value], "the target" if role == "y" else role)
         return value
     if not isinstance(value, Column) and not (hasattr(value, "iloc") and value.ndim == 1):
-        value = np.asanyarray(value)
+        value = np.asanyarray(untracked(value))
         if value.ndim == 2 and value.shape[1] == 1:
             value = value[:, 0]
+            if role == "y":  # in scikit-learn's words, which its users filter by
+                warn(
+                    "A column-vector y was passed when a 1d array was expected. It was flattened.",
+                    DataConversionWarning,
+                )
         if value.ndim != 1:
             raise ValueError(f"{role} must be a column name or one value a row. Got shape {value.shape}.")
     if len(value) != source.n_rows:

@@ -1,6 +1,7 @@
 """From batches of raw columns to rows of float32 coordinates."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -8,19 +9,24 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from scalerfm._data.batches import Batch
 from scalerfm._data.columns import Category, Number, Timestamp
+from scalerfm._data.source import listed
 from scalerfm._data.target_means import FOLDS, Tally, TargetMeans, joint_keys
 from scalerfm._data.values import is_instant, is_label, is_number, labels
 from scalerfm_solvers._rows import Rows, scramble, uniform
 from scalerfm_solvers._shards import Shards
 from scalerfm_solvers._simd import Array
+from scalerfm_solvers._warnings import warn
 
 _SAMPLE_ROWS = 100_000  # for the scales of numbers; levels are counted on every row
-_MOST_LEVELS = 500_000  # a category's rarest levels beyond these are treated as unseen
-_PAIRED_CATEGORIES = 3
+_MOST_LEVELS = 500_000  # of one category, not counting those that are seen once
+_MOST_COORDINATES = 10_000
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|key|index)|^unnamed: \d+)$|[a-z](Id|ID)$")
+_PAIRED_CATEGORIES, _MOST_PAIRS = 3, 1_000_000
 
 _Counts = dict[str, Counter[str | None]]
 
@@ -37,10 +43,14 @@ class Encoder:
         n_rows: int,
         features: Sequence[str],
         declared: Collection[str],
+        kept: Collection[str],
         tame: bool,
         seed: int,
     ) -> Self:
-        """Learn each column's scale or levels, in one pass that does not look at the target."""
+        """Learn each column's scale or levels, in one pass that does not look at the target.
+
+        IDs and free text are left out, unless they are to be ``kept``.
+        """
 
         def survey(batch: Batch) -> tuple[list[pa.Table], _Counts]:
             table = batch.columns.select(features)
@@ -54,9 +64,8 @@ class Encoder:
                         f"Column {field.name!r} has type {field.type}, which is not a number, a label or a time. "
                         "Convert it, or leave it out with `features`."
                     )
-            return [
-                table.drop_columns(list(counts)).filter(uniform(batch.position, seed) * n_rows < _SAMPLE_ROWS)
-            ], counts
+            sampled = np.flatnonzero(uniform(batch.position, seed) * n_rows < _SAMPLE_ROWS)
+            return [table.drop_columns(list(counts)).take(sampled)], counts
 
         samples, counts = batches.reduce(survey, _merge_surveys)
         sample = pa.concat_tables(samples)
@@ -68,7 +77,24 @@ class Encoder:
                 return Timestamp.fit(name, sample[name])
             return Number.fit(name, sample[name], tame)
 
-        return cls(tuple(map(fit_column, features)))
+        unique = [name for name in features if name not in kept and _identifies(name, counts.get(name), sample)]
+        if len(unique) == len(features):
+            raise ValueError(
+                f"Every feature looks like an ID or free text: {listed(unique)}. "
+                "Give others, or name these in `features`."
+            )
+        if unique:
+            warn(
+                f"Left out {listed(unique)}: nearly every value is different, as in an ID or free text. "
+                "Name a column in `features` to keep it."
+            )
+        encoder = cls(tuple(fit_column(name) for name in features if name not in unique))
+        if (width := len(encoder.outputs)) > _MOST_COORDINATES:
+            raise ValueError(
+                f"The features encode to {width:,} coordinates, and the limit is {_MOST_COORDINATES:,}. "
+                "Choose fewer with `features`."
+            )
+        return encoder
 
     def with_target_means(self, training: Shards[Batch], seed: int) -> Self:
         """Add the target means of the training rows, whose y must be standardised. One pass, if any is needed."""
@@ -113,8 +139,9 @@ class Encoder:
 
     def _category_sets(self) -> list[tuple[int, ...]]:
         """Each many-level category, and the pairs among those with the fewest levels."""
-        order = sorted(range(len(self.many_levelled)), key=lambda j: len(self.many_levelled[j].levels))
-        return [*((j,) for j in sorted(order)), *itertools.combinations(sorted(order[:_PAIRED_CATEGORIES]), 2)]
+        sizes = [len(category.levels) for category in self.many_levelled]
+        pairs = itertools.combinations(sorted(sorted(range(len(sizes)), key=sizes.__getitem__)[:_PAIRED_CATEGORIES]), 2)
+        return [*((j,) for j in range(len(sizes))), *((i, j) for i, j in pairs if sizes[i] * sizes[j] <= _MOST_PAIRS)]
 
     def _codes(self, batch: Batch) -> Array:
         codes = [column.codes(batch.columns[column.name]) for column in self.many_levelled]
@@ -135,6 +162,17 @@ def with_identities(rows: Rows, grouped: bool) -> Rows:
     return replace(rows, identity=repeats, group=repeats)
 
 
+def _identifies(name: str, counts: Counter[str | None] | None, sample: pa.Table) -> bool:
+    """Whole numbers that never repeat may well be a measurement, so for those the name must say so too."""
+    if counts is not None:
+        rows = counts.total() - counts[None]
+        return rows >= 30 and sum(count == 1 for count in counts.values()) >= 0.95 * rows
+    column = sample[name]
+    return (
+        pa.types.is_integer(column.type) and bool(_ID_NAME.search(name)) and 30 <= len(pc.unique(column)) == len(column)
+    )
+
+
 def _folds(batch: Batch, seed: int) -> Array:
     return (uniform(batch.group, seed) * FOLDS).astype(np.int64)
 
@@ -142,8 +180,14 @@ def _folds(batch: Batch, seed: int) -> Array:
 def _merge_surveys(
     a: tuple[list[pa.Table], _Counts], b: tuple[list[pa.Table], _Counts]
 ) -> tuple[list[pa.Table], _Counts]:
-    for name, counts in a[1].items():
+    merged = {name: counts.copy() for name, counts in a[1].items()}
+    for name, counts in merged.items():
         counts.update(b[1][name])
-        if len(counts) > 2 * _MOST_LEVELS:
-            a[1][name] = Counter(dict(counts.most_common(_MOST_LEVELS)))
-    return a[0] + b[0], a[1]
+        if len(counts) > _MOST_LEVELS and sum(count > 1 for count in counts.values()) > _MOST_LEVELS:
+            raise ValueError(
+                f"Column {name!r} has over {_MOST_LEVELS:,} levels, which is the limit. "
+                "Coarsen it, or leave it out with `features`."
+            )
+        if len(counts) > 3 * _MOST_LEVELS:  # only levels that were seen once are forgotten
+            merged[name] = Counter(dict(counts.most_common(2 * _MOST_LEVELS)))
+    return a[0] + b[0], merged

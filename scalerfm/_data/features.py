@@ -7,6 +7,8 @@ import numpy as np
 from scalerfm._data.batches import Annotations
 from scalerfm._data.source import Source
 
+_MOST_FEATURES = 5_000
+
 
 def choose_features(source: Source, notes: Annotations, features: Any, categorical: Any) -> tuple[list[str], list[str]]:
     """The names of the features, and of the columns that were declared to hold codes."""
@@ -18,6 +20,10 @@ def choose_features(source: Source, notes: Annotations, features: Any, categoric
         raise ValueError(
             f"Found 0 feature(s) (shape=({source.n_rows}, 0)) while a minimum of 1 is required. "
             "Give a column other than the target."
+        )
+    if len(names) > _MOST_FEATURES:
+        raise ValueError(
+            f"There are {len(names):,} features, and the limit is {_MOST_FEATURES:,}. Choose some with `features`."
         )
     if isinstance(notes.y, str) and notes.y in names:
         raise ValueError(f"The target {notes.y!r} is among the features. Remove it from `features`.")

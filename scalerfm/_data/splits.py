@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from scalerfm._data.batches import Batch
-from scalerfm._warnings import warn
 from scalerfm_solvers._rows import uniform
 from scalerfm_solvers._shards import Shards
 from scalerfm_solvers._simd import Array
+from scalerfm_solvers._warnings import warn
 
 
 @dataclass(frozen=True)

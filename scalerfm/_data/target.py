@@ -6,11 +6,14 @@ from typing import Self
 import numpy as np
 
 from scalerfm._data.batches import Batch
+from scalerfm_solvers._rows import uniform
 from scalerfm_solvers._shards import Shards
 from scalerfm_solvers._simd import Array
+from scalerfm_solvers._warnings import warn
 
 TRANSFORMS = (None, "log", "log1p")
 _LARGEST_EXPONENT = 300.0
+_SAMPLE_ROWS = 100_000
 
 
 @dataclass(frozen=True)
@@ -19,12 +22,30 @@ class Target:
     bounds: tuple[float | None, float | None]
     centre: float = 0.0
     spread: float = 1.0
+    fences: tuple[float, float] | None = None  # a transformed target beyond these is absurd
+
+    def fenced(self, batches: Shards[Batch], n_rows: int, seed: int) -> Self:
+        """One target that is absurd would set the scale, and spoil every prediction near its row."""
+        sampled = batches.map(lambda batch: batch.y[uniform(batch.position, seed) * n_rows < _SAMPLE_ROWS])
+        fenced = replace(self, fences=_fences(self._transformed(np.concatenate(list(sampled)))))
+        if fenced.fences is not None and (count := batches.reduce(lambda batch: int(fenced.absurd(batch.y).sum()))):
+            low, high = self.restore(np.array(fenced.fences))
+            warn(
+                f"{count:,} of {n_rows:,} rows have a target outside {low:.4g} to {high:.4g}, far beyond the tail of "
+                "the others. They are not learned from, but still count in calibration. Set tame_outliers=False to "
+                "learn from them."
+            )
+        return fenced
+
+    def absurd(self, y: Array) -> Array:
+        low, high = self.fences or (-np.inf, np.inf)
+        return np.asarray((self._transformed(y) < low) | (self._transformed(y) > high))
 
     def fit(self, batches: Shards[Batch]) -> Self:
         """Find the transformed target's mean and standard deviation, merging blocks as Chan et al. do."""
 
         def moments(batch: Batch) -> tuple[float, float, float]:
-            y = self._transformed(batch.y)
+            y = self._transformed(batch.y[~self.absurd(batch.y)])
             return (len(y), float(y.mean()), float(y.var()) * len(y)) if len(y) else (0, 0.0, 0.0)
 
         def merge(a: tuple[float, float, float], b: tuple[float, float, float]) -> tuple[float, float, float]:
@@ -57,7 +78,7 @@ class Target:
         y = self.centre + self.spread * standardised
         if self.transform is not None:
             y = (np.exp if self.transform == "log" else np.expm1)(y.clip(max=_LARGEST_EXPONENT))
-        return self._clipped(y)
+        return self.clipped(y)
 
     def mean(self, mean: Array, variance: Array) -> Array:
         """The mean in the target's units: under a transform, that of a log-normal.
@@ -80,6 +101,26 @@ class Target:
         with np.errstate(divide="ignore"):
             return np.asarray(np.log(y.clip(min=0)) if self.transform == "log" else np.log1p(y.clip(min=-1)))
 
-    def _clipped(self, y: Array) -> Array:
+    def clipped(self, y: Array) -> Array:
         low, high = self.bounds
         return np.asarray(y.clip(-np.inf if low is None else low, np.inf if high is None else high))
+
+
+def _fences(y: Array) -> tuple[float, float] | None:
+    """Each tail's growth from its last tenth to its last hundredth, kept up for two decades more.
+
+    So a heavy tail moves its own fence out. A mass on one value counts once, or it would hide the rest.
+    """
+    values, counts = np.unique(y, return_counts=True)
+    if len(values) < 30:
+        return None
+    commonest = float(values[counts.argmax()]) if counts.max() > len(y) / 20 else None
+    y = np.repeat(values, np.where(values == commonest, 1, counts))
+    median, outer = float(np.median(y)), max(len(y) // 100, 5)
+    inner = min(10 * outer, len(y) // 4)
+    far, near = np.abs(y[[[outer, -1 - outer], [inner, -1 - inner]]] - median)
+    if not near.all():
+        return None
+    reach = np.maximum(far * (far / near) ** 2, 8 * far.max())
+    low, high = median - float(reach[0]), median + float(reach[1])
+    return (low, high) if commonest is None else (min(low, commonest), max(high, commonest))

@@ -74,8 +74,6 @@ def labels(column: Column, name: str) -> tuple[list[str | None], Array]:
         return [None], np.zeros(len(column), np.int64)
     if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
         column = pa.array(numbers(column, name) + 0.0, from_pandas=True)  # NaN is null, and -0 is 0
-    elif pa.types.is_string_view(column.type):
-        column = column.cast(pa.large_string())
     distinct = pc.unique(column)
     return list(map(_text, distinct.to_pylist())), np.asarray(pc.index_in(column, distinct), np.int64)
 
@@ -85,6 +83,13 @@ def fingerprints(column: Column, name: str) -> Array:
     distinct, index = labels(column, name)
     digests = b"".join(hashlib.blake2b(repr(label).encode(), digest_size=8).digest() for label in distinct)
     return np.asarray(np.frombuffer(digests, "<i8")[index])
+
+
+def content(column: Column, name: str) -> Array:
+    """Numbers that are equal where the values are, however the column is chunked or encoded."""
+    if is_instant(column.type):
+        return instants(column, name, getattr(column.type, "tz", None))[0]
+    return np.nan_to_num(numbers(column, name), nan=-1e300) if is_number(column.type) else fingerprints(column, name)
 
 
 def _text(value: object) -> str | None:

@@ -1,19 +1,27 @@
-"""What the three posteriors have in common."""
+"""What the posteriors have in common."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Protocol, Self
+from typing import Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from scalerfm._embedding import Embedding
 from scalerfm._settings import Settings
+from scalerfm._solves import Solve
+from scalerfm_solvers._devices import HOST
+from scalerfm_solvers._likelihood import Hyperparameters
 from scalerfm_solvers._neighbours import Neighbours
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._shards import Shards
+from scalerfm_solvers._threads import over_chunks
 
 QUERY_ROWS = 4_096  # at a time, which bounds the memory of a prediction
+_THREAD_ROWS = 512
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,12 @@ class Moments:
         return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
 
     @classmethod
+    def of_gp(cls, mean: Tensor, novelty: Tensor, fitted: Hyperparameters) -> Self:
+        """From a stationary GP's mean, and its variance at unit output scale."""
+        novelty, noise = novelty.clamp(0, 1), torch.full_like(mean, fitted.scale * fitted.ridge)
+        return cls(mean, fitted.scale * novelty, noise, novelty, mean.new_empty(len(mean), 0))
+
+    @classmethod
     def concatenate(cls, parts: list[Self]) -> Self:
         return cls(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(cls)))
 
@@ -43,14 +57,32 @@ class Posterior(Protocol):
         """For at most `QUERY_ROWS` new rows."""
 
     def rehearse(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
-        """For rows that the posterior holds, each as if it did not, and where it can, from the past alone."""
+        """For as many rows that the posterior holds, each as if it did not, and where it can, from the past alone."""
+
+    def covariance(self, products: Products, rows: Rows) -> Tensor:
+        """Of the function at new rows. Up to varying noise, its diagonal is the variance that `predict` gives."""
+
+    def extend(self, shards: Shards[Rows], settings: Settings) -> "Posterior":
+        """Conditioned on more rows as well, with the same hyperparameters."""
 
     def refit(self, shards: Shards[Rows], settings: Settings) -> "Posterior":
         """Conditioned on other rows, with the same hyperparameters."""
 
     @property
+    def solves(self) -> tuple[Solve, ...]: ...
+
+    @property
     def support(self) -> tuple[Embedding, Neighbours, float]:
         """The points that the variance depends on, the map into their space, and the ridge."""
+
+
+def over_queries(posterior: Posterior, products: Products, n: int, work: Callable[[slice], T]) -> list[T]:
+    """Run ``work`` on slices of n rows, each on a thread of its own unless one slice can keep them all busy."""
+    if products.devices != (HOST,) or getattr(posterior, "solves_for_queries", False):
+        return over_chunks(work, n, QUERY_ROWS, alone=True)
+    # The first goes alone, since it builds whatever the posterior caches.
+    first, rest = work(slice(0, min(n, 16))), max(n - 16, 0)
+    return [first, *over_chunks(lambda part: work(slice(16 + part.start, 16 + part.stop)), rest, _THREAD_ROWS)]
 
 
 def usual_novelty(novelty: Tensor) -> float:

@@ -1,14 +1,14 @@
-"""Choosing a posterior, and fitting it."""
+"""Fitting the posterior that the settings name."""
 
 from scalerfm._embedding import Embedding
 from scalerfm._posteriors.base import Posterior
 from scalerfm._posteriors.exact import ExactPosterior
 from scalerfm._posteriors.nystrom import NystromPosterior
 from scalerfm._posteriors.vecchia import VecchiaPosterior
-from scalerfm._refinement import refine
+from scalerfm._refinement import Refined, refine
 from scalerfm._settings import Settings
 from scalerfm._training import Training
-from scalerfm_solvers._likelihood import fit_likelihood
+from scalerfm_solvers._likelihood import Hyperparameters, fit_likelihood
 from scalerfm_solvers._shards import capped, sample
 
 _LIKELIHOOD_ROWS = {"exact": 2_000, "nystrom": 1_500, "vecchia": 1_000}
@@ -16,16 +16,33 @@ _GRAM_ROWS_PER_CENTRE = 5
 
 
 def fit_posterior(training: Training, embedding: Embedding, settings: Settings) -> Posterior:
-    kind = settings.posterior
-    if kind == "exact" and settings.refine and training.can_tune and settings.form != "fixed":
-        embedding = refine(training, embedding, settings).embedding
-    probe = sample(training.everything, _LIKELIHOOD_ROWS[kind], settings.seed("likelihood"))
+    if settings.posterior == "vecchia":
+        fallback = settings.resume("global model", lambda: _global_model(training, embedding, settings))
+        return VecchiaPosterior.fit(training, _refined(training, embedding, settings), fallback, settings)
+    if settings.posterior == "nystrom":
+        return NystromPosterior.fit(
+            training.everything, embedding, _likelihood(training, embedding, settings), settings
+        )
+    if settings.refine and training.can_tune and settings.form != "fixed":
+        embedding = _refined(training, embedding, settings).embedding
+    return ExactPosterior.fit(training.everything, embedding, _likelihood(training, embedding, settings), settings)
+
+
+def _refined(training: Training, embedding: Embedding, settings: Settings) -> Refined:
+    return settings.resume("refinement", lambda: refine(training, embedding, settings))
+
+
+def _likelihood(training: Training, embedding: Embedding, settings: Settings) -> Hyperparameters:
+    probe = embedding(sample(training.everything, _LIKELIHOOD_ROWS[settings.posterior], settings.seed("likelihood")))
     with settings.progress.stage("Fitting the likelihood", 1):
-        fitted = fit_likelihood(settings.products, embedding(probe))
-    if kind == "exact":
-        return ExactPosterior.fit(training.everything, embedding, fitted, settings.kernel)
-    if kind == "nystrom":
-        return NystromPosterior.fit(training.everything, embedding, fitted, settings)
+        return settings.on_a_worker(lambda own: fit_likelihood(own.products, probe))
+
+
+def _global_model(training: Training, embedding: Embedding, settings: Settings) -> NystromPosterior:
+    fitted = _likelihood(training, embedding, settings)
     rows = capped(training.shards, settings.max_global_rows, settings.seed("global"))
-    fallback = NystromPosterior.fit(rows, embedding, fitted, settings, _GRAM_ROWS_PER_CENTRE * settings.n_centres)
-    return VecchiaPosterior.fit(training, refine(training, embedding, settings), fallback, settings)
+
+    def fit(own: Settings) -> NystromPosterior:
+        return NystromPosterior.fit(rows, embedding, fitted, own, _GRAM_ROWS_PER_CENTRE * own.n_centres)
+
+    return fit(settings) if settings.max_global_rows is None else settings.on_a_worker(fit)

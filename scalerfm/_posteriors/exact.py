@@ -1,75 +1,82 @@
-"""The exact GP, by Cholesky factorisation: n³/3 to fit, and n² for each query's variance."""
+"""The exact GP on every row: by Cholesky factorisation while that is affordable, and iteratively beyond."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from scalerfm._embedding import Embedding
+from scalerfm._memory import LIBRARY_BYTES, parse_size
 from scalerfm._posteriors.base import Moments
+from scalerfm._posteriors.cholesky import Cholesky
+from scalerfm._posteriors.iterative import Iterative
+from scalerfm._ridge import DIRECT_ROWS
 from scalerfm._settings import Settings
-from scalerfm_solvers._direct import cholesky, noisy_kernel, solve_lower
+from scalerfm._solves import Solve
 from scalerfm_solvers._likelihood import Hyperparameters
 from scalerfm_solvers._neighbours import Neighbours
-from scalerfm_solvers._products import Products, products_for
+from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import Shards, gather, in_blocks
+from scalerfm_solvers._shards import Shards, gather
+
+_CHOLESKY_ROWS = 10_000
+
+
+def exact_solver(settings: Settings, n_rows: int) -> str:
+    """Only a stated limit counts here, so that the model does not depend on what happens to be free."""
+    if settings.solver in ("direct", "cg", "eigenpro"):
+        return settings.solver
+    limit = parse_size(settings.memory_limit)
+    affordable = n_rows <= DIRECT_ROWS or limit is None or LIBRARY_BYTES + 3 * 8 * n_rows**2 < limit
+    return "direct" if n_rows <= _CHOLESKY_ROWS and affordable and settings.variance != "bound" else "cg"
 
 
 @dataclass(frozen=True)
 class ExactPosterior:
-    """Holds the rows. The n × n factor is never saved, but rebuilt on first use."""
-
-    kernel: str
-    embedding: Embedding
-    fitted: Hyperparameters
-    rows: Rows  # embedded, in order of position
+    engine: Cholesky | Iterative
 
     @classmethod
-    def fit(cls, shards: Shards[Rows], embedding: Embedding, fitted: Hyperparameters, kernel: str) -> Self:
+    def fit(cls, shards: Shards[Rows], embedding: Embedding, fitted: Hyperparameters, settings: Settings) -> Self:
         embedding = embedding.scaled(1 / fitted.lengthscale)
-        rows = gather(shards.map(embedding))
-        return cls(kernel, embedding, replace(fitted, lengthscale=1.0), rows[rows.position.argsort()])
+        return cls._of(gather(shards.map(embedding)), embedding, replace(fitted, lengthscale=1.0), settings)
+
+    @classmethod
+    def _of(cls, rows: Rows, embedding: Embedding, fitted: Hyperparameters, settings: Settings) -> Self:
+        if (solver := exact_solver(settings, len(rows))) == "direct":
+            return cls(settings.on_a_worker(lambda own: Cholesky.fit(own.products, rows, embedding, fitted)))
+        with settings.progress.stage("Solving", 1):
+            return cls(Iterative.fit(solver, rows, embedding, fitted, settings))
 
     def refit(self, shards: Shards[Rows], settings: Settings) -> Self:
-        return self.fit(shards, self.embedding, self.fitted, self.kernel)
+        return self.fit(shards, self.engine.embedding, self.engine.fitted, settings)
+
+    def extend(self, shards: Shards[Rows], settings: Settings) -> Self:
+        engine = self.engine
+        rows = Rows.concatenate([engine.rows, gather(shards.map(engine.embedding))])
+        return self._of(rows, engine.embedding, engine.fitted, settings)
+
+    @property
+    def solves_for_queries(self) -> bool:
+        return isinstance(self.engine, Iterative) and self.engine.variance_solver is not None
+
+    def without_variance_solves(self) -> Self:
+        if isinstance(self.engine, Iterative) and self.solves_for_queries:
+            return type(self)(replace(self.engine, variance_solver=None))
+        return self
 
     def predict(self, products: Products, rows: Rows) -> Moments:
-        k = products.matrix(self.embedding(rows).x.double(), self.rows.x.double())
-        novelty = 1 - solve_lower(self._factor, k.T).square().sum(0)
-        return self._moments(self.fitted.mean + k @ self._alpha, novelty)
+        return self.engine.predict(products, rows)
 
     def rehearse(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
-        """Leave a set I out: its residuals are P_II⁻¹ α_I with covariance P_II⁻¹, where P is the precision.
+        return self.engine.rehearse(products, rows, before)
 
-        The set is the row's group. Where the groups only mark repeated rows, it is the row alone, since new
-        rows will have repeats in the table too.
-        """
-        place, own = torch.searchsorted(self.rows.position, rows.position), self.rows
-        precision = torch.cholesky_inverse(self._factor)
-        variance = 1 / precision.diagonal()
-        residual = self._alpha * variance
-        for group in own.group.unique() if own.grouped else ():
-            members = (own.group == group).nonzero()[:, 0]
-            covariance = torch.linalg.inv(precision[members[:, None], members])
-            variance[members], residual[members] = covariance.diagonal(), covariance @ self._alpha[members]
-        return self._moments((own.y - residual)[place], (variance - self.fitted.ridge / own.weight)[place])
+    def covariance(self, products: Products, rows: Rows) -> Tensor:
+        return self.engine.covariance(products, rows)
 
-    @cached_property
+    @property
+    def solves(self) -> tuple[Solve, ...]:
+        return (self.engine.solve,)
+
+    @property
     def support(self) -> tuple[Embedding, Neighbours, float]:
-        return self.embedding, Neighbours.build(in_blocks(self.rows), seed=0), self.fitted.ridge
-
-    def _moments(self, mean: Tensor, novelty: Tensor) -> Moments:
-        novelty, scale = novelty.clamp(0, 1), self.fitted.scale
-        noise = torch.full_like(mean, scale * self.fitted.ridge)
-        return Moments(mean, scale * novelty, noise, novelty, mean.new_empty(len(mean), 0))
-
-    @cached_property
-    def _factor(self) -> Tensor:
-        return cholesky(noisy_kernel(products_for(self.kernel), self.rows.x, self.fitted.ridge / self.rows.weight))
-
-    @cached_property
-    def _alpha(self) -> Tensor:
-        return solve_lower(self._factor, solve_lower(self._factor, self.rows.y - self.fitted.mean), transpose=True)
+        return self.engine.support

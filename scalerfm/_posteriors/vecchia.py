@@ -6,9 +6,12 @@ a Nyström GP in the AGOP metric. With local weights w, the mean among the data 
     w'y + γ (g(x) - w'g) + ρ (g(x) - w'y) + τ (ȳ - w'y),
 
 where the last term is for a query that repeats a training row, and γ, ρ and τ come from the tuning rows.
-As the local variance leaves its usual range, mean and variance become those of g.
+As the local variance leaves its usual range, mean and variance become those of g, with its own varying noise.
+
+Rows that `extend` adds are unknown to g. As far as a query rests on them, ρ is 0 and there is no handover.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -17,17 +20,24 @@ import torch
 from scipy.optimize import lsq_linear
 from torch import Tensor
 
+from scalerfm._calibration.forecast import Forecast, Rehearsal
+from scalerfm._calibration.noise import NoiseModel
 from scalerfm._embedding import Embedding
 from scalerfm._posteriors.base import QUERY_ROWS, Moments, trust, usual_novelty
+from scalerfm._posteriors.joint import local_covariance
 from scalerfm._posteriors.nystrom import NystromPosterior
 from scalerfm._refinement import Refined
 from scalerfm._settings import Settings
+from scalerfm._solves import Solve
 from scalerfm._training import Training
+from scalerfm_solvers._indexing import build_index
 from scalerfm_solvers._local import Local, neighbour_noise
 from scalerfm_solvers._neighbours import Neighbours
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._shards import Shards, capped, in_blocks, sample
+
+_GLOBAL_NOISE_ROWS = 16_384
 
 
 @dataclass(frozen=True)
@@ -37,7 +47,29 @@ class _Evidence:
     local: Tensor  # w'y
     corrections: Tensor  # (n, 3) the terms that γ, ρ and τ multiply
     novelty: Tensor
+    added: Tensor  # the share of the weights that is on added rows
     clues: Tensor
+
+
+@dataclass(frozen=True)
+class GlobalNoise:
+    """Varying noise for g. The local GP's noise model says nothing of rows that have no near neighbours."""
+
+    model: NoiseModel
+    usual: float
+
+    @classmethod
+    def fit(cls, fallback: NystromPosterior, training: Training, settings: Settings) -> Self:
+        training = replace(training, tuning=training.tuning[:QUERY_ROWS])
+        rehearsal = Rehearsal.run(fallback, training, _GLOBAL_NOISE_ROWS, settings, blind=True)
+        model = settings.on_a_worker(
+            lambda own: NoiseModel.fit(rehearsal, own.products.device, own.generator("global noise"))
+        )
+        return cls(model, rehearsal.usual)
+
+    def __call__(self, rows: Rows, moments: Moments) -> Moments:
+        factor = self.model(Forecast.of(rows, moments, self.usual, blind=True)).sd.square() / moments.total
+        return replace(moments, variance=factor * moments.variance, noise=factor * moments.noise)
 
 
 @dataclass(frozen=True)
@@ -50,11 +82,15 @@ class VecchiaPosterior:
     scale: float = 1.0
     blend: tuple[float, ...] = (0.0, 0.0, 0.0)
     usual: float = 1.0
+    global_noise: GlobalNoise | None = None
+    first_added: int | None = None  # the position at which added rows begin
 
     @classmethod
     def fit(cls, training: Training, refined: Refined, fallback: NystromPosterior, settings: Settings) -> Self:
         neighbours = _index(training.everything, refined.embedding, fallback, settings)
         posterior = cls(refined.embedding, neighbours, int(settings.n_neighbours), float(refined.ridge), fallback)
+        if settings.noise == "varying" and training.can_tune:
+            posterior = replace(posterior, global_noise=GlobalNoise.fit(fallback, training, settings))
         return posterior._tuned(training, settings)
 
     def refit(self, shards: Shards[Rows], settings: Settings) -> Self:
@@ -64,19 +100,33 @@ class VecchiaPosterior:
     def reindex(self, shards: Shards[Rows], settings: Settings) -> Self:
         return replace(self, neighbours=_index(shards, self.embedding, self.fallback, settings))
 
+    def extend(self, shards: Shards[Rows], settings: Settings) -> Self:
+        """The global model stays as it is, since the index holds its value at every row."""
+        placed = _placed(shards, self.embedding, self.fallback, settings.products)
+        first = placed.reduce(lambda rows: int(rows.position.min()) if len(rows) else math.inf, min)
+        everything = placed.then(self.neighbours.shards(placed.runner))
+        neighbours = build_index(settings.products, everything, settings.seed("cells"))
+        return replace(self, neighbours=neighbours, first_added=self.first_added or int(first))
+
     def predict(self, products: Products, rows: Rows) -> Moments:
         z = self.embedding(rows).x
-        return self._moments(
-            products, rows, self._evidence(products, rows, z, self.neighbours.query(z, self.n_neighbours))
-        )
+        near = self.neighbours.query(products, z, self.n_neighbours)
+        return self._moments(products, rows, self._evidence(products, rows, z, near))
 
     def rehearse(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
-        parts = []
-        for first in range(0, len(rows), QUERY_ROWS):
-            part = slice(first, first + QUERY_ROWS)
-            evidence = self._held_out(products, rows[part], None if before is None else before[part])
-            parts.append(self._moments(products, rows[part], evidence))
-        return Moments.concatenate(parts)
+        return self._moments(products, rows, self._held_out(products, rows, before))
+
+    def covariance(self, products: Products, rows: Rows) -> Tensor:
+        """The local and the global model each take their share of a row, as in `_moments`."""
+        z = self.embedding(rows).x
+        near = self.neighbours.query(products, z, self.n_neighbours)
+        local, beyond = local_covariance(products, z, near, self.ridge), self.fallback.covariance(products, rows)
+        t = self._trust(self._evidence(products, rows, z, near))
+        return self.scale * local * torch.outer(t, t).sqrt() + beyond * torch.outer(1 - t, 1 - t).sqrt()
+
+    @property
+    def solves(self) -> tuple[Solve, ...]:
+        return self.fallback.solves
 
     @property
     def support(self) -> tuple[Embedding, Neighbours, float]:
@@ -84,7 +134,8 @@ class VecchiaPosterior:
 
     def _held_out(self, products: Products, rows: Rows, before: Tensor | None) -> _Evidence:
         z = self.embedding(rows).x
-        return self._evidence(products, rows, z, self.neighbours.query_others(rows.at(z), self.n_neighbours, before))
+        near = self.neighbours.query_others(products, rows.at(z), self.n_neighbours, before)
+        return self._evidence(products, rows, z, near)
 
     def _evidence(self, products: Products, rows: Rows, z: Tensor, near: Rows) -> _Evidence:
         offsets, centre = near.x - z[:, None], self.fallback.fitted.mean
@@ -92,29 +143,37 @@ class VecchiaPosterior:
         mean, g = centre + local.mean, self.fallback.function.predict(products, rows)
         repeats = (offsets[:, 0] == 0).all(1) & (near.weight[:, 0] > 0)
         unexplained = g - centre - (local.weights * (near.baseline - centre)).sum(1)
-        corrections = torch.stack([unexplained, g - mean, repeats * (near.y[:, 0] - mean)], 1)
+        shares = local.weights.abs()
+        added = (shares * (near.position >= (self.first_added or math.inf))).sum(1) / (shares.sum(1) + 1e-300)
+        corrections = torch.stack([unexplained, (1 - added) * (g - mean), repeats * (near.y[:, 0] - mean)], 1)
         clues = torch.cat([_clues(local, near, mean), repeats[:, None]], 1)
-        return _Evidence(mean, corrections, local.variance.clamp(0, 1), clues)
+        return _Evidence(mean, corrections, local.variance.clamp(0, 1), added, clues)
+
+    def _trust(self, evidence: _Evidence) -> Tensor:
+        return torch.maximum(trust(evidence.novelty, self.usual), evidence.added)
 
     def _moments(self, products: Products, rows: Rows, evidence: _Evidence) -> Moments:
-        mean = evidence.local + evidence.corrections @ evidence.local.new_tensor(self.blend)
+        corrected = evidence.local + evidence.corrections[:, 0]
+        mean = evidence.local + evidence.corrections @ corrected.new_tensor(self.blend)
         variance, noise = self.scale * evidence.novelty, torch.full_like(mean, self.scale * self.ridge)
-        weight = trust(evidence.novelty, self.usual)
+        weight = self._trust(evidence)
         if (far := weight < 1).any():
             beyond, t = self.fallback.predict(products, rows[far]), weight[far]
+            beyond = beyond if self.global_noise is None else self.global_noise(rows[far], beyond)
             # The neighbours' residuals from g stay useful for longer than their own values do.
-            corrected = (evidence.local + evidence.corrections[:, 0])[far]
-            mean[far] = beyond.mean.lerp(corrected, t.sqrt()).lerp(mean[far], t)
-            variance[far], noise[far] = (beyond.variance.lerp(variance[far], t), beyond.noise.lerp(noise[far], t))
+            mean[far] = beyond.mean.lerp(corrected[far], t).lerp(mean[far], t)
+            variance[far], noise[far] = beyond.variance.lerp(variance[far], t), beyond.noise.lerp(noise[far], t)
         return Moments(mean, variance, noise, evidence.novelty, evidence.clues)
 
     def _tuned(self, training: Training, settings: Settings) -> Self:
         """Fit the blend, the output scale and the usual novelty to held-out predictions."""
         rows = training.tuning if training.can_tune else sample(training.shards, QUERY_ROWS, settings.seed("probe"))
-        parts = [
-            self._held_out(settings.products, part, training.cutoffs(part)) for part in in_blocks(rows, QUERY_ROWS)
-        ]
-        novelty, corrections = (torch.cat([p.novelty for p in parts]), torch.cat([p.corrections for p in parts]))
+        products, horizon = settings.products, training.horizon
+        blocks = Shards.of(in_blocks(rows, QUERY_ROWS), settings.runner)
+        parts = list(
+            blocks.map(lambda part: self._held_out(products, part, None if horizon is None else horizon.cutoffs(part)))
+        )
+        novelty, corrections = torch.cat([p.novelty for p in parts]), torch.cat([p.corrections for p in parts])
         error, sd = rows.y - torch.cat([p.local for p in parts]), (novelty + self.ridge / rows.weight).sqrt()
         blend = np.zeros(3)
         if training.can_tune:  # g has seen the other rows, and would flatter itself on them
@@ -139,11 +198,11 @@ def _clues(local: Local, near: Rows, mean: Tensor) -> Tensor:
 
 
 def _index(shards: Shards[Rows], embedding: Embedding, fallback: NystromPosterior, settings: Settings) -> Neighbours:
-    with settings.progress.stage("Indexing", 1.5 * shards.reduce(len)) as advance:
+    with settings.progress.over("Indexing", shards, passes=1.5) as watched:
+        placed = _placed(watched, embedding, fallback, settings.products)
+        return build_index(settings.products, placed, settings.seed("cells"))
 
-        def place(rows: Rows) -> Rows:
-            placed = replace(embedding(rows), baseline=fallback.function.predict(settings.products, rows))
-            advance(len(rows))
-            return placed
 
-        return Neighbours.build(shards.map(place), settings.seed("cells"))
+def _placed(shards: Shards[Rows], embedding: Embedding, fallback: NystromPosterior, products: Products) -> Shards[Rows]:
+    function = fallback.function
+    return shards.map(lambda rows: replace(embedding(rows), baseline=function.predict(products, rows)))

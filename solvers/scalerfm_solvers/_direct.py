@@ -1,15 +1,21 @@
 """Dense solves by Cholesky factorisation, in float64."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._solution import Solution
+from scalerfm_solvers._threads import lent_threads
+
+_ONE_THREAD_ROWS = 10_000  # beyond, the time matters more than the last bit
 
 
 def cholesky(matrix: Tensor) -> Tensor:
     """The lower factor. No jitter is added: a matrix that needs some is an error."""
-    factor, failure = torch.linalg.cholesky_ex(matrix)
+    with lent_threads() if len(matrix) > _ONE_THREAD_ROWS else nullcontext():
+        factor, failure = torch.linalg.cholesky_ex(matrix)
     if failure:
         raise FloatingPointError(
             f"A kernel matrix of {len(matrix):,} rows is singular to working precision. "
@@ -26,15 +32,16 @@ def solve_lower(factor: Tensor, b: Tensor, transpose: bool = False) -> Tensor:
 
 
 def noisy_kernel(products: Products, z: Tensor, noise: Tensor) -> Tensor:
-    """K(z, z) + diag(noise)."""
-    matrix = products.matrix(z.double(), z.double())
-    matrix.diagonal().add_(noise)
+    """K(z, z) + diag(noise), on the products' device."""
+    z = z.to(products.device, torch.float64)
+    matrix = products.matrix(z, z)
+    matrix.diagonal().add_(noise.to(z))
     return matrix
 
 
 def solve_direct(products: Products, z: Tensor, y: Tensor, noise: Tensor) -> Solution:
     """Solve (K + diag(noise)) α = y. Costs n³/3 time and 2n² memory."""
-    matrix = noisy_kernel(products, z, noise)
+    matrix, y = noisy_kernel(products, z, noise), y.to(products.device)
     factor = cholesky(matrix)
     alpha = solve_lower(factor, solve_lower(factor, y), transpose=True)
-    return Solution(alpha, "converged", 0, float((matrix @ alpha - y).norm() / y.norm().clamp_min(1e-300)))
+    return Solution(alpha.cpu(), "converged", 0, float((matrix @ alpha - y).norm() / y.norm().clamp_min(1e-300)))

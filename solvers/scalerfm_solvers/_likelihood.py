@@ -12,6 +12,7 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
+from scalerfm_solvers._devices import moved
 from scalerfm_solvers._direct import cholesky, noisy_kernel
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
@@ -38,7 +39,7 @@ def rms_distance(z: Tensor) -> float:
 
 
 def fit_likelihood(products: Products, rows: Rows) -> Hyperparameters:
-    unit, seen = rms_distance(rows.x), []
+    unit, seen, rows = rms_distance(rows.x), [], moved(rows, products.device)
 
     def objective(point: Array) -> tuple[float, Array]:
         lengthscale, ridge = np.exp(point).tolist()

@@ -1,80 +1,91 @@
-"""An approximate nearest-neighbour index: an inverted list with two levels of k-means.
+"""An approximate nearest-neighbour index: an inverted list with two levels of centroids.
 
-The rows lie in one array, ordered by cell and within a cell by leaf. A query ranks the cells, then the
-leaves of the nearest cells, then the rows of the nearest leaves, by exact distance. That reads about 3,000
-rows whatever the table's size or width, where a kd-tree would read most of a wide table. Building costs
-O(n^1.5 d / 100).
+The rows lie in one array of records, in memory or on disk, ordered by cell and within a cell by leaf. A query
+ranks the cells, then the leaves of the nearest cells, then the rows of the nearest leaves, by exact distance.
+That reads about 3,000 rows whatever the table's size or width, where a kd-tree would read most of a wide table.
 """
 
-import math
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from scalerfm_solvers import _search_torch
+from scalerfm_solvers._devices import HOST, spare_bytes
+from scalerfm_solvers._products import Products
+from scalerfm_solvers._records import RecordFile, unpack
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._search import Layer, nearest, search, untile
-from scalerfm_solvers._shards import Shards, sample
+from scalerfm_solvers._runner import Part, Runner
+from scalerfm_solvers._search import Layer, children
+from scalerfm_solvers._shards import BLOCK_ROWS, Shards
 from scalerfm_solvers._simd import Array, as_array, to_tiles
 from scalerfm_solvers._threads import over_chunks
+from scalerfm_solvers._transient import Transient
 
-_LEAF_ROWS = 96
 _CELL_BEAM, _LEAF_BEAM = 10, 32  # the second for 64 neighbours
+_LEAVES_ON_HOST, _LEAVES_ON_CARD, _LEAVES_FROM_DISK = 1 << 12, 1 << 16, 1 << 10  # visited by one task
+
+
+class _Queries(NamedTuple):
+    z: Array
+    cutoff: Array
+    own: Array | None
+
+    def part(self, rows: Array | slice) -> "_Queries":
+        return _Queries(self.z[rows], self.cutoff[rows], None if self.own is None else self.own[rows])
 
 
 @dataclass(frozen=True)
-class Neighbours:
+class Neighbours(Transient):
     cells: Layer
     leaves: Layer
-    points: Layer
-    rows: Rows  # everything about each row but its coordinates, which `points` holds
-
-    @classmethod
-    def build(cls, shards: Shards[Rows], seed: int) -> Self:
-        """Index every row. Repeats are merged, or they would use up a query's neighbours."""
-        shards = shards.cache()
-        n_cells = math.ceil(math.sqrt(shards.reduce(len) / _LEAF_ROWS))
-        centroids = _k_means(sample(shards, 256 * n_cells, seed).x, n_cells, rounds=6)
-        by_cell = shards.partition(lambda rows: assign(rows.x, centroids), len(centroids))
-        del shards
-        cells = by_cell.reduce(lambda rows: [_divide(rows)] if len(rows) else [])
-        del by_cell
-
-        blocks, leaf_centroids, leaf_sizes = zip(*cells, strict=True)
-        cell_centroids = torch.stack([block.x.mean(0) for block in blocks])
-        rows = Rows.concatenate(blocks)
-        del blocks, cells
-        points = _layer(rows.x, torch.cat(leaf_sizes), rows.time.numpy())
-        leaves = _layer(torch.cat(leaf_centroids), torch.tensor(list(map(len, leaf_sizes))), _earliest(points))
-        top = _layer(cell_centroids, torch.tensor([len(cell_centroids)]), _earliest(leaves))
-        return cls(top, leaves, points, rows.at(rows.x.new_empty(len(rows), 0)))
+    starts: Array  # leaf l has the records from starts[l] to starts[l + 1]
+    records: Array | RecordFile
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.records)
 
-    def query(self, z: Tensor, k: int, outside: Tensor | None = None, before: Tensor | None = None) -> Rows:
+    @property
+    def width(self) -> int:
+        return int(self.leaves.tiles.shape[1])
+
+    def shards(self, runner: Runner) -> Shards[Rows]:
+        """The indexed rows, with repeats merged."""
+
+        def block(start: int) -> Part:
+            return Part(lambda: [unpack(self.records[start : start + BLOCK_ROWS], self.width)], 1)
+
+        return Shards(tuple(map(block, range(0, len(self), BLOCK_ROWS))), runner)
+
+    def query(
+        self, products: Products, z: Tensor, k: int, outside: Tensor | None = None, before: Tensor | None = None
+    ) -> Rows:
         """The min(k, n) nearest rows to each query, nearest first: fields of shape (q, k, ...).
 
         Args:
+            products: says on which devices to search.
             z: (q, d) queries.
             k: how many neighbours. Where too few are eligible, the rest have zero weight.
             outside: (q,) a group for each query, whose rows it may not use.
             before: (q,) a time for each query, which its neighbours must precede.
         """
-        index = self.search(z, k, outside, before)
-        found = self.rows[index.clamp_min(0)]
-        return replace(found, x=_coordinates(self.points, index.clamp_min(0)), weight=found.weight * (index >= 0))
+        cutoff = np.full(len(z), np.inf) if before is None else as_array(before)
+        queries = _Queries(as_array(z.float()), cutoff, None if outside is None else as_array(outside))
+        out = np.empty((len(z), min(k, len(self)), self.records.shape[1]), np.int64)
+        products.on_each_device(len(z), lambda device, rows: self._search(device, queries.part(rows), out[rows]))
+        return unpack(out, self.width)
 
-    def query_others(self, rows: Rows, k: int, before: Tensor | None) -> Rows:
+    def query_others(self, products: Products, rows: Rows, k: int, before: Tensor | None) -> Rows:
         """As `query`, for rows that are in the index: each without its group, or else its own observation.
 
         A row's repeats stay among its neighbours, since new rows will have repeats in the table too.
         """
         if before is not None or rows.grouped:
-            return self.query(rows.x, k, rows.group, before)
-        near = self.query(rows.x, k + 1)
+            return self.query(products, rows.x, k, rows.group, before)
+        near = self.query(products, rows.x, k + 1)
         own = (near.identity == rows.identity[:, None]) * rows.weight[:, None]
         weight = torch.where(near.weight - own > 1e-9 * own, near.weight - own, 0.0)
         y = torch.where(weight > 0, (near.weight * near.y - own * rows.y[:, None]) / weight, 0.0)
@@ -83,68 +94,88 @@ class Neighbours:
         places = kept + weight.shape[1] * torch.arange(len(rows))[:, None]
         return replace(near, y=y, weight=weight).flatten()[places]
 
-    def search(self, z: Tensor, k: int, outside: Tensor | None = None, before: Tensor | None = None) -> Tensor:
-        """As `query`, but only the (q, k) places in ``self.rows``, with -1 for none."""
-        z = z.float()
+    def _search(self, device: torch.device, queries: _Queries, out: Array) -> None:
+        """Queries that find too few eligible rows go round again, with beams twice as wide."""
+        waiting, beams = np.arange(len(out)), np.array([_CELL_BEAM, _LEAF_BEAM * max(out.shape[1], 32) // 64])
+        while len(waiting):
+            waiting, beams = self._descend(device, queries, waiting, *beams.tolist(), out=out), 2 * beams
+
+    def _descend(
+        self, device: torch.device, queries: _Queries, waiting: Array, cell_beam: int, leaf_beam: int, *, out: Array
+    ) -> Array:
+        root, points = np.zeros((len(waiting), 1), np.int64), self._resident(device)
+        cells = _children(self._sent("cells", device), root, queries.part(waiting), cell_beam)
         # Queries of one cell read the same rows, so they go together while those are in cache.
-        order = assign(z, _coordinates(self.cells, torch.arange(len(self.cells.earliest)))).argsort()
-        queries = as_array(z[order])
-        groups = as_array(self.rows.group[: 0 if outside is None else None])
-        own = np.zeros(len(z), np.int64) if outside is None else as_array(outside[order])
-        cutoff = np.full(len(z), np.inf) if before is None else as_array(before[order])
-        layers, beam = (self.cells, self.leaves, self.points), (_CELL_BEAM, _LEAF_BEAM * max(k, 32) // 64)
-        out = np.empty((len(z), min(k, len(self))), np.int64)
-        over_chunks(
-            lambda part: search(layers, beam, groups, queries[part], cutoff[part], own[part], out[part]), len(z), 128
-        )
-        return torch.from_numpy(out)[order.argsort()]
+        order = cells[:, 0].argsort()
+
+        def finish(part: slice) -> Array:
+            rows, near_cells = waiting[order[part]], cells[order[part]]
+            leaves = _children(self._sent("leaves", device), near_cells, queries.part(rows), leaf_beam)
+            exhausted = (near_cells[:, -1] < 0) & (leaves[:, -1] < 0)
+            if points is None:
+                records, starts, leaves = self._fetch(leaves)
+                layer = _send(_points(records, starts, self.width), device)
+            else:
+                records, layer = np.asarray(self.records), points
+            found = _children(layer, leaves, queries.part(rows), out.shape[1])
+            out[rows] = records.take(found, 0, mode="clip")
+            if (found[:, -1] < 0).any():
+                out[rows] *= found[..., None] >= 0  # a record of zeros has no weight
+            return np.asarray(rows[(found[:, -1] < 0) & ~exhausted])
+
+        visits = _LEAVES_FROM_DISK if points is None else _LEAVES_ON_HOST if device == HOST else _LEAVES_ON_CARD
+        return np.concatenate(over_chunks(finish, len(waiting), max(1, visits // leaf_beam), alone=device != HOST))
+
+    def _fetch(self, leaves: Array) -> tuple[Array, Array, Array]:
+        """The records of these leaves alone, with their starts and the leaves' new numbers."""
+        wanted = np.unique(leaves.clip(min=0))
+        starts, ends = self.starts[wanted], self.starts[wanted + 1]
+        breaks = np.flatnonzero(starts[1:] != ends[:-1])
+        runs = starts[np.append(0, breaks + 1)], ends[np.append(breaks, -1)]
+        if isinstance(self.records, RecordFile):
+            records = self.records.runs(*runs)
+        else:
+            records = np.concatenate([self.records[start:end] for start, end in zip(*runs, strict=True)])
+        return records, np.append(0, (ends - starts).cumsum()), np.where(leaves < 0, -1, wanted.searchsorted(leaves))
+
+    def _resident(self, device: torch.device) -> "_Sent | None":
+        """All the rows on a device, if they are in memory and fit there. If not, each task fetches its own."""
+        if ("points", device) not in self._cache:
+            held = isinstance(self.records, np.ndarray)
+            fits = device == HOST or 4 * 8 * len(self) * self.records.shape[1] < spare_bytes(device)
+            layer = _points(np.asarray(self.records), self.starts, self.width) if held and fits else None
+            self._cache["points", device] = None if layer is None else _send(layer, device)
+        return self._cache["points", device]
+
+    def _sent(self, name: str, device: torch.device) -> "_Sent":
+        if (layer := self._cache.get((name, device))) is None:
+            layer = self._cache[name, device] = _send(getattr(self, name), device)
+        return layer
+
+    @cached_property
+    def _cache(self) -> "dict[tuple[str, torch.device], _Sent | None]":
+        return {}
 
 
-def _divide(cell: Rows) -> tuple[Rows, Tensor, Tensor]:
-    """A cell's merged rows in order of leaf, with the leaves' centroids and sizes."""
-    cell = cell.merge_repeats()
-    leaf = assign(cell.x, _k_means(cell.x[::4], math.ceil(len(cell) / _LEAF_ROWS), rounds=2))
-    return cell[leaf.argsort(stable=True)], *_means(cell.x, leaf)
+_Sent = Layer | tuple[Tensor, ...]
 
 
-def _k_means(x: Tensor, count: int, rounds: int) -> Tensor:
-    """Lloyd's algorithm from evenly spaced rows. Centroids that lose all their rows are dropped."""
-    centroids = x[torch.arange(count) * len(x) // count]
-    for _ in range(rounds):
-        centroids, _ = _means(x, assign(x, centroids))
-    return centroids
+def _send(layer: Layer, device: torch.device) -> _Sent:
+    return layer if device == HOST else _search_torch.send(layer, device)
 
 
-def _means(x: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the size of each label that has rows."""
-    sizes = label.bincount()
-    sums = x.new_zeros(len(sizes), x.shape[1]).index_add_(0, label, x)
-    return (sums / sizes[:, None])[sizes > 0], sizes[sizes > 0]
+def _points(records: Array, starts: Array, width: int) -> Layer:
+    rows = unpack(records, width)
+    return Layer(to_tiles(rows.x.numpy()), starts, as_array(rows.time), as_array(rows.group))
 
 
-def assign(x: Tensor, centroids: Tensor) -> Tensor:
-    """The place of each row's nearest centroid."""
-    points, targets, labels = as_array(x.float()), as_array(centroids.float()), np.empty(len(x), np.int64)
-
-    def label(part: slice) -> None:
-        tiles = to_tiles(points[part])
-        out = np.empty((len(tiles), tiles.shape[2]), np.float32)
-        nearest(tiles, targets, out)
-        labels[part] = out.ravel()[: part.stop - part.start]
-
-    over_chunks(label, len(x), (1 << 22) // len(targets) + 1)
-    return torch.from_numpy(labels)
-
-
-def _layer(x: Tensor, family_sizes: Tensor, earliest: Array) -> Layer:
-    return Layer(to_tiles(as_array(x)), np.concatenate([[0], family_sizes.cumsum(0).numpy()]), earliest)
-
-
-def _coordinates(layer: Layer, index: Tensor) -> Tensor:
-    flat, out = as_array(index.flatten()), np.empty((index.numel(), layer.tiles.shape[1]), np.float32)
-    over_chunks(lambda part: untile(layer.tiles, flat[part], out[part]), len(flat), 1 << 14)
-    return torch.from_numpy(out).view(*index.shape, -1)
-
-
-def _earliest(children: Layer) -> Array:
-    return np.asarray(np.minimum.reduceat(children.earliest, children.starts[:-1]))
+def _children(layer: _Sent, parents: Array, queries: _Queries, count: int) -> Array:
+    own = np.zeros(len(parents), np.int64) if queries.own is None else queries.own
+    if isinstance(layer, Layer):
+        out = np.empty((len(parents), count), np.int64)
+        layer = layer._replace(groups=layer.groups[:0]) if queries.own is None else layer
+        children(layer, parents, queries.z, queries.cutoff, own, out)
+        return out
+    layer = (*layer[:3], layer[3][:0]) if queries.own is None else layer
+    sent = (torch.from_numpy(each).to(layer[0].device) for each in (parents, queries.z, queries.cutoff, own))
+    return _search_torch.children(layer, count, *sent).cpu().numpy()

@@ -9,18 +9,20 @@ L C is nearly a square root of the system, and CG on the whitened system needs f
 centres themselves as the sample. With every row as the sample, the factors also give the exact variance.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from scalerfm_solvers._cg import conjugate_gradient
+from scalerfm_solvers._devices import moved
 from scalerfm_solvers._direct import cholesky, noisy_kernel, solve_lower
-from scalerfm_solvers._neighbours import assign
+from scalerfm_solvers._indexing import assign
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows, uniform
 from scalerfm_solvers._shards import Shards, sample
-from scalerfm_solvers._solution import Solution
+from scalerfm_solvers._solution import Solution, require_finite
 
 # Part of the model, and on the diagonal of Kₘ throughout: smooth kernels make Kₘ singular in float64.
 JITTER = 1e-8
@@ -40,11 +42,24 @@ class NystromFactors:
         the posterior variance of what they can.
         """
         residual, posterior = [], []
-        for block in z.split(2048):
-            features = solve_lower(self.prior, products.matrix(block.double(), self.centres.double()).T)
-            residual.append((1 - features.square().sum(0)).clamp_min(0))
-            posterior.append(self.ridge * solve_lower(self.precision, features).square().sum(0))
+        for features, whitened in self._features(products, z):
+            residual.append((1 - features.square().sum(0)).clamp_min(0).cpu())
+            posterior.append(self.ridge * whitened.square().sum(0).cpu())
         return torch.cat(residual), torch.cat(posterior)
+
+    def covariance(self, products: Products, z: Tensor) -> Tensor:
+        """The (q, q) matrix whose diagonal is the sum of those two parts."""
+        features, whitened = (torch.cat(parts, 1) for parts in zip(*self._features(products, z), strict=True))
+        return (
+            products.matrix(z.double(), z.double()) + (self.ridge * whitened.T @ whitened - features.T @ features).cpu()
+        )
+
+    def _features(self, products: Products, z: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """L⁻¹k and C⁻¹L⁻¹k, a block of z at a time, on the device."""
+        prior, precision, centres = moved((self.prior, self.precision, self.centres.double()), products.device)
+        for block in z.split(1_024):
+            features = solve_lower(prior, products.matrix(block.to(centres), centres).T)
+            yield features, solve_lower(precision, features)
 
 
 def choose_centres(shards: Shards[Rows], count: int, seed: int) -> Tensor:
@@ -75,15 +90,12 @@ def nystrom_factors(
             lambda rows: (products.gram(rows.x, centres, rows.weight), float(rows.weight.sum()), len(rows)),
             lambda a, b: (a[0] + b[0], a[1] + b[1], a[2] + b[2]),
         )
-        whitened = solve_lower(prior, solve_lower(prior, gram).T) * (total_weight / weight)
+        whitened = solve_lower(prior, solve_lower(prior, gram.to(prior)).T) * (total_weight / weight)
         if weight < 0.99 * total_weight:  # a sample misses the rows at isolated centres, so count those once
             whitened.addmm_(prior.T, prior, alpha=weight / count)
     whitened.diagonal().add_(ridge)
-    precision, indefinite = torch.linalg.cholesky_ex(whitened)
-    if indefinite:  # G is positive semi-definite, so its negative eigenvalues are rounding error
-        values, vectors = torch.linalg.eigh(whitened)
-        precision = cholesky(vectors * values.clamp_min(ridge) @ vectors.T)
-    return NystromFactors(centres, ridge, prior, precision)
+    precision = _definite_factor(whitened, ridge)
+    return NystromFactors(centres, ridge, prior.cpu(), precision.cpu())
 
 
 def solve_nystrom(
@@ -107,20 +119,63 @@ def _iterate(
     tolerance: float,
     max_steps: int,
 ) -> Solution:
-    centres, prior, precision = factors.centres.to(dtype), factors.prior, factors.precision
-
-    def normal(alpha: Tensor, target: float) -> Tensor:
-        """L⁻¹ K'W (K α - target · y)."""
-        total = shards.reduce(
-            lambda rows: products.normal(rows.x.to(dtype), centres, alpha, target * rows.y, rows.weight)
-        )
-        return solve_lower(prior, total)
+    prior, precision = factors.prior, factors.precision
 
     def multiply(beta: Tensor) -> Tensor:
-        gamma = solve_lower(precision, beta, transpose=True)
-        return solve_lower(precision, normal(solve_lower(prior, gamma, transpose=True), 0) + factors.ridge * gamma)
+        gamma = solve_lower(precision, beta[:, 0], transpose=True)
+        image = _normal(products, shards, factors, solve_lower(prior, gamma, transpose=True), 0, dtype)
+        return solve_lower(precision, image + factors.ridge * gamma)[:, None]
 
-    b = solve_lower(precision, normal(prior.new_zeros(len(centres)), -1))
-    solution = conjugate_gradient(multiply, b, tolerance, max_steps)
-    gamma = solve_lower(precision, solution.value, transpose=True)
+    b = solve_lower(precision, _normal(products, shards, factors, prior.new_zeros(len(prior)), -1, dtype))
+    solution = conjugate_gradient(multiply, b[:, None], tolerance, max_steps)
+    gamma = solve_lower(precision, solution.value[:, 0], transpose=True)
     return replace(solution, value=solve_lower(prior, gamma, transpose=True))
+
+
+def nystrom_residual(products: Products, shards: Shards[Rows], factors: NystromFactors, alpha: Tensor) -> float:
+    """The relative residual of the whitened system, as `solve_nystrom` reports it, for any α."""
+    error = _normal(products, shards, factors, alpha, 1, torch.float64) + factors.ridge * factors.prior.T @ alpha
+    b = _normal(products, shards, factors, 0 * alpha, -1, torch.float64)
+    error_norm, norm = solve_lower(factors.precision, torch.stack([error, b], 1)).norm(dim=0).tolist()
+    return require_finite(error_norm / max(norm, 1e-300))
+
+
+def extend_nystrom(
+    products: Products, factors: NystromFactors, alpha: Tensor, shards: Shards[Rows], new_centres: Tensor
+) -> tuple[NystromFactors, Tensor]:
+    """Condition on more rows without the earlier ones, whose evidence is all in C and α.
+
+    That is exact for the old centres. Along what new centres add, the earlier rows count as having said nothing
+    (Csató and Opper, 2002), which is exact too while every row is a centre.
+    """
+    centres, ridge, added = (
+        torch.cat([factors.centres, new_centres.to(factors.centres)]),
+        factors.ridge,
+        len(new_centres),
+    )
+    prior = cholesky(noisy_kernel(products, centres, centres.new_tensor(JITTER, dtype=torch.float64))).cpu()
+    known = ridge * torch.eye(len(centres), dtype=prior.dtype)
+    known[: len(alpha), : len(alpha)] = factors.precision @ factors.precision.T
+    gram = shards.reduce(lambda rows: products.gram(rows.x, centres, rows.weight))
+    precision = _definite_factor(known + solve_lower(prior, solve_lower(prior, gram).T), ridge)
+    extended, alpha = NystromFactors(centres, ridge, prior, precision), torch.nn.functional.pad(alpha, (0, added))
+    gradient = solve_lower(precision, _normal(products, shards, extended, alpha, 1, torch.float64))
+    return extended, alpha - solve_lower(prior, solve_lower(precision, gradient, transpose=True), transpose=True)
+
+
+def _normal(
+    products: Products, shards: Shards[Rows], factors: NystromFactors, alpha: Tensor, target: float, dtype: torch.dtype
+) -> Tensor:
+    """L⁻¹ K'W (K α - target · y). Only the centres and α go to the workers, and m numbers come back."""
+    centres = factors.centres.to(dtype)
+    total = shards.reduce(lambda rows: products.normal(rows.x.to(dtype), centres, alpha, target * rows.y, rows.weight))
+    return solve_lower(factors.prior, total)
+
+
+def _definite_factor(whitened: Tensor, ridge: float) -> Tensor:
+    """G is positive semi-definite, so an eigenvalue below the ridge is rounding error."""
+    precision, indefinite = torch.linalg.cholesky_ex(whitened)
+    if indefinite:
+        values, vectors = torch.linalg.eigh(whitened)
+        precision = cholesky(vectors * values.clamp_min(ridge) @ vectors.T)
+    return torch.as_tensor(precision)

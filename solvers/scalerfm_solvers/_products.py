@@ -1,51 +1,135 @@
-"""Products with the kernel matrix K = k(x, z), of shape (n, m), that never hold it."""
+"""Kernel products: the choice of back end, and the sharing of rows between devices."""
 
-from typing import Protocol
+import functools
+import operator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from scalerfm_solvers._backend import Backend
+from scalerfm_solvers._devices import HOST, find_devices
+from scalerfm_solvers._keops import KeopsError, keops_installed, load_keops
 from scalerfm_solvers._kernels import KERNELS
 from scalerfm_solvers._local import Local
 from scalerfm_solvers._products_cpu import CpuProducts
+from scalerfm_solvers._products_keops import KeopsProducts
 from scalerfm_solvers._products_torch import TorchProducts
+from scalerfm_solvers._threads import over_chunks
+from scalerfm_solvers._warnings import warn
 
-BACKENDS = ("auto", "cpu", "torch")
+BACKENDS = ("auto", "cpu", "torch", "keops")
+_TORCH_ROWS = 1_024
+
+T = TypeVar("T")
 
 
-class Products(Protocol):
-    """What a back end provides. x is (n, d) and z is (m, d), of one dtype. Sums come back in float64."""
+@dataclass(frozen=True)
+class Products:
+    """A `Backend` over any number of devices. It holds only names, so a worker resolves "auto" for itself."""
+
+    kernel: str
+    backend: str = "auto"
+    device_names: tuple[str, ...] = ("cpu",)
+
+    def __post_init__(self) -> None:
+        if self.kernel not in KERNELS:
+            raise ValueError(f"kernel={self.kernel!r} is not known. Use one of {KERNELS}.")
+        if self.backend not in BACKENDS:
+            raise ValueError(f"backend={self.backend!r} is not known. Use one of {BACKENDS}.")
+        if self.backend == "cpu" and not all(name.startswith(("cpu", "auto")) for name in self.device_names):
+            raise ValueError(
+                f"backend='cpu' cannot run on {', '.join(self.device_names)}. "
+                "Use device='cpu', or backend='auto', 'torch' or 'keops'."
+            )
 
     @property
-    def kernel(self) -> str: ...
+    def devices(self) -> tuple[torch.device, ...]:
+        return (HOST,) if (self.backend, self.device_names) == ("cpu", ("auto",)) else find_devices(self.device_names)
+
+    @property
+    def device(self) -> torch.device:
+        """For the work that cannot be shared, such as a factorisation."""
+        return self.devices[0]
+
+    def check(self) -> None:
+        """Fail now if a device or the back end cannot be used."""
+        self._shared(0, lambda own, rows: None)
 
     def matrix(self, x: Tensor, z: Tensor) -> Tensor:
-        """K itself, in the dtype of x, for blocks that are known to be small."""
+        return _joined(self._shared(len(x), lambda own, rows: own.matrix(x[rows], z)))
 
     def matmul(self, x: Tensor, z: Tensor, v: Tensor) -> Tensor:
-        """K v: (m, t) -> (n, t)."""
+        return _joined(self._shared(len(x), lambda own, rows: own.matmul(x[rows], z, v)))
 
     def normal(self, x: Tensor, z: Tensor, v: Tensor, y: Tensor, weight: Tensor) -> Tensor:
-        """K' diag(weight) (K v - y): (m,) -> (m,), from one evaluation of the kernel."""
+        return _summed(self._shared(len(x), lambda own, rows: own.normal(x[rows], z, v, y[rows], weight[rows])))
 
     def gram(self, x: Tensor, z: Tensor, weight: Tensor) -> Tensor:
-        """K' diag(weight) K, of shape (m, m), wholly in float64. Costs n m²."""
+        return _summed(self._shared(len(x), lambda own, rows: own.gram(x[rows], z, weight[rows]), whole=True))
 
     def gradient(self, x: Tensor, z: Tensor, v: Tensor) -> Tensor:
-        """Σⱼ vⱼ ∇ₓ k(xᵢ, zⱼ): (m,) -> (n, d)."""
+        return _joined(self._shared(len(x), lambda own, rows: own.gradient(x[rows], z, v)))
 
     def local(self, offsets: Tensor, noise: Tensor, y: Tensor) -> Local:
-        """One small GP for each query: see `Local`."""
+        parts = self._shared(len(y), lambda own, rows: own.local(offsets[rows], noise[rows], y[rows]))
+        return Local(*(_joined(list(field)) for field in zip(*parts, strict=True)))
+
+    def on_each_device(self, n: int, work: Callable[[torch.device, slice], T]) -> list[T]:
+        """Give each device an equal share of ``range(n)``, and a thread, so that they all work at once."""
+        devices, tracks = self.devices[: max(n, 1)], torch.is_grad_enabled()
+        if len(devices) == 1:
+            return [work(devices[0], slice(0, n))]
+
+        def share(place: int) -> T:
+            with torch.set_grad_enabled(tracks):
+                return work(devices[place], slice(place * n // len(devices), (place + 1) * n // len(devices)))
+
+        with ThreadPoolExecutor(len(devices)) as pool:
+            return list(pool.map(share, range(len(devices))))
+
+    def _shared(self, n: int, work: Callable[[Backend, slice], T], whole: bool = False) -> list[T]:
+        backends = {device: _backend(self.kernel, self.backend, device) for device in self.devices}
+        if self.backend == "torch" and self.devices == (HOST,) and n and not whole:  # torch itself has one thread
+            return over_chunks(lambda rows: work(backends[HOST], rows), n, _TORCH_ROWS)
+        return self.on_each_device(n, lambda device, rows: work(backends[device], rows))
 
 
-def products_for(kernel: str, backend: str = "auto", device: str = "cpu") -> Products:
-    if kernel not in KERNELS:
-        raise ValueError(f"kernel={kernel!r} is not known. Use one of {KERNELS}.")
-    if backend not in BACKENDS:
-        raise ValueError(f"backend={backend!r} is not known. Use one of {BACKENDS}.")
-    if backend == "cpu" and device != "cpu":
-        raise ValueError(f"backend='cpu' got tensors on {device!r}. Move them, or use backend='torch'.")
-    return TorchProducts(kernel) if backend == "torch" or device != "cpu" else CpuProducts(kernel)
+ON_HOST = Products("laplace")  # for a small index, which needs no kernel and no card
+
+
+def _backend(kernel: str, name: str, device: torch.device) -> Backend:
+    if name == "keops":
+        load_keops(device)
+        return KeopsProducts(kernel, device)
+    if name != "torch" and device == HOST:
+        return CpuProducts(kernel)
+    if name == "auto" and _keops_serves(device):
+        return KeopsProducts(kernel, device, only_narrow=True)
+    return TorchProducts(kernel, device)
+
+
+@functools.cache
+def _keops_serves(device: torch.device) -> bool:
+    if not keops_installed():
+        return False
+    try:
+        load_keops(device)
+    except KeopsError as error:
+        warn(f"Falling back on backend='torch'. {error}")
+        return False
+    return True
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _summed(parts: list[Tensor]) -> Tensor:
+    return functools.reduce(operator.add, parts)
 
 
 @torch.no_grad()
@@ -59,7 +143,8 @@ def kernel_matmul(x: Tensor, z: Tensor, v: Tensor, kernel: str = "laplace", back
         z: (m, d), with the dtype and device of x.
         v: (m, t) or (m,), likewise.
         kernel: "laplace" is exp(-r), "rbf" is exp(-r²/2), or "matern32" or "matern52".
-        backend: "cpu" for fused SIMD loops, "torch" for tiles on any device, or "auto" to choose by device.
+        backend: "cpu" for fused SIMD loops, "torch" for tiles on any device, "keops" for lazy tensors, or "auto"
+            to choose by device and shape.
 
     Returns:
         (n, t) or (n,), with the dtype and device of x.
@@ -79,6 +164,6 @@ def kernel_matmul(x: Tensor, z: Tensor, v: Tensor, kernel: str = "laplace", back
     if x.ndim != 2 or z.ndim != 2 or v.ndim not in (1, 2) or x.shape[1] != z.shape[1] or len(v) != len(z):
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (x, z, v))
         raise ValueError(f"x, z and v must have shapes (n, d), (m, d) and (m, t). Got {shapes}.")
-    products = products_for(kernel, backend, x.device.type)
+    products = Products(kernel, backend, (str(x.device),))
     out = products.matmul(x, z, v if v.ndim == 2 else v[:, None]).to(x.dtype)
     return out if v.ndim == 2 else out[:, 0]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -33,10 +33,20 @@ class Rows:
 
     @classmethod
     def concatenate(cls, blocks: Sequence[Self]) -> Self:
+        if len(blocks) == 1:
+            return blocks[0]
         return cls(*(torch.cat([getattr(block, field.name) for block in blocks]) for field in fields(cls)))
 
     def __len__(self) -> int:
         return len(self.y)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As arrays: a pickled tensor is slow, and carries all of the storage that it is a slice of."""
+        return _from_arrays, tuple(getattr(self, field.name).numpy() for field in fields(self))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(int(getattr(self, field.name).nbytes) for field in fields(self))
 
     def __getitem__(self, index: Tensor | slice) -> Self:
         """Rows by slice, by mask, or by indices of any shape."""
@@ -71,6 +81,10 @@ class Rows:
         weight = self.y.new_zeros(len(distinct)).index_add_(0, merged, self.weight)
         y = torch.zeros_like(weight).index_add_(0, merged, self.weight * self.y) / weight
         return replace(self[first], y=y, weight=weight)
+
+
+def _from_arrays(*arrays: Array) -> Rows:
+    return Rows(*(torch.from_numpy(np.require(array, requirements="W")) for array in arrays))
 
 
 def scramble(keys: Array, seed: int = 0) -> Array:

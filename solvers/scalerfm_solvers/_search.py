@@ -1,4 +1,4 @@
-"""The compiled loops of the neighbour index: a beam search down a tree of centroids."""
+"""The compiled loops of the neighbour index: one step of a beam search, and assignment to centroids."""
 
 from typing import NamedTuple
 
@@ -26,15 +26,14 @@ class Layer(NamedTuple):
     tiles: Array  # float32 coordinates, laid out by `to_tiles`
     starts: Array  # parent p has the nodes from starts[p] to starts[p + 1]
     earliest: Array  # the earliest time of a row under each node
+    groups: Array  # of the rows, or empty
 
 
 @inlined
-def _scan(
-    layer: Layer, parent: int, query: Array, cutoff: float, groups: Array, own: int, best: Array, found: Array
-) -> None:
+def _scan(layer: Layer, parent: int, query: Array, cutoff: float, own: int, best: Array, found: Array) -> None:
     """Insert the parent's eligible children into the sorted lists of squared distances and of nodes."""
     tiles, start, end = layer.tiles, layer.starts[parent], layer.starts[parent + 1]
-    d, last = tiles.shape[1], len(found) - 1
+    d, last, groups = tiles.shape[1], len(found) - 1, layer.groups
     spilled = best[last + 1 :]
     for t in range(start // _LANES, (end + _LANES - 1) // _LANES):
         squared = zeros(tiles)
@@ -59,39 +58,17 @@ def _scan(
 
 
 @compiled
-def _children(layer: Layer, parents: Array, count: int, query: Array, cutoff: float, groups: Array, own: int) -> Array:
-    """The nearest ``count`` eligible children of the parents, nearest first, then -1 if too few."""
-    best, found = np.full(count + _LANES, np.inf, np.float32), np.full(count, -1, np.int64)
-    for parent in parents:
-        if parent >= 0:
-            _scan(layer, parent, query, cutoff, groups, own, best, found)
-    return found
+def children(layer: Layer, parents: Array, queries: Array, cutoff: Array, own: Array, out: Array) -> None:
+    """Write the nearest eligible children of each query's parents, nearest first, and then -1 if too few.
 
-
-@compiled
-def search(
-    layers: tuple[Layer, Layer, Layer],
-    beam: tuple[int, int],
-    groups: Array,
-    queries: Array,
-    cutoff: Array,
-    own: Array,
-    out: Array,
-) -> None:
-    """Write each query's nearest rows, among those before its cutoff and (if given) outside its group."""
-    cells, leaves, rows = layers
-    root, anyone = np.zeros(1, np.int64), groups[:0]
+    A child is eligible if it has a row before the query's cutoff and, where the layer has groups, is not in its own.
+    """
+    best = np.empty(out.shape[1] + _LANES, np.float32)
     for q in range(len(queries)):
-        cell_beam, leaf_beam = beam
-        while True:
-            near_cells = _children(cells, root, cell_beam, queries[q], cutoff[q], anyone, own[q])
-            near_leaves = _children(leaves, near_cells, leaf_beam, queries[q], cutoff[q], anyone, own[q])
-            near_rows = _children(rows, near_leaves, out.shape[1], queries[q], cutoff[q], groups, own[q])
-            if near_rows[-1] >= 0 or (near_cells[-1] < 0 and near_leaves[-1] < 0):
-                break
-            cell_beam, leaf_beam = 2 * cell_beam, 2 * leaf_beam
-        for j in range(out.shape[1]):
-            out[q, j] = near_rows[j]
+        best[:], out[q] = np.inf, -1
+        for parent in parents[q]:
+            if parent >= 0:
+                _scan(layer, parent, queries[q], cutoff[q], own[q], best, out[q])
 
 
 @compiled
@@ -109,11 +86,3 @@ def nearest(tiles: Array, centroids: Array, out: Array) -> None:
                     where_positive(nearer, min(j + step, last), label),
                 )
         store(out, (t, 0), label)
-
-
-@compiled
-def untile(tiles: Array, index: Array, out: Array) -> None:
-    for i in range(len(index)):
-        tile, lane = divmod(index[i], _LANES)
-        for c in range(tiles.shape[1]):
-            out[i, c] = tiles[tile, c, lane]

@@ -1,41 +1,92 @@
-"""Threads for the compiled loops. They follow torch's thread count, so one setting governs both.
+"""Threads that change no bit of a result.
 
-These are Python threads around ``nogil`` functions. Numba's own ``parallel=True`` is avoided, because its
-fallback threading layer aborts the process when two threads enter it.
+BLAS and torch split a sum differently for each number of threads, and refinement and the quantiles' training
+amplify that rounding into a visibly different model. So under `own_threads` they run on one thread, and work is
+shared in chunks that do not depend on the number of threads.
+
+These are Python threads around functions that release the GIL. Numba's own ``parallel=True`` is avoided, because
+its fallback threading layer aborts the process when two threads enter it.
 """
 
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import TypeVar
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar, copy_context
+from typing import Any, TypeVar
 
 import torch
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
 
+_threads: ContextVar[int | None] = ContextVar("threads", default=None)
 
-def over_chunks(work: Callable[[slice], T], n: int, chunk: int) -> list[T]:
-    """Run ``work`` on consecutive slices of ``range(n)``. Neither slices nor order depend on the threads."""
+
+def available_threads() -> int:
+    return _threads.get() or torch.get_num_threads()
+
+
+def over_chunks(work: Callable[[slice], T], n: int, chunk: int, alone: bool = False) -> list[T]:
+    """Run ``work`` on consecutive slices of ``range(n)``. Work that is shared out is not shared again."""
     slices = [slice(start, min(start + chunk, n)) for start in range(0, n, chunk)]
-    waiting, results = deque(enumerate(slices)), {}
+    # The caller works too: it is already running, and a helper can take a millisecond to get a core.
+    helpers = min(available_threads(), len(slices)) - 1
+    if alone or helpers < 1:
+        return list(map(work, slices))
+    waiting, results, torch_threads = deque(enumerate(slices)), {}, torch.get_num_threads()
 
     def drain() -> None:
+        _threads.set(1)
+        if torch.get_num_threads() != torch_threads:  # each thread has a setting of its own
+            torch.set_num_threads(torch_threads)
         try:
             while (task := _next(waiting)) is not None:
                 results[task[0]] = work(task[1])
         finally:
             waiting.clear()  # an error or Ctrl-C stops the other threads too
 
-    # The caller works too: it is already running, and a helper can take a millisecond to get a core.
-    helpers = min(torch.get_num_threads(), len(slices)) - 1
-    with ThreadPoolExecutor(max(helpers, 1)) as pool:
-        futures = [pool.submit(drain) for _ in range(helpers)]
-        drain()
+    with ThreadPoolExecutor(helpers) as pool:
+        futures = [pool.submit(copy_context().run, drain) for _ in range(helpers)]
+        copy_context().run(drain)
     for future in futures:
         future.result()
     return [results[place] for place in range(len(slices))]
+
+
+@contextmanager
+def own_threads(threads: int | None = None) -> Iterator[None]:
+    """Give `over_chunks` this many threads, or as many as torch has, and leave torch and BLAS one."""
+    token = _threads.set(threads or available_threads())
+    try:
+        with _library_threads(1):
+            yield
+    finally:
+        _threads.reset(token)
+
+
+def lent_threads() -> AbstractContextManager[None]:
+    """Hand the threads back, for one large call into a library."""
+    return _library_threads(available_threads())
+
+
+@contextmanager
+def _library_threads(threads: int) -> Iterator[None]:
+    if threads == (before := torch.get_num_threads()):
+        yield
+        return
+    torch.set_num_threads(threads)
+    try:
+        with _pools().limit(limits=threads, user_api="blas"):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@functools.cache
+def _pools() -> Any:
+    return ThreadpoolController()  # finding the loaded libraries takes milliseconds
 
 
 def _next(waiting: deque[T]) -> T | None:
@@ -43,18 +94,3 @@ def _next(waiting: deque[T]) -> T | None:
         return waiting.popleft()
     except IndexError:
         return None
-
-
-@contextmanager
-def thread_count(threads: int | None) -> Iterator[None]:
-    """Use this many threads inside the block. ``None`` leaves the process's setting alone."""
-    before = torch.get_num_threads()
-    if threads is None or threads == before:
-        yield
-        return
-    torch.set_num_threads(threads)
-    try:
-        with threadpool_limits(threads, user_api="blas"):
-            yield
-    finally:
-        torch.set_num_threads(before)

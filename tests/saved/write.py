@@ -6,7 +6,7 @@ PYTHONPATH=tests python tests/saved/write.py
 from pathlib import Path
 
 from scalerfm import RFMGPRegressor, RFMRegressor
-from scalerfm._model_file import FORMAT
+from scalerfm._documents import FORMAT
 from tables import trips
 
 folder = Path(__file__).parent / f"format-{FORMAT}"
@@ -16,10 +16,16 @@ expected.loc[0, ["km", "zone"]] = 30.0, "unseen"
 small = {"n_centres": 20, "random_state": 0}
 models = {
     "exact": RFMGPRegressor(**small, posterior="exact", calibration="sharp-gp").fit(train[:150], "minutes"),
+    "iterative": RFMGPRegressor(**small, posterior="exact", solver="cg", calibration_fraction=0.3).fit(
+        train[:200], "minutes"
+    ),
     "nystrom": RFMGPRegressor(**small, posterior="nystrom", calibration="scaled", target_transform="log1p").fit(
         train, "minutes"
     ),
-    "vecchia": RFMGPRegressor(**small, posterior="vecchia").fit(train, "minutes").calibrate(held, by="vehicle"),
+    "vecchia": RFMGPRegressor(**small, posterior="vecchia")
+    .fit(train, "minutes")
+    .update(trips(40, seed=3))
+    .calibrate(held, by="vehicle"),
     "point": RFMRegressor(**small, solver="nystrom").fit(train, "minutes"),
 }
 for name, model in models.items():

@@ -1,0 +1,35 @@
+"""Measuring one job in a process of its own, so that its time and its peak memory are its own."""
+
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+
+def peak_gigabytes():
+    """Resident memory, mapped files included. Unlike getrusage, this does not inherit the parent's peak."""
+    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
+
+
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def header(*names):
+    print("\n| " + " | ".join(names) + " |\n|---|" + "--:|" * (len(names) - 1))
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def warm_up():
+    """Fill Numba's cache: compiling happens once for each installation."""
+    import numpy as np
+
+    from scalerfm import RFMGPRegressor
+
+    x = np.random.default_rng(0).normal(size=(3_000, 3))
+    for options in {}, {"posterior": "exact", "solver": "cg", "calibration": None, "n_rounds": 0}:
+        RFMGPRegressor(n_centres=50, **options).fit(x, x[:, 0]).predict(x[:50], return_std=True)

@@ -1,0 +1,132 @@
+"""The solvers against each other: agreement with Cholesky, residual against time, and the largest fits."""
+
+import argparse
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import torch
+
+import datasets
+from harness import header, in_new_process, peak_gigabytes, row, warm_up
+from scalerfm import RFMGPRegressor, RFMRegressor
+from scalerfm_solvers._eigenpro import solve_eigenpro
+from scalerfm_solvers._preconditioners import PRECONDITIONERS, Preconditioner
+from scalerfm_solvers._products import Products
+from scalerfm_solvers._system import KernelSystem, solve_cg
+from scalerfm_solvers._threads import own_threads
+
+TAXI = {"categorical_features": datasets.CODES[datasets.TAXI], "random_state": 0}
+BARE = {"refine": False, "noise": "constant", "calibration": None}  # the GP itself
+TARGET, TIME_CAP = 1e-4, 60
+
+
+def first_rows(table, count):
+    return table.take(np.random.default_rng(0).permutation(len(table))[:count])
+
+
+def agreement(data, _):
+    """Whole fits, rounds included. The variances share the direct fit's metric, so that only the solver differs."""
+    train, test = datasets.load(data, "protein")
+    train, test, fits = first_rows(train, 10_000), test[:1_000], {}
+    header("solver", "fit, s", "RMS gap to direct, % of sd", "variance over Cholesky's: least", "most")
+    for solver in "direct", "cg", "eigenpro":
+        start = time.perf_counter()
+        point = RFMRegressor(solver=solver, random_state=0).fit(train, "target")
+        seconds, matrix = time.perf_counter() - start, fits["direct"][0] if fits else point.feature_matrix_
+        exact = RFMGPRegressor(**BARE, posterior="exact", solver=solver, feature_matrix=matrix, random_state=0)
+        variance = exact.fit(train, "target").predict(test, return_std=True, include_noise=False)[1] ** 2
+        fits[solver] = matrix, point.predict(test), variance
+        gap = np.sqrt(np.mean((fits[solver][1] - fits["direct"][1]) ** 2)) / np.std(train["target"].to_numpy())
+        ratio = variance / fits["direct"][2]
+        row(solver, f"{seconds:.0f}", f"{100 * gap:.2f}", f"{ratio.min():.6f}", f"{ratio.max():.4f}")
+    bound = exact.set_params(solver="cg", variance="bound").fit(train, "target")
+    ratio = bound.predict(test, return_std=True, include_noise=False)[1] ** 2 / fits["direct"][2]
+    print(
+        f"\nThe bound over Cholesky's: least {ratio.min():.6f}, median {np.median(ratio):.3f}, most {ratio.max():.2f}."
+    )
+
+
+def race(data, picture):
+    """The posterior's own system on 30,000 taxi rows. Steps are evenly spaced in time, after the set-up."""
+    from matplotlib.figure import Figure
+
+    train = first_rows(datasets.load(data, datasets.TAXI)[0], 30_000)
+    engine = RFMGPRegressor(**TAXI, **BARE, posterior="exact").fit(train, "target")._model.posterior.engine
+    system = KernelSystem(Products("laplace"), engine.rows.x, engine.fitted.ridge / engine.rows.weight)
+    y, ax = (engine.rows.y - engine.fitted.mean)[:, None], Figure((7, 4), layout="constrained").add_subplot()
+
+    def timed(work):
+        start = time.perf_counter()
+        with own_threads():
+            return work(), time.perf_counter() - start
+
+    def cg(kind):
+        precondition, set_up = timed(lambda: Preconditioner.build(system, kind, 0) if kind else torch.clone)
+        return *timed(lambda: solve_cg(system, precondition, y, TARGET, steps, None)), set_up
+
+    def eigenpro():
+        set_up = timed(lambda: solve_eigenpro(system, y, TARGET, 0, None, 0))[1] - step
+        solution, seconds = timed(lambda: solve_eigenpro(system, y, TARGET, steps, None, 0))
+        return solution, seconds - set_up, set_up
+
+    steps = int(TIME_CAP / (step := min(timed(lambda: system.multiply(y))[1] for _ in range(3))))
+    header("solver", "set-up, s", "steps", "total, s", "residual")
+    runs = {**{f"cg, {kind}": cg(kind) for kind in PRECONDITIONERS}, "eigenpro": eigenpro(), "plain CG": cg(None)}
+    for name, (solution, seconds, set_up) in runs.items():
+        row(name, f"{set_up:.1f}", solution.steps, f"{set_up + seconds:.1f}", f"{solution.residual:.1e}")
+        ax.semilogy(set_up + np.linspace(0, seconds, solution.steps + 1), [1, *solution.history], label=name)
+    ax.set(xlabel="seconds, set-up included", ylabel="relative residual", title="(K + σ²I) α = y on 30,000 taxi rows")
+    ax.axhline(TARGET, color="0.6", linewidth=0.8)
+    ax.legend()
+    ax.figure.savefig(picture, dpi=110)
+
+
+def large_fit(folder, name, parameters, queries):
+    start = time.perf_counter()
+    model = RFMGPRegressor(**TAXI, **parameters).fit(folder / name, "target")
+    test, fitted = pq.read_table(folder / "test"), time.perf_counter()
+    model.predict(test[:queries], return_std=True)
+    seconds = fitted - start, time.perf_counter() - fitted
+    assert all(solve.status == "converged" for solve in model.solves_)
+    model._model = replace(model._model, posterior=model._model.posterior_for_means)
+    report = model.evaluate(test)
+    return (
+        *(f"{each:.0f}" for each in seconds),
+        f"{peak_gigabytes():.2f}",
+        f"{report.rmse:.2f}",
+        f"{report.coverage:.3f}",
+    )
+
+
+def largest(data, _):
+    """A variance that did not converge would warn."""
+    train, test = datasets.load(data, datasets.TAXI)
+    header("fit", "queries", "fit, s", "their variances, s", "peak GB", "RMSE", "95% coverage")
+    with tempfile.TemporaryDirectory() as name:
+        for part, table in {"all": train, "some": first_rows(train, 100_000), "test": test}.items():
+            pq.write_table(table, Path(name) / part)
+        for label, part, parameters, queries in [
+            ("exact, 100,000 rows, solved variance", "some", BARE | {"posterior": "exact", "variance": "solve"}, 100),
+            ("Nyström, every row in every round", "all", {"posterior": "nystrom", "max_round_rows": None}, 30_000),
+        ]:
+            row(label, f"{queries:,}", *in_new_process(large_fit, Path(name), part, parameters, queries))
+
+
+def main():
+    parts = {part.__name__: part for part in (agreement, race, largest)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of tables")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--picture", type=Path, default=Path("docs/residuals.png"))
+    options = parser.parse_args()
+    warm_up()
+    for name in options.only:
+        parts[name](options.data, options.picture)
+
+
+if __name__ == "__main__":
+    main()

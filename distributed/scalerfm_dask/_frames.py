@@ -1,0 +1,66 @@
+"""Dask DataFrames: into scratch Parquet for a fit, and through a model lazily for a prediction."""
+
+import uuid
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import dask
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from scalerfm_dask._parcel import Parcel
+from scalerfm_solvers._devices import plain_torch
+from scalerfm_solvers._scratch import Folder, naming_disk_errors
+from scalerfm_solvers._shards import BLOCK_ROWS
+from scalerfm_solvers._threads import own_threads
+
+# Each model is written once, and its file lasts as long as it does: a persisted result no longer holds its graph.
+_parcels: dict[int, Parcel] = {}
+
+
+def write_frame(frame: Any, folder: Folder, client: Any) -> list[str]:
+    """Compute each partition once, into a file of its own. A fit makes many passes, and needs the rows' positions."""
+    tasks = [dask.delayed(_write, pure=False)(partition, folder) for partition in frame.to_delayed()]
+    return list(dask.compute(*tasks, scheduler=client))
+
+
+def with_values(frame: Any, values: Any, name: str) -> Any:
+    """The frame, with a Dask Series or Array that has the same partitions as one more column."""
+    return frame.assign(**{name: values.iloc[:, 0] if values.ndim == 2 and hasattr(values, "iloc") else values})
+
+
+def map_model(
+    frame: Any, model: object, function: Callable[[Any, Any], Any], shape: Sequence[int], folder: Callable[[], Folder]
+) -> Any:
+    """A Dask array of ``function(model, partition)``, with one chunk for each partition."""
+    if id(model) not in _parcels:
+        _parcels[id(model)] = Parcel.of(model, folder())
+        weakref.finalize(model, _parcels.pop, id(model))
+    empty = np.empty((0, *shape))
+    return frame.map_partitions(_Apply(model, _parcels[id(model)], function, empty), meta=empty)
+
+
+class _Apply:
+    def __init__(self, model: object, parcel: Parcel, function: Callable[[Any, Any], Any], empty: Any) -> None:
+        self._model = model  # which keeps an index on disk alive
+        self._parcel, self._function, self._empty, self._token = parcel, function, empty, uuid.uuid4().hex
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_model": None}
+
+    def __dask_tokenize__(self) -> str:
+        return self._token
+
+    def __call__(self, partition: Any) -> Any:
+        with own_threads(), plain_torch():
+            return self._function(self._parcel.open(), partition) if len(partition) else self._empty
+
+
+def _write(partition: Any, folder: Folder) -> str:
+    path = folder.path / f"{uuid.uuid4().hex}.parquet"
+    table = pa.Table.from_pandas(partition.rename(columns=str), preserve_index=False)
+    with naming_disk_errors(folder.path):
+        pq.write_table(table, path, row_group_size=BLOCK_ROWS, compression="none")
+    return str(path)

@@ -1,0 +1,40 @@
+"""Sending one large object to many tasks.
+
+It travels as a file in the shared scratch folder. Scattered data would die with its worker, and an object in the
+task graph would pass through the scheduler once for each task.
+"""
+
+import functools
+import pickle
+from dataclasses import dataclass
+from typing import Any, Self
+
+import cloudpickle
+
+from scalerfm_solvers._records import sharing_files
+from scalerfm_solvers._scratch import Folder, Stored
+
+
+@dataclass(frozen=True)
+class Parcel:
+    stored: Stored
+
+    @classmethod
+    def of(cls, content: object, folder: Folder) -> Self:
+        with sharing_files():
+            return cls(folder.write([cloudpickle.dumps(content)]))
+
+    def open(self) -> Any:
+        """A worker unpickles it once, so that its tasks also share whatever the content caches."""
+        return _opened(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Parcel) and self.stored.name == other.stored.name
+
+    def __hash__(self) -> int:
+        return hash(self.stored.name)
+
+
+@functools.lru_cache(maxsize=2)
+def _opened(parcel: Parcel) -> Any:
+    return pickle.loads(parcel.stored.read())

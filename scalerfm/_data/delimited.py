@@ -1,0 +1,226 @@
+"""CSV and TSV files. Arrow splits them into text, once, and each column is read by the one spelling that fits it all.
+
+A column that two spellings fit differently, or that one nearly fits, is an error when it is used: never a guess.
+"""
+
+import io
+import posixpath
+import re
+import uuid
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as csv
+import pyarrow.parquet as pq
+
+from scalerfm._data.files import Listing
+from scalerfm._data.layout import Layout
+from scalerfm._data.spellings import COMMA, LOOKS_MEASURED, POINT, READINGS, present
+from scalerfm_solvers._scratch import Folder, naming_disk_errors
+
+_SUFFIX = re.compile(r"\.(csv|tsv|tab|txt)(\.(gz|bz2|zst))?$", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|average)\b.{0,20}", re.IGNORECASE)
+_CODE = r"^0\d\d+$|^\d{19,}$"  # as a number, it would lose digits
+
+
+def is_delimited(path: str) -> bool:
+    return _SUFFIX.search(path) is not None
+
+
+@dataclass
+class _Evidence:
+    """What the values of one column have shown so far."""
+
+    fitting: list[str] = field(default_factory=lambda: list(READINGS))
+    values: int = 0
+    measured: int = 0
+    misfit: str = ""  # where the last reading failed
+    conflicts: dict[tuple[str, str], str] = field(default_factory=dict)  # a value that two readings differ on
+    codes: bool = False
+
+    def add(self, text: pa.Array, where: str, first_row: int) -> None:
+        text = present(text)
+        self.values += len(text) - text.null_count
+        self.measured += pc.match_substring_regex(text, LOOKS_MEASURED).true_count
+        self.codes |= pc.match_substring_regex(text, _CODE).true_count > 0
+        read, furthest = {}, -1
+        for name in self.fitting:
+            # Most readings fail on the first few values.
+            for part in text[:100], text:
+                values = READINGS[name](part)
+                if failed := values.null_count > part.null_count:
+                    furthest = max(furthest, pc.index(pc.and_(part.is_valid(), values.is_null()), True).as_py())
+                    break
+            if not failed:
+                read[name] = values
+        if furthest >= 0 and not read:
+            self.misfit = f"{text[furthest].as_py()!r} in data row {first_row + furthest + 1:,} of {where}"
+        self.fitting = list(read)
+        for pair in (POINT, COMMA), ("day first", "month first"), ("day first, zoned", "month first, zoned"):
+            if pair in self.conflicts or not all(name in read for name in pair):
+                continue
+            if (place := pc.index(pc.not_equal(*(read[name] for name in pair)), True).as_py()) >= 0:
+                self.conflicts[pair] = f"{text[place].as_py()!r} in data row {first_row + place + 1:,} of {where}"
+
+
+@dataclass(frozen=True)
+class Spellings:
+    readings: dict[str, str]  # a column that is not here is text
+    faults: dict[str, str]
+
+    @classmethod
+    def of(cls, columns: dict[str, _Evidence], semicolons: bool) -> Self:
+        """A decimal mark that one column proves holds for the others. Without semicolons, a point needs no proof."""
+        proved = {each.fitting[0] for each in columns.values() if each.fitting in ([POINT], [COMMA])}
+        readings, faults = {}, {}
+        for name, column in columns.items():
+            doubt = next((pair for pair in column.conflicts if set(pair) <= set(column.fitting)), None)
+            if doubt == (POINT, COMMA) and len(proved) == 1:
+                readings[name] = next(iter(proved))
+            elif doubt == (POINT, COMMA) and not (semicolons or proved or "," in column.conflicts[doubt].split()[0]):
+                readings[name] = POINT
+            elif doubt is not None:
+                fix = (
+                    "numbers without thousands separators, and with other than three decimals"
+                    if POINT in doubt
+                    else "dates as 2024-12-31"
+                )
+                faults[name] = (
+                    f"is ambiguous: {column.conflicts[doubt]} reads one way with the {doubt[0]} "
+                    f"and another with the {doubt[1]}. Write {fix}."
+                )
+            elif column.fitting and not (column.codes and POINT in column.fitting):
+                readings[name] = column.fitting[0] if column.values else "empty"
+            elif not column.fitting and column.measured >= column.values / 2:
+                faults[name] = (
+                    f"looks like numbers or dates, but has {column.misfit}. Write its values plainly and in one way, "
+                    "or name it in `categorical_features`."
+                )
+        return cls(readings, faults)
+
+    def as_labels(self, names: Collection[str]) -> Self:
+        """Labels stay as they are written, except that 7.0 is 7 and TRUE is True, as in any other table."""
+        return self.as_text([name for name in names if self.readings.get(name) not in (POINT, "boolean")])
+
+    def as_text(self, names: Collection[str]) -> Self:
+        readings, faults = ({k: v for k, v in each.items() if k not in names} for each in (self.readings, self.faults))
+        return replace(self, readings=readings, faults=faults)
+
+    def check(self, names: Collection[str]) -> None:
+        for name in filter(self.faults.__contains__, names):
+            raise ValueError(f"Column {name!r} {self.faults[name]}")
+
+    def read(self, table: pa.Table) -> pa.Table:
+        def column(name: str) -> Any:
+            if (reading := self.readings.get(name)) is None:
+                return table[name]
+            return (
+                pa.nulls(len(table)) if reading == "empty" else READINGS[reading](present(table[name].combine_chunks()))
+            )
+
+        return pa.table(list(map(column, table.column_names)), table.column_names)
+
+
+def split_delimited(listing: Listing, folder: Folder) -> tuple[list[str], Spellings]:
+    """Write each file's cells as text in scratch Parquet, and find out how each column is spelt."""
+    columns: dict[str, _Evidence] = {}
+    written, semicolons = [], False
+    for path in listing.paths:
+        opened = partial(listing.filesystem.open_input_stream, path)
+        layout, rows, writer = Layout.detect(path, opened), 0, None
+        semicolons |= layout.delimiter == ";"
+        written.append(str(folder.path / f"{uuid.uuid4().hex}.parquet"))
+        partitions = [
+            part.split("=", 1) for part in posixpath.relpath(path, listing.base).split("/")[:-1] if "=" in part
+        ]
+        for table in _cells(path, opened(), layout):
+            for name, value in partitions:
+                table = table.append_column(name, pa.repeat(value, len(table)))
+            for name in table.column_names:
+                columns.setdefault(name, _Evidence()).add(table[name].combine_chunks(), path, rows)
+            with naming_disk_errors(folder.path):
+                writer = writer or pq.ParquetWriter(written[-1], table.schema)
+                writer.write_table(table)
+            rows += len(table)
+        if writer is None:
+            raise ValueError(f"{path} has a header but no rows. Check the file.")
+        writer.close()
+    return written, Spellings.of(columns, semicolons)
+
+
+def _cells(path: str, stream: pa.NativeFile, layout: Layout) -> Iterator[pa.Table]:
+    """Trimmed text, with null for an empty cell, and without empty rows."""
+    ragged = []
+
+    def on_ragged(row: Any) -> str:
+        if row.text.strip(f' \t\x1a"{layout.delimiter}') and not row.text.startswith("#"):
+            ragged.append(
+                f"has {row.actual_columns} cells where the others have {row.expected_columns}: {row.text[:80]!r}"
+            )
+            return "error"
+        return "skip"
+
+    numbers, last = list(map(str, range(len(layout.names)))), None
+    with io.TextIOWrapper(stream, layout.encoding, newline="") as text:
+        for _ in range(layout.header_line):
+            text.readline()
+        try:
+            for batch in csv.open_csv(
+                _Utf8(text),
+                csv.ReadOptions(column_names=numbers, block_size=1 << 23, use_threads=False),
+                csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True, invalid_row_handler=on_ragged),
+                csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string())),
+            ):
+                if len(table := _tidied(path, batch, layout.names)):
+                    yield (last := table)
+        except pa.ArrowInvalid as error:
+            cause = f"A row {ragged[0]}" if ragged else str(error)
+            raise ValueError(
+                f"{path} cannot be read. {cause}. Repair or remove that row, and check its quotes."
+            ) from error
+    if last is not None:
+        _refuse_totals(path, last)
+
+
+def _tidied(path: str, batch: pa.RecordBatch, names: list[str]) -> pa.Table:
+    columns = {}
+    for place, (name, cells) in enumerate(zip(names, batch.columns, strict=True)):
+        # Arrow takes a quote after a space for part of the value.
+        cells = pc.utf8_trim_whitespace(pc.replace_substring_regex(cells, r'^ +"(.*)" *$', r"\1"))
+        if pc.match_substring_regex(cells, r"(?:[\r\n].*){50}").true_count:
+            raise ValueError(
+                f"A cell of column {name!r} in {path} spans over 50 lines. Close the quote that starts it."
+            )
+        cells = pc.if_else(pc.equal(cells, ""), None, cells)
+        if name or (cells.null_count < len(cells) and place > min(j for j, each in enumerate(names) if each)):
+            if not name:
+                raise ValueError(f"Column {place + 1} of {path} has values but no name. Name it in the header.")
+            columns[name] = cells
+    table = pa.table(columns)
+    return table.filter(np.any([column.is_valid().to_numpy(zero_copy_only=False) for column in columns.values()], 0))
+
+
+def _refuse_totals(path: str, table: pa.Table) -> None:
+    name, cell = next((name, cell) for name, cell in table[-1:].to_pylist()[0].items() if cell is not None)
+    if _TOTAL.fullmatch(cell) and pc.equal(table[name], cell).combine_chunks().true_count == 1:
+        raise ValueError(
+            f"The last row of {path} starts with {cell!r}, so it looks like a summary. Remove or rename it."
+        )
+
+
+class _Utf8(io.RawIOBase):
+    """The rest of a text file, as the bytes that Arrow reads."""
+
+    def __init__(self, text: io.TextIOBase) -> None:
+        self._text = text
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        return self._text.read(size // 4).encode()

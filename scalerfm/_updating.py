@@ -1,0 +1,33 @@
+"""Adding rows to a fitted model."""
+
+from dataclasses import replace
+
+from scalerfm._data.batches import Annotations, Batch, read_batches
+from scalerfm._data.encoder import with_identities
+from scalerfm._data.source import Source
+from scalerfm._data.splits import check_labelled
+from scalerfm._memory import LIBRARY_BYTES
+from scalerfm._model import Model
+from scalerfm._settings import Settings
+from scalerfm._workspace import Workspace
+from scalerfm_solvers._rows import Rows
+
+
+def update_model(model: Model, source: Source, notes: Annotations, settings: Settings, workspace: Workspace) -> Model:
+    """Only the posterior's rows change. The encoding, the metric, the hyperparameters and the calibration stay."""
+    schema, n_rows = model.schema, model.schema.n_rows + source.n_rows
+    held = 3 * n_rows * (4 * len(schema.feature_matrix) + 64)
+    on_disk = workspace.runner.remote or model.index_file is not None or held > workspace.budget - LIBRARY_BYTES
+    settings = replace(settings, kernel=model.kernel, runner=workspace.sized(on_disk, 0))
+
+    def encode(batch: Batch) -> Rows:
+        batch = schema.target.check(batch).usable()
+        y, weight = schema.target.standardise(batch.y), batch.weight / schema.mean_weight
+        placed = replace(batch, y=y, weight=weight, position=schema.n_rows + batch.position)
+        return with_identities(schema.encoder.encode(placed), grouped=False)
+
+    shards = read_batches(source, schema.encoder.inputs, notes, settings.runner).map(encode).cache()
+    check_labelled(usable := shards.reduce(len), source.n_rows - usable)
+    updated = replace(model, schema=replace(schema, n_rows=n_rows), posterior=model.posterior.extend(shards, settings))
+    workspace.kept = updated.index_file
+    return updated

@@ -1,0 +1,103 @@
+"""scalerfm inside GPyTorch: the learned metric as a kernel, and a fitted exact model as an `ExactGP`."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalerfm._data.batches import Annotations, read_batches
+from scalerfm._model import Model
+from scalerfm._posteriors.cholesky import Cholesky
+from scalerfm._posteriors.exact import ExactPosterior
+from scalerfm._posteriors.iterative import Iterative
+from scalerfm._schema import Schema
+from scalerfm._settings import check_matrix
+from scalerfm._workspace import Workspace
+from scalerfm_solvers._keops import own_cache
+from scalerfm_solvers._kernels import KERNELS, distances, value
+
+try:
+    with own_cache():  # GPyTorch imports KeOps
+        import gpytorch
+except ImportError as error:
+    raise ImportError("This needs GPyTorch. Install it with `pip install gpytorch`.") from error
+
+__all__ = ["RFMKernel"]
+
+
+class RFMKernel(gpytorch.kernels.Kernel):  # type: ignore[misc]
+    """k(|x - z|_M / lengthscale), for a fixed M. It adds to and multiplies with any other GPyTorch kernel.
+
+    Args:
+        feature_matrix: M, such as a fitted `feature_matrix_`. The inputs are then those that `encode` gives.
+        kernel: "laplace", "matern32", "matern52" or "rbf".
+        **options: Those of any GPyTorch kernel, such as ``active_dims`` and ``lengthscale_prior``.
+    """
+
+    has_lengthscale = True
+
+    def __init__(self, feature_matrix: Any, kernel: str = "laplace", **options: Any) -> None:
+        if kernel not in KERNELS:
+            raise ValueError(f"kernel={kernel!r} is not known. Use one of {KERNELS}.")
+        check_matrix(feature_matrix)
+        super().__init__(**options)
+        values, vectors = np.linalg.eigh(np.asarray(feature_matrix, np.float64))
+        self.kernel = kernel
+        self.register_buffer("factor", torch.from_numpy(vectors * np.sqrt(values.clip(min=0))))
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **_: Any) -> Tensor:
+        if last_dim_is_batch or x1.shape[-1] != len(self.factor):
+            raise ValueError(
+                f"RFMKernel takes all {len(self.factor)} encoded coordinates together. Got {x1.shape[-1]}."
+            )
+        z1, z2 = (x / self.lengthscale @ self.factor.to(x) for x in (x1, x2))
+        return value(self.kernel, (z1 - z2).norm(dim=-1) if diag else distances(z1, z2))
+
+
+def _export(model: Model) -> "_FittedGP":
+    if not isinstance(model.posterior, ExactPosterior):
+        raise ValueError(
+            f"to_gpytorch needs posterior='exact', and this model's is {model.posterior_name!r}. "
+            "Fit with that, or use its feature_matrix_ in scalerfm.gpytorch.RFMKernel."
+        )
+    return _FittedGP(model.schema, model.kernel, model.posterior.engine)
+
+
+class _FittedGP(gpytorch.models.ExactGP):  # type: ignore[misc]
+    """What `to_gpytorch` returns."""
+
+    def __init__(self, schema: Schema, kernel: str, engine: Cholesky | Iterative) -> None:
+        rows, fitted, target = engine.rows, engine.fitted, schema.target
+        z, y, weight = rows.x.double(), target.centre + target.spread * rows.y, rows.weight
+        mean, scale = target.centre + target.spread * fitted.mean, target.spread**2 * fitted.scale
+        noise = scale * fitted.ridge
+        positive = gpytorch.constraints.Positive(torch.exp, torch.log)
+        if weight.eq(1).all():
+            likelihood = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=positive).double()
+            likelihood.raw_noise.data.fill_(math.log(noise))
+        else:
+            with gpytorch.settings.min_fixed_noise(double_value=0.0):
+                likelihood = gpytorch.likelihoods.FixedNoiseGaussianLikelihood(noise / weight)
+        super().__init__(z, y, likelihood)
+        self._schema, self._embedding = schema, engine.embedding
+        self.mean_module = gpytorch.means.ConstantMean().double()
+        self.covar_module = gpytorch.kernels.ScaleKernel(RFMKernel(np.eye(z.shape[1]), kernel)).double()
+        self.mean_module.constant = y.new_tensor(mean)
+        self.covar_module.outputscale, self.covar_module.base_kernel.lengthscale = (
+            y.new_tensor(scale),
+            y.new_tensor(1.0),
+        )
+        self.eval()
+
+    def inputs(self, X: Any) -> Tensor:
+        """A table's rows as the points that this GP takes: encoded, and mapped by the learned metric."""
+        encoder, workspace = self._schema.encoder, Workspace()
+        batches = read_batches(
+            self._schema.open(X, "the GP", workspace), encoder.inputs, Annotations(), workspace.runner
+        )
+        return torch.cat([self._embedding(encoder.encode(batch)).x for batch in batches]).to(self.train_inputs[0])
+
+    def forward(self, z: Tensor) -> Any:
+        return gpytorch.distributions.MultivariateNormal(self.mean_module(z), self.covar_module(z))

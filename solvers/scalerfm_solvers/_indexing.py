@@ -1,0 +1,126 @@
+"""Building the neighbour index: two levels of k-means, in O(n^1.5 d / 100) and one cell's memory."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalerfm_solvers import _search_torch
+from scalerfm_solvers._devices import HOST
+from scalerfm_solvers._neighbours import Neighbours
+from scalerfm_solvers._products import Products
+from scalerfm_solvers._records import RecordFile, pack, record_words
+from scalerfm_solvers._rows import Rows
+from scalerfm_solvers._scratch import Folder, naming_disk_errors
+from scalerfm_solvers._search import Layer, nearest
+from scalerfm_solvers._shards import Shards, sample
+from scalerfm_solvers._simd import Array, as_array, to_tiles
+from scalerfm_solvers._threads import over_chunks
+
+_LEAF_ROWS = 96
+
+
+class _Outline(NamedTuple):
+    """A cell without its rows."""
+
+    centroid: Array
+    leaf_centroids: Array
+    leaf_sizes: Array
+    leaf_earliest: Array
+
+
+def build_index(products: Products, shards: Shards[Rows], seed: int) -> Neighbours:
+    """Index every row, on disk if the shards' runner has a scratch folder.
+
+    Repeats are merged, or they would use up a query's neighbours. That is done within each block first, so that
+    a row with millions of repeats does not overfill its cell.
+    """
+    shards = shards.map(Rows.merge_repeats).cache()
+    n_rows, scratch = shards.reduce(len), shards.runner.scratch
+    n_cells = math.ceil(math.sqrt(n_rows / _LEAF_ROWS))
+    centroids = _k_means(sample(shards, 256 * n_cells, seed).x, n_cells, rounds=6)
+    by_cell = shards.partition(lambda rows: assign(rows.x, centroids, products.device), len(centroids))
+    del shards
+    outlines: list[_Outline] = []
+
+    def packed() -> Iterable[Array]:
+        for records, outline in filter(None, by_cell.map(_divide)):
+            outlines.append(outline)
+            yield records
+
+    shape = n_rows, record_words(centroids.shape[1])
+    records = _in_memory(packed(), shape) if scratch is None else _in_file(packed(), shape[1], Folder(scratch))
+    cell_centroids, leaf_centroids, sizes, earliest = zip(*outlines, strict=True)
+    leaves = _layer(np.concatenate(leaf_centroids), list(map(len, sizes)), np.concatenate(earliest))
+    cells = _layer(np.stack(cell_centroids), [len(outlines)], np.array([each.min() for each in earliest]))
+    return Neighbours(cells, leaves, _starts(np.concatenate(sizes)), records)
+
+
+def assign(x: Tensor, centroids: Tensor, device: torch.device = HOST) -> Tensor:
+    """The place of each row's nearest centroid."""
+    if device != HOST:
+        return _search_torch.nearest(x, centroids, device)
+    points, targets, labels = as_array(x.float()), as_array(centroids.float()), np.empty(len(x), np.int64)
+
+    def label(part: slice) -> None:
+        tiles = to_tiles(points[part])
+        out = np.empty((len(tiles), tiles.shape[2]), np.float32)
+        nearest(tiles, targets, out)
+        labels[part] = out.ravel()[: part.stop - part.start]
+
+    over_chunks(label, len(x), (1 << 22) // len(targets) + 1)
+    return torch.from_numpy(labels)
+
+
+def _divide(cell: Rows) -> tuple[Array, _Outline] | None:
+    """A cell's merged rows, packed in order of leaf."""
+    if not len(cell):
+        return None
+    cell = cell.merge_repeats()
+    leaf = assign(cell.x, _k_means(cell.x[::4], math.ceil(len(cell) / _LEAF_ROWS), rounds=2))
+    (centroids, sizes), cell = map(Tensor.numpy, _means(cell.x, leaf)), cell[leaf.argsort(stable=True)]
+    earliest = np.minimum.reduceat(cell.time.numpy(), _starts(sizes)[:-1])
+    return pack(cell), _Outline(cell.x.numpy().mean(0), centroids, sizes, earliest)
+
+
+def _k_means(x: Tensor, count: int, rounds: int) -> Tensor:
+    """Lloyd's algorithm from evenly spaced rows. Centroids that lose all their rows are dropped."""
+    centroids = x[torch.arange(count) * len(x) // count]
+    for _ in range(rounds):
+        centroids, _ = _means(x, assign(x, centroids))
+    return centroids
+
+
+def _means(x: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the size of each label that has rows."""
+    sizes = label.bincount()
+    sums = x.new_zeros(len(sizes), x.shape[1]).index_add_(0, label, x)
+    return (sums / sizes[:, None])[sizes > 0], sizes[sizes > 0]
+
+
+def _in_memory(cells: Iterable[Array], most: tuple[int, int]) -> Array:
+    records, filled = np.empty(most, np.int64), 0
+    for cell in cells:
+        records[filled : filled + len(cell)] = cell
+        filled += len(cell)
+    return records[:filled]
+
+
+def _in_file(cells: Iterable[Array], words: int, folder: Folder) -> RecordFile:
+    path, filled = folder.path / "index", 0
+    for cell in cells:
+        with naming_disk_errors(folder.path), path.open("ab") as file:
+            file.write(cell.data)
+        filled += len(cell)
+    return RecordFile(path, 0, (filled, words), folder)
+
+
+def _layer(x: Array, family_sizes: list[int], earliest: Array) -> Layer:
+    return Layer(to_tiles(x), _starts(np.array(family_sizes)), earliest, np.empty(0, np.int64))
+
+
+def _starts(sizes: Array) -> Array:
+    return np.concatenate([[0], sizes.cumsum()])

@@ -1,0 +1,32 @@
+"""Warnings that point at the caller's own line, and that can travel back from a worker."""
+
+import inspect
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+Notice = tuple[str, type[Warning]]
+
+_held: ContextVar[list[Notice] | None] = ContextVar("held warnings", default=None)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    if (held := _held.get()) is not None:
+        held.append((message, category))
+        return
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("scalerfm"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+@contextmanager
+def held_warnings() -> Iterator[list[Notice]]:
+    """Collect this thread's warnings. `warnings.catch_warnings` would take those of every thread."""
+    held: list[Notice] = []
+    token = _held.set(held)
+    try:
+        yield held
+    finally:
+        _held.reset(token)
