@@ -8,6 +8,8 @@ TAXI = "nyc-green-taxi"
 LARGE_ROWS = 100_000
 MOST_TEST_ROWS = 30_000
 UCI = ("concrete", "energy", "kin8nm", "naval", "power", "wine-red", "yacht")
+_MINUTES, _MILES = pc.field("target"), pc.field("trip_distance")
+ORDINARY_TRIP = (_MINUTES >= 1) & (_MINUTES <= 120) & (_MILES >= 0.01) & (_MILES <= 100)
 CODES = {TAXI: ["VendorID", "RatecodeID", "PULocationID", "DOLocationID", "payment_type"]}
 TIME = {
     TAXI: ["lpep_pickup_datetime"],
@@ -26,9 +28,7 @@ def sizes(folder):
 def load(folder, name, split="random", seed=0, most_test_rows=MOST_TEST_ROWS):
     """Training and test rows. The forward split tests on the last tenth in time."""
     table = pq.read_table(folder / f"{name}.parquet")
-    if name == TAXI:
-        minutes, miles = pc.field("target"), pc.field("trip_distance")
-        table = table.filter((minutes >= 1) & (minutes <= 120) & (miles >= 0.01) & (miles <= 100))
+    table = table.filter(ORDINARY_TRIP) if name == TAXI else table
     n, rng = len(table), np.random.default_rng(seed)
     held = int(n * (0.1 if name in UCI or n > LARGE_ROWS else 0.3))
     if split == "forward":

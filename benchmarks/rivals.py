@@ -67,6 +67,15 @@ def lightgbm(x, y, tuning, seed, trees=None):
     return lambda rows: np.stack([model.predict(rows) for model in models], 1), [model.num_trees() for model in models]
 
 
+def linear(x, y, tuning, seed):
+    """Ridge regression, with intervals of one width."""
+    from sklearn.linear_model import Ridge
+
+    dense = _densifier(x, most_levels=100)
+    model = Ridge().fit(dense(x), y)
+    return lambda rows: np.c_[model.predict(dense(rows)), np.ones(len(rows))], None
+
+
 def ngboost(x, y, tuning, seed):
     from ngboost import NGBRegressor
 
@@ -123,7 +132,7 @@ def gpytorch_ard(x, y, tuning, seed):
     return predict, None
 
 
-RIVALS = {"CatBoost": catboost, "LightGBM": lightgbm, "NGBoost": ngboost, "GPyTorch": gpytorch_ard}
+RIVALS = {"CatBoost": catboost, "LightGBM": lightgbm, "NGBoost": ngboost, "GPyTorch": gpytorch_ard, "Linear": linear}
 
 
 def run(fit, estimator, train, test, codes):
@@ -145,8 +154,13 @@ def run(fit, estimator, train, test, codes):
     return held, np.concatenate([y[rows] for _, _, rows in folds]), predict(x_test)
 
 
-def _densifier(x):
-    """One-hot codes, medians for nulls, and standard scores."""
-    numbers = pd.get_dummies(x, dtype=float)
+def _densifier(x, most_levels=None):
+    """One-hot codes of the commonest levels, medians for nulls, and standard scores."""
+    levels = {name: x[name].value_counts().index[:most_levels].tolist() for name in x.select_dtypes("category")}
+
+    def one_hot(rows):
+        return pd.get_dummies(rows.assign(**{k: rows[k].cat.set_categories(v) for k, v in levels.items()}), dtype=float)
+
+    numbers = one_hot(x)
     median, mean, spread = numbers.median(), numbers.mean(), numbers.std().replace(0, 1)
-    return lambda rows: ((pd.get_dummies(rows, dtype=float).fillna(median) - mean) / spread).to_numpy()
+    return lambda rows: np.nan_to_num(((one_hot(rows).fillna(median) - mean) / spread).to_numpy())

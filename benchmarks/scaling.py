@@ -59,7 +59,7 @@ def beyond_memory(folder, sizes):
         row(f"{millions * FILE_ROWS:,}", f"{size:.1f}", *in_new_process(default_fit, paths))
 
 
-def every_row(paths, more, workers):
+def every_row(paths, more, workers, rounds):
     """With the most bytes that any one pass of the solver brought back to the driver."""
     import pickle
 
@@ -83,7 +83,7 @@ def every_row(paths, more, workers):
     DaskRunner._result, _nystrom._normal = counted_fetch, counted_pass
     with local_client(workers, threads=1) if workers else nullcontext() as client:
         start = time.perf_counter()
-        options = {"posterior": "nystrom", "max_round_rows": None, "calibration_fraction": 0}
+        options = {"posterior": "nystrom", "max_round_rows": None, "calibration_fraction": 0, "n_rounds": rounds}
         model = RFMGPRegressor(**options, client=client, random_state=0).fit(paths, "y")
         fitted = time.perf_counter()
         model.calibrate(more)
@@ -93,11 +93,16 @@ def every_row(paths, more, workers):
 
 
 def on_workers(folder, sizes):
+    """The first run is there to show whether the traffic depends on the rows."""
     header("where", "rows", "fit, s", "calibrate, s", "total, s", "bytes to the driver a pass", "RMSE", "95% coverage")
-    for millions, more, workers in (1, 1, 2), (sizes[0], 2, 2), (sizes[0], 2, 0):
-        where = f"{workers} workers of 1 thread" if workers else "1 process"
-        paths = files(folder, 0, millions), files(folder, 100, more)
-        row(where, f"{millions * FILE_ROWS:,}", *in_new_process(every_row, *paths, workers))
+    pq.write_table(table(200_000, seed=998)[0], small := folder / "small.parquet")
+    large = files(folder, 0, sizes[0]), files(folder, 100, 2)
+    for paths, workers, rounds in (([small], table(10_000, seed=997)[0]), 2, 0), (large, 2, 5), (large, 0, 5):
+        where, rows = (
+            f"{workers} workers" if workers else "1 process",
+            sum(pq.read_metadata(p).num_rows for p in paths[0]),
+        )
+        row(where, f"{rows:,}", *in_new_process(every_row, *paths, workers, rounds))
 
 
 def main():

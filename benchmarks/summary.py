@@ -39,7 +39,7 @@ def markdown(title, frame):
 
 
 def against_boosters(runs):
-    scores = means(runs, "interval_score", ["scalerfm", *BOOSTERS, "NGBoost", "GPyTorch"])
+    scores = means(runs, "interval_score", ["scalerfm", *BOOSTERS, "NGBoost", "GPyTorch", "Linear"])
     scores["ratio"] = (scores.scalerfm / scores[BOOSTERS].min(axis=1)).round(2)
     scores["coverage"] = means(runs, "coverage", ["scalerfm"]).scalerfm.round(3)
     markdown("95% interval score", scores)

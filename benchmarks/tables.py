@@ -9,11 +9,13 @@ import json
 import multiprocessing
 import os
 import re
+import tempfile
 import time
 import warnings
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 
 import datasets
 import rivals
@@ -59,6 +61,7 @@ def runs(folder):
             methods |= {"NGBoost": {}, "GPyTorch": {}}
         for seed in range(1 if rows > datasets.LARGE_ROWS else 3):
             yield from (((table, "random", seed, method), parameters) for method, parameters in methods.items())
+            yield (table, "random", seed, "Linear"), {}
         if table in PAPER_TABLES:  # with the paper's own 20 seeds where a test set is a mere hundred rows
             seeds = range(20 if rows <= SMALL_ROWS else 3)
             yield from (((table, "random", seed, "paper recipe"), PAPER_RECIPE) for seed in seeds)
@@ -75,7 +78,9 @@ def runs(folder):
 
 
 def ours(estimator, train, test):
-    model, y = estimator.fit(train, "target"), test["target"].to_numpy()
+    with tempfile.TemporaryDirectory() as folder:
+        pq.write_table(train, path := Path(folder) / "train.parquet")
+        model, y = estimator.fit(path, "target"), test["target"].to_numpy()
     tails = [(1 + sign * coverage) / 2 for coverage in COVERAGES for sign in (-1, 1)]
     report, bounds = model.evaluate(test), model.predict_quantiles(test, tails)
     inside = (bounds[:, 0::2] <= y[:, None]) & (y[:, None] <= bounds[:, 1::2])

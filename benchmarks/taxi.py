@@ -4,12 +4,14 @@ Each fit runs in a fresh process, so its time includes reading the file and its 
 """
 
 import argparse
+import functools
 import tempfile
 import time
 import timeit
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 import datasets
@@ -18,11 +20,11 @@ from harness import in_new_process, peak_gigabytes, warm_up
 CODES = datasets.CODES[datasets.TAXI]
 
 
-def ours(folder, codes):
+def ours(folder, codes, name="train"):
     from scalerfm import RFMGPRegressor
 
     start = time.perf_counter()
-    model = RFMGPRegressor(categorical_features=codes, random_state=0).fit(folder / "train.parquet", "target")
+    model = RFMGPRegressor(categorical_features=codes, random_state=0).fit(folder / f"{name}.parquet", "target")
     seconds, report = time.perf_counter() - start, model.evaluate(folder / "test.parquet")
     return seconds, peak_gigabytes(), report.rmse, report.coverage, report.width, report.interval_score
 
@@ -80,14 +82,15 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         in_new_process(warm_up)
         in_new_process(products)
-        for part, table in zip(
-            ("train", "test"), datasets.load(folder, datasets.TAXI, most_test_rows=None), strict=True
-        ):
+        train, test = datasets.load(folder, datasets.TAXI, most_test_rows=None)
+        odd = pq.read_table(folder / f"{datasets.TAXI}.parquet", filters=~datasets.ORDINARY_TRIP)
+        for part, table in {"train": train, "test": test, "raw": pa.concat_tables([train, odd])}.items():
             pq.write_table(table, Path(name) / f"{part}.parquet")
         print("\n| | fit, s | peak GB | RMSE | 95% coverage | width | interval score |\n|---|" + "--:|" * 6)
         for label, fit, codes in [
             ("scalerfm", ours, CODES),
             ("scalerfm, codes left as numbers", ours, "auto"),
+            ("the same, with every trip that the filter drops", functools.partial(ours, name="raw"), "auto"),
             ("CatBoost", catboost, CODES),
         ]:
             row = "| {} | {:.0f} | {:.2f} | {:.2f} | {:.3f} | {:.1f} | {:.1f} |"

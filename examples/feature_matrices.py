@@ -4,7 +4,7 @@ import argparse
 
 import matplotlib.pyplot as plt
 
-from scalerfm import RFMRegressor
+from scalerfm import RFMRegressor, plot
 
 
 def main():
@@ -17,13 +17,8 @@ def main():
     figure, panels = plt.subplots(1, 2, figsize=(11, 5), layout="constrained")
     for panel, form in zip(panels, ("full", "diagonal"), strict=True):
         model = RFMRegressor(feature_matrix=form, random_state=0).fit(options.table, options.target)
-        matrix, names = model.feature_matrix_, model.encoded_feature_names_
-        image = panel.imshow(matrix / matrix.max(), cmap="RdBu_r", vmin=-1, vmax=1)
-        panel.set_title(f"{form} M")
-        panel.set_xticks(range(len(names)), names, rotation=90)
-        panel.set_yticks(range(len(names)), names)
+        plot.feature_matrix(model, ax=panel).set_title(f"{form} M")
         print(f"{form}: the most important column is {model.feature_names_in_[model.feature_importances_.argmax()]}")
-    figure.colorbar(image)
     figure.savefig(options.out)
 
 

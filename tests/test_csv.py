@@ -3,6 +3,7 @@
 import csv
 import datetime
 import gzip
+import unicodedata
 
 import numpy as np
 import pandas as pd
@@ -54,6 +55,7 @@ VARIANTS = {
     "BOM": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "UTF-16 without a BOM": CLEAN.encode("utf-16-le"),
+    "separate accents": unicodedata.normalize("NFD", CLEAN),
     "Windows line ends": CLEAN.replace("\n", "\r\n"),
     "old Mac line ends": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.strip(),

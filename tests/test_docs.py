@@ -5,22 +5,33 @@ import re
 import runpy
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 
 from scalerfm import RFMGPRegressor, RFMRegressor
 from tables import trips
 
 ROOT = Path(__file__).parent.parent
+third_party_noise = pytest.mark.filterwarnings(
+    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning", "ignore:.*torch.jit.script"
+)
 
 
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    monkeypatch.syspath_prepend(ROOT / "examples")
     for seed, name in enumerate(["trips", "new", "recent"]):
         trips(600, seed).to_parquet(f"{name}.parquet")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/method.md", "docs/reference.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", "docs/guide.md", *(f"docs/{name}.md" for name in ("method", "reference", "solvers", "scaling"))],
+)
+@third_party_noise
 def test_the_code_in_the_docs_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
@@ -38,14 +49,28 @@ def test_the_reference_lists_every_parameter_with_its_default():
     ("command", "printed"),
     [
         ("flights.py --rows 3000", r"95% coverage +0\.9"),
+        ("out_of_core.py --rows 3000", r"passes[\s\S]*coverage +0\.9"),
+        ("on_dask.py --rows 3000 --workers 1", r"coverage of the lazy intervals: 0\.9"),
+        ("multi_gpu.py --rows 1000 --devices cpu cpu", r"coverage +0\.9"),
+        ("gpytorch_kernel.py", r"learned metric \+ periodic +0\.0"),
         ("toy_problem.py --columns 12 20", r"\n +20 +0\.\d+"),
         ("feature_matrices.py trips.parquet --target minutes", "full: the most important column is km"),
         ("house_shift.py trips.parquet --target minutes --covariate km", "covariate shift: shifted, recalibrated"),
     ],
 )
+@third_party_noise
 def test_the_examples_run(command, printed, monkeypatch, capsys):
     script, *arguments = command.split()
-    monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.setattr("sys.argv", [script, *arguments])
-    runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
+    runpy.run_path(str(ROOT / "examples" / script))["main"]()
     assert re.search(printed, capsys.readouterr().out)
+
+
+@third_party_noise
+def test_the_notebook_runs(monkeypatch):
+    monkeypatch.delenv("MPLBACKEND")
+    text = (ROOT / "examples/flights.ipynb").read_text().replace("ROWS = 60_000", "ROWS = 3_000")
+    notebook = nbclient.execute(nbformat.reads(text, 4), cwd=str(ROOT / "examples"))
+    shown = [kind for cell in notebook.cells for output in cell.get("outputs", []) for kind in output.get("data", {})]
+    assert shown.count("image/png") == 5
+    assert "text/html" in shown

@@ -12,7 +12,7 @@ from scalerfm._workspace import Workspace
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._runner import Runner
 from scalerfm_solvers._scratch import Folder
-from scalerfm_solvers._shards import BLOCK_ROWS, Shards, gather, in_blocks, sample
+from scalerfm_solvers._shards import BLOCK_ROWS, Shards, gather, in_blocks, sample, thinned
 
 N = 2 * BLOCK_ROWS + 5
 
@@ -71,3 +71,9 @@ def test_partition_keeps_every_row_in_order(on_disk, tmp_path):
     parts = in_blocks(rows, 40).on(runner).cache().partition(lambda block: block.position % 3, 4)
     assert [part.position.tolist() for part in parts] == [*(list(range(j, 100, 3)) for j in range(3)), []]
     assert len(gather(parts)) == 100
+
+
+@pytest.mark.parametrize("block_rows", [10_000, 5_000, 333])
+def test_thinning_keeps_exactly_the_rows_asked_for(block_rows):
+    rows = Rows.of(torch.zeros(10_000, 1), torch.zeros(10_000))
+    assert thinned(in_blocks(rows, block_rows), 1_000, seed=5).reduce(len) == 1_000

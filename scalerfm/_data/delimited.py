@@ -19,7 +19,7 @@ import pyarrow.csv as csv
 import pyarrow.parquet as pq
 
 from scalerfm._data.files import Listing
-from scalerfm._data.layout import Layout
+from scalerfm._data.layout import Layout, same_looking
 from scalerfm._data.spellings import COMMA, LOOKS_MEASURED, POINT, READINGS, present
 from scalerfm_solvers._scratch import Folder, naming_disk_errors
 
@@ -191,7 +191,10 @@ def _tidied(path: str, batch: pa.RecordBatch, names: list[str]) -> pa.Table:
     columns = {}
     for place, (name, cells) in enumerate(zip(names, batch.columns, strict=True)):
         # Arrow takes a quote after a space for part of the value.
-        cells = pc.utf8_trim_whitespace(pc.replace_substring_regex(cells, r'^ +"(.*)" *$', r"\1"))
+        cells = pc.replace_substring_regex(cells, r'^ +"(.*)" *$', r"\1")
+        if not pc.all(pc.string_is_ascii(cells)).as_py():  # labels that look the same must be the same
+            cells = pa.array(map(same_looking, cells.to_pylist()), pa.string())
+        cells = pc.utf8_trim_whitespace(cells)
         if pc.match_substring_regex(cells, r"(?:[\r\n].*){50}").true_count:
             raise ValueError(
                 f"A cell of column {name!r} in {path} spans over 50 lines. Close the quote that starts it."

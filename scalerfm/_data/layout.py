@@ -5,6 +5,7 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -50,6 +51,11 @@ class Layout:
         return cls(encoding, delimiter, names, line)
 
 
+def same_looking(text: str) -> str:
+    """With accents composed, as they are outside macOS, and with ordinary spaces."""
+    return unicodedata.normalize("NFC", text).replace("\u00a0", " ")
+
+
 def _encoding(path: str, opened: Callable[[], pa.NativeFile]) -> str:
     with opened() as stream:
         start = stream.read(4_096)
@@ -77,7 +83,9 @@ def _rows(path: str, lines: list[str], delimiter: str) -> list[tuple[int, list[s
     """The rows that have any content, each with the line on which it ends."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
-        return [(reader.line_num, cells) for row in reader if any(cells := [cell.strip() for cell in row])]
+        return [
+            (reader.line_num, cells) for row in reader if any(cells := [same_looking(cell).strip() for cell in row])
+        ]
     except csv.Error as error:
         raise ValueError(
             f"{path} cannot be read as CSV near line {reader.line_num}: {error}. Check its quotes."

@@ -1,6 +1,8 @@
 """Where the passes over shards run, and where their blocks are kept. This runner is the calling process."""
 
+import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -35,10 +37,11 @@ class Runner:
 
     def stream(self, parts: Sequence[Part], advance: Callable[[int], object]) -> Iterator[Any]:
         """Every block, in order. ``advance`` is told of those that are done."""
-        for part in parts:
-            for block in part.load():
-                yield block
-                advance(1)
+        for number, block in enumerate(block for part in parts for block in part.load()):
+            yield block
+            advance(1)
+            if self.scratch is not None and number % FAN_IN == FAN_IN - 1:
+                release_freed_memory()
 
     def fold(self, parts: Sequence[Part], combine: Callable[[T, T], T], advance: Callable[[int], object]) -> T:
         results: Iterator[T] = self.stream(parts, advance)
@@ -71,3 +74,9 @@ def fold_tree(values: Iterable[T], combine: Callable[[T, T], T]) -> T:
             level += 1
         pending.append((level, members, value))
     return functools.reduce(lambda right, left: combine(left, right), (entry[2] for entry in reversed(pending)))
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what earlier blocks and stages have freed, and that counts as resident memory."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
+        trim(0)

@@ -132,7 +132,7 @@ def thinned(shards: Shards[Rows], count: int, seed: int) -> Shards[Rows]:
         return both.topk(count, largest=False, sorted=False).values if len(both) > 2 * count else both
 
     lowest = shards.reduce(lambda rows: _draws(rows, seed), smallest)
-    bound = float(lowest.kthvalue(count).values) if len(lowest) > count else 1.0
+    bound = float(lowest.kthvalue(count).values) if len(lowest) >= count else 1.0
     return shards.map(lambda rows: rows[_draws(rows, seed) <= bound])
 
 
