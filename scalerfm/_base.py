@@ -157,7 +157,7 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
         usable = getattr(self.client, "status", None) == "running" and not small
         with self._running(self.client if usable else None) as workspace:
             source = model.schema.open(data, type(self).__name__, workspace)
-            source = source.with_labels(model.columns[len(model.schema.encoder.inputs) :])
+            source = source.with_labels(set(model.columns) - set(model.schema.encoder.inputs))
             yield Query(source, self._products, workspace, Progress(self.verbose))
 
     def _collect(self, data: Any, blocks: Callable[[M, Query], Iterator[Array]], shape: tuple[int, ...]) -> Array:

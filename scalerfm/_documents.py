@@ -36,9 +36,10 @@ from scalerfm._metric import Metric, Round
 from scalerfm._model import Model, PointModel
 from scalerfm._posteriors.cholesky import Cholesky
 from scalerfm._posteriors.exact import ExactPosterior
+from scalerfm._posteriors.global_noise import GlobalNoise
 from scalerfm._posteriors.iterative import Iterative, VarianceSolver
 from scalerfm._posteriors.nystrom import NystromPosterior
-from scalerfm._posteriors.vecchia import GlobalNoise, VecchiaPosterior
+from scalerfm._posteriors.vecchia import VecchiaPosterior
 from scalerfm._refinement import Refined
 from scalerfm._ridge import KernelRidge
 from scalerfm._schema import Schema

@@ -85,7 +85,7 @@ def _fit_spread(training: Training, posterior: Posterior, settings: Settings) ->
     learns = settings.noise == "varying" or settings.calibration in ("sharp", "sharp-gp")
     n_rows, can_tune = _REHEARSAL_ROWS[settings.posterior] if learns else QUERY_ROWS, training.can_tune
     with settings.progress.stage("Learning the spread", 2) as advance:
-        rehearsal = Rehearsal.run(posterior, training, n_rows, settings, settings.blind_spread)
+        rehearsal = Rehearsal.run(posterior, training, n_rows, settings)
         advance(1)
         if not (learns and can_tune):
             return rehearsal.usual, None, Symmetric(scaled=settings.calibration != "residual")

@@ -3,6 +3,15 @@ import pytest
 from scalerfm import RFMGPRegressor
 from tables import LIGHT, QUICK, trips
 
+# KeOps compiles afresh in each process, so these files share one.
+WITH_KEOPS = {"test_contract", "test_dask", "test_products"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("keops" if item.path.stem in WITH_KEOPS else item.path.stem))
+
 
 @pytest.fixture(scope="session")
 def train():
@@ -22,8 +31,8 @@ def model(train):
 
 @pytest.fixture(scope="session")
 def big():
-    """Three blocks."""
-    return trips(140_000, seed=2)
+    """More than one block."""
+    return trips(75_000, seed=2)
 
 
 @pytest.fixture(scope="session")

@@ -146,3 +146,9 @@ def test_csv_gives_the_frames_model_and_its_output_holds_no_formula(train, test,
     model.predict_parquet(test, tmp_path / "b.csv", keep=["=n"])
     with (tmp_path / "b.csv").open(newline="") as file:
         assert [row[0] for row in csv.reader(file)] == ["'=n", "'=1+1", "'@cmd", "-2", "'\tx", "' +a"]
+
+
+def test_a_numeric_feature_can_also_be_the_group(train, tmp_path):
+    train[:400].assign(band=train.km.astype(int) // 4).to_csv(path := tmp_path / "train.csv", index=False)
+    model = RFMGPRegressor(**PLAIN).fit(path, "minutes").calibrate(path, by="band")
+    assert list(model.evaluate(path, by="band").by_group) == ["0", "1"]

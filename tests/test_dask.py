@@ -9,12 +9,15 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 
 import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.dataset as ds
+import pyarrow.parquet as pq
 import pytest
 import torch
 from sklearn.base import clone
@@ -22,6 +25,9 @@ from sklearn.base import clone
 from distributed import get_task_stream
 from scalerfm import ConvergenceWarning, RFMGPRegressor, RFMRegressor
 from scalerfm._cli import main
+from scalerfm._data import parquet
+from scalerfm._data.source import open_source
+from scalerfm._job import Job
 from scalerfm._workspace import Workspace
 from scalerfm_dask import gpu_client, local_client
 from scalerfm_solvers._shards import BLOCK_ROWS, Shards
@@ -72,9 +78,10 @@ def test_a_worker_that_is_killed_in_mid_pass_costs_only_time(client, big, big_mo
             os.kill(os.getpid(), signal.SIGKILL)
         return batch
 
-    prepare = (job_type := sys.modules["scalerfm._job"].Job).prepare
-    mined = lambda job, *rest: prepare(job_type(**vars(job) | {"batches": job.batches.map(die_once)}), *rest)  # noqa: E731
-    monkeypatch.setattr(job_type, "prepare", mined)
+    def mined(job, *rest, prepare=Job.prepare):
+        return prepare(replace(job, batches=job.batches.map(die_once)), *rest)
+
+    monkeypatch.setattr(Job, "prepare", mined)
     model = RFMGPRegressor(**LIGHT, client=client).fit(big, "minutes")
     assert (tmp_path / "killed").exists()
     assert_same(model.predict_interval(test), big_model.predict_interval(test), big)
@@ -149,9 +156,20 @@ def test_the_workers_combine_in_the_local_order(count, client):
         assert list(remote) == list(local)
 
 
+def test_a_giant_row_group_is_shared_between_tasks(client, tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_MOST_BLOCKS_PER_TASK", 2)
+    pq.write_table(
+        table := pa.table({"a": np.arange(5 * BLOCK_ROWS + 7)}), tmp_path / "a.parquet", row_group_size=10**7
+    )
+    with Workspace(client) as workspace:
+        blocks = open_source(tmp_path, workspace).read(["a"], workspace.runner)
+        assert [part.n_blocks for part in blocks.parts] == [2, 2, 2]
+        assert pa.concat_tables(block for _, block in blocks).equals(table)
+
+
 def test_a_workers_errors_and_warnings_reach_the_caller(client, big, train, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
-    big.to_parquet(path := tmp_path / "big.parquet", row_group_size=BLOCK_ROWS)
+    big.to_parquet(path := tmp_path / "big.parquet", row_group_size=20_000)
     content = bytearray(path.read_bytes())
     content[len(content) // 2 : len(content) * 9 // 10] = bytes(len(content) * 9 // 10 - len(content) // 2)
     path.write_bytes(content)

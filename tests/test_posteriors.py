@@ -139,6 +139,18 @@ def test_away_from_the_data_the_std_rises_to_the_priors(kind):
     assert len(caught) == 1
 
 
+def test_beyond_the_local_gps_reach_the_noise_still_varies():
+    """Each day has a shock that only its own rows reveal, and the noise grows with the mean."""
+    rng, day = np.random.default_rng(0), np.arange(330).repeat(30)
+    level = rng.uniform(1, 10, len(day))
+    x, y = np.c_[day, level], level * (1 + 0.1 * rng.normal(size=330)[day] + 0.01 * rng.normal(size=len(day)))
+    model = RFMGPRegressor(**QUICK).fit(x[day < 300], y[day < 300])
+    soon = (day >= 300) & (day < 310)  # further on, the global model hands over to the prior in its turn
+    with pytest.warns(ExtrapolationWarning):
+        _, std = model.predict(x[soon], return_std=True)
+    assert std[level[soon] > 8].mean() > 2 * std[level[soon] < 3].mean()
+
+
 def test_groups_keep_an_entitys_rows_from_vouching_for_each_other():
     def entities(count, seed):
         x, y, *_ = wave(count, seed, noise=lambda x: 0.5 + 0 * x[:, 0])

@@ -60,7 +60,7 @@ class Rehearsal:
     usual: float
 
     @classmethod
-    def run(cls, posterior: Posterior, training: Training, n_rows: int, settings: Settings, blind: bool) -> Self:
+    def run(cls, posterior: Posterior, training: Training, n_rows: int, settings: Settings) -> Self:
         rows = Rows.concatenate([training.tuning, sample(training.shards, n_rows, settings.seed("rehearsal"))])
         before = training.cutoffs(rows)
         products = settings.products
@@ -77,4 +77,4 @@ class Rehearsal:
         tasks = Shards.of(range(0, len(rows), _TASK_ROWS), settings.runner).map(rehearse)
         moments = Moments.concatenate([part for task in tasks for part in task])
         usual = usual_novelty(moments.novelty)
-        return cls(Forecast.of(rows, moments, usual, blind), len(training.tuning), before, usual)
+        return cls(Forecast.of(rows, moments, usual, settings.blind_spread), len(training.tuning), before, usual)

@@ -101,7 +101,9 @@ def read_batches(source: Source, columns: Sequence[str], notes: Annotations, run
             batch = replace(batch, time=_times(table, notes.order_by))
         return batch if notes.by is None else replace(batch, by=take(notes.by))
 
-    source = source.with_labels([each for each in (notes.groups, notes.by) if isinstance(each, str)])
+    source = source.with_labels(
+        [each for each in (notes.groups, notes.by) if isinstance(each, str) and each not in columns]
+    )
     batches = source.read(wanted, runner).map(annotate)
     return batches if source.files else batches.on(runner)
 

@@ -13,6 +13,7 @@ Rows that `extend` adds are unknown to g. As far as a query rests on them, ρ is
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -20,10 +21,9 @@ import torch
 from scipy.optimize import lsq_linear
 from torch import Tensor
 
-from scalerfm._calibration.forecast import Forecast, Rehearsal
-from scalerfm._calibration.noise import NoiseModel
 from scalerfm._embedding import Embedding
 from scalerfm._posteriors.base import QUERY_ROWS, Moments, trust, usual_novelty
+from scalerfm._posteriors.global_noise import GlobalNoise
 from scalerfm._posteriors.joint import local_covariance
 from scalerfm._posteriors.nystrom import NystromPosterior
 from scalerfm._refinement import Refined
@@ -37,8 +37,6 @@ from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._shards import Shards, capped, in_blocks, sample
 
-_GLOBAL_NOISE_ROWS = 16_384
-
 
 @dataclass(frozen=True)
 class _Evidence:
@@ -49,27 +47,6 @@ class _Evidence:
     novelty: Tensor
     added: Tensor  # the share of the weights that is on added rows
     clues: Tensor
-
-
-@dataclass(frozen=True)
-class GlobalNoise:
-    """Varying noise for g. The local GP's noise model says nothing of rows that have no near neighbours."""
-
-    model: NoiseModel
-    usual: float
-
-    @classmethod
-    def fit(cls, fallback: NystromPosterior, training: Training, settings: Settings) -> Self:
-        training = replace(training, tuning=training.tuning[:QUERY_ROWS])
-        rehearsal = Rehearsal.run(fallback, training, _GLOBAL_NOISE_ROWS, settings, blind=True)
-        model = settings.on_a_worker(
-            lambda own: NoiseModel.fit(rehearsal, own.products.device, own.generator("global noise"))
-        )
-        return cls(model, rehearsal.usual)
-
-    def __call__(self, rows: Rows, moments: Moments) -> Moments:
-        factor = self.model(Forecast.of(rows, moments, self.usual, blind=True)).sd.square() / moments.total
-        return replace(moments, variance=factor * moments.variance, noise=factor * moments.noise)
 
 
 @dataclass(frozen=True)
@@ -90,7 +67,9 @@ class VecchiaPosterior:
         neighbours = _index(training.everything, refined.embedding, fallback, settings)
         posterior = cls(refined.embedding, neighbours, int(settings.n_neighbours), float(refined.ridge), fallback)
         if settings.noise == "varying" and training.can_tune:
-            posterior = replace(posterior, global_noise=GlobalNoise.fit(fallback, training, settings))
+            posterior = replace(
+                posterior, global_noise=settings.on_a_worker(partial(GlobalNoise.fit, fallback, training.tuning))
+            )
         return posterior._tuned(training, settings)
 
     def refit(self, shards: Shards[Rows], settings: Settings) -> Self:
