@@ -122,6 +122,7 @@ def test_sharp_follows_a_skew_that_changes_sides():
     ],
     ids=["skewed", "heavy-tailed", "zero-inflated", "counts", "steps"],
 )
+@pytest.mark.filterwarnings("ignore:.*far beyond the tail")
 def test_hard_targets_are_covered(draw, parameters):
     x, _, mean, _ = wave(10_000, seed=0)
     y = draw(mean, np.random.default_rng(1))

@@ -52,7 +52,7 @@ def test_the_reference_lists_every_parameter_with_its_default():
         ("out_of_core.py --rows 3000", r"passes[\s\S]*coverage +0\.9"),
         ("on_dask.py --rows 3000 --workers 1", r"coverage of the lazy intervals: 0\.9"),
         ("multi_gpu.py --rows 1000 --devices cpu cpu", r"coverage +0\.9"),
-        ("gpytorch_kernel.py", r"learned metric \+ periodic +0\.0"),
+        ("gpytorch_kernel.py", r"learned metric +0\.[3-9]\d+\nlearned metric \+ periodic +0\.[01]"),
         ("toy_problem.py --columns 12 20", r"\n +20 +0\.\d+"),
         ("feature_matrices.py trips.parquet --target minutes", "full: the most important column is km"),
         ("house_shift.py trips.parquet --target minutes --covariate km", "covariate shift: shifted, recalibrated"),
