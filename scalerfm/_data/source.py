@@ -14,8 +14,9 @@ import pyarrow.dataset as ds
 import torch
 from scipy.sparse import issparse
 
-from scalerfm._data.delimited import Spellings, is_delimited, split_delimited
+from scalerfm._data.delimited import is_delimited, split_delimited
 from scalerfm._data.files import is_location, list_files, open_parquet
+from scalerfm._data.inference import Spellings
 from scalerfm._data.parquet import Block, ParquetTable, reblocked
 from scalerfm._workspace import Workspace
 from scalerfm_solvers._runner import Part, Runner
