@@ -49,9 +49,20 @@ def assert_same(actual, expected, table):
 
 @pytest.mark.parametrize("posterior", ["exact", "nystrom", "vecchia"])
 @pytest.mark.parametrize(
-    ("solver", "backend"), [("direct", "cpu"), ("nystrom", "keops"), ("cg", "cpu"), ("eigenpro", "torch")]
+    ("solver", "backend"), [("direct", "cpu"), ("nystrom", "cpu"), ("cg", "cpu"), ("eigenpro", "torch")]
 )
 def test_every_solver_and_posterior_runs_on_the_workers(solver, backend, posterior, client, train, test, tmp_path):
+    check_on_workers(solver, backend, posterior, client, train, test, tmp_path)
+
+
+def test_keops_runs_on_a_worker(train, test, tmp_path):
+    """Just one, since each would compile for itself."""
+    with local_client(1, threads=1) as client:
+        for posterior in "exact", "nystrom", "vecchia":
+            check_on_workers("nystrom", "keops", posterior, client, train, test, tmp_path)
+
+
+def check_on_workers(solver, backend, posterior, client, train, test, tmp_path):
     train[:400].to_parquet(tmp_path / "train.parquet")
     test[:200].to_parquet(tmp_path / "test.parquet")
     options = PLAIN | {"n_rounds": 1, "features": ["km", "rain", "vehicle"], "max_round_rows": None}

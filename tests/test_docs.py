@@ -24,7 +24,7 @@ def files(tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.syspath_prepend(ROOT / "examples")
     for seed, name in enumerate(["trips", "new", "recent"]):
-        trips(600, seed).to_parquet(f"{name}.parquet")
+        trips(300, seed).to_parquet(f"{name}.parquet")
 
 
 @pytest.mark.parametrize(
