@@ -148,7 +148,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--kernel", help="laplace, matern32, matern52 or rbf")
     add("--feature-matrix", help="full, diagonal or identity")
     add("--solver", help="auto, direct, nystrom, cg, eigenpro or falkon")
-    add("--preconditioner", help="combined, nystrom or vecchia")
+    add("--preconditioner", help="auto, combined, nystrom or vecchia")
     add("--tolerance", type=float)
     add("--max-steps", type=int, metavar="N")
     add("--variance", help="auto, solve or bound")

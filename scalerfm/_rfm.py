@@ -33,7 +33,7 @@ class RFMRegressor(Estimator[PointModel]):
         kernel: str = "laplace",
         feature_matrix: str | Array = "full",
         solver: str = "auto",
-        preconditioner: str = "combined",
+        preconditioner: str = "auto",
         n_rounds: int = 5,
         select_round: bool = True,
         lengthscale: float | str = "auto",

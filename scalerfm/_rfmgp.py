@@ -38,7 +38,7 @@ class RFMGPRegressor(Estimator[Model]):
         feature_matrix: "full", "diagonal", "identity", or an earlier `feature_matrix_` to keep fixed.
         solver: "auto", "direct", "nystrom", "cg", "eigenpro" or "falkon", for the AGOP rounds. "direct", "cg" and
             "eigenpro" serve the exact posterior too.
-        preconditioner: Of "cg": "combined", "nystrom" or "vecchia".
+        preconditioner: Of "cg": "auto", "combined", "nystrom" or "vecchia".
         posterior: "auto", "exact", "nystrom" or "vecchia".
         variance: Of an iterative exact posterior: "solve" for each query, a cheap upper "bound", or "auto" by size.
         refine: Train the metric further on each row's likelihood given its neighbours.
@@ -85,7 +85,7 @@ class RFMGPRegressor(Estimator[Model]):
         kernel: str = "laplace",
         feature_matrix: str | Array = "full",
         solver: str = "auto",
-        preconditioner: str = "combined",
+        preconditioner: str = "auto",
         posterior: str = "auto",
         variance: str = "auto",
         refine: bool = True,

@@ -25,7 +25,7 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
     "kernel": KERNELS,
     "feature_matrix": ("full", "diagonal", "identity"),
     "solver": ("auto", "direct", "nystrom", "cg", "eigenpro", "falkon"),
-    "preconditioner": tuple(PRECONDITIONERS),
+    "preconditioner": ("auto", *PRECONDITIONERS),
     "posterior": ("auto", "exact", "nystrom", "vecchia"),
     "variance": ("auto", "solve", "bound"),
     "noise": ("varying", "constant"),

@@ -26,6 +26,7 @@ from scalerfm_solvers._system import KernelSystem
 
 # (r, k)
 PRECONDITIONERS = {"combined": (200, 24), "nystrom": (500, 0), "vecchia": (0, 48)}
+_COMBINED_ROWS = 20_000  # up to here "auto" is the combination; beyond, more rank is worth more
 _PIVOTS_AT_ONCE = 50
 _ROWS_AT_ONCE = 2_048
 _LEAST_NOISE = 1e-10  # keeps the small systems definite; a preconditioner need not be exact
@@ -40,6 +41,8 @@ class Preconditioner:
 
     @classmethod
     def build(cls, system: KernelSystem, kind: str, seed: int) -> Self:
+        if kind == "auto":
+            kind = "combined" if len(system) <= _COMBINED_ROWS else "nystrom"
         (rank, k), generator = PRECONDITIONERS[kind], torch.Generator().manual_seed(seed)
         factor = _pivoted_cholesky(system, min(rank, len(system)), generator)
         sparse = _vecchia(system, factor, min(k, len(system) - 1), generator)
