@@ -21,7 +21,7 @@ from scalerfm_solvers._threads import own_threads
 
 TAXI = {"categorical_features": datasets.CODES[datasets.TAXI], "random_state": 0}
 BARE = {"refine": False, "noise": "constant", "calibration": None}  # the GP itself
-TARGET, TIME_CAP = 1e-4, 30
+TARGET, TIME_CAP = 1e-4, 60
 
 
 def first_rows(table, count):
@@ -64,20 +64,18 @@ def race(data, picture):
         with own_threads():
             return work(), time.perf_counter() - start
 
-    def cg(kind, steps):
+    def cg(kind):
         precondition, set_up = timed(lambda: Preconditioner.build(system, kind, 0) if kind else torch.clone)
         return *timed(lambda: solve_cg(system, precondition, y, TARGET, steps, None)), set_up
 
     def eigenpro():
         set_up = timed(lambda: solve_eigenpro(system, y, TARGET, 0, None, 0))[1] - step
-        solution, seconds = timed(lambda: solve_eigenpro(system, y, TARGET, steps // 3, None, 0))
+        solution, seconds = timed(lambda: solve_eigenpro(system, y, TARGET, steps, None, 0))
         return solution, seconds - set_up, set_up
 
     steps = int(TIME_CAP / (step := min(timed(lambda: system.multiply(y))[1] for _ in range(3))))
     header("solver", "set-up, s", "steps", "total, s", "residual")
-    runs = {f"cg, {kind}": cg(kind, steps) for kind in PRECONDITIONERS} | {"eigenpro": eigenpro()}
-    # Plain CG gets long enough to show whether it is within a factor of four of the default.
-    runs["plain CG"] = cg(None, int(4.4 * sum(runs["cg, nystrom"][1:]) / step))
+    runs = {**{f"cg, {kind}": cg(kind) for kind in PRECONDITIONERS}, "eigenpro": eigenpro(), "plain CG": cg(None)}
     for name, (solution, seconds, set_up) in runs.items():
         row(name, f"{set_up:.1f}", solution.steps, f"{set_up + seconds:.1f}", f"{solution.residual:.1e}")
         ax.semilogy(set_up + np.linspace(0, seconds, solution.steps + 1), [1, *solution.history], label=name)
