@@ -23,7 +23,7 @@ def frames(train, test, codes):
     for name, column in list(frame.items()):
         if pd.api.types.is_datetime64_any_dtype(column):
             frame[f"{name}_hour"] = column.dt.hour + column.dt.minute / 60
-            frame[f"{name}_weekday"], frame[f"{name}_day"] = column.dt.weekday, column.dt.dayofyear
+            frame[f"{name}_weekday"], frame[f"{name}_day"] = column.dt.day_of_week, column.dt.day_of_year
             frame[name] = (column - column.min()).dt.total_seconds()
         elif name in codes or not pd.api.types.is_numeric_dtype(column):
             frame[name] = pd.Categorical(pd.factorize(column, use_na_sentinel=False)[0])

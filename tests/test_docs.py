@@ -23,8 +23,8 @@ def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.syspath_prepend(ROOT / "examples")
-    for seed, name in enumerate(["trips", "new", "recent"]):
-        trips(300, seed).to_parquet(f"{name}.parquet")
+    for seed, (name, rows) in enumerate({"trips": 300, "new": 300, "recent": 300, "houses": 600}.items()):
+        trips(rows, seed).to_parquet(f"{name}.parquet")
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_the_reference_lists_every_parameter_with_its_default():
         ("gpytorch_kernel.py", r"learned metric +0\.[3-9]\d+\nlearned metric \+ periodic +0\.[01]"),
         ("toy_problem.py --columns 12 20", r"\n +20 +0\.\d+"),
         ("feature_matrices.py trips.parquet --target minutes", "full: the most important column is km"),
-        ("house_shift.py trips.parquet --target minutes --covariate km", "covariate shift: shifted, recalibrated"),
+        ("house_shift.py houses.parquet --target minutes --covariate km", "covariate shift: shifted, recalibrated"),
     ],
 )
 @third_party_noise

@@ -74,7 +74,7 @@ def test_the_calendar_follows_the_training_zone_in_any_unit():
     encoder = encoder_for(pd.DataFrame({"t": local}))
     encoded = encode(encoder, pd.DataFrame({"t": local.tz_convert("Asia/Tokyo").as_unit("s")}))
     np.testing.assert_allclose(encoded["t hour sin"], np.sin(2 * np.pi * local.hour / 24), atol=1e-6)
-    np.testing.assert_array_equal(encoded["t weekend"], local.weekday >= 5)
+    np.testing.assert_array_equal(encoded["t weekend"], local.day_of_week >= 5)
     with pytest.raises(TypeError, match="time zone of column 't' is None"):
         encode(encoder, pd.DataFrame({"t": [datetime.datetime(2024, 3, 1)]}))
 

@@ -5,7 +5,6 @@ import itertools
 import os
 import time
 import uuid
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -92,24 +91,18 @@ class DaskRunner(Runner):
 
     @contextmanager
     def _pass(self, parts: Sequence[Part], combine: object = None) -> Iterator[Callable[..., Future]]:
-        """Yield a way to submit tasks. After a failure or Ctrl-C, those that are left are cancelled."""
+        """Yield a way to submit tasks. Dask drops those that are still waiting when their futures go."""
         assert self.scratch is not None
         parcel, numbers, name = Parcel.of((parts, combine), self.scratch), itertools.count(), uuid.uuid4().hex
-        held: weakref.WeakSet[Future] = weakref.WeakSet()  # a strong reference would keep each result on its worker
 
         def submit(task: Callable[..., _Result], *arguments: Any) -> Future:
             number = next(numbers)
             key = f"scalerfm{task.__name__}-{name}", number
             # Earlier tasks go first, so that results are combined as they come and do not pile up.
-            held.add(future := self.client.submit(task, parcel, *arguments, key=key, priority=-number))
-            return future
+            return self.client.submit(task, parcel, *arguments, key=key, priority=-number)
 
         try:
             yield submit
-        except BaseException:
-            if self.client.status == "running":
-                self.client.cancel(list(held))
-            raise
         finally:
             parcel.stored.path.unlink(missing_ok=True)
 
