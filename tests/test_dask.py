@@ -196,7 +196,7 @@ def test_ctrl_c_stops_a_pass_and_leaves_the_cluster_usable(client, tmp_path, req
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt), Workspace(client, tmp_path) as workspace:
-        Shards.of([0.2] * 2_000, workspace.runner).reduce(time.sleep, operator.is_)
+        Shards.of([1] * 300, workspace.runner).reduce(time.sleep, operator.is_)
     assert list(tmp_path.iterdir()) == []
     assert RFMRegressor(client=client, n_rounds=0).fit(trips(50, seed=0), "minutes").solves_
 

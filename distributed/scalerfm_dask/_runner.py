@@ -91,7 +91,7 @@ class DaskRunner(Runner):
 
     @contextmanager
     def _pass(self, parts: Sequence[Part], combine: object = None) -> Iterator[Callable[..., Future]]:
-        """Yield a way to submit tasks. Dask drops those that are still waiting when their futures go."""
+        """Yield a way to submit tasks. Removing their parcel makes any that are left end at once."""
         assert self.scratch is not None
         parcel, numbers, name = Parcel.of((parts, combine), self.scratch), itertools.count(), uuid.uuid4().hex
 
@@ -120,6 +120,10 @@ class DaskRunner(Runner):
                     "A task ended every worker that tried it, most likely for want of memory. "
                     "Give the workers more memory or fewer threads, or lower `memory_limit`."
                 ) from error
+        if not blocks:
+            raise OSError(
+                f"A worker could not find its task in {self.scratch and self.scratch.path}. Share `scratch_dir`."
+            )
         for notice in dict.fromkeys(notices):
             warn(*notice)
         return list(blocks)
@@ -150,12 +154,16 @@ def _worker_threads() -> int:
 
 
 def _load(parcel: Parcel, place: int) -> _Result:
+    if not parcel.stored.path.exists():  # the pass was abandoned
+        return [], []
     with own_threads(_worker_threads()), plain_torch(), held_warnings() as notices:
         parts, _ = parcel.open()
         return list(parts[place].load()), notices
 
 
 def _fold(parcel: Parcel, places: list[int], *results: _Result) -> _Result:
+    if not parcel.stored.path.exists():  # the pass was abandoned
+        return [], []
     _, combine = parcel.open()
     values = (blocks[place] for (blocks, _), place in zip(results, places, strict=True))
     return [functools.reduce(combine, values)], list(dict.fromkeys(each for _, notices in results for each in notices))
