@@ -15,7 +15,7 @@ from sklearn.utils import check_random_state
 from scalerfm._checkpoint import saved_seed
 from scalerfm._costs import Estimate
 from scalerfm._data.batches import Annotations
-from scalerfm._data.source import is_dask
+from scalerfm._data.source import is_dask, is_dask_frame
 from scalerfm._job import Job
 from scalerfm._model import Model, PointModel
 from scalerfm._model_file import write_model
@@ -163,7 +163,7 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
     def _collect(self, data: Any, blocks: Callable[[M, Query], Iterator[Array]], shape: tuple[int, ...]) -> Array:
         """An array with ``shape`` for each row, which for a Dask DataFrame is lazy."""
         model, name, products = self._fitted(), type(self).__name__, self._products
-        if not (is_dask(data) and hasattr(data, "columns")):
+        if not (is_dask_frame(data)):
             with self._querying(data) as query:
                 return np.concatenate(list(blocks(model, query)))
 

@@ -21,7 +21,7 @@ from scalerfm._training import Horizon, Training
 from scalerfm._workspace import Workspace
 from scalerfm_solvers._falkon import import_falkon
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._runner import Runner
+from scalerfm_solvers._runner import IN_MEMORY
 from scalerfm_solvers._shards import BLOCK_ROWS, Shards, sample
 
 _TUNING_SHARE = 0.1
@@ -172,7 +172,7 @@ class Job:
 
 def _check_horizon(source: Source, settings: Settings) -> None:
     if isinstance(settings.horizon, datetime.timedelta | np.timedelta64) and len(settings.time_columns) == 1:
-        _, first_block = next(iter(source.read(settings.time_columns, Runner())))
+        _, first_block = next(iter(source.read(settings.time_columns, IN_MEMORY)))
         if not pa.types.is_temporal(kind := first_block.schema.types[0]):
             raise ValueError(
                 f"horizon is a timedelta, but order_by={settings.order_by!r} has type {kind}. "

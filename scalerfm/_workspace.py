@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from scalerfm._memory import LIBRARY_BYTES, budget
-from scalerfm_solvers._runner import Runner
+from scalerfm_solvers._runner import IN_MEMORY, Runner
 from scalerfm_solvers._scratch import Folder
 
 
@@ -43,7 +43,7 @@ class Workspace:
     @cached_property
     def runner(self) -> Runner:
         if self.client is None:
-            return Runner()
+            return IN_MEMORY
         from scalerfm_dask._runner import DaskRunner
 
         return DaskRunner.connect(self.client, self.scratch)

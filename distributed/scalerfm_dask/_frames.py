@@ -16,7 +16,7 @@ from scalerfm_solvers._scratch import Folder, naming_disk_errors
 from scalerfm_solvers._shards import BLOCK_ROWS
 from scalerfm_solvers._threads import own_threads
 
-# Each model is written once, and its file lasts as long as it does: a persisted result no longer holds its graph.
+# Each model's file lasts as long as the model, since persist() drops the graph while its tasks still need the file.
 _parcels: dict[int, Parcel] = {}
 
 

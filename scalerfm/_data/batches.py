@@ -9,7 +9,7 @@ import pyarrow as pa
 from sklearn.exceptions import DataConversionWarning
 
 from scalerfm._data.parquet import Block
-from scalerfm._data.source import Source, is_dask, to_arrow, untracked
+from scalerfm._data.source import Source, is_dask, is_dask_frame, to_arrow, untracked
 from scalerfm._data.values import Column, fingerprints, instants, is_instant, numbers
 from scalerfm_solvers._runner import Runner
 from scalerfm_solvers._shards import Shards
@@ -70,7 +70,7 @@ class Annotations:
 def attach_lazy_values(data: Any, **roles: Any) -> tuple[Any, dict[str, Any]]:
     """Values that come as a Dask Series become a column of their Dask DataFrame, so that no process holds them."""
     for role, values in roles.items():
-        if is_dask(values) and is_dask(data) and hasattr(data, "columns"):
+        if is_dask(values) and is_dask_frame(data):
             from scalerfm_dask._frames import with_values
 
             data, roles[role] = with_values(data, values, f"__{role}__"), f"__{role}__"

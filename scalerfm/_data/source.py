@@ -77,8 +77,12 @@ def is_dask(data: Any) -> bool:
     return hasattr(data, "__dask_graph__")
 
 
+def is_dask_frame(data: Any) -> bool:
+    return is_dask(data) and hasattr(data, "columns")
+
+
 def open_source(data: Any, workspace: Workspace) -> Source:
-    if is_dask(data) and hasattr(data, "columns"):
+    if is_dask_frame(data):
         from scalerfm_dask._frames import write_frame
 
         data = write_frame(data, workspace.scratch, workspace.client)
