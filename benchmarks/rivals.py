@@ -1,16 +1,22 @@
 """The peers, on scalerfm's own internal splits: they stop early on its tuning rows, and calibrate on its
 calibration rows. Where it cross-fits, or refits on the latest rows, so do they.
 
-A fit returns a function from rows to columns (mean, sd), or for CQR (mean, lower, upper), and its tree counts.
+A fit returns a function from rows to columns (mean, sd), or for CQR (mean, lower, upper), and its tree counts. A peer
+without uncertainty gets intervals of one width.
 """
+
+import time
 
 import numpy as np
 import pandas as pd
 import torch
 
 from datasets import LARGE_ROWS
+from scalerfm._calibration.conformal import Scores
+from scalerfm._data.columns import ONE_HOT_LEVELS
 from scalerfm._job import Job
 from scalerfm._plan import Plan
+from scalerfm._report import CRPS_LEVELS, gaussian_nll, interval_score, pinball
 from scalerfm._workspace import Workspace
 
 # CatBoost's default combinations of categories double its time on a large table.
@@ -132,13 +138,96 @@ def gpytorch_ard(x, y, tuning, seed):
     return predict, None
 
 
-RIVALS = {"CatBoost": catboost, "LightGBM": lightgbm, "NGBoost": ngboost, "GPyTorch": gpytorch_ard, "Linear": linear}
+def svgp(x, y, tuning, seed):
+    """Matérn 3/2 with ARD and 512 learned inducing points. One epoch of Adam, in batches of 1,024."""
+    import gpytorch
+
+    dense, centre, spread = _densifier(x, ONE_HOT_LEVELS), y.mean(), y.std()
+    inputs, targets = torch.tensor(dense(x)).float(), torch.tensor((y - centre) / spread).float()
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))
+
+    class Model(gpytorch.models.ApproximateGP):
+        def __init__(self):
+            law = gpytorch.variational.CholeskyVariationalDistribution(512)
+            super().__init__(gpytorch.variational.VariationalStrategy(self, inputs[order[:512]], law))
+            self.mean = gpytorch.means.ConstantMean()
+            self.kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.MaternKernel(1.5, ard_num_dims=inputs.shape[1]))
+            self.kernel.base_kernel.lengthscale = inputs.shape[1] ** 0.5
+
+        def forward(self, rows):
+            return gpytorch.distributions.MultivariateNormal(self.mean(rows), self.kernel(rows))
+
+    model, likelihood = Model(), gpytorch.likelihoods.GaussianLikelihood()
+    bound = gpytorch.mlls.VariationalELBO(likelihood, model, len(x))
+    optimiser = torch.optim.Adam(bound.parameters(), 0.02)
+    for batch in order.split(1_024):
+        optimiser.zero_grad()
+        (-bound(model(inputs[batch]), targets[batch])).backward()
+        optimiser.step()
+    model.eval()
+
+    @torch.no_grad()
+    def predict(rows):
+        laws = (likelihood(model(block)) for block in torch.tensor(dense(rows)).float().split(2_048))
+        return torch.cat([torch.stack([centre + spread * law.mean, spread * law.stddev], 1) for law in laws]).numpy()
+
+    return predict, None
 
 
-def run(fit, estimator, train, test, codes):
-    """The rival's columns on the calibration rows, those rows' targets, and its columns on the test rows."""
+def xrfm(x, y, tuning, seed):
+    """Its defaults."""
+    from xrfm import xRFM
+
+    dense, centre, spread = _densifier(x, ONE_HOT_LEVELS), y.mean(), y.std()
+
+    def tensors(rows, targets):
+        return torch.tensor(dense(rows)).float(), torch.tensor((targets - centre) / spread).float()[:, None]
+
+    model = xRFM(device=torch.device("cpu"), random_state=seed, verbose=False)
+    model.fit(*tensors(x, y), *tensors(*tuning))
+    return lambda rows: np.c_[centre + spread * model.predict(dense(rows).astype("f4")), np.ones(len(rows))], None
+
+
+def gpboost(x, y, tuning, seed):
+    """A Vecchia GP with an ARD exponential kernel and 20 neighbours. It trains on the tuning rows too."""
+    import gpboost
+
+    x, y = pd.concat([x, tuning[0]]), np.concatenate([y, tuning[1]])
+    dense, centre = _densifier(x, ONE_HOT_LEVELS), y.mean()
+    model = gpboost.GPModel(
+        gp_coords=dense(x),
+        cov_function="matern_ard",
+        cov_fct_shape=0.5,
+        gp_approx="vecchia",
+        num_neighbors=20,
+        seed=seed,
+    )
+    model.fit(y - centre)
+
+    def predict(rows):
+        law = model.predict(gp_coords_pred=dense(rows), predict_var=True)
+        return np.c_[centre + law["mu"], np.sqrt(law["var"])]
+
+    return predict, None
+
+
+RIVALS = {
+    "CatBoost": catboost,
+    "LightGBM": lightgbm,
+    "NGBoost": ngboost,
+    "GPyTorch": gpytorch_ard,
+    "Linear": linear,
+    "SVGP": svgp,
+    "xRFM": xrfm,
+    "GPBoost": gpboost,
+}
+
+
+def run(method, estimator, train, test, codes):
+    """The rival's scores on the test rows, and the seconds that it took to fit and to calibrate."""
     job = Job.open(train, "target", None, None, estimator._settings(), Workspace())
-    plan, (x, x_test), y = Plan.of(job), frames(train, test, codes), train["target"].to_numpy()
+    plan, fit, start = Plan.of(job), RIVALS[method], time.perf_counter()
+    (x, x_test), y = frames(train, test, codes), train["target"].to_numpy()
 
     def fit_on(split):
         tunes, calibrates = (np.concatenate(list(job.batches.map(part))) for part in (split.tunes, split.calibrates))
@@ -151,7 +240,30 @@ def run(fit, estimator, train, test, codes):
     if estimator.order_by:
         predict, _ = fit(x, y, None, estimator.random_state, trees)
     held = np.concatenate([fold_predict(x[rows]) for fold_predict, _, rows in folds])
-    return held, np.concatenate([y[rows] for _, _, rows in folds]), predict(x_test)
+    y_held, seconds = np.concatenate([y[rows] for _, _, rows in folds]), time.perf_counter() - start
+    return _scores(held, y_held, predict(x_test), test["target"].to_numpy()) | {"seconds": seconds}
+
+
+def _scores(held, y_held, columns, y):
+    mean, tails = columns[:, 0], np.array([0.025, 0.975])
+    scores = {"rmse": float(np.sqrt(np.mean((y - mean) ** 2)))}
+    if columns.shape[1] == 3:  # CQR, each tail by itself
+        lower, upper = (columns[:, j] + _conformal(y_held - held[:, j], tails)[j - 1] for j in (1, 2))
+    else:
+        z, sd = (y_held - held[:, 0]) / held[:, 1], columns[:, 1]
+        lower, upper = mean + sd * _conformal(z, tails)[:, None]
+        scores["nll"] = float(gaussian_nll(y, mean, sd * np.sqrt(np.mean(z**2))).mean())
+        quantiles = mean[:, None] + sd[:, None] * _conformal(z, CRPS_LEVELS)
+        scores["crps"] = float(2 * pinball(y, quantiles, CRPS_LEVELS).mean())
+    return scores | {
+        "coverage": float(np.mean((lower <= y) & (y <= upper))),
+        "width": float(np.mean(upper - lower)),
+        "interval_score": float(interval_score(y, lower, upper, 0.95).mean()),
+    }
+
+
+def _conformal(scores, levels):
+    return Scores(len(scores), np.arange(1, len(scores) + 1), np.sort(scores), 1.0).at(levels)
 
 
 def _densifier(x, most_levels=None):

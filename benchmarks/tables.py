@@ -21,8 +21,6 @@ import datasets
 import rivals
 import summary
 from scalerfm import ExtrapolationWarning, RFMGPRegressor
-from scalerfm._calibration.conformal import Scores
-from scalerfm._report import CRPS_LEVELS, gaussian_nll, interval_score, pinball
 from summary import ABLATION_TABLES, COVERAGES, PAPER_TABLES, SHARP_TABLES
 
 PAPER_RECIPE = {
@@ -88,29 +86,6 @@ def ours(estimator, train, test):
     return scores | {"coverages": inside.mean(0).tolist(), "calibration_rows": model.n_calibration_rows_}
 
 
-def theirs(method, estimator, train, test, codes):
-    held, y_held, columns = rivals.run(rivals.RIVALS[method], estimator, train, test, codes)
-    y, mean, tails = test["target"].to_numpy(), columns[:, 0], np.array([0.025, 0.975])
-    scores = {"rmse": float(np.sqrt(np.mean((y - mean) ** 2)))}
-    if method == "LightGBM":  # CQR, each tail by itself
-        lower, upper = (columns[:, j] + conformal(y_held - held[:, j], tails)[j - 1] for j in (1, 2))
-    else:
-        z, sd = (y_held - held[:, 0]) / held[:, 1], columns[:, 1]
-        lower, upper = mean + sd * conformal(z, tails)[:, None]
-        scores["nll"] = float(gaussian_nll(y, mean, sd * np.sqrt(np.mean(z**2))).mean())
-        quantiles = mean[:, None] + sd[:, None] * conformal(z, CRPS_LEVELS)
-        scores["crps"] = float(2 * pinball(y, quantiles, CRPS_LEVELS).mean())
-    return scores | {
-        "coverage": float(np.mean((lower <= y) & (y <= upper))),
-        "width": float(np.mean(upper - lower)),
-        "interval_score": float(interval_score(y, lower, upper, 0.95).mean()),
-    }
-
-
-def conformal(scores, levels):
-    return Scores(len(scores), np.arange(1, len(scores) + 1), np.sort(scores), 1.0).at(levels)
-
-
 def label(key):
     return "/".join(map(str, key))
 
@@ -122,7 +97,8 @@ def measure(folder, run):
     (train, test), codes = datasets.load(folder, table, split, seed), datasets.CODES.get(table, [])
     estimator = RFMGPRegressor(categorical_features=codes, random_state=seed, verbose=0, **parameters)
     start = time.perf_counter()
-    scores = theirs(method, estimator, train, test, codes) if method in rivals.RIVALS else ours(estimator, train, test)
+    rival = method in rivals.RIVALS
+    scores = rivals.run(method, estimator, train, test, codes) if rival else ours(estimator, train, test)
     y = train["target"].to_numpy()
     facts = {"rows": len(train), "test_rows": len(test), "tied": len(np.unique(y)) < len(y) / 2}
     return dict(zip(summary.KEY, key, strict=True)) | scores | facts | {"seconds": time.perf_counter() - start}

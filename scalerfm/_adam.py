@@ -3,6 +3,7 @@
 `torch.optim` would do, but its first use imports torch's compiler: seconds of start-up for every fit.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -13,20 +14,25 @@ class Adam:
     def __init__(self, parameters: Sequence[tuple[Tensor, float]], steps: int) -> None:
         """Each parameter comes with its learning rate."""
         self._parameters = [parameter.requires_grad_() for parameter, _ in parameters]
-        self._rates = [rate for _, rate in parameters]
-        self._moments = [(torch.zeros_like(each), torch.zeros_like(each)) for each in self._parameters]
+        # All the parameters' moments lie in one vector, since a step's cost is the number of its operations.
+        self._rates = torch.cat([torch.full_like(parameter, rate).flatten() for parameter, rate in parameters])
+        self._first, self._second = torch.zeros_like(self._rates), torch.zeros_like(self._rates)
+        self._change = torch.zeros_like(self._rates)
+        changes = self._change.split([each.numel() for each in self._parameters])
+        self._updates = [
+            (each.detach(), part.view_as(each)) for each, part in zip(self._parameters, changes, strict=True)
+        ]
         self._steps, self._taken = steps, 0
 
     def step(self, loss: Tensor) -> None:
-        if not loss.isfinite():
+        if not math.isfinite(loss.detach()):
             raise FloatingPointError("A training loss is not finite. Look for extreme targets or weights.")
-        gradients = torch.autograd.grad(loss, self._parameters)
+        gradient = torch.cat([each.flatten() for each in torch.autograd.grad(loss, self._parameters)])
         schedule = min(1.0, 0.05 + 1.5 * (1 - self._taken / self._steps))
         self._taken += 1
         correction = (1 - 0.99**self._taken) ** 0.5 / (1 - 0.9**self._taken)
-        for parameter, rate, gradient, (first, second) in zip(
-            self._parameters, self._rates, gradients, self._moments, strict=True
-        ):
-            first.lerp_(gradient, 0.1)
-            second.lerp_(gradient.square(), 0.01)
-            parameter.detach().addcdiv_(first, second.sqrt().add_(1e-8), value=-rate * schedule * correction)
+        self._first.lerp_(gradient, 0.1)
+        self._second.lerp_(gradient.square_(), 0.01)
+        self._change.copy_(self._rates * self._first / self._second.sqrt().add_(1e-8))
+        for parameter, change in self._updates:
+            parameter.sub_(change, alpha=schedule * correction)

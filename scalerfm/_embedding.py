@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from scalerfm_solvers._piecewise import piecewise_linear
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._threads import over_chunks
 
@@ -29,14 +30,10 @@ class Warps:
         return cls(columns, knots.T.contiguous(), x.new_ones(len(columns), n_knots + 1))
 
     def __call__(self, x: Tensor) -> Tensor:
-        values = x[:, self.columns].T.contiguous()
         knots, slopes = self.knots.to(x.dtype), self.slopes.to(x.dtype)
         # Continuity at each knot fixes the intercepts.
         intercepts = torch.nn.functional.pad((-slopes.diff(dim=1) * knots).cumsum(1), (1, 0))
-        piece = torch.searchsorted(knots, values)
-        return x.index_copy(
-            1, self.columns, torch.addcmul(intercepts.gather(1, piece), slopes.gather(1, piece), values).T
-        )
+        return piecewise_linear(x, self.columns, knots, torch.stack([intercepts, slopes], 2))
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ class Embedding:
     def coordinates(self, x: Tensor, levels: Tensor) -> Tensor:
         z = (x if self.warps is None else self.warps(x)) @ self.factor.to(x.dtype)
         for column, table in enumerate(self.offsets):
-            z = z + table.index_select(0, levels[:, column]).to(x.dtype)
+            z += table.index_select(0, levels[:, column].long())
         return z
 
     def __call__(self, rows: Rows) -> Rows:

@@ -27,7 +27,9 @@ from scalerfm._ridge import fit_ridge
 from scalerfm._schema import Schema
 from scalerfm._settings import Settings, afresh
 from scalerfm._training import Training
+from scalerfm_solvers._devices import HOST
 from scalerfm_solvers._rows import uniform
+from scalerfm_solvers._threads import over_chunks
 
 # The global posteriors' variance costs more a row.
 _REHEARSAL_ROWS = {"vecchia": 100_000, "nystrom": 30_000, "exact": 30_000}
@@ -47,9 +49,12 @@ def fit_point_model(job: Job) -> PointModel:
 def fit_model(job: Job) -> Model:
     plan = Plan.of(job)
     job, encoder, target = _begin(job.using(posterior=plan.posterior), plan)
-    model = _fit_uncalibrated(job, plan.split, encoder, target)
+    if plan.folds:
+        model, scores = _cross_fit(job, plan, encoder, target)
+    else:
+        model = _fit_uncalibrated(job, plan.split, encoder, target)
+        scores = _held_out_scores(job, plan.split, model)
     if plan.calibrates:
-        scores = _cross_scores(job, plan, encoder, target) if plan.folds else _held_out_scores(job, plan.split, model)
         calibrate = partial(Calibration.fit, scores, scratch_dir=job.settings.scratch_dir)
         model = replace(model, calibration=job.settings.resume("calibration", calibrate))
     if plan.calibrates and job.notes.order_by:
@@ -130,10 +135,22 @@ def _held_out_scores(job: Job, split: Split, model: Model) -> Iterator[Scored]:
         yield from filter(None, batches.map(score))
 
 
-def _cross_scores(job: Job, plan: Plan, encoder: Encoder, target: Target) -> Iterator[Scored]:
-    """Each fold's scores, from a model that was fitted, all stages afresh, without that fold."""
-    quiet = job.using(verbose=0, resume=afresh)
-    with job.settings.progress.stage("Cross-calibrating", len(plan.folds)) as advance:
-        for fold in plan.folds:
-            yield from _held_out_scores(quiet, fold, _fit_uncalibrated(quiet, fold, encoder, target))
-            advance(1)
+def _cross_fit(job: Job, plan: Plan, encoder: Encoder, target: Target) -> tuple[Model, Iterator[Scored]]:
+    """The model, and each fold's scores from another that was fitted, all stages afresh, without that fold.
+
+    Fits this small cannot keep several threads busy, so each thread takes a whole one.
+    """
+    settings, quiet = job.settings, job.using(verbose=0, resume=afresh)
+    jobs = [(job.using(verbose=0), plan.split), *((quiet, fold) for fold in plan.folds)]
+
+    def fit(place: slice) -> tuple[Model | None, list[Scored]]:
+        own, split = jobs[place.start]
+        model = _fit_uncalibrated(own, split, encoder, target)
+        advance(1)
+        return (None, list(_held_out_scores(own, split, model))) if own is quiet else (model, [])
+
+    with settings.progress.stage("Cross-fitting", len(jobs)) as advance:
+        alone = settings.runner.remote or settings.products.devices != (HOST,)
+        (model, _), *folds = over_chunks(fit, len(jobs), 1, alone)
+    assert model is not None
+    return model, (block for _, blocks in folds for block in blocks)

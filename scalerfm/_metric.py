@@ -148,5 +148,5 @@ def _next_matrix(outer: Tensor, settings: Settings) -> Tensor:
 
 
 def _rmse(function: KernelRidge, rows: Rows, settings: Settings) -> float:
-    squared = (function.predict(settings.products, rows) - rows.y).square()
+    squared = (function.predict(settings.products, rows, rough=True) - rows.y).square()
     return float((squared @ rows.weight / rows.weight.sum()).sqrt())

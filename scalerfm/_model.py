@@ -16,7 +16,7 @@ from scalerfm._calibration.noise import NoiseModel
 from scalerfm._data.batches import Batch
 from scalerfm._data.target import Target
 from scalerfm._data.values import labels
-from scalerfm._posteriors.base import Moments, Posterior, over_queries
+from scalerfm._posteriors.base import Moments, Posterior, over_queries, visiting_order
 from scalerfm._posteriors.exact import ExactPosterior
 from scalerfm._posteriors.vecchia import VecchiaPosterior
 from scalerfm._ridge import KernelRidge
@@ -129,16 +129,18 @@ class Model(Transient):
         if self.calibration is not None and (by := self.calibration.by) is not None:
             place = self.calibration.place(labels(batch.columns[by], f"column {by!r}"))
         find = moments_of or partial(self.posterior.predict, products)
+        order = visiting_order(self.posterior, encoded)
 
         def work(part: slice) -> tuple[Forecast, Curves]:
-            forecast = Forecast.of(own := encoded[part], find(own), self.usual_novelty, self.blind_spread)
+            forecast = Forecast.of(own := encoded[order[part]], find(own), self.usual_novelty, self.blind_spread)
             forecast = forecast if self.noise is None else self.noise(forecast)
             return forecast, self.shape(forecast, self.posterior, products)
 
         forecasts, curves = zip(*over_queries(self.posterior, products, len(batch), work), strict=True)
-        moments, target = Moments.concatenate([forecast.moments for forecast in forecasts]), self.schema.target
+        back, target = order.argsort(), self.schema.target
+        moments = Moments.concatenate([forecast.moments for forecast in forecasts])[back]
         mean, novelty = moments.mean.numpy(), moments.novelty.numpy() / self.usual_novelty
-        variance = torch.cat([forecast.sd for forecast in forecasts]).square().numpy()
+        variance = torch.cat([forecast.sd for forecast in forecasts])[back].square().numpy()
         if not np.isfinite(mean + variance).all():
             raise FloatingPointError("A prediction is not finite. The model may be damaged: load or fit it again.")
 
@@ -149,7 +151,7 @@ class Model(Transient):
         extrapolating = novelty > min(_MARGIN * limit, (1 + 1 / self.usual_novelty) / 2) + 1e-6
         # Residuals show only the total. The posterior says what share of it is the function's.
         function_std = std * (moments.variance / moments.total).sqrt().numpy()
-        joined = Curves(curves[0].grid, torch.cat([each.knots for each in curves]))
+        joined = Curves(curves[0].grid, torch.cat([each.knots for each in curves])[back])
         return Prediction(
             target.mean(mean, variance),
             std,

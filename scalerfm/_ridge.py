@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from scalerfm._embedding import Embedding
@@ -15,7 +16,7 @@ from scalerfm_solvers._nystrom import NystromFactors, choose_centres, nystrom_fa
 from scalerfm_solvers._preconditioners import Preconditioner
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import Shards, gather
+from scalerfm_solvers._shards import Shards, capped, gather
 from scalerfm_solvers._solution import Solution
 from scalerfm_solvers._system import KernelSystem, solve_cg
 
@@ -33,9 +34,11 @@ class KernelRidge:
     mean: float
     solve: Solve
 
-    def predict(self, products: Products, rows: Rows) -> Tensor:
-        z = self.embedding(rows).x.double()
-        return self.mean + products.matmul(z, self.centres.double(), self.alpha[:, None])[:, 0]
+    def predict(self, products: Products, rows: Rows, rough: bool = False) -> Tensor:
+        """A ``rough`` answer takes float32 where the rounding, about 2e-7 |α|, stays within 2e-4 of the target's sd."""
+        dtype = torch.float32 if rough and self.alpha.norm() < 1e3 else torch.float64
+        z = self.embedding(rows).x.to(dtype)
+        return self.mean + products.matmul(z, self.centres.to(dtype), self.alpha[:, None])[:, 0]
 
 
 def ridge_solver(settings: Settings, n_rows: int) -> str:
@@ -70,9 +73,10 @@ def residuals(shards: Shards[Rows], embedding: Embedding, mean: float) -> Shards
 def factorise(
     embedded: Shards[Rows], ridge: float, settings: Settings, gram_rows: Shards[Rows] | None = None
 ) -> NystromFactors:
+    """On a long table, a fiftieth of the rows gives a preconditioner that costs about one pass and saves many."""
     centres = choose_centres(embedded, settings.n_centres, settings.seed("centres"))
-    if gram_rows is not None:  # such a solve takes too few steps for float32 to pay
-        centres = centres.double()
+    if gram_rows is None and (count := min(embedded.reduce(len) // 50, 50 * len(centres))) > 4 * len(centres):
+        gram_rows = capped(embedded, count, settings.seed("gram"))
     weight = embedded.reduce(lambda rows: float(rows.weight.sum()))
     return nystrom_factors(settings.products, centres, ridge, weight, gram_rows)
 

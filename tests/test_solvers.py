@@ -52,7 +52,8 @@ def test_nystrom_mean_and_variance(rows, backend, kernel, ridge):
     falkon, exact = (nystrom_factors(products, centres, ridge, total, gram) for gram in (None, shards))
 
     assert len(centres.unique(dim=0)) == 60
-    assert relative_error(sum(exact.variance(products, queries)), variance) < 1e-6
+    assert relative_error(exact.variance(products, queries), variance) < 1e-6
+    assert relative_error(sum(exact.variance_parts(products, queries)), variance) < 1e-6
     for factors, most_steps in (falkon, 100), (exact, 3):
         solution = solve_nystrom(products, shards, factors, tolerance=1e-6, max_steps=most_steps)
         assert solution.status == "converged"

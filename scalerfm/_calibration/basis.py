@@ -62,9 +62,13 @@ class KernelBasis:
 
     def _forward(self, h: Tensor) -> Tensor:
         metric, centres, weights, linear, bias = (each.to(h.dtype) for each in self._parameters())
-        u = h @ metric
-        exponent = torch.addmm(centres.square().sum(1) / -2, u, centres.T) - u.square().sum(1, keepdim=True) / 2
-        return exponent.clamp_min(-30).exp() @ weights + torch.addmm(bias, h, linear)
+        u, pad = h @ metric, torch.nn.functional.pad
+        # One product gives the whole exponent. The rows go last, which is the faster way round for thin products.
+        rows = pad(torch.cat([u, u.square().sum(1, keepdim=True) / -2], 1), (0, 1), value=1.0)
+        sides = torch.cat([pad(centres, (0, 1), value=1.0), centres.square().sum(1, keepdim=True) / -2], 1)
+        exponent = sides / math.log(2) @ rows.T
+        exponent.detach().clamp_min_(-40)  # subnormal numbers are slow
+        return torch.addmm(weights.T @ exponent.exp2_(), linear.T, h.T).T + bias
 
     def _parameters(self) -> list[Tensor]:
         return [self.metric, self.centres, self.weights, self.linear, self.bias]
@@ -83,14 +87,14 @@ class KernelBasis:
         model, batch = self._with(self._parameters()), min(_BATCH, n)
         steps = max(_LEAST_STEPS, min(_MOST_STEPS, _EPOCHS * n // _BATCH))
         optimiser = Adam(list(zip(model._parameters(), [0.01, 0.02, 0.01, 0.01, 0.01], strict=True)), steps)
-        best, lowest = self, float(judge(self._forward(h[held]), held))
+        best, lowest = self, float(judge(self._forward(h[:n_tuning]), held))
         for step in range(1, steps + 1):
             rows = n_tuning + torch.randint(n, (batch,), generator=generator).to(h.device)
             with torch.enable_grad():
                 drift = sum(each.square().sum() for each in (model.weights, model.linear, model.metric - self.metric))
-                optimiser.step(loss(model._forward(h[rows]), rows) + _PRIOR_PRECISION / n * drift)
+                optimiser.step(loss(model._forward(h.index_select(0, rows)), rows) + _PRIOR_PRECISION / n * drift)
             if step % (steps // _CHECKS) == 0:
                 candidate = model._with(model._parameters())
-                if (score := float(judge(candidate._forward(h[held]), held))) < lowest:
+                if (score := float(judge(candidate._forward(h[:n_tuning]), held))) < lowest:
                     best, lowest = candidate, score
         return best

@@ -6,13 +6,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from scalerfm._posteriors.base import Moments, Posterior, over_queries, trust, usual_novelty
+from scalerfm._posteriors.base import Moments, Posterior, over_shared_queries, trust, usual_novelty, visiting_order
 from scalerfm._settings import Settings
 from scalerfm._training import Training
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import Shards, sample
-
-_TASK_ROWS = 16_384
+from scalerfm_solvers._shards import sample
 
 
 @dataclass(frozen=True)
@@ -62,19 +60,8 @@ class Rehearsal:
     @classmethod
     def run(cls, posterior: Posterior, training: Training, n_rows: int, settings: Settings) -> Self:
         rows = Rows.concatenate([training.tuning, sample(training.shards, n_rows, settings.seed("rehearsal"))])
-        before = training.cutoffs(rows)
-        products = settings.products
-
-        def rehearse(start: int) -> list[Moments]:
-            task = slice(start, start + _TASK_ROWS)
-            own, cutoffs = rows[task], None if before is None else before[task]
-
-            def work(part: slice) -> Moments:
-                return posterior.rehearse(products, own[part], None if cutoffs is None else cutoffs[part])
-
-            return over_queries(posterior, products, len(own), work)
-
-        tasks = Shards.of(range(0, len(rows), _TASK_ROWS), settings.runner).map(rehearse)
-        moments = Moments.concatenate([part for task in tasks for part in task])
+        visited = rows[order := visiting_order(posterior, rows)]
+        parts = over_shared_queries(posterior, visited, training.cutoffs(visited), posterior.rehearse, settings)
+        moments, before = Moments.concatenate(parts)[order.argsort()], training.cutoffs(rows)
         usual = usual_novelty(moments.novelty)
         return cls(Forecast.of(rows, moments, usual, settings.blind_spread), len(training.tuning), before, usual)

@@ -51,7 +51,8 @@ class Sharp:
 
         def pinball(knots: Tensor, rows: Tensor) -> Tensor:
             error = z[rows, None] - knots
-            return torch.maximum(levels * error, (levels - 1) * error) @ level_weights * row_weights[rows]
+            slopes = (levels - (error.detach() < 0).float()) * (level_weights * row_weights[rows, None])
+            return (slopes * error).sum(-1)
 
         def loss(out: Tensor, rows: Tensor) -> Tensor:
             return pinball(_knots(out, median, steps), rows).mean()

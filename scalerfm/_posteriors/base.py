@@ -19,7 +19,7 @@ from scalerfm_solvers._shards import Shards
 from scalerfm_solvers._threads import over_chunks
 
 QUERY_ROWS = 4_096  # at a time, which bounds the memory of a prediction
-_THREAD_ROWS = 512
+_THREAD_ROWS, _TASK_ROWS = 512, 16_384
 
 T = TypeVar("T")
 
@@ -83,6 +83,35 @@ def over_queries(posterior: Posterior, products: Products, n: int, work: Callabl
     # The first goes alone, since it builds whatever the posterior caches.
     first, rest = work(slice(0, min(n, 16))), max(n - 16, 0)
     return [first, *over_chunks(lambda part: work(slice(16 + part.start, 16 + part.stop)), rest, _THREAD_ROWS)]
+
+
+def over_shared_queries(
+    posterior: Posterior,
+    rows: Rows,
+    before: Tensor | None,
+    work: Callable[[Products, Rows, Tensor | None], T],
+    settings: Settings,
+) -> list[T]:
+    """As `over_queries`, for rows with cutoffs in time, and on the workers if there are any."""
+    products = settings.products
+
+    def task(start: int) -> list[T]:
+        own, cutoffs = (rows[(share := slice(start, start + _TASK_ROWS))], None if before is None else before[share])
+        return over_queries(
+            posterior,
+            products,
+            len(own),
+            lambda part: work(products, own[part], None if cutoffs is None else cutoffs[part]),
+        )
+
+    return [part for parts in Shards.of(range(0, len(rows), _TASK_ROWS), settings.runner).map(task) for part in parts]
+
+
+def visiting_order(posterior: Posterior, rows: Rows) -> Tensor:
+    """Rows that share neighbours go together, which makes the search of a large index twice as fast."""
+    if len(rows) > _THREAD_ROWS and (nearest_leaves := getattr(posterior, "nearest_leaves", None)) is not None:
+        return torch.as_tensor(nearest_leaves(rows)).argsort(stable=True)
+    return torch.arange(len(rows))
 
 
 def usual_novelty(novelty: Tensor) -> float:

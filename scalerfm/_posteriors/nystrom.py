@@ -47,6 +47,9 @@ class NystromPosterior(Transient):
         sample = capped(embedded, gram_rows, settings.seed("gram"))
         with settings.progress.over("Fitting the centres", sample, passes=1.2) as watched:
             factors = factorise(embedded, fitted.ridge, settings, watched)
+            # With every row's Gram matrix, the steps are too few for float32 to pay. With little noise, it stalls.
+            if gram_rows is None or fitted.ridge < 1e-4:
+                factors = replace(factors, centres=factors.centres.double())
             solution = solve_on_centres("nystrom", embedded, factors, settings)
         solve = Solve.of("global model" if gram_rows else "posterior", "nystrom", solution, settings.tolerance)
         function = KernelRidge(embedding, factors.centres, solution.value, fitted.mean, solve)
@@ -73,12 +76,12 @@ class NystromPosterior(Transient):
         return (self.function.solve,)
 
     def predict(self, products: Products, rows: Rows) -> Moments:
-        residual, posterior = self.factors.variance(products, self.function.embedding(rows).x)
-        return Moments.of_gp(self.function.predict(products, rows), residual + posterior, self.fitted)
+        variance = self.factors.variance(products, self.function.embedding(rows).x)
+        return Moments.of_gp(self.function.predict(products, rows), variance, self.fitted)
 
     def rehearse(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
         """Leaving out a row of leverage h divides its residual by 1 - h. Centres and groups stay in."""
-        residual, posterior = self.factors.variance(products, self.function.embedding(rows).x)
+        residual, posterior = self.factors.variance_parts(products, self.function.embedding(rows).x)
         remaining = (1 - rows.weight * posterior / self.fitted.ridge).clamp_min(1e-9)
         mean = rows.y - (rows.y - self.function.predict(products, rows)) / remaining
         return Moments.of_gp(mean, residual + posterior / remaining, self.fitted)

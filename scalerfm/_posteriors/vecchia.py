@@ -22,7 +22,7 @@ from scipy.optimize import lsq_linear
 from torch import Tensor
 
 from scalerfm._embedding import Embedding
-from scalerfm._posteriors.base import QUERY_ROWS, Moments, trust, usual_novelty
+from scalerfm._posteriors.base import QUERY_ROWS, Moments, over_shared_queries, trust, usual_novelty, visiting_order
 from scalerfm._posteriors.global_noise import GlobalNoise
 from scalerfm._posteriors.joint import local_covariance
 from scalerfm._posteriors.nystrom import NystromPosterior
@@ -35,7 +35,7 @@ from scalerfm_solvers._local import Local, neighbour_noise
 from scalerfm_solvers._neighbours import Neighbours
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import Shards, capped, in_blocks, sample
+from scalerfm_solvers._shards import Shards, capped, sample
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,9 @@ class VecchiaPosterior:
     def support(self) -> tuple[Embedding, Neighbours, float]:
         return self.embedding, self.neighbours, self.ridge
 
+    def nearest_leaves(self, rows: Rows) -> Tensor:
+        return self.neighbours.nearest_leaves(self.embedding(rows).x)
+
     def _held_out(self, products: Products, rows: Rows, before: Tensor | None) -> _Evidence:
         z = self.embedding(rows).x
         near = self.neighbours.query_others(products, rows.at(z), self.n_neighbours, before)
@@ -147,11 +150,8 @@ class VecchiaPosterior:
     def _tuned(self, training: Training, settings: Settings) -> Self:
         """Fit the blend, the output scale and the usual novelty to held-out predictions."""
         rows = training.tuning if training.can_tune else sample(training.shards, QUERY_ROWS, settings.seed("probe"))
-        products, horizon = settings.products, training.horizon
-        blocks = Shards.of(in_blocks(rows, QUERY_ROWS), settings.runner)
-        parts = list(
-            blocks.map(lambda part: self._held_out(products, part, None if horizon is None else horizon.cutoffs(part)))
-        )
+        rows = rows[visiting_order(self, rows)]
+        parts = over_shared_queries(self, rows, training.cutoffs(rows), self._held_out, settings)
         novelty, corrections = torch.cat([p.novelty for p in parts]), torch.cat([p.corrections for p in parts])
         error, sd = rows.y - torch.cat([p.local for p in parts]), (novelty + self.ridge / rows.weight).sqrt()
         blend = np.zeros(3)
@@ -184,4 +184,4 @@ def _index(shards: Shards[Rows], embedding: Embedding, fallback: NystromPosterio
 
 def _placed(shards: Shards[Rows], embedding: Embedding, fallback: NystromPosterior, products: Products) -> Shards[Rows]:
     function = fallback.function
-    return shards.map(lambda rows: replace(embedding(rows), baseline=function.predict(products, rows)))
+    return shards.map(lambda rows: replace(embedding(rows), baseline=function.predict(products, rows, rough=True)))

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._solution import Solution
-from scalerfm_solvers._threads import lent_threads
+from scalerfm_solvers._threads import lent_threads, over_chunks
 
 _ONE_THREAD_ROWS = 10_000  # beyond, the time matters more than the last bit
+_COLUMNS_PER_TASK = 512
 
 
 def cholesky(matrix: Tensor) -> Tensor:
@@ -26,9 +27,14 @@ def cholesky(matrix: Tensor) -> Tensor:
 
 def solve_lower(factor: Tensor, b: Tensor, transpose: bool = False) -> Tensor:
     """L⁻¹ b, or L⁻ᵀ b, for a vector or a matrix b."""
-    columns = b if b.ndim == 2 else b[:, None]
-    solved = torch.linalg.solve_triangular(factor.T if transpose else factor, columns, upper=transpose)
-    return torch.as_tensor(solved if b.ndim == 2 else solved[:, 0])
+    triangle, columns = factor.T if transpose else factor, b if b.ndim == 2 else b[:, None]
+
+    def solve(part: slice) -> Tensor:
+        return torch.as_tensor(torch.linalg.solve_triangular(triangle, columns[:, part], upper=transpose))
+
+    if b.is_cpu and columns.shape[1] > _COLUMNS_PER_TASK:
+        return torch.cat([part.T for part in over_chunks(solve, columns.shape[1], _COLUMNS_PER_TASK)]).T
+    return solve(slice(None)) if b.ndim == 2 else solve(slice(None))[:, 0]
 
 
 def noisy_kernel(products: Products, z: Tensor, noise: Tensor) -> Tensor:

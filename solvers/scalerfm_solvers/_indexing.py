@@ -47,7 +47,7 @@ def build_index(products: Products, shards: Shards[Rows], seed: int) -> Neighbou
     outlines: list[_Outline] = []
 
     def packed() -> Iterable[Array]:
-        for records, outline in filter(None, by_cell.map(_divide)):
+        for records, outline in filter(None, by_cell.map(_divide, together=True)):
             outlines.append(outline)
             yield records
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from scalerfm_solvers._kernels import KERNELS, vector_slope, vector_value
 from scalerfm_solvers._local import Local
-from scalerfm_solvers._simd import BYTES, Array, Vector, as_array, compiled, inlined, load, sqrt, store, zeros
+from scalerfm_solvers._simd import BYTES, Array, as_array, compiled, inlined, load, sqrt, store, zeros
 from scalerfm_solvers._threads import over_chunks
 
 _LANES = BYTES // 8
@@ -70,29 +70,33 @@ def _deinterleave(lanes: Array, first: int, batch: Array) -> None:
 
 
 @inlined
-def _squared_distance(points: Array, i: int, j: int) -> Vector:
-    total = zeros(points)
-    for c in range(points.shape[1]):
-        difference = load(points, (i, c, 0)) - load(points, (j, c, 0))
-        total += difference * difference
-    return total
+def _squared_distances(points: Array, i: int, out: Array) -> None:
+    """From point i to each earlier one, four at a time. Up to three later places of ``out`` are overwritten."""
+    for j in range(0, i, 4):
+        s0 = s1 = s2 = s3 = zeros(points)
+        for c in range(points.shape[1]):
+            own = load(points, (i, c, 0))
+            d0, d1 = own - load(points, (j, c, 0)), own - load(points, (j + 1, c, 0))
+            d2, d3 = own - load(points, (j + 2, c, 0)), own - load(points, (j + 3, c, 0))
+            s0, s1, s2, s3 = s0 + d0 * d0, s1 + d1 * d1, s2 + d2 * d2, s3 + d3 * d3
+        for step, s in enumerate((s0, s1, s2, s3)):
+            store(out, (j + step, 0), s)
 
 
 @compiled
 def _solve(kernel: int, offsets: Array, sides: Array, out: Array) -> None:
     """From sides = (noise, y), write out = (L⁻¹k, L⁻¹y, A⁻¹k, A⁻¹y)."""
     k, d = offsets.shape[1:]
-    points = np.zeros((k + 1, d, _LANES))  # the last is the query, at the origin
+    points = np.zeros((k + 4, d, _LANES))  # number k is the query, at the origin
     given, solved = np.empty((k, 2, _LANES)), np.empty((k, 4, _LANES))
     # Rows k and k + 1 hold k' and y', so that the factorisation does their forward substitution too.
     # The odd width keeps a column from falling into one cache set.
-    a = np.zeros((k + 5, k | 1, _LANES))
+    a = np.zeros((k + 5, (k + 3) | 1, _LANES))
     for first in range(0, len(offsets), _LANES):
         _interleave(offsets, first, points)
         _interleave(sides, first, given)
         for i in range(k + 1):
-            for j in range(i):
-                store(a, (i, j, 0), _squared_distance(points, i, j))
+            _squared_distances(points, i, a[i])
             for j in range(i):
                 store(a, (i, j, 0), vector_value(kernel, load(a, (i, j, 0))))
         for j in range(k):
@@ -137,15 +141,14 @@ def _factorise(a: Array, k: int) -> None:
 def _pull(kernel: int, offsets: Array, terms: Array, out: Array) -> None:
     """The gradient in the offsets, from terms = (the gradient in k, u, w, p, α)."""
     k, d = offsets.shape[1:]
-    points, pulls = np.zeros((k + 1, d, _LANES)), np.empty((k + 1, d, _LANES))
-    t, force = np.empty((k, 5, _LANES)), np.empty((k, _LANES))
+    points, pulls = np.zeros((k + 4, d, _LANES)), np.empty((k + 1, d, _LANES))
+    t, force = np.empty((k, 5, _LANES)), np.empty((k + 3, _LANES))
     for first in range(0, len(offsets), _LANES):
         _interleave(offsets, first, points)
         _interleave(terms, first, t)
         pulls[:] = 0
         for i in range(k + 1):
-            for j in range(i):
-                store(force, (j, 0), _squared_distance(points, i, j))
+            _squared_distances(points, i, force)
             for j in range(i):
                 if i == k:
                     pair = load(t, (j, 0, 0))

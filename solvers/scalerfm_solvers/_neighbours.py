@@ -78,6 +78,17 @@ class Neighbours(Transient):
         products.on_each_device(len(z), lambda device, rows: self._search(device, queries.part(rows), out[rows]))
         return unpack(out, self.width)
 
+    def nearest_leaves(self, z: Tensor) -> Tensor:
+        """Queries in this order find most of their rows in the processor's cache."""
+        queries, out = _Queries(as_array(z.float()), np.full(len(z), np.inf), None), np.zeros((len(z), 1), np.int64)
+
+        def descend(part: slice) -> None:
+            for layer in self.cells, self.leaves:
+                out[part] = _children(layer, out[part], queries.part(part), 1)
+
+        over_chunks(descend, len(z), 4_096)
+        return torch.from_numpy(out[:, 0])
+
     def query_others(self, products: Products, rows: Rows, k: int, before: Tensor | None) -> Rows:
         """As `query`, for rows that are in the index: each without its group, or else its own observation.
 
@@ -106,7 +117,7 @@ class Neighbours(Transient):
         root, points = np.zeros((len(waiting), 1), np.int64), self._resident(device)
         cells = _children(self._sent("cells", device), root, queries.part(waiting), cell_beam)
         # Queries of one cell read the same rows, so they go together while those are in cache.
-        order = cells[:, 0].argsort()
+        order = np.lexsort(cells[:, 2::-1].T)
 
         def finish(part: slice) -> Array:
             rows, near_cells = waiting[order[part]], cells[order[part]]

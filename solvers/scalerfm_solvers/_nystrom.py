@@ -11,6 +11,7 @@ centres themselves as the sample. With every row as the sample, the factors also
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -23,20 +24,32 @@ from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows, uniform
 from scalerfm_solvers._shards import Shards, sample
 from scalerfm_solvers._solution import Solution, require_finite
+from scalerfm_solvers._transient import Transient
 
 # Part of the model, and on the diagonal of Kₘ throughout: smooth kernels make Kₘ singular in float64.
 JITTER = 1e-8
+_PANEL, _LEAST_KEPT = 128, 1e-12
 
 
 @dataclass(frozen=True)
-class NystromFactors:
+class NystromFactors(Transient):
     centres: Tensor  # (m, d)
     ridge: float
     prior: Tensor  # L
     precision: Tensor  # C
 
-    def variance(self, products: Products, z: Tensor) -> tuple[Tensor, Tensor]:
-        """The function's variance at z, at unit output scale, in two parts. Costs 2m² a row.
+    def variance(self, products: Products, z: Tensor) -> Tensor:
+        """The function's variance at z, at unit output scale: 1 - |R k|², at m² a row."""
+        panels, centres = moved((self._panels, self.centres.double()), products.device)
+
+        def explained(block: Tensor) -> Tensor:
+            k = products.matrix(block.to(centres), centres)
+            return torch.cat([k[:, : panel.shape[1]] @ panel.T for panel in panels], 1).square_().sum(1).cpu()
+
+        return 1 - torch.cat([explained(block) for block in z.split(1_024)])
+
+    def variance_parts(self, products: Products, z: Tensor) -> tuple[Tensor, Tensor]:
+        """That variance as a sum, at 2m² a row.
 
         The first, 1 - |L⁻¹k|², is what the centres cannot represent. The second, ridge · |C⁻¹L⁻¹k|², is
         the posterior variance of what they can.
@@ -53,6 +66,14 @@ class NystromFactors:
         return (
             products.matrix(z.double(), z.double()) + (self.ridge * whitened.T @ whitened - features.T @ features).cpu()
         )
+
+    @cached_property
+    def _panels(self) -> tuple[Tensor, ...]:
+        """The lower triangular R with R'R = L⁻ᵀ (I - ridge · C⁻ᵀC⁻¹) L⁻¹, in strips that leave out its zeros."""
+        kept = torch.cholesky_inverse(self.precision).mul_(-self.ridge).flip(0, 1)
+        kept.diagonal().add_(1 + _LEAST_KEPT)
+        root = solve_lower(self.prior, _definite_factor(kept, _LEAST_KEPT).flip(0, 1), transpose=True).T
+        return tuple(root[end - _PANEL : end, :end].clone() for end in range(_PANEL, len(root) + _PANEL, _PANEL))
 
     def _features(self, products: Products, z: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """L⁻¹k and C⁻¹L⁻¹k, a block of z at a time, on the device."""
@@ -90,9 +111,10 @@ def nystrom_factors(
             lambda rows: (products.gram(rows.x, centres, rows.weight), float(rows.weight.sum()), len(rows)),
             lambda a, b: (a[0] + b[0], a[1] + b[1], a[2] + b[2]),
         )
-        whitened = solve_lower(prior, solve_lower(prior, gram.to(prior)).T) * (total_weight / weight)
+        gram *= total_weight / weight
         if weight < 0.99 * total_weight:  # a sample misses the rows at isolated centres, so count those once
-            whitened.addmm_(prior.T, prior, alpha=weight / count)
+            gram += products.gram(centres, centres, gram.new_full([len(centres)], weight / count))
+        whitened = solve_lower(prior, solve_lower(prior, gram.to(prior)).T)
     whitened.diagonal().add_(ridge)
     precision = _definite_factor(whitened, ridge)
     return NystromFactors(centres, ridge, prior.cpu(), precision.cpu())
@@ -173,7 +195,7 @@ def _normal(
 
 
 def _definite_factor(whitened: Tensor, ridge: float) -> Tensor:
-    """G is positive semi-definite, so an eigenvalue below the ridge is rounding error."""
+    """For a positive semi-definite matrix plus a ridge, in which an eigenvalue below the ridge is rounding error."""
     precision, indefinite = torch.linalg.cholesky_ex(whitened)
     if indefinite:
         values, vectors = torch.linalg.eigh(whitened)

@@ -1,8 +1,11 @@
 """Kernel products as fused SIMD loops.
 
 Four rows of x meet the centres a tile at a time, so each loaded column feeds four accumulators. Their four
-rows of K stay in cache just long enough to be used. Distances come from direct differences: the
-|x|² - 2x'z + |z|² form loses two digits and leaves repeated rows a spurious distance apart.
+rows of K stay in cache just long enough to be used.
+
+On wide inputs, distances take the form |x|² - 2x'z + |z|², which is half the work. That form loses the digits of
+close pairs, and would leave repeated rows a spurious distance apart, so a tile with such a pair is done again by
+direct differences.
 """
 
 import functools
@@ -17,6 +20,8 @@ from scalerfm_solvers._local import Local
 from scalerfm_solvers._local_cpu import simd_local
 from scalerfm_solvers._simd import (
     Array,
+    Vector,
+    any_at_most,
     as_array,
     compiled,
     inlined,
@@ -31,6 +36,7 @@ from scalerfm_solvers._threads import over_chunks
 
 _PAIRS_PER_TASK = 1 << 20
 _GRAM_ROWS, _GRAM_PANEL = 4096, 512
+_WIDE_INPUT = 16  # columns of x
 _PANEL = 256  # tiles summed in the input's precision before the sum moves to float64
 _FLUSH = 256  # likewise for rows, in K'(K v)
 _WIDE, _WIDE_PANEL = 12, 32  # from this many columns of v on, the lanes take columns and not centres
@@ -41,13 +47,13 @@ class CpuProducts:
     kernel: str
 
     def matrix(self, x: Tensor, z: Tensor) -> Tensor:
-        xs, tiles, code = as_array(x), to_tiles(as_array(z)), KERNELS.index(self.kernel)
+        xs, tiles, code = as_array(x), _with_norms(z), KERNELS.index(self.kernel)
         out = np.empty((len(x), len(z)), xs.dtype)
         over_chunks(lambda rows: _matrix(code, xs[rows], tiles, out[rows]), len(x), _chunk(8 * len(z)))
         return torch.from_numpy(out)
 
     def matmul(self, x: Tensor, z: Tensor, v: Tensor) -> Tensor:
-        xs, tiles, code = as_array(x), to_tiles(as_array(z)), KERNELS.index(self.kernel)
+        xs, tiles, code = as_array(x), _with_norms(z), KERNELS.index(self.kernel)
         if v.shape[1] < _WIDE:
             vs, out = to_tiles(as_array(v.to(x.dtype))), np.zeros((len(x), v.shape[1]))
             over_chunks(lambda rows: _matmul(code, xs[rows], tiles, vs, out[rows]), len(x), _chunk(len(z)))
@@ -59,7 +65,7 @@ class CpuProducts:
         return torch.from_numpy(out)[:, : v.shape[1]]
 
     def normal(self, x: Tensor, z: Tensor, v: Tensor, y: Tensor, weight: Tensor) -> Tensor:
-        xs, tiles, code = as_array(x), to_tiles(as_array(z)), KERNELS.index(self.kernel)
+        xs, tiles, code = as_array(x), _with_norms(z), KERNELS.index(self.kernel)
         vs, ys, ws = (to_tiles(as_array(v.to(x.dtype)[:, None])), as_array(y.double()), as_array(weight.double()))
         parts = over_chunks(lambda rows: _normal(code, xs[rows], tiles, vs, ys[rows], ws[rows]), len(x), _chunk(len(z)))
         return torch.from_numpy(sum((part[: len(z)] for part in parts), np.zeros(len(z))))
@@ -79,7 +85,7 @@ class CpuProducts:
         return torch.from_numpy(np.tril(out) + np.tril(out, -1).T)
 
     def gradient(self, x: Tensor, z: Tensor, v: Tensor) -> Tensor:
-        xs, tiles, code = as_array(x), to_tiles(as_array(z)), KERNELS.index(self.kernel)
+        xs, tiles, code = as_array(x), _with_norms(z), KERNELS.index(self.kernel)
         vs, out = to_tiles(as_array(v.to(x.dtype)[:, None])), np.zeros(x.shape)
         over_chunks(lambda rows: _gradient(code, xs[rows], tiles, vs, out[rows]), len(x), _chunk(len(z)))
         return torch.from_numpy(out)
@@ -92,6 +98,11 @@ def _chunk(centres: int) -> int:
     return 4 * max(1, _PAIRS_PER_TASK // max(centres, 1) // 4)
 
 
+def _with_norms(z: Tensor) -> Array:
+    """The tiles of z, with |z|² as a last column."""
+    return to_tiles(as_array(torch.cat([z, z.square().sum(1, keepdim=True)], 1)))
+
+
 def _strips(v: Tensor, tiles: Array) -> Array:
     """The columns of v in zero-padded strips, two vectors wide: (strips, centres, 2 · lanes)."""
     rows, width = tiles.shape[0] * tiles.shape[2], 2 * tiles.shape[2]
@@ -102,16 +113,55 @@ def _strips(v: Tensor, tiles: Array) -> Array:
 @compiled
 def _fill(kernel: int, slopes: bool, x: Array, i: int, tiles: Array, k: Array) -> None:
     """Put the kernel's values, or its slopes, for rows i to i + 3 into k, of shape (tiles, 4, lanes)."""
-    for t in range(len(tiles)):
-        s0, s1, s2, s3 = squared_distances(x, i, tiles, t)
-        store(k, (t, 0, 0), s0)
-        store(k, (t, 1, 0), s1)
-        store(k, (t, 2, 0), s2)
-        store(k, (t, 3, 0), s3)
+    if x.shape[1] >= _WIDE_INPUT:
+        _by_inner_products(x, i, tiles, k)
+    else:
+        for t in range(len(tiles)):
+            for row, s in enumerate(squared_distances(x, i, tiles, t)):
+                store(k, (t, row, 0), s)
     for t in range(len(tiles)):
         for row in range(4):
             s = load(k, (t, row, 0))
             store(k, (t, row, 0), vector_slope(kernel, s) if slopes else vector_value(kernel, s))
+
+
+@inlined
+def _by_inner_products(x: Array, i: int, tiles: Array, k: Array) -> None:
+    """Squared distances. Each row is judged by itself, so its values do not depend on the other three."""
+    d, last, share = x.shape[1], len(x) - 1, 1 / 64 if x.itemsize == 4 else 1e-4
+    x0, x1, x2, x3 = x[i], x[min(i + 1, last)], x[min(i + 2, last)], x[min(i + 3, last)]
+    norms = _squared_norm(x0), _squared_norm(x1), _squared_norm(x2), _squared_norm(x3)
+    for t in range(len(tiles)):
+        s0 = s1 = s2 = s3 = zeros(x)
+        for c in range(d):
+            z = load(tiles, (t, c, 0))
+            s0, s1, s2, s3 = s0 + z * x0[c], s1 + z * x1[c], s2 + z * x2[c], s3 + z * x3[c]
+        store(k, (t, 0, 0), s0)
+        store(k, (t, 1, 0), s1)
+        store(k, (t, 2, 0), s2)
+        store(k, (t, 3, 0), s3)
+    for row in range(4):
+        own, norm = x[min(i + row, last)], norms[row]
+        for t in range(len(tiles)):
+            s = load(tiles, (t, d, 0)) + norm - 2.0 * load(k, (t, row, 0))
+            store(k, (t, row, 0), _by_differences(own, tiles, t) if any_at_most(s, share * norm) else s)
+
+
+@inlined
+def _by_differences(row: Array, tiles: Array, t: int) -> Vector:
+    s = zeros(tiles)
+    for c in range(len(row)):
+        difference = load(tiles, (t, c, 0)) - row[c]
+        s += difference * difference
+    return s
+
+
+@inlined
+def _squared_norm(row: Array) -> float:
+    norm = 0.0
+    for c in range(len(row)):
+        norm += row[c] * row[c]
+    return norm
 
 
 @inlined
@@ -206,7 +256,7 @@ def _normal(kernel: int, x: Array, tiles: Array, v: Array, y: Array, weight: Arr
 
 @compiled
 def _gradient(kernel: int, x: Array, tiles: Array, v: Array, out: Array) -> None:
-    d, lanes = tiles.shape[1:]
+    d, lanes = x.shape[1], tiles.shape[2]
     k, pull = np.empty((_PANEL, 4, lanes), x.dtype), np.empty((d, lanes), x.dtype)
     for first in range(0, len(tiles), _PANEL):
         panel = tiles[first : first + _PANEL]

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba import types
 
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._scratch import Folder
-from scalerfm_solvers._simd import Array, as_array
+from scalerfm_solvers._simd import Array, as_array, compiled
 
 # A record is these 8-byte fields, and then the float32 coordinates.
 _FIELDS = {
@@ -72,15 +73,27 @@ class RecordFile:
     def runs(self, starts: Array, ends: Array) -> Array:
         """The records from each start to its end, one run after another."""
         out, size = np.empty((int((ends - starts).sum()), self.shape[1]), np.int64), 8 * self.shape[1]
-        free = out.reshape(-1).view(np.uint8).data
-        for offset, count in zip(
-            (self.offset + size * starts).tolist(), (size * (ends - starts)).tolist(), strict=True
-        ):
-            while count:
-                if not (read := os.preadv(self._descriptor, [free[:count]], offset)):
-                    raise OSError(f"{self.path} has been cut short. Copy the model, or fit it, again.")
-                free, offset, count = free[read:], offset + read, count - read
+        offsets, counts, free = self.offset + size * starts, size * (ends - starts), out.reshape(-1).view(np.uint8)
+        if _read(self._descriptor, offsets, counts, free) < len(free):
+            raise OSError(f"{self.path} has been cut short, or cannot be read. Copy the model, or fit it, again.")
         return out
+
+
+_pread = types.ExternalFunction("pread", types.intp(types.intc, types.uintp, types.uintp, types.int64))
+
+
+@compiled
+def _read(descriptor: int, offsets: Array, counts: Array, out: Array) -> int:
+    """The bytes read before any failure. Compiled, since each query takes dozens of reads that would need the GIL."""
+    filled = 0
+    for run in range(len(offsets)):
+        start, end = filled, filled + counts[run]
+        while filled < end:
+            read = _pread(descriptor, out[filled:].ctypes.data, end - filled, offsets[run] + filled - start)
+            if read <= 0:
+                return filled
+            filled += read
+    return filled
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import numpy as np
 from scalerfm_solvers._simd import (
     BYTES,
     Array,
+    Vector,
     any_at_most,
     compiled,
     inlined,
@@ -29,46 +30,75 @@ class Layer(NamedTuple):
     groups: Array  # of the rows, or empty
 
 
-@inlined
-def _scan(layer: Layer, parent: int, query: Array, cutoff: float, own: int, best: Array, found: Array) -> None:
-    """Insert the parent's eligible children into the sorted lists of squared distances and of nodes."""
-    tiles, start, end = layer.tiles, layer.starts[parent], layer.starts[parent + 1]
-    d, last, groups = tiles.shape[1], len(found) - 1, layer.groups
-    spilled = best[last + 1 :]
-    for t in range(start // _LANES, (end + _LANES - 1) // _LANES):
-        squared = zeros(tiles)
-        for c in range(d):
-            difference = load(tiles, (t, c, 0)) - query[c]
-            squared += difference * difference
-            # The widest directions come first, so most tiles are ruled out before they are read whole.
-            if c % 8 == 7 and not any_at_most(squared, best[last]):
-                break
-        if not any_at_most(squared, best[last]):
-            continue
-        store(spilled, (0,), squared)
-        for node in range(max(start, t * _LANES), min(end, (t + 1) * _LANES)):
-            distance = spilled[node - t * _LANES]
-            if distance >= best[last] or layer.earliest[node] >= cutoff or (len(groups) and groups[node] == own):
-                continue
-            slot = last
-            while slot > 0 and best[slot - 1] > distance:
-                best[slot], found[slot] = best[slot - 1], found[slot - 1]
-                slot -= 1
-            best[slot], found[slot] = distance, node
-
-
 @compiled
 def children(layer: Layer, parents: Array, queries: Array, cutoff: Array, own: Array, out: Array) -> None:
     """Write the nearest eligible children of each query's parents, nearest first, and then -1 if too few.
 
     A child is eligible if it has a row before the query's cutoff and, where the layer has groups, is not in its own.
+    Children within the k-th distance so far join a shortlist, which is ranked and cut back whenever it has doubled.
+    That avoids the unpredictable branches of a heap. Ties go to the child that was met first.
     """
-    best = np.empty(out.shape[1] + _LANES, np.float32)
+    k, tiles, groups = out.shape[1], layer.tiles, layer.groups
+    room = 2 * k + 4 * _LANES
+    distances, nodes, work = np.empty(room, np.float32), np.empty(room, np.int64), np.empty((2, room), np.float32)
     for q in range(len(queries)):
-        best[:], out[q] = np.inf, -1
+        bound, count, query, restricted = np.float32(np.inf), 0, queries[q], cutoff[q] < np.inf or len(groups) > 0
         for parent in parents[q]:
-            if parent >= 0:
-                _scan(layer, parent, queries[q], cutoff[q], own[q], best, out[q])
+            if parent < 0:
+                continue
+            start, end = layer.starts[parent], layer.starts[parent + 1]
+            for t in range(start // _LANES, (end + _LANES - 1) // _LANES):
+                squared = _squared_distances_within(tiles, t, query, bound)
+                if not any_at_most(squared, bound):
+                    continue
+                store(work, (0, 0), squared)
+                for node in range(max(start, t * _LANES), min(end, (t + 1) * _LANES)):
+                    distances[count] = distance = work[0, node - t * _LANES]
+                    nodes[count], joins = node, distance < bound
+                    if restricted and joins:
+                        joins = layer.earliest[node] < cutoff[q] and not (len(groups) and groups[node] == own[q])
+                    count += joins
+                if count >= 2 * k:
+                    count = _cut(distances, nodes, count, work, out[q])
+                    bound = distances[k - 1]
+        _cut(distances, nodes, count, work, out[q])
+
+
+@inlined
+def _squared_distances_within(tiles: Array, t: int, query: Array, bound: float) -> Vector:
+    """The widest directions come first, so most tiles pass the bound, and are left, before they are read whole."""
+    squared = zeros(tiles)
+    for first in range(0, len(query), 8):
+        for c in range(first, min(first + 8, len(query))):
+            difference = load(tiles, (t, c, 0)) - query[np.uintp(c)]
+            squared += difference * difference
+        if not any_at_most(squared, bound):
+            break
+    return squared
+
+
+@inlined
+def _cut(distances: Array, nodes: Array, count: int, work: Array, best: Array) -> int:
+    """Sort the shortlist's nearest to its front, and into ``best``. Each one's rank is the number that are nearer."""
+    for first in range(0, count, 2 * _LANES):
+        a, b = load(distances, (first,)), load(distances, (first + _LANES,))
+        rank_a = rank_b = zeros(distances)
+        for j in range(count):
+            rank_a += where_positive(a - distances[j], 1.0, 0.0)
+            rank_b += where_positive(b - distances[j], 1.0, 0.0)
+        store(work, (0, first), rank_a)
+        store(work, (0, first + _LANES), rank_b)
+    best[:] = -1
+    for j in range(count):
+        rank = int(work[0, j])
+        while rank < len(best) and best[rank] >= 0:
+            rank += 1
+        if rank < len(best):
+            best[rank], work[1, rank] = nodes[j], distances[j]
+    kept = min(count, len(best))
+    for j in range(kept):
+        nodes[j], distances[j] = best[j], work[1, j]
+    return kept
 
 
 @compiled

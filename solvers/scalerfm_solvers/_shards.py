@@ -17,6 +17,7 @@ from torch import Tensor
 from scalerfm_solvers._rows import Rows, uniform
 from scalerfm_solvers._runner import IN_MEMORY, Part, Runner
 from scalerfm_solvers._scratch import Folder, Stored
+from scalerfm_solvers._threads import map_together
 
 BLOCK_ROWS = 1 << 16
 
@@ -51,9 +52,9 @@ class Shards(Generic[B]):
     def __iter__(self) -> Iterator[B]:
         return self.runner.stream(self.parts, self.advance)
 
-    def map(self, function: Callable[[B], T]) -> "Shards[T]":
-        """Apply a function to each block, lazily and afresh on every pass."""
-        parts = tuple(Part(partial(_mapped, function, part.load), part.n_blocks) for part in self.parts)
+    def map(self, function: Callable[[B], T], together: bool = False) -> "Shards[T]":
+        """Apply a function to each block, lazily and afresh on every pass. Small blocks may go ``together``."""
+        parts = tuple(Part(partial(_mapped, function, part.load, together), part.n_blocks) for part in self.parts)
         return Shards(parts, self.runner, self.advance)
 
     def reduce(self, function: Callable[[B], T], combine: Callable[[T, T], T] = operator.add) -> T:
@@ -107,8 +108,8 @@ class Shards(Generic[B]):
         return Shards(tuple(parts), self.runner)
 
 
-def _mapped(function: Callable[[B], T], load: Callable[[], Iterable[B]]) -> Iterator[T]:
-    return map(function, load())
+def _mapped(function: Callable[[B], T], load: Callable[[], Iterable[B]], together: bool) -> Iterator[T]:
+    return map_together(function, load()) if together else map(function, load())
 
 
 def _from_files(files: Iterable[Stored], folder: Folder, runner: Runner) -> Shards[T]:

@@ -123,10 +123,10 @@ def total(typer: Any, vector: Any) -> Any:
 
 @_intrinsic
 def any_at_most(typer: Any, vector: Any, bound: Any) -> Any:
-    """Whether any lane is at most a scalar."""
+    """Whether any lane is at most a scalar, or is NaN."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        mask = builder.fcmp_ordered("<=", args[0], _broadcast(context, builder, args[1], bound, vector))
+        mask = builder.fcmp_unordered("<=", args[0], _broadcast(context, builder, args[1], bound, vector))
         bits = builder.bitcast(mask, ir.IntType(vector.count))
         return builder.icmp_unsigned("!=", bits, bits.type(0))
 
@@ -180,9 +180,11 @@ def decay(typer: Any, vector: Any) -> Any:
         magic = full(1.5 * 2.0**mantissa + bias)
         shifted = fma(r, full(-1 / math.log(2)), magic)
         f = fma(builder.fsub(shifted, magic), full(-math.log(2)), builder.fneg(r))
-        polynomial = full(1 / math.factorial(degree))
-        for power in reversed(range(degree)):
-            polynomial = fma(polynomial, f, full(1 / math.factorial(power)))
+        # Horner's rule in f², since one chain through every power would leave the processor waiting.
+        squared, terms = builder.fmul(f, f), [full(1 / math.factorial(power)) for power in range(degree + 1)]
+        polynomial = terms[degree]
+        for power in reversed(range(0, degree, 2)):
+            polynomial = fma(polynomial, squared, fma(terms[power + 1], f, terms[power]))
         scale = builder.shl(builder.bitcast(shifted, integers), integers([mantissa] * vector.count))
         value = builder.fmul(polynomial, builder.bitcast(scale, r.type))
         return builder.select(builder.fcmp_ordered(">", r, full(cutoff)), full(0.0), value)
@@ -235,10 +237,12 @@ def to_tiles(rows: Array) -> Array:
 
 @compiled
 def _transpose_into(rows: Array, tiles: Array) -> None:
-    for i in range(len(rows)):
-        tile, lane = divmod(i, tiles.shape[2])
+    lanes = tiles.shape[2]
+    for t in range(len(tiles)):
+        block = rows[t * lanes : (t + 1) * lanes]
         for c in range(rows.shape[1]):
-            tiles[tile, c, lane] = rows[i, c]
+            for lane in range(len(block)):
+                tiles[t, c, lane] = block[lane, c]
 
 
 @inlined

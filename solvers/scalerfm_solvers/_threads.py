@@ -9,8 +9,9 @@ its fallback threading layer aborts the process when two threads enter it.
 """
 
 import functools
+import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
@@ -19,6 +20,7 @@ from typing import Any, TypeVar
 import torch
 from threadpoolctl import ThreadpoolController
 
+B = TypeVar("B")
 T = TypeVar("T")
 
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
@@ -35,11 +37,13 @@ def over_chunks(work: Callable[[slice], T], n: int, chunk: int, alone: bool = Fa
     helpers = min(available_threads(), len(slices)) - 1
     if alone or helpers < 1:
         return list(map(work, slices))
-    waiting, results, torch_threads = deque(enumerate(slices)), {}, torch.get_num_threads()
+    waiting, results = deque(enumerate(slices)), {}
+    torch_threads, tracks = torch.get_num_threads(), torch.is_grad_enabled()
 
     def drain() -> None:
         _threads.set(1)
-        if torch.get_num_threads() != torch_threads:  # each thread has a setting of its own
+        torch.set_grad_enabled(tracks)  # each thread has settings of its own
+        if torch.get_num_threads() != torch_threads:
             torch.set_num_threads(torch_threads)
         try:
             while (task := _next(waiting)) is not None:
@@ -53,6 +57,13 @@ def over_chunks(work: Callable[[slice], T], n: int, chunk: int, alone: bool = Fa
     for future in futures:
         future.result()
     return [results[place] for place in range(len(slices))]
+
+
+def map_together(work: Callable[[B], T], items: Iterable[B]) -> Iterator[T]:
+    """As `map`, with one item for each thread in memory at a time."""
+    remaining = iter(items)
+    while group := list(itertools.islice(remaining, available_threads())):
+        yield from over_chunks(lambda place: work(group[place.start]), len(group), 1)
 
 
 @contextmanager
