@@ -42,8 +42,9 @@ def default_fit(paths):
     start = time.perf_counter()
     model = RFMGPRegressor(memory_limit="2GB", random_state=0).fit(paths, "y")
     (test, truth), fitted = table(50_000, seed=999), time.perf_counter()
-    error = np.sqrt(np.mean((model.predict(test) - truth) ** 2))
-    rate, coverage = len(test) / (time.perf_counter() - fitted), model.evaluate(test).coverage
+    predicted = model.predict_table(test, keep=["y"]).to_pandas()
+    rate, error = len(test) / (time.perf_counter() - fitted), np.sqrt(np.mean((predicted["mean"] - truth) ** 2))
+    coverage = predicted.y.between(predicted.lower, predicted.upper).mean()
     peak, plan = peak_gigabytes(), model.plan(paths, "y")
     costs = f"{fitted - start:.0f}", f"{plan.seconds:.0f}", f"{peak:.2f}", f"{plan.disk_bytes / 1e9:.1f}"
     return *costs, f"{coverage:.3f}", f"{error:.4f}", f"{rate:,.0f}"
@@ -84,6 +85,7 @@ def every_row(paths, more, workers, rounds):
     with local_client(workers, threads=1) if workers else nullcontext() as client:
         start = time.perf_counter()
         options = {"posterior": "nystrom", "max_round_rows": None, "calibration_fraction": 0, "n_rounds": rounds}
+        options["n_centres"] = 1_000
         model = RFMGPRegressor(**options, client=client, random_state=0).fit(paths, "y")
         fitted = time.perf_counter()
         model.calibrate(more)

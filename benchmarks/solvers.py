@@ -64,18 +64,19 @@ def race(data, picture):
         with own_threads():
             return work(), time.perf_counter() - start
 
-    def cg(kind):
+    def cg(kind, cap):
         precondition, set_up = timed(lambda: Preconditioner.build(system, kind, 0) if kind else torch.clone)
-        return *timed(lambda: solve_cg(system, precondition, y, TARGET, steps, None)), set_up
+        return *timed(lambda: solve_cg(system, precondition, y, TARGET, int(cap / step), None)), set_up
 
     def eigenpro():
         set_up = timed(lambda: solve_eigenpro(system, y, TARGET, 0, None, 0))[1] - step
-        solution, seconds = timed(lambda: solve_eigenpro(system, y, TARGET, steps, None, 0))
+        solution, seconds = timed(lambda: solve_eigenpro(system, y, TARGET, int(TIME_CAP / step), None, 0))
         return solution, seconds - set_up, set_up
 
-    steps = int(TIME_CAP / (step := min(timed(lambda: system.multiply(y))[1] for _ in range(3))))
+    step = min(timed(lambda: system.multiply(y))[1] for _ in range(3))
     header("solver", "set-up, s", "steps", "total, s", "residual")
-    runs = {**{f"cg, {kind}": cg(kind) for kind in PRECONDITIONERS}, "eigenpro": eigenpro(), "plain CG": cg(None)}
+    runs = {**{f"cg, {kind}": cg(kind, TIME_CAP) for kind in PRECONDITIONERS}, "eigenpro": eigenpro()}
+    runs["plain CG"] = cg(None, 4.2 * sum(runs["cg, nystrom"][1:]))
     for name, (solution, seconds, set_up) in runs.items():
         row(name, f"{set_up:.1f}", solution.steps, f"{set_up + seconds:.1f}", f"{solution.residual:.1e}")
         ax.semilogy(set_up + np.linspace(0, seconds, solution.steps + 1), [1, *solution.history], label=name)

@@ -25,9 +25,10 @@ class Adam:
         self._steps, self._taken = steps, 0
 
     def step(self, loss: Tensor) -> None:
-        if not math.isfinite(loss.detach()):
-            raise FloatingPointError("A training loss is not finite. Look for extreme targets or weights.")
-        gradient = torch.cat([each.flatten() for each in torch.autograd.grad(loss, self._parameters)])
+        self.descend(torch.autograd.grad(finite(loss), self._parameters))
+
+    def descend(self, gradients: Sequence[Tensor]) -> None:
+        gradient = torch.cat([each.flatten() for each in gradients])
         schedule = min(1.0, 0.05 + 1.5 * (1 - self._taken / self._steps))
         self._taken += 1
         correction = (1 - 0.99**self._taken) ** 0.5 / (1 - 0.9**self._taken)
@@ -36,3 +37,9 @@ class Adam:
         self._change.copy_(self._rates * self._first / self._second.sqrt().add_(1e-8))
         for parameter, change in self._updates:
             parameter.sub_(change, alpha=schedule * correction)
+
+
+def finite(loss: Tensor) -> Tensor:
+    if not math.isfinite(float(loss.detach())):
+        raise FloatingPointError("A training loss is not finite. Look for extreme targets or weights.")
+    return loss

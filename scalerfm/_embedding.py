@@ -1,6 +1,7 @@
 """The map from encoded rows into the space in which the kernel is isotropic."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -9,12 +10,13 @@ from torch import Tensor
 from scalerfm_solvers._piecewise import piecewise_linear
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._threads import over_chunks
+from scalerfm_solvers._transient import Transient
 
 _ALWAYS_KEPT = 28  # directions
 
 
 @dataclass(frozen=True)
-class Warps:
+class Warps(Transient):
     """Increasing, piecewise linear functions of some columns."""
 
     columns: Tensor  # (w,)
@@ -30,10 +32,13 @@ class Warps:
         return cls(columns, knots.T.contiguous(), x.new_ones(len(columns), n_knots + 1))
 
     def __call__(self, x: Tensor) -> Tensor:
-        knots, slopes = self.knots.to(x.dtype), self.slopes.to(x.dtype)
-        # Continuity at each knot fixes the intercepts.
-        intercepts = torch.nn.functional.pad((-slopes.diff(dim=1) * knots).cumsum(1), (1, 0))
-        return piecewise_linear(x, self.columns, knots, torch.stack([intercepts, slopes], 2))
+        return piecewise_linear(x, self.columns, self.knots.to(x.dtype), self._lines.to(x.dtype))
+
+    @cached_property
+    def _lines(self) -> Tensor:
+        """Continuity at each knot fixes the intercepts."""
+        intercepts = torch.nn.functional.pad((-self.slopes.double().diff(dim=1) * self.knots).cumsum(1), (1, 0))
+        return torch.stack([intercepts, self.slopes], 2)
 
 
 @dataclass(frozen=True)

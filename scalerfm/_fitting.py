@@ -32,7 +32,7 @@ from scalerfm_solvers._rows import uniform
 from scalerfm_solvers._threads import over_chunks
 
 # The global posteriors' variance costs more a row.
-_REHEARSAL_ROWS = {"vecchia": 100_000, "nystrom": 30_000, "exact": 30_000}
+_REHEARSAL_ROWS = {"vecchia": 65_536, "nystrom": 30_000, "exact": 30_000}
 
 
 def fit_point_model(job: Job) -> PointModel:
@@ -132,7 +132,9 @@ def _held_out_scores(job: Job, split: Split, model: Model) -> Iterator[Scored]:
         return scored(prediction, batch)
 
     with settings.progress.over("Calibrating", job.batches) as batches:
-        yield from filter(None, batches.map(score))
+        # A large table's calibration rows are only a few of each block.
+        sparse = n_rows < job.census.rows / 12 and isinstance(model.posterior, VecchiaPosterior)
+        yield from filter(None, batches.map_on_threads(score) if sparse else batches.map(score))
 
 
 def _cross_fit(job: Job, plan: Plan, encoder: Encoder, target: Target) -> tuple[Model, Iterator[Scored]]:

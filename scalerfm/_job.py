@@ -144,7 +144,7 @@ class Job:
                 tunes = torch.from_numpy(split.tunes(batch))
                 return encode(batch)[tunes.argsort(stable=True)], int((~tunes).sum())
 
-            blocks = seen.map(divide).cache()
+            blocks = seen.map_on_threads(divide).cache()
 
         pa.default_memory_pool().release_unused()
         shards, held = blocks.map(lambda each: each[0][: each[1]]), blocks.map(lambda each: each[0][each[1] :])

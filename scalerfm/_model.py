@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from scipy.special import ndtr, ndtri
+from torch import Tensor
 
 from scalerfm._calibration.conformal import Calibration, Scored
 from scalerfm._calibration.curves import Curves, Shape
@@ -131,16 +132,22 @@ class Model(Transient):
         find = moments_of or partial(self.posterior.predict, products)
         order = visiting_order(self.posterior, encoded)
 
-        def work(part: slice) -> tuple[Forecast, Curves]:
-            forecast = Forecast.of(own := encoded[order[part]], find(own), self.usual_novelty, self.blind_spread)
+        def work(part: slice) -> tuple[Tensor, list[Array]]:
+            forecast = Forecast.of(
+                own := encoded[order[part]] if len(batch) > 1 else encoded,
+                find(own),
+                self.usual_novelty,
+                self.blind_spread,
+            )
             forecast = forecast if self.noise is None else self.noise(forecast)
-            return forecast, self.shape(forecast, self.posterior, products)
+            curves, moments = self.shape(forecast, self.posterior, products), forecast.moments
+            kept = moments.mean, moments.novelty, forecast.sd, moments.variance / moments.total, curves.knots
+            return curves.grid, [each.numpy() for each in kept]
 
-        forecasts, curves = zip(*over_queries(self.posterior, products, len(batch), work), strict=True)
-        back, target = order.argsort(), self.schema.target
-        moments = Moments.concatenate([forecast.moments for forecast in forecasts])[back]
-        mean, novelty = moments.mean.numpy(), moments.novelty.numpy() / self.usual_novelty
-        variance = torch.cat([forecast.sd for forecast in forecasts])[back].square().numpy()
+        grids, parts = zip(*over_queries(self.posterior, products, len(batch), work), strict=True)
+        back, target = order.numpy().argsort(), self.schema.target
+        mean, novelty, sd, share, knots = (np.concatenate(field)[back] for field in zip(*parts, strict=True))
+        novelty, variance = novelty / self.usual_novelty, sd**2
         if not np.isfinite(mean + variance).all():
             raise FloatingPointError("A prediction is not finite. The model may be damaged: load or fit it again.")
 
@@ -150,8 +157,8 @@ class Model(Transient):
         # Novelty cannot pass 1 / usual, and a row that nears it is far out whatever the calibration rows did.
         extrapolating = novelty > min(_MARGIN * limit, (1 + 1 / self.usual_novelty) / 2) + 1e-6
         # Residuals show only the total. The posterior says what share of it is the function's.
-        function_std = std * (moments.variance / moments.total).sqrt().numpy()
-        joined = Curves(curves[0].grid, torch.cat([each.knots for each in curves])[back])
+        function_std = std * np.sqrt(share)
+        joined = Curves(grids[0], torch.from_numpy(knots))
         return Prediction(
             target.mean(mean, variance),
             std,

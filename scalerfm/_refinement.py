@@ -27,6 +27,7 @@ _SIZING_STEPS = 20
 _NEIGHBOURS = 32
 _MOST_DIRECTIONS = 32
 _KNOTS = 15
+_LONG_ROWS = 500_000
 _PROBE_ROWS, _JUDGE_ROWS = 16_384, 4_096
 _DEGREES_OF_FREEDOM = 6
 
@@ -61,7 +62,8 @@ def refine(training: Training, embedding: Embedding, settings: Settings) -> Refi
             pool.train(shaping, optimiser, steps)
             current = shaping()
             current = replace(current, embedding=current.embedding.principal(probe))
-            if phase < phases - 1:  # the last phase's small steps hardly move the neighbours
+            # The late, small steps hardly move the neighbours, and a long table's index is dear.
+            if phase < phases - (2 if len(pool.positions) > _LONG_ROWS else 1):
                 pool.index(current.embedding)
                 judges = pool.examples(judges.rows)
             if (loss := pool.loss(current, judges)) < lowest:

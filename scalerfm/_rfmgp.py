@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Self, overload
 
 import numpy as np
+import pyarrow as pa
 from sklearn.utils import check_random_state
 
 from scalerfm._base import Estimator
@@ -192,6 +193,13 @@ class RFMGPRegressor(Estimator[Model]):
             raise TypeError("With a Dask DataFrame, y must be a column's name or a Dask Series.")
         return self._each(X, lambda b, p: np.where(np.isnan(b.y), np.nan, p.cdf(np.nan_to_num(b.y))), (), roles["y"])
 
+    def predict_table(
+        self, data: Any, coverage: float = 0.95, quantiles: Sequence[float] = (), keep: Sequence[str] = ()
+    ) -> pa.Table:
+        """All that `predict_parquet` writes, from one pass, as an Arrow table."""
+        with self._tables(data, coverage, quantiles, keep) as (tables, _):
+            return pa.concat_tables(tables)
+
     def predict_parquet(
         self,
         data: Any,
@@ -206,19 +214,8 @@ class RFMGPRegressor(Estimator[Model]):
         The columns are those in ``keep``, then mean, std, lower, upper, one such as "q0.9" for each quantile,
         and extrapolating. A failure leaves ``out`` as it was.
         """
-        tails, extra, keep = (
-            self._tails(coverage),
-            self._levels(quantiles),
-            [keep] if isinstance(keep, str) else list(keep),
-        )
-        levels, names = np.concatenate([tails, extra]), prediction_columns(keep, extra)
-
-        def table(batch: Batch, prediction: Prediction) -> Any:
-            return prediction_table(batch.columns.select(keep), prediction, levels, names)
-
-        with self._querying(data) as query:
-            query.source.require(keep, "keep")
-            write_tables(query.predict(self._fitted(), table, Annotations(), keep), out, overwrite, query.source.files)
+        with self._tables(data, coverage, quantiles, keep) as (tables, inputs):
+            write_tables(tables, out, overwrite, inputs)
 
     def calibrate(self, data: Any, y: Any = None, by: str | None = None) -> Self:
         """Replace the calibration with one from rows that the model has not seen. The mean stays as it is.
@@ -286,6 +283,21 @@ class RFMGPRegressor(Estimator[Model]):
             return query.predict(model, extract, Annotations.resolve(query.source, y=y))
 
         return self._collect(data, blocks, shape)
+
+    @contextmanager
+    def _tables(
+        self, data: Any, coverage: float, quantiles: Sequence[float], keep: Sequence[str]
+    ) -> Iterator[tuple[Iterator[pa.Table], Sequence[str]]]:
+        """Each block's predictions, and the files that are being read."""
+        kept, extra = [keep] if isinstance(keep, str) else list(keep), self._levels(quantiles)
+        levels, names = np.concatenate([self._tails(coverage), extra]), prediction_columns(kept, extra)
+
+        def table(batch: Batch, prediction: Prediction) -> pa.Table:
+            return prediction_table(batch.columns.select(kept), prediction, levels, names)
+
+        with self._querying(data) as query:
+            query.source.require(kept, "keep")
+            yield query.predict(self._fitted(), table, Annotations(), kept), query.source.files
 
     def _against_truth(self, data: Any, y: Any, extract: Callable[[Array, Prediction], Array]) -> Array:
         model, products = self._fitted(), self._products

@@ -1,6 +1,9 @@
 """Adding rows to a fitted model."""
 
 from dataclasses import replace
+from operator import itemgetter
+
+import numpy as np
 
 from scalerfm._data.batches import Annotations, Batch, read_batches
 from scalerfm._data.encoder import with_identities
@@ -20,14 +23,16 @@ def update_model(model: Model, source: Source, notes: Annotations, settings: Set
     on_disk = workspace.runner.remote or model.index_file is not None or held > workspace.budget - LIBRARY_BYTES
     settings = replace(settings, kernel=model.kernel, runner=workspace.sized(on_disk, 0))
 
-    def encode(batch: Batch) -> Rows:
+    def encode(batch: Batch) -> tuple[Rows, int]:
+        unlabelled = int(np.isnan(batch.y).sum())
         batch = schema.target.check(batch).usable()
         y, weight = schema.target.standardise(batch.y), batch.weight / schema.mean_weight
         placed = replace(batch, y=y, weight=weight, position=schema.n_rows + batch.position)
-        return with_identities(schema.encoder.encode(placed), grouped=False)
+        return with_identities(schema.encoder.encode(placed), grouped=False), unlabelled
 
-    shards = read_batches(source, schema.encoder.inputs, notes, settings.runner).map(encode).cache()
-    check_labelled(usable := shards.reduce(len), source.n_rows - usable)
+    blocks = read_batches(source, schema.encoder.inputs, notes, settings.runner).map(encode).cache()
+    shards = blocks.map(itemgetter(0))
+    check_labelled(shards.reduce(len), blocks.reduce(itemgetter(1)))
     updated = replace(model, schema=replace(schema, n_rows=n_rows), posterior=model.posterior.extend(shards, settings))
     workspace.kept = updated.index_file
     return updated

@@ -5,8 +5,11 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
+from oracles import normal
 from scalerfm import RFMGPRegressor
+from scalerfm._calibration.basis import KernelBasis
 from scalerfm._calibration.conformal import Calibration, Scored
 from scalerfm._calibration.selection import SortedRuns
 from scalerfm._job import Job
@@ -199,3 +202,14 @@ def test_groups_are_calibrated_alone_unless_small_or_unseen():
     assert (model.predict_cdf(pd.concat([scarce] * 5), quantiles) >= levels).all()
     with pytest.raises(ValueError, match="no column 'site', needed for the calibration by group"):
         model.predict(test.drop(columns="site"))
+
+
+def test_the_basis_and_its_gradients_match_the_formula_under_autograd():
+    shapes = [(5, 4), (7, 4), (7, 3), (5, 3), (3,)]
+    metric, centres, weights, linear, bias = free = [normal(*s, seed=j).requires_grad_() for j, s in enumerate(shapes)]
+    h, limit = normal(50, 5, seed=9) / 2, torch.full([5], 9.0, dtype=torch.float64)
+    out = (-(h @ metric - centres[:, None]).square().sum(2) / 2).exp().T @ weights + h @ linear + bias
+    basis = KernelBasis(-limit, limit, 0 * limit, limit / 9, *(each.detach() for each in free))
+    torch.testing.assert_close(basis(h), out.detach())
+    expected = torch.autograd.grad(out.sin().sum(), free)
+    torch.testing.assert_close(basis.gradients(h, lambda values: values.sin().sum()), list(expected))

@@ -65,7 +65,7 @@ def test_each_stage_really_runs_on_the_device(train):
         options = {"backend": "torch", "posterior": "vecchia", "n_neighbours": 8, "calibration_fraction": 0.2}
         RFMGPRegressor(**QUICK, **options, device=card.NAME).fit(train[:200], "minutes")
     # Products, factorisations, the neighbour search, refinement's gradients, and the quantiles' pinball loss.
-    assert all(seen[name] for name in ("addmm", "linalg_cholesky_ex", "sort", "_cdist_backward", "maximum"))
+    assert all(seen[name] for name in ("addmm", "linalg_cholesky_ex", "sort", "_cdist_backward", "exp2_", "lt"))
 
 
 @pytest.mark.parametrize("spare", [1 << 30, 1 << 20])

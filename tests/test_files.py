@@ -127,6 +127,7 @@ def test_predictions_stream_in_order(small, out, files, tmp_path):
     expected = np.c_[*small.predict(some, return_std=True), small.predict_quantiles(some, [0.05, 0.95, 0.5])]
     assert list(written) == ["id", "mean", "std", "lower", "upper", "q0.5", "extrapolating"]
     assert written.id.equals(table.id)
+    pd.testing.assert_frame_equal(small.predict_table(table[:9], 0.9, [0.5], "id").to_pandas(), written[:9])
     np.testing.assert_allclose(written.iloc[::1_000, 1:6], expected, atol=1e-9)
     assert written.extrapolating[5]
     assert written.extrapolating.mean() < 0.1

@@ -1,5 +1,6 @@
 """Covariances, samples, updates, and GPyTorch as an outside oracle."""
 
+import copy
 import math
 import warnings
 
@@ -132,3 +133,9 @@ def test_the_gpytorch_kernel_is_the_learned_metrics_and_composes():
     torch.testing.assert_close(learned(x, x.flip(0), diag=True), expected.flip(1).diagonal())
     composed.sum().backward()
     assert 0 < float(learned.raw_lengthscale.grad) < math.inf
+
+
+def test_an_update_counts_only_the_rows_that_lack_a_target(model, test):
+    rows = test[:10].assign(minutes=[np.nan, *test.minutes[1:10]])
+    with pytest.warns(UserWarning, match="Dropped 1 of"):
+        copy.deepcopy(model).update(rows, sample_weight=[1] * 7 + [0] * 3)

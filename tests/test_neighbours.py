@@ -47,6 +47,14 @@ def test_recall_on_a_large_table(d, decay, least):
     assert recall(found, nearest(rows, queries, 64)) > least
 
 
+def test_tied_distances_neither_drop_nor_repeat_a_row():
+    grid = torch.cartesian_prod(*[torch.arange(9.0)] * 3)
+    found = build_index(ON_HOST, in_blocks(Rows.of(grid, grid[:, 0])), seed=0).query(ON_HOST, grid[::7], 64)
+    expected = (grid[::7, None] - grid).square().sum(2).topk(64, largest=False).values
+    assert torch.equal((found.x - grid[::7, None]).square().sum(2), expected)
+    assert found.position.sort().values.diff().gt(0).all()
+
+
 def test_the_index_does_not_depend_on_the_blocks():
     rows = table(20_000, 8)
     a, b = (build_index(ON_HOST, in_blocks(rows, size), seed=0) for size in (777, 20_000))

@@ -6,6 +6,7 @@ import torch
 import oracles
 from oracles import normal, relative_error
 from scalerfm_solvers import kernel_matmul
+from scalerfm_solvers._piecewise import dense_piecewise_linear, piecewise_linear
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._threads import own_threads
 
@@ -59,6 +60,29 @@ def check_products(backend, kernel, dtype, n, m, d):
 def test_distant_rows_give_zero(backend, kernel):
     x = torch.tensor([[1e3], [1e9], [1e30]])
     assert kernel_matmul(x, torch.zeros(1, 1), torch.ones(1), kernel, backend).tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("d", [8, 40])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 4e-6), (torch.float64, 1e-13)])
+@pytest.mark.parametrize("size", [0.05, 1, 20])
+def test_wide_inputs_keep_the_digits_of_close_pairs(d, dtype, tolerance, size):
+    z, gaps = size * normal(99, d, seed=0) / d**0.5, torch.logspace(-8, 0, 99)[:, None]
+    x, z = (z + size * gaps * normal(99, d, seed=1) / d**0.5).to(dtype), z.to(dtype)
+    products, expected = Products("laplace"), oracles.kernel("laplace", x, z)
+    assert (products.matrix(x, z) - expected).abs().max() < tolerance
+    assert products.matrix(z, z).diagonal().eq(1).all()
+    assert torch.equal(products.matrix(x[1:], z), products.matrix(x, z)[1:])
+    assert products.matrix(far := torch.full_like(z[:1], 1e30), torch.cat([z, far]))[0].tolist() == [0] * 99 + [1]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_compiled_piecewise_lines_match_the_dense_ones_with_their_gradient(dtype):
+    x, knots = normal(700, 5, seed=0, dtype=dtype), normal(3, 6, seed=1, dtype=dtype).sort(1).values
+    x[:6, 0], columns, upstream = knots[0], torch.tensor([0, 2, 3]), normal(700, 5, seed=2, dtype=dtype)
+    lines = normal(3, 7, 2, seed=3, dtype=dtype).requires_grad_()
+    fast, dense = (each(x, columns, knots, lines) for each in (piecewise_linear, dense_piecewise_linear))
+    assert relative_error(fast.detach(), dense.detach()) < TOLERANCE[dtype]
+    assert relative_error(*(torch.autograd.grad(each, lines, upstream)[0] for each in (fast, dense))) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch", "keops"])

@@ -5,6 +5,8 @@ import torch
 
 import oracles
 from oracles import normal, relative_error
+from scalerfm import RFMRegressor
+from scalerfm._ridge import factorise
 from scalerfm_solvers._agop import agop
 from scalerfm_solvers._cg import conjugate_gradient
 from scalerfm_solvers._direct import solve_direct
@@ -58,6 +60,25 @@ def test_nystrom_mean_and_variance(rows, backend, kernel, ridge):
         solution = solve_nystrom(products, shards, factors, tolerance=1e-6, max_steps=most_steps)
         assert solution.status == "converged"
         assert relative_error(oracles.kernel(kernel, queries, centres) @ solution.value, mean) < 1e-4
+
+
+def test_the_nystrom_variance_of_many_centres_and_queries(rows):
+    products, queries, centres = Products("laplace"), normal(1_100, 4, seed=3), rows.x[40:340]
+    factors = nystrom_factors(products, centres, 0.01, float(rows.weight.sum()), in_blocks(rows))
+    _, expected = oracles.nystrom_gp("laplace", rows.x, rows.y, 0.01 / rows.weight, centres, JITTER, queries)
+    assert relative_error(factors.variance(products, queries), expected) < 1e-6
+    assert relative_error(sum(factors.variance_parts(products, queries)), expected) < 1e-6
+
+
+def test_a_long_tables_sample_preconditions_better_than_its_centres():
+    x, products = normal(80_000, 6, seed=0, dtype=torch.float32).exp() / 20, Products("laplace")
+    shards = in_blocks(Rows.of(x, (9 * x[:, 0]).sin()))
+    settings = RFMRegressor(n_centres=100, random_state=0)._settings()
+    sampled = factorise(shards, 0.005, settings)
+    plain = nystrom_factors(products, sampled.centres, 0.005, len(x))
+    quick, slow = (solve_nystrom(products, shards, each, 1e-4, 200) for each in (sampled, plain))
+    assert quick.steps < 0.75 * slow.steps
+    assert relative_error(*(oracles.kernel("laplace", x[:500], plain.centres) @ s.value for s in (quick, slow))) < 1e-3
 
 
 def test_nystrom_reaches_a_tolerance_that_float32_cannot(rows):

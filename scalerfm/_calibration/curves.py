@@ -5,6 +5,7 @@ saturate. Its inverse turns an observed target into a score. Calibration then pi
 the same for all rows, which is why quantiles cannot cross.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -45,6 +46,7 @@ class Symmetric:
         return Curves(grid, forecast.moments.mean[:, None] + (forecast.sd[:, None] if self.scaled else 1) * grid)
 
 
+@functools.cache
 def normal_scores(levels: tuple[float, ...]) -> Tensor:
     return torch.as_tensor(torch.special.ndtri(torch.tensor(levels, dtype=torch.float64)))
 

@@ -33,10 +33,10 @@ class NoiseModel:
         level = max(float(forecast.z.abs().mean()), 1e-6)
         z, sizes = (forecast.z.float() / level).to(device), torch.logspace(-1, 1, 41)[:, None].to(device)
 
-        def loss(out: Tensor, rows: Tensor) -> Tensor:
+        def loss(rows: Tensor, out: Tensor) -> Tensor:
             return _student_t(z[rows], _factor(out[:, 0])).mean()
 
-        def judge(out: Tensor, rows: Tensor) -> Tensor:
+        def judge(rows: Tensor, out: Tensor) -> Tensor:
             """At the best overall size, which calibration will set anyway."""
             losses = _student_t(z[rows], _factor(out[:, 0]) * sizes)
             return losses.mean(1).min()

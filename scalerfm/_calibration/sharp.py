@@ -54,10 +54,10 @@ class Sharp:
             slopes = (levels - (error.detach() < 0).float()) * (level_weights * row_weights[rows, None])
             return (slopes * error).sum(-1)
 
-        def loss(out: Tensor, rows: Tensor) -> Tensor:
+        def loss(rows: Tensor, out: Tensor) -> Tensor:
             return pinball(_knots(out, median, steps), rows).mean()
 
-        def judge(out: Tensor, rows: Tensor) -> Tensor:
+        def judge(rows: Tensor, out: Tensor) -> Tensor:
             """At the best overall size, which calibration will set anyway."""
             return pinball(_knots(out, median, steps) * sizes, rows).mean(1).min()
 

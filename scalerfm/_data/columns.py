@@ -60,7 +60,7 @@ class Number:
         return [self.name] * bool(self.scaling.spread) + [f"{self.name} is null"] * self.flag_nulls
 
     def encode(self, column: Column) -> list[Array]:
-        if not self.outputs and not is_number(column.type):  # an all-null column never had a type to keep to
+        if not is_number(column.type) and not self.outputs:  # an all-null column never had a type to keep to
             return []
         values, out = numbers(column, f"column {self.name!r}"), []
         if self.scaling.spread:
@@ -99,12 +99,13 @@ class Timestamp:
     def encode(self, column: Column) -> list[Array]:
         elapsed, wall = instants(column, f"column {self.name!r}", self.zone)
         out, days = [self.scaling(elapsed)] if self.scaling.spread else [], wall / _DAY
+        missing = np.isnan(elapsed)
         for cycle in self.cycles:
             angle = 2 * math.pi * (days / _CYCLES[cycle][0] % 1)
-            out += [np.nan_to_num(np.cos(angle)), np.nan_to_num(np.sin(angle))]
+            out += [np.where(missing, 0, np.cos(angle)), np.where(missing, 0, np.sin(angle))]
         if "weekday" in self.cycles:
             out.append((days + 3) % 7 >= 5)  # day 0 was a Thursday
-        return [*out, np.isnan(elapsed)] if self.flag_nulls else out
+        return [*out, missing] if self.flag_nulls else out
 
 
 @dataclass(frozen=True)
@@ -142,9 +143,8 @@ class Category:
         distinct, index = labels(column, f"column {self.name!r}")
         return np.array([self._codes.get(level, len(self.levels)) for level in distinct], np.int64)[index]
 
-    def encode(self, column: Column) -> list[Array]:
-        codes = self.codes(column)
-        return [codes == code for code in range(self.n_hot)]
+    def one_hot(self, codes: Array) -> list[Array]:
+        return list(np.arange(self.n_hot)[:, None] == codes)
 
 
 def _some_null(values: Array) -> bool:

@@ -129,13 +129,19 @@ class Encoder:
 
     def encode(self, batch: Batch, trains: Array | None = None, seed: int = 0) -> Rows:
         """Rows marked in ``trains`` get out-of-fold target means, by the seed that those were tallied with."""
-        n, codes = len(batch), self._codes(batch)
+        n, parts, many = len(batch), list[Array](), list[Array]()
+        for column in self.columns:
+            if isinstance(column, Category):
+                parts += column.one_hot(own := column.codes(batch.columns[column.name]))
+                many += [own] * column.has_many_levels
+            else:
+                parts += column.encode(batch.columns[column.name])
+        codes = _side_by_side(many, n)
         fold = np.full(n, FOLDS) if trains is None else np.where(trains, _folds(batch, seed), FOLDS)
-        parts = [part for column in self.columns for part in column.encode(batch.columns[column.name])]
         parts += [means.encode(codes, fold) for means in self.target_means]
         x = np.ascontiguousarray(np.array(parts or [np.zeros(n)], np.float32).T)
         arrays = (x, codes, batch.y, batch.weight, batch.position, batch.position, batch.group, batch.time, np.zeros(n))
-        return Rows(*(torch.from_numpy(np.require(array, requirements="W")) for array in arrays))
+        return Rows(*(torch.from_numpy(array if array.flags.writeable else array.copy()) for array in arrays))
 
     def _category_sets(self) -> list[tuple[int, ...]]:
         """Each many-level category, and the pairs among those with the fewest levels."""
@@ -144,8 +150,11 @@ class Encoder:
         return [*((j,) for j in range(len(sizes))), *((i, j) for i, j in pairs if sizes[i] * sizes[j] <= _MOST_PAIRS)]
 
     def _codes(self, batch: Batch) -> Array:
-        codes = [column.codes(batch.columns[column.name]) for column in self.many_levelled]
-        return np.stack(codes, 1).astype(np.int32) if codes else np.empty((len(batch), 0), np.int32)
+        return _side_by_side([column.codes(batch.columns[column.name]) for column in self.many_levelled], len(batch))
+
+
+def _side_by_side(codes: list[Array], n: int) -> Array:
+    return np.stack(codes, 1).astype(np.int32) if codes else np.empty((n, 0), np.int32)
 
 
 def with_identities(rows: Rows, grouped: bool) -> Rows:

@@ -101,9 +101,9 @@ def open_source(data: Any, workspace: Workspace) -> Source:
         return _scanned(data)
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         names = tuple(map(str, data.columns))
-        return _in_memory(names, True, len(data), lambda j: data.iloc[:, j])
+        return _in_memory(names, True, len(data), [column for _, column in data.items()].__getitem__)
     if hasattr(data, "__arrow_c_stream__") and not hasattr(data, "iloc"):
-        table = pa.table(data)
+        table = data if isinstance(data, pa.Table) else pa.table(data)
         return _in_memory(tuple(table.column_names), True, len(table), table.column)
     if issparse(data):
         raise TypeError("Sparse input is not supported. Convert it with .toarray().")

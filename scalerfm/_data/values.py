@@ -38,13 +38,20 @@ def numbers(column: Column, name: str) -> Array:
         raise TypeError(f"Expected numbers in {name}, but its type is {kind}. Convert it to numbers.")
     if pa.types.is_duration(kind) or pa.types.is_time(kind):
         return _seconds(column)
-    check_finite(column, name)
-    return np.asarray(column.cast(pa.float64(), safe=False))
+    if not (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
+        column = column.cast(pa.float64(), safe=False)
+    return _finite(np.asarray(column.to_numpy(zero_copy_only=False), np.float64), name)
 
 
 def check_finite(column: Column, name: str) -> None:
-    if pa.types.is_floating(column.type) and np.isinf(np.asarray(column)).any():
+    if pa.types.is_floating(column.type):
+        _finite(np.asarray(column), name)
+
+
+def _finite(values: Array, name: str) -> Array:
+    if np.isinf(values).any():
         raise ValueError(f"There is an infinite value in {name}. Remove the row, or set the value to null.")
+    return values
 
 
 def instants(column: Column, name: str, zone: str | None) -> tuple[Array, Array]:
@@ -61,8 +68,10 @@ def instants(column: Column, name: str, zone: str | None) -> tuple[Array, Array]
             f"The time zone of {name} is {column.type.tz}, but in training it was {zone}. "
             "Give the column a zone in both or in neither."
         )
-    wall = column if zone is None else pc.local_timestamp(column.cast(pa.timestamp(column.type.unit, zone)))
-    return _seconds(column), _seconds(wall)
+    elapsed = _seconds(column)
+    if zone is None:
+        return elapsed, elapsed
+    return elapsed, _seconds(pc.local_timestamp(column.cast(pa.timestamp(column.type.unit, zone))))
 
 
 def labels(column: Column, name: str) -> tuple[list[str | None], Array]:
@@ -72,6 +81,8 @@ def labels(column: Column, name: str) -> tuple[list[str | None], Array]:
         raise TypeError(f"Expected labels in {name}, but its type is {column.type}. Convert it to text.")
     if column.null_count == len(column):
         return [None], np.zeros(len(column), np.int64)
+    if len(column) == 1 and (pa.types.is_integer(column.type) or is_label(column.type)):  # Arrow's calls cost more
+        return [_text(column[0].as_py())], np.zeros(1, np.int64)
     if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
         column = pa.array(numbers(column, name) + 0.0, from_pandas=True)  # NaN is null, and -0 is 0
     distinct = pc.unique(column)
@@ -108,4 +119,4 @@ def _decoded(column: Column) -> Column:
 
 def _seconds(column: Column) -> Array:
     ticks = column.cast(pa.int32() if column.type.bit_width == 32 else pa.int64())
-    return np.asarray(ticks.cast(pa.float64(), safe=False), np.float64) / _TICKS_PER_SECOND[column.type.unit]
+    return np.asarray(ticks.to_numpy(zero_copy_only=False), np.float64) / _TICKS_PER_SECOND[column.type.unit]

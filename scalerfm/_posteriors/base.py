@@ -19,7 +19,7 @@ from scalerfm_solvers._shards import Shards
 from scalerfm_solvers._threads import over_chunks
 
 QUERY_ROWS = 4_096  # at a time, which bounds the memory of a prediction
-_THREAD_ROWS, _TASK_ROWS = 512, 16_384
+_THREAD_ROWS, _TASK_ROWS = 1_024, 16_384
 
 T = TypeVar("T")
 
@@ -96,13 +96,11 @@ def over_shared_queries(
     products = settings.products
 
     def task(start: int) -> list[T]:
-        own, cutoffs = (rows[(share := slice(start, start + _TASK_ROWS))], None if before is None else before[share])
-        return over_queries(
-            posterior,
-            products,
-            len(own),
-            lambda part: work(products, own[part], None if cutoffs is None else cutoffs[part]),
-        )
+        def some(part: slice) -> T:
+            part = slice(start + part.start, start + part.stop)
+            return work(products, rows[part], None if before is None else before[part])
+
+        return over_queries(posterior, products, min(_TASK_ROWS, len(rows) - start), some)
 
     return [part for parts in Shards.of(range(0, len(rows), _TASK_ROWS), settings.runner).map(task) for part in parts]
 

@@ -9,7 +9,7 @@ from scalerfm._posteriors.base import Moments, Posterior, over_queries, usual_no
 from scalerfm._settings import Settings
 from scalerfm_solvers._rows import Rows
 
-_MOST_ROWS = 16_384
+_MOST_ROWS = 8_192
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,8 @@ from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._shards import Shards, capped, sample
 
+_TUNING_ROWS = 8_192  # for five numbers
+
 
 @dataclass(frozen=True)
 class _Evidence:
@@ -150,7 +152,7 @@ class VecchiaPosterior:
     def _tuned(self, training: Training, settings: Settings) -> Self:
         """Fit the blend, the output scale and the usual novelty to held-out predictions."""
         rows = training.tuning if training.can_tune else sample(training.shards, QUERY_ROWS, settings.seed("probe"))
-        rows = rows[visiting_order(self, rows)]
+        rows = rows[visiting_order(self, rows[:_TUNING_ROWS])]
         parts = over_shared_queries(self, rows, training.cutoffs(rows), self._held_out, settings)
         novelty, corrections = torch.cat([p.novelty for p in parts]), torch.cat([p.corrections for p in parts])
         error, sd = rows.y - torch.cat([p.local for p in parts]), (novelty + self.ridge / rows.weight).sqrt()

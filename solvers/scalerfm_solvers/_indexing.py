@@ -38,7 +38,7 @@ def build_index(products: Products, shards: Shards[Rows], seed: int) -> Neighbou
     Repeats are merged, or they would use up a query's neighbours. That is done within each block first, so that
     a row with millions of repeats does not overfill its cell.
     """
-    shards = shards.map(Rows.merge_repeats).cache()
+    shards = shards.map_on_threads(Rows.merge_repeats).cache()
     n_rows, scratch = shards.reduce(len), shards.runner.scratch
     n_cells = math.ceil(math.sqrt(n_rows / _LEAF_ROWS))
     centroids = _k_means(sample(shards, 256 * n_cells, seed).x, n_cells, rounds=6)
@@ -47,7 +47,7 @@ def build_index(products: Products, shards: Shards[Rows], seed: int) -> Neighbou
     outlines: list[_Outline] = []
 
     def packed() -> Iterable[Array]:
-        for records, outline in filter(None, by_cell.map(_divide, together=True)):
+        for records, outline in filter(None, by_cell.map_on_threads(_divide)):
             outlines.append(outline)
             yield records
 

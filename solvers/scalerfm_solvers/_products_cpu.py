@@ -36,7 +36,7 @@ from scalerfm_solvers._threads import over_chunks
 
 _PAIRS_PER_TASK = 1 << 20
 _GRAM_ROWS, _GRAM_PANEL = 4096, 512
-_WIDE_INPUT = 16  # columns of x
+_WIDE_INPUT = 8  # columns of x
 _PANEL = 256  # tiles summed in the input's precision before the sum moves to float64
 _FLUSH = 256  # likewise for rows, in K'(K v)
 _WIDE, _WIDE_PANEL = 12, 32  # from this many columns of v on, the lanes take columns and not centres
@@ -100,7 +100,18 @@ def _chunk(centres: int) -> int:
 
 def _with_norms(z: Tensor) -> Array:
     """The tiles of z, with |z|² as a last column."""
-    return to_tiles(as_array(torch.cat([z, z.square().sum(1, keepdim=True)], 1)))
+    tiles = to_tiles(as_array(z), spare_columns=1)
+    _add_norms(tiles)
+    return tiles
+
+
+@compiled
+def _add_norms(tiles: Array) -> None:
+    for t in range(len(tiles)):
+        s = zeros(tiles)
+        for c in range(tiles.shape[1] - 1):
+            s += load(tiles, (t, c, 0)) * load(tiles, (t, c, 0))
+        store(tiles, (t, tiles.shape[1] - 1, 0), s)
 
 
 def _strips(v: Tensor, tiles: Array) -> Array:
@@ -128,30 +139,32 @@ def _fill(kernel: int, slopes: bool, x: Array, i: int, tiles: Array, k: Array) -
 @inlined
 def _by_inner_products(x: Array, i: int, tiles: Array, k: Array) -> None:
     """Squared distances. Each row is judged by itself, so its values do not depend on the other three."""
-    d, last, share = x.shape[1], len(x) - 1, 1 / 64 if x.itemsize == 4 else 1e-4
+    d, last, share = x.shape[1], len(x) - 1, 1 / 64 if x.itemsize == 4 else 1e-3
     x0, x1, x2, x3 = x[i], x[min(i + 1, last)], x[min(i + 2, last)], x[min(i + 3, last)]
-    norms = _squared_norm(x0), _squared_norm(x1), _squared_norm(x2), _squared_norm(x3)
+    n0, n1, n2, n3 = _squared_norm(x0), _squared_norm(x1), _squared_norm(x2), _squared_norm(x3)
     for t in range(len(tiles)):
         s0 = s1 = s2 = s3 = zeros(x)
         for c in range(d):
             z = load(tiles, (t, c, 0))
             s0, s1, s2, s3 = s0 + z * x0[c], s1 + z * x1[c], s2 + z * x2[c], s3 + z * x3[c]
+        z = load(tiles, (t, d, 0))
+        s0, s1, s2, s3 = z + n0 - 2.0 * s0, z + n1 - 2.0 * s1, z + n2 - 2.0 * s2, z + n3 - 2.0 * s3
         store(k, (t, 0, 0), s0)
         store(k, (t, 1, 0), s1)
         store(k, (t, 2, 0), s2)
         store(k, (t, 3, 0), s3)
-    for row in range(4):
-        own, norm = x[min(i + row, last)], norms[row]
-        for t in range(len(tiles)):
-            s = load(tiles, (t, d, 0)) + norm - 2.0 * load(k, (t, row, 0))
-            store(k, (t, row, 0), _by_differences(own, tiles, t) if any_at_most(s, share * norm) else s)
+        close = any_at_most(s0, share * n0) | any_at_most(s1, share * n1)
+        if close | any_at_most(s2, share * n2) | any_at_most(s3, share * n3):
+            for row, norm in enumerate((n0, n1, n2, n3)):
+                if any_at_most(load(k, (t, row, 0)), share * norm):
+                    store(k, (t, row, 0), _by_differences(x, min(i + row, last), tiles, t))
 
 
 @inlined
-def _by_differences(row: Array, tiles: Array, t: int) -> Vector:
+def _by_differences(x: Array, i: int, tiles: Array, t: int) -> Vector:
     s = zeros(tiles)
-    for c in range(len(row)):
-        difference = load(tiles, (t, c, 0)) - row[c]
+    for c in range(x.shape[1]):
+        difference = load(tiles, (t, c, 0)) - x[i, c]
         s += difference * difference
     return s
 

@@ -65,16 +65,19 @@ def children(layer: Layer, parents: Array, queries: Array, cutoff: Array, own: A
 
 
 @inlined
-def _squared_distances_within(tiles: Array, t: int, query: Array, bound: float) -> Vector:
+def _squared_distances_within(tiles: Array, t: int, query: Array, bound: np.float32) -> Vector:
     """The widest directions come first, so most tiles pass the bound, and are left, before they are read whole."""
-    squared = zeros(tiles)
-    for first in range(0, len(query), 8):
-        for c in range(first, min(first + 8, len(query))):
-            difference = load(tiles, (t, c, 0)) - query[np.uintp(c)]
-            squared += difference * difference
-        if not any_at_most(squared, bound):
-            break
-    return squared
+    s0 = s1 = s2 = s3 = zeros(tiles)
+    for c in range(0, len(query) - 3, 4):
+        d0, d1 = load(tiles, (t, c, 0)) - query[c], load(tiles, (t, c + 1, 0)) - query[c + 1]
+        d2, d3 = load(tiles, (t, c + 2, 0)) - query[c + 2], load(tiles, (t, c + 3, 0)) - query[c + 3]
+        s0, s1, s2, s3 = s0 + d0 * d0, s1 + d1 * d1, s2 + d2 * d2, s3 + d3 * d3
+        if c % 16 == 8 and not any_at_most(s0 + s1 + (s2 + s3), bound):
+            return s0 + s1 + (s2 + s3)
+    for c in range(len(query) // 4 * 4, len(query)):
+        d0 = load(tiles, (t, c, 0)) - query[c]
+        s0 += d0 * d0
+    return s0 + s1 + (s2 + s3)
 
 
 @inlined

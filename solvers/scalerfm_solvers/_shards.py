@@ -20,6 +20,7 @@ from scalerfm_solvers._scratch import Folder, Stored
 from scalerfm_solvers._threads import map_together
 
 BLOCK_ROWS = 1 << 16
+_BYTES_A_THREAD = 5e8
 
 B = TypeVar("B")
 T = TypeVar("T")
@@ -52,10 +53,21 @@ class Shards(Generic[B]):
     def __iter__(self) -> Iterator[B]:
         return self.runner.stream(self.parts, self.advance)
 
-    def map(self, function: Callable[[B], T], together: bool = False) -> "Shards[T]":
-        """Apply a function to each block, lazily and afresh on every pass. Small blocks may go ``together``."""
-        parts = tuple(Part(partial(_mapped, function, part.load, together), part.n_blocks) for part in self.parts)
+    def map(self, function: Callable[[B], T]) -> "Shards[T]":
+        """Apply a function to each block, lazily and afresh on every pass."""
+        parts = tuple(Part(partial(_mapped, function, part.load), part.n_blocks) for part in self.parts)
         return Shards(parts, self.runner, self.advance)
+
+    def map_on_threads(self, function: Callable[[B], T]) -> "Shards[T]":
+        """As `map`, for a function that cannot keep several threads busy by itself. Each takes a block."""
+        if self.runner.remote:
+            return self.map(function)
+
+        def load() -> Iterator[T]:
+            blocks = (block for part in self.parts for block in part.load())
+            return map_together(function, blocks, most=1 + int(self.runner.spare_bytes // _BYTES_A_THREAD))
+
+        return Shards((Part(load, self.n_blocks),), self.runner, self.advance)
 
     def reduce(self, function: Callable[[B], T], combine: Callable[[T, T], T] = operator.add) -> T:
         """Combine the blocks' results, in an order that depends only on their number."""
@@ -92,10 +104,11 @@ class Shards(Generic[B]):
 
         readers: list[Callable[[int], tuple[Rows, Tensor]]]
         if self.runner.scratch is None:
-            readers = [pieces.__getitem__ for pieces in self.map(cut)]
+            readers = [pieces.__getitem__ for pieces in self.map_on_threads(cut)]
         else:
             folder = Folder(self.runner.scratch)
-            readers = [Stored(folder, name).read for name in self.map(lambda rows: folder.write(cut(rows)).name)]
+            names = self.map_on_threads(lambda rows: folder.write(cut(rows)).name)
+            readers = [Stored(folder, name).read for name in names]
 
         def regroup(place: int) -> Iterator[Rows]:
             pieces = [read(place) for read in readers]
@@ -108,8 +121,8 @@ class Shards(Generic[B]):
         return Shards(tuple(parts), self.runner)
 
 
-def _mapped(function: Callable[[B], T], load: Callable[[], Iterable[B]], together: bool) -> Iterator[T]:
-    return map_together(function, load()) if together else map(function, load())
+def _mapped(function: Callable[[B], T], load: Callable[[], Iterable[B]]) -> Iterator[T]:
+    return map(function, load())
 
 
 def _from_files(files: Iterable[Stored], folder: Folder, runner: Runner) -> Shards[T]:
@@ -155,7 +168,7 @@ def take(shards: Shards[Rows], positions: Tensor) -> tuple[Rows, Tensor]:
     def pick(rows: Rows) -> Rows:
         return rows[wanted[torch.searchsorted(wanted, rows.position).clamp_max(len(wanted) - 1)] == rows.position]
 
-    found = gather(shards.map(pick))
+    found = gather(shards.map_on_threads(pick))
     return found, found.position.argsort()[places]
 
 

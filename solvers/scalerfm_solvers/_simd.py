@@ -223,10 +223,10 @@ def as_array(tensor: Tensor) -> Array:
     return np.ascontiguousarray(tensor.detach().numpy())
 
 
-def to_tiles(rows: Array) -> Array:
+def to_tiles(rows: Array, spare_columns: int = 0) -> Array:
     """Lay (n, d) rows out as zero-padded (n / lanes, d, lanes) tiles: one load takes a column of a tile."""
     (n, d), lanes = rows.shape, BYTES // rows.itemsize
-    shape = (-(-n // lanes), d, lanes)
+    shape = (-(-n // lanes), d + spare_columns, lanes)
     # A vector that straddles two cache lines costs two loads.
     buffer = np.zeros(math.prod(shape) + lanes, rows.dtype)
     skip = -buffer.ctypes.data % BYTES // rows.itemsize

@@ -31,17 +31,17 @@ def available_threads() -> int:
 
 
 def over_chunks(work: Callable[[slice], T], n: int, chunk: int, alone: bool = False) -> list[T]:
-    """Run ``work`` on consecutive slices of ``range(n)``. Work that is shared out is not shared again."""
+    """Run ``work`` on consecutive slices of ``range(n)``. It may share out again only the threads that are left."""
     slices = [slice(start, min(start + chunk, n)) for start in range(0, n, chunk)]
     # The caller works too: it is already running, and a helper can take a millisecond to get a core.
     helpers = min(available_threads(), len(slices)) - 1
     if alone or helpers < 1:
         return list(map(work, slices))
-    waiting, results = deque(enumerate(slices)), {}
+    waiting, results, share = deque(enumerate(slices)), {}, available_threads() // (helpers + 1)
     torch_threads, tracks = torch.get_num_threads(), torch.is_grad_enabled()
 
     def drain() -> None:
-        _threads.set(1)
+        _threads.set(share)
         torch.set_grad_enabled(tracks)  # each thread has settings of its own
         if torch.get_num_threads() != torch_threads:
             torch.set_num_threads(torch_threads)
@@ -59,10 +59,10 @@ def over_chunks(work: Callable[[slice], T], n: int, chunk: int, alone: bool = Fa
     return [results[place] for place in range(len(slices))]
 
 
-def map_together(work: Callable[[B], T], items: Iterable[B]) -> Iterator[T]:
-    """As `map`, with one item for each thread in memory at a time."""
+def map_together(work: Callable[[B], T], items: Iterable[B], most: int) -> Iterator[T]:
+    """As `map`, with an item for each thread in memory at a time, up to ``most``."""
     remaining = iter(items)
-    while group := list(itertools.islice(remaining, available_threads())):
+    while group := list(itertools.islice(remaining, min(available_threads(), most))):
         yield from over_chunks(lambda place: work(group[place.start]), len(group), 1)
 
 
