@@ -9,9 +9,9 @@ from typing import Self
 from scalerfm._job import Job
 from scalerfm._memory import LIBRARY_BYTES
 from scalerfm._plan import Plan
-from scalerfm._posteriors.base import QUERY_ROWS
 from scalerfm._posteriors.exact import exact_solver
 from scalerfm._posteriors.iterative import BLOCK_ENTRIES
+from scalerfm._posteriors.queries import QUERY_ROWS
 from scalerfm._ridge import ON_CENTRES, ridge_solver
 from scalerfm._settings import Settings
 from scalerfm_solvers._shards import BLOCK_ROWS

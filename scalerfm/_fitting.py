@@ -20,8 +20,9 @@ from scalerfm._job import Job
 from scalerfm._metric import final_hyperparameters, learn_metric
 from scalerfm._model import Model, PointModel, scored
 from scalerfm._plan import Plan
-from scalerfm._posteriors.base import QUERY_ROWS, Posterior
+from scalerfm._posteriors.base import Posterior
 from scalerfm._posteriors.choice import fit_posterior
+from scalerfm._posteriors.queries import QUERY_ROWS
 from scalerfm._posteriors.vecchia import VecchiaPosterior
 from scalerfm._ridge import fit_ridge
 from scalerfm._schema import Schema

@@ -17,8 +17,9 @@ from scalerfm._calibration.noise import NoiseModel
 from scalerfm._data.batches import Batch
 from scalerfm._data.target import Target
 from scalerfm._data.values import labels
-from scalerfm._posteriors.base import Moments, Posterior, over_queries, visiting_order
+from scalerfm._posteriors.base import Moments, Posterior
 from scalerfm._posteriors.exact import ExactPosterior
+from scalerfm._posteriors.queries import over_queries, visiting_order
 from scalerfm._posteriors.vecchia import VecchiaPosterior
 from scalerfm._ridge import KernelRidge
 from scalerfm._schema import Schema
@@ -132,6 +133,7 @@ class Model(Transient):
         find = moments_of or partial(self.posterior.predict, products)
         order = visiting_order(self.posterior, encoded)
 
+        @torch.inference_mode()
         def work(part: slice) -> tuple[Tensor, list[Array]]:
             forecast = Forecast.of(
                 own := encoded[order[part]] if len(batch) > 1 else encoded,

@@ -1,12 +1,13 @@
 """A prediction on its way from the posterior to its quantiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from scalerfm._posteriors.base import Moments, Posterior, over_shared_queries, trust, usual_novelty, visiting_order
+from scalerfm._posteriors.base import Moments, Posterior, trust, usual_novelty
+from scalerfm._posteriors.queries import over_shared_queries, visiting_order
 from scalerfm._settings import Settings
 from scalerfm._training import Training
 from scalerfm_solvers._rows import Rows
@@ -23,29 +24,22 @@ class Forecast:
     # Both are the posterior's sd of a new observation, until a noise model replaces them.
     sd: Tensor
     scale: Tensor  # of the bulk of the errors: under heavy tails, well below the sd
-    blind: bool  # to the row's coordinates, by which a model of the spread would memorise the past's episodes
+    inputs: Tensor  # what the noise model and the quantiles may depend on
 
     @classmethod
     def of(cls, rows: Rows, moments: Moments, usual: float, blind: bool) -> Self:
-        return cls(rows, moments, trust(moments.novelty, usual), moments.total.sqrt(), moments.total.sqrt(), blind)
-
-    @property
-    def inputs(self) -> Tensor:
-        """What the noise model and the quantiles may depend on."""
-        moments = self.moments
-        summary = torch.stack(
-            [moments.total.log(), (moments.novelty + 1e-9).log(), moments.mean, (3 * moments.mean).asinh()], 1
-        )
-        return torch.cat([summary, moments.clues, self.rows.x[:, : 0 if self.blind else None]], 1)
+        """A ``blind`` one leaves out the row's coordinates, by which a model of the spread would memorise the past."""
+        total, mean = moments.total, moments.mean
+        summary = torch.stack([total.log(), (moments.novelty + 1e-9).log(), mean, (3 * mean).asinh()], 1)
+        inputs, sd = torch.cat([summary, moments.clues, rows.x[:, : 0 if blind else None]], 1), total.sqrt()
+        return cls(rows, moments, trust(moments.novelty, usual), sd, sd, inputs)
 
     @property
     def z(self) -> Tensor:
         return (self.rows.y - self.moments.mean) / self.scale
 
     def __getitem__(self, rows: Tensor) -> Self:
-        return type(self)(
-            self.rows[rows], self.moments[rows], self.trust[rows], self.sd[rows], self.scale[rows], self.blind
-        )
+        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
 
 
 @dataclass(frozen=True)

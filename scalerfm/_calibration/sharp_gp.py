@@ -18,7 +18,8 @@ from torch import Tensor
 from scalerfm._adam import Adam
 from scalerfm._calibration.curves import Curves, normal_scores
 from scalerfm._calibration.forecast import Forecast, Rehearsal
-from scalerfm._posteriors.base import QUERY_ROWS, Posterior
+from scalerfm._posteriors.base import Posterior
+from scalerfm._posteriors.queries import QUERY_ROWS
 from scalerfm_solvers._local import neighbour_noise
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows

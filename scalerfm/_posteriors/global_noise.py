@@ -5,7 +5,8 @@ from typing import Self
 
 from scalerfm._calibration.forecast import Forecast, Rehearsal
 from scalerfm._calibration.noise import NoiseModel
-from scalerfm._posteriors.base import Moments, Posterior, over_queries, usual_novelty
+from scalerfm._posteriors.base import Moments, Posterior, usual_novelty
+from scalerfm._posteriors.queries import over_queries
 from scalerfm._settings import Settings
 from scalerfm_solvers._rows import Rows
 

@@ -22,10 +22,11 @@ from scipy.optimize import lsq_linear
 from torch import Tensor
 
 from scalerfm._embedding import Embedding
-from scalerfm._posteriors.base import QUERY_ROWS, Moments, over_shared_queries, trust, usual_novelty, visiting_order
+from scalerfm._posteriors.base import Moments, trust, usual_novelty
 from scalerfm._posteriors.global_noise import GlobalNoise
 from scalerfm._posteriors.joint import local_covariance
 from scalerfm._posteriors.nystrom import NystromPosterior
+from scalerfm._posteriors.queries import QUERY_ROWS, over_shared_queries, visiting_order
 from scalerfm._refinement import Refined
 from scalerfm._settings import Settings
 from scalerfm._solves import Solve

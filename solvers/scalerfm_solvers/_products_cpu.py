@@ -2,10 +2,6 @@
 
 Four rows of x meet the centres a tile at a time, so each loaded column feeds four accumulators. Their four
 rows of K stay in cache just long enough to be used.
-
-On wide inputs, distances take the form |x|² - 2x'z + |z|², which is half the work. That form loses the digits of
-close pairs, and would leave repeated rows a spurious distance apart, so a tile with such a pair is done again by
-direct differences.
 """
 
 import functools
@@ -15,18 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalerfm_solvers._distances import fill_squared_distances, tiles_with_norms
 from scalerfm_solvers._kernels import KERNELS, vector_slope, vector_value
 from scalerfm_solvers._local import Local
 from scalerfm_solvers._local_cpu import simd_local
 from scalerfm_solvers._simd import (
     Array,
-    Vector,
-    any_at_most,
     as_array,
     compiled,
     inlined,
     load,
-    squared_distances,
     store,
     to_tiles,
     total,
@@ -36,7 +30,6 @@ from scalerfm_solvers._threads import over_chunks
 
 _PAIRS_PER_TASK = 1 << 20
 _GRAM_ROWS, _GRAM_PANEL = 4096, 512
-_WIDE_INPUT = 8  # columns of x
 _PANEL = 256  # tiles summed in the input's precision before the sum moves to float64
 _FLUSH = 256  # likewise for rows, in K'(K v)
 _WIDE, _WIDE_PANEL = 12, 32  # from this many columns of v on, the lanes take columns and not centres
@@ -47,13 +40,13 @@ class CpuProducts:
     kernel: str
 
     def matrix(self, x: Tensor, z: Tensor) -> Tensor:
-        xs, tiles, code = as_array(x), _with_norms(z), KERNELS.index(self.kernel)
+        xs, tiles, code = as_array(x), tiles_with_norms(z), KERNELS.index(self.kernel)
         out = np.empty((len(x), len(z)), xs.dtype)
         over_chunks(lambda rows: _matrix(code, xs[rows], tiles, out[rows]), len(x), _chunk(8 * len(z)))
         return torch.from_numpy(out)
 
     def matmul(self, x: Tensor, z: Tensor, v: Tensor) -> Tensor:
-        xs, tiles, code = as_array(x), _with_norms(z), KERNELS.index(self.kernel)
+        xs, tiles, code = as_array(x), tiles_with_norms(z), KERNELS.index(self.kernel)
         if v.shape[1] < _WIDE:
             vs, out = to_tiles(as_array(v.to(x.dtype))), np.zeros((len(x), v.shape[1]))
             over_chunks(lambda rows: _matmul(code, xs[rows], tiles, vs, out[rows]), len(x), _chunk(len(z)))
@@ -65,7 +58,7 @@ class CpuProducts:
         return torch.from_numpy(out)[:, : v.shape[1]]
 
     def normal(self, x: Tensor, z: Tensor, v: Tensor, y: Tensor, weight: Tensor) -> Tensor:
-        xs, tiles, code = as_array(x), _with_norms(z), KERNELS.index(self.kernel)
+        xs, tiles, code = as_array(x), tiles_with_norms(z), KERNELS.index(self.kernel)
         vs, ys, ws = (to_tiles(as_array(v.to(x.dtype)[:, None])), as_array(y.double()), as_array(weight.double()))
         parts = over_chunks(lambda rows: _normal(code, xs[rows], tiles, vs, ys[rows], ws[rows]), len(x), _chunk(len(z)))
         return torch.from_numpy(sum((part[: len(z)] for part in parts), np.zeros(len(z))))
@@ -85,7 +78,7 @@ class CpuProducts:
         return torch.from_numpy(np.tril(out) + np.tril(out, -1).T)
 
     def gradient(self, x: Tensor, z: Tensor, v: Tensor) -> Tensor:
-        xs, tiles, code = as_array(x), _with_norms(z), KERNELS.index(self.kernel)
+        xs, tiles, code = as_array(x), tiles_with_norms(z), KERNELS.index(self.kernel)
         vs, out = to_tiles(as_array(v.to(x.dtype)[:, None])), np.zeros(x.shape)
         over_chunks(lambda rows: _gradient(code, xs[rows], tiles, vs, out[rows]), len(x), _chunk(len(z)))
         return torch.from_numpy(out)
@@ -98,22 +91,6 @@ def _chunk(centres: int) -> int:
     return 4 * max(1, _PAIRS_PER_TASK // max(centres, 1) // 4)
 
 
-def _with_norms(z: Tensor) -> Array:
-    """The tiles of z, with |z|² as a last column."""
-    tiles = to_tiles(as_array(z), spare_columns=1)
-    _add_norms(tiles)
-    return tiles
-
-
-@compiled
-def _add_norms(tiles: Array) -> None:
-    for t in range(len(tiles)):
-        s = zeros(tiles)
-        for c in range(tiles.shape[1] - 1):
-            s += load(tiles, (t, c, 0)) * load(tiles, (t, c, 0))
-        store(tiles, (t, tiles.shape[1] - 1, 0), s)
-
-
 def _strips(v: Tensor, tiles: Array) -> Array:
     """The columns of v in zero-padded strips, two vectors wide: (strips, centres, 2 · lanes)."""
     rows, width = tiles.shape[0] * tiles.shape[2], 2 * tiles.shape[2]
@@ -124,57 +101,11 @@ def _strips(v: Tensor, tiles: Array) -> Array:
 @compiled
 def _fill(kernel: int, slopes: bool, x: Array, i: int, tiles: Array, k: Array) -> None:
     """Put the kernel's values, or its slopes, for rows i to i + 3 into k, of shape (tiles, 4, lanes)."""
-    if x.shape[1] >= _WIDE_INPUT:
-        _by_inner_products(x, i, tiles, k)
-    else:
-        for t in range(len(tiles)):
-            for row, s in enumerate(squared_distances(x, i, tiles, t)):
-                store(k, (t, row, 0), s)
+    fill_squared_distances(x, i, tiles, k)
     for t in range(len(tiles)):
         for row in range(4):
             s = load(k, (t, row, 0))
             store(k, (t, row, 0), vector_slope(kernel, s) if slopes else vector_value(kernel, s))
-
-
-@inlined
-def _by_inner_products(x: Array, i: int, tiles: Array, k: Array) -> None:
-    """Squared distances. Each row is judged by itself, so its values do not depend on the other three."""
-    d, last, share = x.shape[1], len(x) - 1, 1 / 64 if x.itemsize == 4 else 1e-3
-    x0, x1, x2, x3 = x[i], x[min(i + 1, last)], x[min(i + 2, last)], x[min(i + 3, last)]
-    n0, n1, n2, n3 = _squared_norm(x0), _squared_norm(x1), _squared_norm(x2), _squared_norm(x3)
-    for t in range(len(tiles)):
-        s0 = s1 = s2 = s3 = zeros(x)
-        for c in range(d):
-            z = load(tiles, (t, c, 0))
-            s0, s1, s2, s3 = s0 + z * x0[c], s1 + z * x1[c], s2 + z * x2[c], s3 + z * x3[c]
-        z = load(tiles, (t, d, 0))
-        s0, s1, s2, s3 = z + n0 - 2.0 * s0, z + n1 - 2.0 * s1, z + n2 - 2.0 * s2, z + n3 - 2.0 * s3
-        store(k, (t, 0, 0), s0)
-        store(k, (t, 1, 0), s1)
-        store(k, (t, 2, 0), s2)
-        store(k, (t, 3, 0), s3)
-        close = any_at_most(s0, share * n0) | any_at_most(s1, share * n1)
-        if close | any_at_most(s2, share * n2) | any_at_most(s3, share * n3):
-            for row, norm in enumerate((n0, n1, n2, n3)):
-                if any_at_most(load(k, (t, row, 0)), share * norm):
-                    store(k, (t, row, 0), _by_differences(x, min(i + row, last), tiles, t))
-
-
-@inlined
-def _by_differences(x: Array, i: int, tiles: Array, t: int) -> Vector:
-    s = zeros(tiles)
-    for c in range(x.shape[1]):
-        difference = load(tiles, (t, c, 0)) - x[i, c]
-        s += difference * difference
-    return s
-
-
-@inlined
-def _squared_norm(row: Array) -> float:
-    norm = 0.0
-    for c in range(len(row)):
-        norm += row[c] * row[c]
-    return norm
 
 
 @inlined

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from scalerfm_solvers._distances import squared_distances
 from scalerfm_solvers._simd import (
     BYTES,
     Array,
@@ -12,7 +13,6 @@ from scalerfm_solvers._simd import (
     compiled,
     inlined,
     load,
-    squared_distances,
     store,
     where_positive,
     zeros,

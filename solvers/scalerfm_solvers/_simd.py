@@ -243,16 +243,3 @@ def _transpose_into(rows: Array, tiles: Array) -> None:
         for c in range(rows.shape[1]):
             for lane in range(len(block)):
                 tiles[t, c, lane] = block[lane, c]
-
-
-@inlined
-def squared_distances(x: Array, i: int, tiles: Array, t: int) -> tuple[Vector, Vector, Vector, Vector]:
-    """From rows i to i + 3 to the points of tile t. Past the end of x, its last row repeats."""
-    last = len(x) - 1
-    i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
-    s0 = s1 = s2 = s3 = zeros(x)
-    for c in range(x.shape[1]):
-        z = load(tiles, (t, c, 0))
-        d0, d1, d2, d3 = z - x[i, c], z - x[i1, c], z - x[i2, c], z - x[i3, c]
-        s0, s1, s2, s3 = s0 + d0 * d0, s1 + d1 * d1, s2 + d2 * d2, s3 + d3 * d3
-    return s0, s1, s2, s3
