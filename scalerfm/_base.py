@@ -163,7 +163,7 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
     def _collect(self, data: Any, blocks: Callable[[M, Query], Iterator[Array]], shape: tuple[int, ...]) -> Array:
         """An array with ``shape`` for each row, which for a Dask DataFrame is lazy."""
         model, name, products = self._fitted(), type(self).__name__, self._products
-        if not (is_dask_frame(data)):
+        if not is_dask_frame(data):
             with self._querying(data) as query:
                 return np.concatenate(list(blocks(model, query)))
 

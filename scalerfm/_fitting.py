@@ -1,8 +1,10 @@
 """The method, stage by stage: encode, learn the metric, fit the posterior, calibrate."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from scalerfm._calibration.conformal import Calibration, Scored
 from scalerfm._calibration.curves import Shape, Symmetric
@@ -30,7 +32,7 @@ from scalerfm._settings import Settings, afresh
 from scalerfm._training import Training
 from scalerfm_solvers._devices import HOST
 from scalerfm_solvers._rows import uniform
-from scalerfm_solvers._threads import over_chunks
+from scalerfm_solvers._threads import map_together
 
 # The global posteriors' variance costs more a row.
 _REHEARSAL_ROWS = {"vecchia": 65_536, "nystrom": 30_000, "exact": 30_000}
@@ -133,8 +135,8 @@ def _held_out_scores(job: Job, split: Split, model: Model) -> Iterator[Scored]:
         return scored(prediction, batch)
 
     with settings.progress.over("Calibrating", job.batches) as batches:
-        # A large table's calibration rows are only a few of each block.
-        sparse = n_rows < job.census.rows / 12 and isinstance(model.posterior, VecchiaPosterior)
+        # A large table's calibration rows are too few of each block to keep the threads busy.
+        sparse = n_rows < job.census.rows / 12 and settings.posterior == "vecchia" and products.devices == (HOST,)
         yield from filter(None, batches.map_on_threads(score) if sparse else batches.map(score))
 
 
@@ -144,16 +146,16 @@ def _cross_fit(job: Job, plan: Plan, encoder: Encoder, target: Target) -> tuple[
     Fits this small cannot keep several threads busy, so each thread takes a whole one.
     """
     settings, quiet = job.settings, job.using(verbose=0, resume=afresh)
-    jobs = [(job.using(verbose=0), plan.split), *((quiet, fold) for fold in plan.folds)]
+    here = not settings.runner.remote and settings.products.devices == (HOST,)
 
-    def fit(place: slice) -> tuple[Model | None, list[Scored]]:
-        own, split = jobs[place.start]
-        model = _fit_uncalibrated(own, split, encoder, target)
-        advance(1)
-        return (None, list(_held_out_scores(own, split, model))) if own is quiet else (model, [])
+    def fit(split: Split) -> Model | list[Scored]:
+        if split is plan.split:
+            return _fit_uncalibrated(job.using(verbose=0), split, encoder, target)
+        return list(_held_out_scores(quiet, split, _fit_uncalibrated(quiet, split, encoder, target)))
 
-    with settings.progress.stage("Cross-fitting", len(jobs)) as advance:
-        alone = settings.runner.remote or settings.products.devices != (HOST,)
-        (model, _), *folds = over_chunks(fit, len(jobs), 1, alone)
-    assert model is not None
-    return model, (block for _, blocks in folds for block in blocks)
+    with settings.progress.stage("Cross-fitting", 1 + len(plan.folds)) as advance:
+        results: list[Any] = []
+        for result in map_together(fit, [plan.split, *plan.folds], settings.runner.blocks_at_once if here else 1):
+            results.append(result)
+            advance(1)
+    return results[0], itertools.chain(*results[1:])

@@ -135,12 +135,8 @@ class Model(Transient):
 
         @torch.inference_mode()
         def work(part: slice) -> tuple[Tensor, list[Array]]:
-            forecast = Forecast.of(
-                own := encoded[order[part]] if len(batch) > 1 else encoded,
-                find(own),
-                self.usual_novelty,
-                self.blind_spread,
-            )
+            own = encoded[order[part]] if len(batch) > 1 else encoded
+            forecast = Forecast.of(own, find(own), self.usual_novelty, self.blind_spread)
             forecast = forecast if self.noise is None else self.noise(forecast)
             curves, moments = self.shape(forecast, self.posterior, products), forecast.moments
             kept = moments.mean, moments.novelty, forecast.sd, moments.variance / moments.total, curves.knots
@@ -161,17 +157,8 @@ class Model(Transient):
         # Residuals show only the total. The posterior says what share of it is the function's.
         function_std = std * np.sqrt(share)
         joined = Curves(grids[0], torch.from_numpy(knots))
-        return Prediction(
-            target.mean(mean, variance),
-            std,
-            function_std,
-            novelty,
-            extrapolating,
-            joined,
-            target,
-            self.calibration,
-            place,
-        )
+        mean = target.mean(mean, variance)
+        return Prediction(mean, std, function_std, novelty, extrapolating, joined, target, self.calibration, place)
 
 
 def scored(prediction: Prediction, batch: Batch) -> Scored:

@@ -1,4 +1,5 @@
 import functools
+import threading
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._runner import Runner
 from scalerfm_solvers._scratch import Folder
 from scalerfm_solvers._shards import BLOCK_ROWS, Shards, gather, in_blocks, sample, thinned
+from scalerfm_solvers._threads import available_threads, own_threads
 
 N = 2 * BLOCK_ROWS + 5
 
@@ -77,3 +79,16 @@ def test_partition_keeps_every_row_in_order(on_disk, tmp_path):
 def test_thinning_keeps_exactly_the_rows_asked_for(block_rows):
     rows = Rows.of(torch.zeros(10_000, 1), torch.zeros(10_000))
     assert thinned(in_blocks(rows, block_rows), 1_000, seed=5).reduce(len) == 1_000
+
+
+@pytest.mark.parametrize(("spare_bytes", "at_once"), [(1e8, 1), (1e10, 3)])
+def test_blocks_share_the_threads_in_order_and_within_the_budget(spare_bytes, at_once):
+    meeting = threading.Barrier(at_once, timeout=60)
+
+    def work(block):
+        meeting.wait()
+        return block, available_threads()
+
+    with own_threads(3):
+        results = list(Shards.of(range(6), Runner(spare_bytes=spare_bytes)).map_on_threads(work))
+    assert results == [(block, 3 // at_once) for block in range(6)]

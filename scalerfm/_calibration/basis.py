@@ -107,14 +107,11 @@ class KernelBasis(Transient):
         best, lowest, stiffness = self, float(judge(held, self(inputs[:n_tuning]))), 2 * _PRIOR_PRECISION / n
         for step in range(1, steps + 1):
             rows = n_tuning + torch.randint(n, (batch,), generator=generator).to(h.device)
-            metric, _, weights, linear, _ = gradients = model.gradients(h.index_select(0, rows), partial(loss, rows))
-            for gradient, drift in (
-                (metric, model.metric - self.metric),
-                (weights, model.weights),
-                (linear, model.linear),
-            ):
-                gradient.add_(drift, alpha=stiffness)
-            optimiser.descend(gradients)
+            metric, centres, weights, linear, bias = model.gradients(h.index_select(0, rows), partial(loss, rows))
+            metric.add_(model.metric - self.metric, alpha=stiffness)
+            weights.add_(model.weights, alpha=stiffness)
+            linear.add_(model.linear, alpha=stiffness)
+            optimiser.descend([metric, centres, weights, linear, bias])
             if step % (steps // _CHECKS) == 0 and (score := float(judge(held, model(inputs[:n_tuning])))) < lowest:
                 best, lowest = model._with(model._parameters()), score
         return best

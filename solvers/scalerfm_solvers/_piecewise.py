@@ -12,7 +12,7 @@ from scalerfm_solvers._simd import Array, as_array, compiled
 def piecewise_linear(x: Tensor, columns: Tensor, knots: Tensor, lines: Tensor) -> Tensor:
     """x with each of these (w,) columns mapped through the line of the piece that its value falls in.
 
-    ``knots`` is (w, K) and sorted. ``lines`` is (w, K + 1, 2): an intercept and a slope for each piece.
+    ``knots`` is (w, K) and sorted, with K < 256. ``lines`` is (w, K + 1, 2): an intercept and a slope for each piece.
     """
     if x.is_cpu:
         return torch.as_tensor(_Compiled.apply(x, columns, knots, lines))  # type: ignore[no-untyped-call]

@@ -11,6 +11,7 @@ from scalerfm_solvers._scratch import Folder
 from scalerfm_solvers._threads import available_threads
 
 FAN_IN = 8  # of the tree in which results are combined
+_BYTES_A_BLOCK = 5e8
 
 T = TypeVar("T")
 
@@ -34,6 +35,11 @@ class Runner:
     @property
     def cores(self) -> int:
         return available_threads()
+
+    @property
+    def blocks_at_once(self) -> int:
+        """As many as the memory has room to work on."""
+        return 1 + int(self.spare_bytes // _BYTES_A_BLOCK)
 
     def stream(self, parts: Sequence[Part], advance: Callable[[int], object]) -> Iterator[Any]:
         """Every block, in order. ``advance`` is told of those that are done."""

@@ -20,7 +20,6 @@ from scalerfm_solvers._scratch import Folder, Stored
 from scalerfm_solvers._threads import map_together
 
 BLOCK_ROWS = 1 << 16
-_BYTES_A_THREAD = 5e8
 
 B = TypeVar("B")
 T = TypeVar("T")
@@ -65,7 +64,7 @@ class Shards(Generic[B]):
 
         def load() -> Iterator[T]:
             blocks = (block for part in self.parts for block in part.load())
-            return map_together(function, blocks, most=1 + int(self.runner.spare_bytes // _BYTES_A_THREAD))
+            return map_together(function, blocks, self.runner.blocks_at_once)
 
         return Shards((Part(load, self.n_blocks),), self.runner, self.advance)
 
