@@ -3,6 +3,7 @@
 import argparse
 import tempfile
 import time
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,9 +13,9 @@ import torch
 
 import datasets
 from harness import header, in_new_process, peak_gigabytes, row, warm_up
-from scalerfm import RFMGPRegressor, RFMRegressor
+from scalerfm import ConvergenceWarning, RFMGPRegressor, RFMRegressor
 from scalerfm_solvers._eigenpro import solve_eigenpro
-from scalerfm_solvers._preconditioners import PRECONDITIONERS, Preconditioner
+from scalerfm_solvers._preconditioners import PRECONDITIONERS, preconditioner
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._system import KernelSystem, solve_cg
 from scalerfm_solvers._threads import own_threads
@@ -65,7 +66,7 @@ def race(data, picture):
             return work(), time.perf_counter() - start
 
     def cg(kind, cap):
-        precondition, set_up = timed(lambda: Preconditioner.build(system, kind, 0) if kind else torch.clone)
+        precondition, set_up = timed(lambda: preconditioner(system, kind, 0) if kind else torch.clone)
         return *timed(lambda: solve_cg(system, precondition, y, TARGET, int(cap / step), None)), set_up
 
     def eigenpro():
@@ -87,15 +88,16 @@ def race(data, picture):
 
 
 def large_fit(folder, name, parameters, queries):
+    warnings.simplefilter("error", ConvergenceWarning)
     start = time.perf_counter()
     model = RFMGPRegressor(**TAXI, **parameters).fit(folder / name, "target")
     test, fitted = pq.read_table(folder / "test"), time.perf_counter()
     model.predict(test[:queries], return_std=True)
     seconds = fitted - start, time.perf_counter() - fitted
-    assert all(solve.status == "converged" for solve in model.solves_)
     model._model = replace(model._model, posterior=model._model.posterior_for_means)
     report = model.evaluate(test)
     return (
+        model.solves_[-1].steps,
         *(f"{each:.0f}" for each in seconds),
         f"{peak_gigabytes():.2f}",
         f"{report.rmse:.2f}",
@@ -104,9 +106,8 @@ def large_fit(folder, name, parameters, queries):
 
 
 def largest(data, _):
-    """A variance that did not converge would warn."""
     train, test = datasets.load(data, datasets.TAXI)
-    header("fit", "queries", "fit, s", "their variances, s", "peak GB", "RMSE", "95% coverage")
+    header("fit", "queries", "steps", "fit, s", "their variances, s", "peak GB", "RMSE", "95% coverage")
     with tempfile.TemporaryDirectory() as name:
         for part, table in {"all": train, "some": first_rows(train, 100_000), "test": test}.items():
             pq.write_table(table, Path(name) / part)

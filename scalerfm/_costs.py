@@ -14,6 +14,7 @@ from scalerfm._posteriors.iterative import BLOCK_ENTRIES
 from scalerfm._posteriors.queries import QUERY_ROWS
 from scalerfm._ridge import ON_CENTRES, ridge_solver
 from scalerfm._settings import Settings
+from scalerfm_solvers._preconditioners import lazy_rank
 from scalerfm_solvers._shards import BLOCK_ROWS
 from scalerfm_solvers._warnings import warn
 
@@ -114,7 +115,8 @@ def _solved_rows(settings: Settings, n: int, plan: Plan) -> int:
 
 
 def _iterative_bytes(n: int, width: int) -> int:
-    return n * (8 * 500 + 16 * width)
+    """For whichever preconditioner takes the most."""
+    return max(8 * 500 * n, 56 * lazy_rank(n) ** 2) + 16 * width * n
 
 
 def _passes(settings: Settings, plan: Plan) -> int:

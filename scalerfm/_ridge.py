@@ -13,7 +13,7 @@ from scalerfm_solvers._eigenpro import solve_eigenpro
 from scalerfm_solvers._falkon import solve_falkon
 from scalerfm_solvers._likelihood import Hyperparameters
 from scalerfm_solvers._nystrom import NystromFactors, choose_centres, nystrom_factors, solve_nystrom
-from scalerfm_solvers._preconditioners import Preconditioner
+from scalerfm_solvers._preconditioners import preconditioner
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._shards import Shards, capped, gather
@@ -98,5 +98,5 @@ def solve_in_full(solver: str, rows: Rows, ridge: float, settings: Settings, sta
     if solver == "eigenpro":
         solution = settings.runner.call(lambda: solve_eigenpro(system, *problem, seed))
     else:
-        solution = solve_cg(system, Preconditioner.build(system, settings.preconditioner, seed), *problem)
+        solution = solve_cg(system, preconditioner(system, settings.preconditioner, seed), *problem)
     return replace(solution, value=solution.value[:, 0])

@@ -16,8 +16,9 @@ from oracles import normal, relative_error
 from scalerfm import ConvergenceWarning, RFMGPRegressor, RFMRegressor
 from scalerfm._ridge import ON_CENTRES, factorise, solve_in_full, solve_on_centres
 from scalerfm_solvers._cg import conjugate_gradient
+from scalerfm_solvers._lazy_preconditioner import LazyPreconditioner
 from scalerfm_solvers._nystrom import JITTER
-from scalerfm_solvers._preconditioners import PRECONDITIONERS, Preconditioner
+from scalerfm_solvers._preconditioners import PRECONDITIONERS, preconditioner
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._shards import in_blocks
@@ -99,11 +100,23 @@ def test_a_value_that_is_not_finite_is_an_error(solver):
 def test_each_preconditioner_is_symmetric_and_saves_most_of_the_steps(kind):
     z, b = normal(2_500, 3, seed=0) / 8, normal(2_500, 2, seed=1)
     system = KernelSystem(Products("laplace"), z, 0.003 * normal(2_500, seed=2).exp())
-    precondition = Preconditioner.build(system, kind, seed=0)
+    precondition = preconditioner(system, kind, seed=0)
     plain, helped = (conjugate_gradient(system.multiply, b, 1e-4, 999, each) for each in (torch.clone, precondition))
     torch.testing.assert_close(inner := b.T @ precondition(b), inner.T)
     assert helped.status == plain.status == "converged"
     assert helped.steps < plain.steps / 5
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize(("kernel", "ridge"), [("laplace", 0.003), ("rbf", 1e-7)])
+def test_the_lazy_preconditioner_inverts_the_dense_nystrom_matrix(backend, kernel, ridge):
+    z, b = normal(900, 9, seed=0, dtype=torch.float32) / 8, normal(900, 13, seed=1)
+    system = KernelSystem(Products(kernel, backend), z, ridge * normal(900, seed=2).exp())
+    lazy = LazyPreconditioner.build(system, 150, seed=0)
+    cross, inner = (oracles.kernel(kernel, rows, lazy.centres) for rows in (z, lazy.centres))
+    low_rank = cross @ torch.linalg.solve(inner + JITTER * torch.eye(150), cross.T)
+    dense = low_rank + (1 - low_rank.diagonal() + system.noise).clamp_min(1e-6).diag()
+    assert relative_error(lazy(b), torch.linalg.solve(dense, b)) < 1e-4
 
 
 @pytest.mark.parametrize("solver", ["cg", "eigenpro"])

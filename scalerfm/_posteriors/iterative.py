@@ -18,11 +18,12 @@ from scalerfm._posteriors.joint import local_covariance
 from scalerfm._ridge import solve_in_full
 from scalerfm._settings import Settings
 from scalerfm._solves import Solve
+from scalerfm_solvers._cg import Operator
 from scalerfm_solvers._indexing import build_index
 from scalerfm_solvers._likelihood import Hyperparameters
 from scalerfm_solvers._local import Local, neighbour_noise
 from scalerfm_solvers._neighbours import Neighbours
-from scalerfm_solvers._preconditioners import Preconditioner
+from scalerfm_solvers._preconditioners import preconditioner
 from scalerfm_solvers._products import ON_HOST, Products
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._shards import in_blocks
@@ -104,7 +105,7 @@ class Iterative(Transient):
         """For each block of queries: k, the weights w, and the residual k - A w."""
         system = KernelSystem(products, self.rows.x, self.fitted.ridge / self.rows.weight)
         if solver.preconditioner not in self._preconditioners:
-            self._preconditioners[solver.preconditioner] = Preconditioner.build(system, solver.preconditioner, seed=0)
+            self._preconditioners[solver.preconditioner] = preconditioner(system, solver.preconditioner, seed=0)
         precondition = self._preconditioners[solver.preconditioner]
         for block in z.split(min(max(BLOCK_ENTRIES // len(system), 1), 256)):
             near = self._index.query(products, block, self.n_neighbours)
@@ -128,5 +129,5 @@ class Iterative(Transient):
         return build_index(ON_HOST, in_blocks(self.rows), seed=0)
 
     @cached_property
-    def _preconditioners(self) -> dict[str, Preconditioner]:
+    def _preconditioners(self) -> dict[str, Operator]:
         return {}

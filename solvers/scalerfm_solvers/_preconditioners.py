@@ -6,7 +6,7 @@ where F is a rank-r factor by randomly pivoted Cholesky (Chen, Epperly, Tropp an
 triangular S is Vecchia's (1988) approximation of the remainder A - F F': in a random order, each row is
 conditioned on its k nearest predecessors. F takes the smooth part of the spectrum and S the rough part. With
 k = 0 this is the Nyström preconditioner, and with r = 0 Vecchia's. Building costs n r² + n k² (r + k), and
-applying n (2r + 2k).
+applying n (2r + 2k). On a large system, "nystrom" needs a higher rank than F could be held at, and is lazy.
 """
 
 from dataclasses import dataclass, replace
@@ -17,33 +17,44 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from scalerfm_solvers._cg import Operator
 from scalerfm_solvers._direct import cholesky
 from scalerfm_solvers._indexing import build_index
 from scalerfm_solvers._kernels import distances, value
+from scalerfm_solvers._lazy_preconditioner import LazyPreconditioner
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._shards import in_blocks
 from scalerfm_solvers._system import KernelSystem
 
 # (r, k)
 PRECONDITIONERS = {"combined": (200, 24), "nystrom": (500, 0), "vecchia": (0, 48)}
-_COMBINED_ROWS = 20_000  # up to here "auto" is the combination; beyond, more rank is worth more
+_SMALL_ROWS = 20_000  # beyond, more rank is worth more than neighbours are
 _PIVOTS_AT_ONCE = 50
 _ROWS_AT_ONCE = 2_048
 _LEAST_NOISE = 1e-10  # keeps the small systems definite; a preconditioner need not be exact
 
 
+def preconditioner(system: KernelSystem, kind: str, seed: int) -> Operator:
+    if kind == "auto":
+        kind = "combined" if len(system) <= _SMALL_ROWS else "nystrom"
+    if kind == "nystrom" and len(system) > _SMALL_ROWS:
+        return LazyPreconditioner.build(system, lazy_rank(len(system)), seed)
+    return _Factored.build(system, *PRECONDITIONERS[kind], torch.Generator().manual_seed(seed))
+
+
+def lazy_rank(n_rows: int) -> int:
+    return min(n_rows // 15, 4_000)
+
+
 @dataclass(frozen=True)
-class Preconditioner:
+class _Factored:
     """By Woodbury's identity, P⁻¹ = S'(I - G G')S, with G = S F C⁻ᵀ and C C' = I + (S F)'(S F)."""
 
     sparse: csr_array  # S
     dense: Tensor  # G
 
     @classmethod
-    def build(cls, system: KernelSystem, kind: str, seed: int) -> Self:
-        if kind == "auto":
-            kind = "combined" if len(system) <= _COMBINED_ROWS else "nystrom"
-        (rank, k), generator = PRECONDITIONERS[kind], torch.Generator().manual_seed(seed)
+    def build(cls, system: KernelSystem, rank: int, k: int, generator: torch.Generator) -> Self:
         factor = _pivoted_cholesky(system, min(rank, len(system)), generator)
         sparse = _vecchia(system, factor, min(k, len(system) - 1), generator)
         for columns in factor.split(_PIVOTS_AT_ONCE, 1):  # in place, since F may be most of the memory in use

@@ -18,7 +18,7 @@ from scalerfm_solvers._local import Local
 from scalerfm_solvers._products_cpu import CpuProducts
 from scalerfm_solvers._products_keops import KeopsProducts
 from scalerfm_solvers._products_torch import TorchProducts
-from scalerfm_solvers._threads import over_chunks
+from scalerfm_solvers._threads import over_chunks, own_threads
 from scalerfm_solvers._warnings import warn
 
 BACKENDS = ("auto", "cpu", "torch", "keops")
@@ -165,5 +165,6 @@ def kernel_matmul(x: Tensor, z: Tensor, v: Tensor, kernel: str = "laplace", back
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (x, z, v))
         raise ValueError(f"x, z and v must have shapes (n, d), (m, d) and (m, t). Got {shapes}.")
     products = Products(kernel, backend, (str(x.device),))
-    out = products.matmul(x, z, v if v.ndim == 2 else v[:, None]).to(x.dtype)
+    with own_threads():
+        out = products.matmul(x, z, v if v.ndim == 2 else v[:, None]).to(x.dtype)
     return out if v.ndim == 2 else out[:, 0]

@@ -32,7 +32,8 @@ _PAIRS_PER_TASK = 1 << 20
 _GRAM_ROWS, _GRAM_PANEL = 4096, 512
 _PANEL = 256  # tiles summed in the input's precision before the sum moves to float64
 _FLUSH = 256  # likewise for rows, in K'(K v)
-_WIDE, _WIDE_PANEL = 12, 32  # from this many columns of v on, the lanes take columns and not centres
+_WIDE = 12  # from this many columns of v on, blocks of K go through BLAS
+_WIDE_ROWS, _WIDE_PANEL = 256, 512
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,17 @@ class CpuProducts:
             vs, out = to_tiles(as_array(v.to(x.dtype))), np.zeros((len(x), v.shape[1]))
             over_chunks(lambda rows: _matmul(code, xs[rows], tiles, vs, out[rows]), len(x), _chunk(len(z)))
             return torch.from_numpy(out)
-        strips = _strips(v.to(x.dtype), tiles)
-        out = np.zeros((len(x), len(strips) * strips.shape[2]))
-        chunk = max(_chunk(len(z)), 128)  # enough rows to repay fetching each panel of v
-        over_chunks(lambda rows: _matmul_wide(code, xs[rows], tiles, strips, out[rows]), len(x), chunk)
-        return torch.from_numpy(out)[:, : v.shape[1]]
+        vs, out, lanes = as_array(v.to(x.dtype)), np.zeros((len(x), v.shape[1])), tiles.shape[2]
+
+        def by_blas(rows: slice) -> None:
+            for first in range(0, len(z), _WIDE_PANEL):
+                values = vs[first : first + _WIDE_PANEL]
+                k = np.empty((rows.stop - rows.start, len(values)), xs.dtype)
+                _matrix(code, xs[rows], tiles[first // lanes : (first + _WIDE_PANEL) // lanes], k)
+                out[rows] += k @ values
+
+        over_chunks(by_blas, len(x), _WIDE_ROWS)
+        return torch.from_numpy(out)
 
     def normal(self, x: Tensor, z: Tensor, v: Tensor, y: Tensor, weight: Tensor) -> Tensor:
         xs, tiles, code = as_array(x), tiles_with_norms(z), KERNELS.index(self.kernel)
@@ -89,13 +96,6 @@ class CpuProducts:
 
 def _chunk(centres: int) -> int:
     return 4 * max(1, _PAIRS_PER_TASK // max(centres, 1) // 4)
-
-
-def _strips(v: Tensor, tiles: Array) -> Array:
-    """The columns of v in zero-padded strips, two vectors wide: (strips, centres, 2 · lanes)."""
-    rows, width = tiles.shape[0] * tiles.shape[2], 2 * tiles.shape[2]
-    padded = torch.nn.functional.pad(v, (0, -v.shape[1] % width, 0, rows - len(v)))
-    return as_array(padded.reshape(rows, padded.shape[1] // width, width).transpose(0, 1).contiguous())
 
 
 @compiled
@@ -143,37 +143,6 @@ def _matmul(kernel: int, x: Array, tiles: Array, v: Array, out: Array) -> None:
                 sums = _dots(k, values, column)
                 for row in range(min(4, len(x) - i)):
                     out[i + row, column] += sums[row]
-
-
-@compiled
-def _matmul_wide(kernel: int, x: Array, tiles: Array, strips: Array, out: Array) -> None:
-    lanes = tiles.shape[2]
-    k, sums = np.empty((_WIDE_PANEL, 4, lanes), x.dtype), np.empty((4, 2 * lanes), x.dtype)
-    for first in range(0, len(tiles), _WIDE_PANEL):
-        panel = tiles[first : first + _WIDE_PANEL]
-        for i in range(0, len(x), 4):
-            _fill(kernel, False, x, i, panel, k)
-            for strip in range(len(strips)):
-                _strip_dots(k[: len(panel)], strips[strip, first * lanes :], sums)
-                for row in range(min(4, len(x) - i)):
-                    for column in range(2 * lanes):
-                        out[i + row, 2 * lanes * strip + column] += sums[row, column]
-
-
-@inlined
-def _strip_dots(k: Array, strip: Array, sums: Array) -> None:
-    """Four rows of K times a strip of v, in eight accumulators."""
-    lanes = k.shape[2]
-    a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = zeros(k)
-    for t in range(len(k)):
-        for lane in range(lanes):
-            a, b = load(strip, (t * lanes + lane, 0)), load(strip, (t * lanes + lane, lanes))
-            k0, k1, k2, k3 = k[t, 0, lane], k[t, 1, lane], k[t, 2, lane], k[t, 3, lane]
-            a0, a1, a2, a3 = a0 + k0 * a, a1 + k1 * a, a2 + k2 * a, a3 + k3 * a
-            b0, b1, b2, b3 = b0 + k0 * b, b1 + k1 * b, b2 + k2 * b, b3 + k3 * b
-    for row, (left, right) in enumerate(((a0, b0), (a1, b1), (a2, b2), (a3, b3))):
-        store(sums, (row, 0), left)
-        store(sums, (row, lanes), right)
 
 
 @compiled
