@@ -136,15 +136,20 @@ def write(data, folder, name):
 
 def draw(results, picture):
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator, NullFormatter
 
     figure = Figure((4.5 * len(results), 3.6), layout="constrained")
     for ax, (table, runs) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True):
         for label, scores in runs.items():
             point = scores["seconds"], scores["interval_score"]
             ax.plot(*point, "o", color="C3" if label == "scalerfm" else "C0")
-            ax.annotate(label, point, xytext=(0, 6), textcoords="offset points", ha="center")
+            ax.annotate(
+                label, point, xytext=(0, -14 if label == "CatBoost" else 6), textcoords="offset points", ha="center"
+            )
         ax.set(title=table, xscale="log", xlabel="seconds to fit and calibrate", ylabel="95% interval score")
         ax.margins(0.15)
+        ax.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
+        ax.xaxis.set_major_formatter("{x:g}")
     figure.savefig(picture, dpi=110)
 
 
