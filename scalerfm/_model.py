@@ -24,6 +24,7 @@ from scalerfm._posteriors.vecchia import VecchiaPosterior
 from scalerfm._ridge import KernelRidge
 from scalerfm._schema import Schema
 from scalerfm._solves import Solve
+from scalerfm_solvers._devices import HOST
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._records import RecordFile
 from scalerfm_solvers._rows import Rows
@@ -132,8 +133,9 @@ class Model(Transient):
             place = self.calibration.place(labels(batch.columns[by], f"column {by!r}"))
         find = moments_of or partial(self.posterior.predict, products)
         order = visiting_order(self.posterior, encoded)
+        untracked = torch.inference_mode() if products.devices == (HOST,) else torch.no_grad()  # cheapens small calls
 
-        @torch.inference_mode()
+        @untracked
         def work(part: slice) -> tuple[Tensor, list[Array]]:
             own = encoded[order[part]] if len(batch) > 1 else encoded
             forecast = Forecast.of(own, find(own), self.usual_novelty, self.blind_spread)
