@@ -108,15 +108,22 @@ def test_each_preconditioner_is_symmetric_and_saves_most_of_the_steps(kind):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
-@pytest.mark.parametrize(("kernel", "ridge"), [("laplace", 0.003), ("rbf", 1e-7)])
-def test_the_lazy_preconditioner_inverts_the_dense_nystrom_matrix(backend, kernel, ridge):
-    z, b = normal(900, 9, seed=0, dtype=torch.float32) / 8, normal(900, 13, seed=1)
+@pytest.mark.parametrize(("columns", "ridge"), [(9, 0.003), (9, 1e-7), (1, 1e-7)])
+def test_the_lazy_preconditioner_inverts_the_dense_nystrom_matrix(backend, columns, ridge):
+    kernel, z, b = "laplace", normal(900, columns, seed=0, dtype=torch.float32) / 8, normal(900, 13, seed=1)
     system = KernelSystem(Products(kernel, backend), z, ridge * normal(900, seed=2).exp())
     lazy = LazyPreconditioner.build(system, 150, seed=0)
     cross, inner = (oracles.kernel(kernel, rows, lazy.centres) for rows in (z, lazy.centres))
     low_rank = cross @ torch.linalg.solve(inner + JITTER * torch.eye(150), cross.T)
     dense = low_rank + (1 - low_rank.diagonal() + system.noise).clamp_min(1e-6).diag()
     assert relative_error(lazy(b), torch.linalg.solve(dense, b)) < 1e-4
+
+
+def test_a_large_smooth_systems_preconditioner_stays_definite():
+    z = normal(20_001, 2, seed=0) / 8
+    precondition = preconditioner(KernelSystem(Products("rbf"), z, torch.full_like(z[:, 0], 1e-7)), "auto", seed=0)
+    smooth = torch.stack([z[:, 0] ** i * z[:, 1] ** j for i in range(3) for j in range(3)], 1)
+    assert ((smooth * precondition(smooth)).sum(0) > 0).all()
 
 
 @pytest.mark.parametrize("solver", ["cg", "eigenpro"])

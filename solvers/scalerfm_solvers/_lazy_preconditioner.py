@@ -1,4 +1,4 @@
-"""The Nyström preconditioner of a large system, whose rank is too high for its factor to be held.
+"""The Nyström preconditioner of a large Laplace system, whose rank is too high for its factor to be held.
 
 With K = k(rows, centres), P = K Kₘ⁻¹ K' + D, where the diagonal D is the noise plus what the centres leave. P⁻¹ r is
 D⁻¹ times the residual of a Nyström regression of r with weights D⁻¹, so applying it takes two lazy products of n m

@@ -6,7 +6,7 @@ where F is a rank-r factor by randomly pivoted Cholesky (Chen, Epperly, Tropp an
 triangular S is Vecchia's (1988) approximation of the remainder A - F F': in a random order, each row is
 conditioned on its k nearest predecessors. F takes the smooth part of the spectrum and S the rough part. With
 k = 0 this is the Nyström preconditioner, and with r = 0 Vecchia's. Building costs n r² + n k² (r + k), and
-applying n (2r + 2k). On a large system, "nystrom" needs a higher rank than F could be held at, and is lazy.
+applying n (2r + 2k). On a large Laplace system, "nystrom" needs a higher rank than F could be held at, and is lazy.
 """
 
 from dataclasses import dataclass, replace
@@ -37,7 +37,8 @@ _LEAST_NOISE = 1e-10  # keeps the small systems definite; a preconditioner need 
 def preconditioner(system: KernelSystem, kind: str, seed: int) -> Operator:
     if kind == "auto":
         kind = "combined" if len(system) <= _SMALL_ROWS else "nystrom"
-    if kind == "nystrom" and len(system) > _SMALL_ROWS:
+    # Only the Laplace kernel's spectrum needs so high a rank. A smooth one's would make the lazy form indefinite.
+    if kind == "nystrom" and len(system) > _SMALL_ROWS and system.products.kernel == "laplace":
         return LazyPreconditioner.build(system, lazy_rank(len(system)), seed)
     return _Factored.build(system, *PRECONDITIONERS[kind], torch.Generator().manual_seed(seed))
 
