@@ -133,14 +133,15 @@ class Model(Transient):
             place = self.calibration.place(labels(batch.columns[by], f"column {by!r}"))
         find = moments_of or partial(self.posterior.predict, products)
         order = visiting_order(self.posterior, encoded)
-        untracked = torch.inference_mode() if products.devices == (HOST,) else torch.no_grad()  # cheapens small calls
+        # Inference mode makes the many small calls of a short batch cheaper.
+        untracked = torch.inference_mode if products.devices == (HOST,) else torch.no_grad
 
-        @untracked
         def work(part: slice) -> tuple[Tensor, list[Array]]:
-            own = encoded[order[part]] if len(batch) > 1 else encoded
-            forecast = Forecast.of(own, find(own), self.usual_novelty, self.blind_spread)
-            forecast = forecast if self.noise is None else self.noise(forecast)
-            curves, moments = self.shape(forecast, self.posterior, products), forecast.moments
+            with untracked():
+                own = encoded[order[part]] if len(batch) > 1 else encoded
+                forecast = Forecast.of(own, find(own), self.usual_novelty, self.blind_spread)
+                forecast = forecast if self.noise is None else self.noise(forecast)
+                curves, moments = self.shape(forecast, self.posterior, products), forecast.moments
             kept = moments.mean, moments.novelty, forecast.sd, moments.variance / moments.total, curves.knots
             return curves.grid, [each.numpy() for each in kept]
 
