@@ -1,5 +1,6 @@
 """Measuring one job in a process of its own, so that its time and its peak memory are its own."""
 
+import argparse
 import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
@@ -14,6 +15,14 @@ def peak_gigabytes():
 def in_new_process(function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def parser_of(description, parts):
+    """For a script that reads the folder of tables, and whose named parts can be run alone."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path, help="the folder of tables")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    return parser
 
 
 def header(*names):

@@ -1,17 +1,15 @@
 """The numerical core beside its peers: kernel products, the Nyström solve, and the neighbour search."""
 
-import argparse
 import importlib.util
 import os
 import time
 import timeit
 from functools import partial
-from pathlib import Path
 
 import torch
 
 import datasets
-from harness import header, row
+from harness import header, parser_of, row
 from scalerfm import RFMRegressor
 from scalerfm._ridge import factorise, solve_on_centres
 from scalerfm_solvers import kernel_matmul
@@ -179,9 +177,7 @@ INDEXES = {
 
 def main():
     parts = {part.__name__: part for part in (products, nystrom, neighbours)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of tables")
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser = parser_of(__doc__, parts)
     options = parser.parse_args()
     os.environ.update(KEOPS_VERBOSE="0", PYKEOPS_VERBOSE="0")
     torch.manual_seed(0)

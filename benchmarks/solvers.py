@@ -1,6 +1,5 @@
 """The solvers against each other: agreement with Cholesky, residual against time, and the largest fits."""
 
-import argparse
 import tempfile
 import time
 import warnings
@@ -12,7 +11,7 @@ import pyarrow.parquet as pq
 import torch
 
 import datasets
-from harness import header, in_new_process, peak_gigabytes, row, warm_up
+from harness import header, in_new_process, parser_of, peak_gigabytes, row, warm_up
 from scalerfm import ConvergenceWarning, RFMGPRegressor, RFMRegressor
 from scalerfm_solvers._eigenpro import solve_eigenpro
 from scalerfm_solvers._preconditioners import PRECONDITIONERS, preconditioner
@@ -120,9 +119,7 @@ def largest(data, _):
 
 def main():
     parts = {part.__name__: part for part in (agreement, race, largest)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of tables")
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser = parser_of(__doc__, parts)
     parser.add_argument("--picture", type=Path, default=Path("docs/residuals.png"))
     options = parser.parse_args()
     warm_up()

@@ -3,7 +3,6 @@
 Each fit runs in a fresh process, from the Parquet file to a calibrated model, so its peak memory is its own.
 """
 
-import argparse
 import importlib.util
 import tempfile
 import time
@@ -17,7 +16,7 @@ import pyarrow.parquet as pq
 from sklearn.base import clone
 
 import datasets
-from harness import header, in_new_process, peak_gigabytes, row, warm_up
+from harness import header, in_new_process, parser_of, peak_gigabytes, row, warm_up
 
 CODES = datasets.CODES[datasets.TAXI]
 PACKAGES = {"SVGP": "gpytorch"}  # where it is not the peer's name
@@ -155,9 +154,7 @@ def draw(results, picture):
 
 def main():
     parts = {part.__name__: part for part in (taxi, california, small)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of tables")
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser = parser_of(__doc__, parts)
     parser.add_argument("--picture", type=Path, default=Path("docs/quality-and-time.png"))
     options = parser.parse_args()
     warm_up()

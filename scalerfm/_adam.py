@@ -17,11 +17,6 @@ class Adam:
         # All the parameters' moments lie in one vector, since a step's cost is the number of its operations.
         self._rates = torch.cat([torch.full_like(parameter, rate).flatten() for parameter, rate in parameters])
         self._first, self._second = torch.zeros_like(self._rates), torch.zeros_like(self._rates)
-        self._change = torch.zeros_like(self._rates)
-        changes = self._change.split([each.numel() for each in self._parameters])
-        self._updates = [
-            (each.detach(), part.view_as(each)) for each, part in zip(self._parameters, changes, strict=True)
-        ]
         self._steps, self._taken = steps, 0
 
     def step(self, loss: Tensor) -> None:
@@ -34,9 +29,10 @@ class Adam:
         correction = (1 - 0.99**self._taken) ** 0.5 / (1 - 0.9**self._taken)
         self._first.lerp_(gradient, 0.1)
         self._second.lerp_(gradient.square_(), 0.01)
-        self._change.copy_(self._rates * self._first / self._second.sqrt().add_(1e-8))
-        for parameter, change in self._updates:
-            parameter.sub_(change, alpha=schedule * correction)
+        changes = self._rates * self._first / self._second.sqrt().add_(1e-8)
+        sizes = [each.numel() for each in self._parameters]
+        for parameter, change in zip(self._parameters, changes.split(sizes), strict=True):
+            parameter.detach().sub_(change.view_as(parameter), alpha=schedule * correction)
 
 
 def finite(loss: Tensor) -> Tensor:

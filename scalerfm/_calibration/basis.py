@@ -77,7 +77,7 @@ class KernelBasis(Transient):
         return torch.addmm(self.bias[:, None], self.linear.T, h.T).addmm_(self.weights.T, bumps), u, bumps
 
     def gradients(self, h: Tensor, loss: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        """Of a loss of the (n, outputs) values, in each parameter. By hand, that takes half of autograd's time."""
+        """Of a loss of the (n, outputs) values, in each parameter. By hand, which is faster than autograd."""
         out, u, bumps = self._forward(h)
         with torch.enable_grad():
             (upstream,) = torch.autograd.grad(finite(loss(out.requires_grad_().T)), out)

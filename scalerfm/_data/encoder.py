@@ -141,7 +141,7 @@ class Encoder:
         parts += [means.encode(codes, fold) for means in self.target_means]
         x = np.ascontiguousarray(np.array(parts or [np.zeros(n)], np.float32).T)
         arrays = (x, codes, batch.y, batch.weight, batch.position, batch.position, batch.group, batch.time, np.zeros(n))
-        return Rows(*(torch.from_numpy(array if array.flags.writeable else array.copy()) for array in arrays))
+        return Rows(*(torch.from_numpy(np.require(array, requirements="W")) for array in arrays))
 
     def _category_sets(self) -> list[tuple[int, ...]]:
         """Each many-level category, and the pairs among those with the fewest levels."""
