@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+GPU_TESTS := tests/test_triton.py tests/test_dense_search.py tests/test_devices.py
 
 .PHONY: test lint demo gpu-check benchmark-tools
 
@@ -15,12 +16,14 @@ lint: .venv/dev
 demo: .venv/dev
 	$(BIN)/python examples/flights.py
 
-# Installs nothing, so that it runs offline: PYTHON must have the dependencies, pandas and pytest.
-gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/solvers:$(CURDIR)/distributed
+# Installs nothing, so that it runs offline: PYTHON must have the dependencies, pandas and pytest. The benchmark runs
+# even if a test fails, and the two limits keep the whole within 4 minutes. TABLE=trips.parquet TARGET=minutes fits that.
+gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/solvers:$(CURDIR)/distributed:$(PYTHONPATH)
+gpu-check: export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
 gpu-check:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no CUDA device.')"
-	$(PYTHON) -m pytest -m gpu tests/test_devices.py
-	$(PYTHON) benchmarks/gpu.py
+	timeout --verbose 130 $(PYTHON) -m pytest -m gpu -ra --tb=short -p no:cacheprovider $(GPU_TESTS); tests=$$?; \
+	timeout --verbose 100 $(PYTHON) benchmarks/gpu.py $(TABLE:%=--table %) $(TARGET:%=--target %) && exit $$tests
 
 benchmark-tools: .venv/dev
 	$(INSTALL) ".[benchmarks]"

@@ -1,47 +1,130 @@
-"""A short comparison of a device with the CPU, on generated rows: the products, and a whole default fit."""
+"""What a card does: each back end's products, the neighbour search, and a whole default fit.
+
+With `--device emulated`, the fit runs on the tests' emulated card, which gives counts instead of times.
+"""
 
 import argparse
+import os
+import sys
 import time
 import timeit
+from pathlib import Path
 
+import numpy as np
 import torch
 
-from harness import header, row, warm_up
+import datasets
+from harness import header, row, stage_times
 from scalerfm import RFMGPRegressor
-from scalerfm_solvers import kernel_matmul
+from scalerfm_solvers._indexing import build_search
 from scalerfm_solvers._keops import KeopsError
+from scalerfm_solvers._products import Products
+from scalerfm_solvers._rows import Rows
+from scalerfm_solvers._shards import in_blocks, placed
+from scalerfm_solvers._triton import TritonError
 from scaling import table
 
+GENERATED_ROWS = 1_000_000
 
-def pairs_a_second(backend, device, columns):
-    x, z, v = (torch.randn(*shape, device=device) / 4 for shape in ((100_000, columns), (4_096, columns), (4_096, 1)))
+
+def rate(count, work):
+    """``work`` returns a tensor, which is read so that the card has finished. Its first call may compile."""
     try:
-        seconds = min(timeit.repeat(lambda: float(kernel_matmul(x, z, v, backend=backend).sum()), number=1, repeat=3))
-    except KeopsError:
-        return "unavailable"
-    return f"{len(x) * len(z) / seconds / 1e9:.2f}"
+        return count / min(timeit.repeat(lambda: float(work().sum()), number=1, repeat=3))
+    except (KeopsError, TritonError):
+        return None
+
+
+def shown(value, unit=1, digits=0):
+    return "unavailable" if value is None else f"{value / unit:,.{digits}f}"
+
+
+def products(device, n):
+    def pairs_a_second(backend, columns):
+        x = torch.randn(2 * n // 5, columns, device=device) / columns**0.5
+        z, v = torch.randn(n // 16, columns, device=device) / columns**0.5, torch.randn(n // 16, 1, device=device)
+        x = x[: len(x) // 10] if backend == "torch" else x  # which is far slower
+        return rate(len(x) * len(z), lambda: Products("laplace", backend, (device,)).matmul(x, z, v))
+
+    header("Laplace K v, 10⁹ pairs a second", "8 columns", "32 columns")
+    for backend in ("cpu", "torch") if device == "cpu" else ("triton", "torch", "keops"):
+        row(backend, *(shown(pairs_a_second(backend, columns), 1e9, 1) for columns in (8, 32)))
+
+
+def search(device, backend, n):
+    def queries_a_second(columns):
+        x, products = torch.randn(n, columns), Products("laplace", backend, (device,))
+        index = build_search(products, placed(in_blocks(Rows.of(x, x[:, 0])), (device,)), seed=0)
+        queries = torch.randn(n // 16, columns, device=device)
+        return rate(len(queries), lambda: index.query(products, queries, 64).y)
+
+    header(f"nearest 64 of {n:,} rows", "10 columns", "32 columns")
+    row("queries a second", *(shown(queries_a_second(columns)) for columns in (10, 32)))
+
+
+def load(options):
+    """The rows to fit and to test, the target, and the columns of codes."""
+    if options.table is None:
+        n = options.rows or GENERATED_ROWS
+        return table(n, seed=0)[0], table(n // 8, seed=1)[0], "y", "auto"
+    train, test = datasets.load(options.table.parent, options.table.stem, most_test_rows=None)
+    if options.rows:
+        train = train.take(np.sort(np.random.default_rng(0).permutation(len(train))[: options.rows]))
+        test = test[: options.rows]
+    return train, test, options.target, datasets.CODES.get(options.table.stem, "auto")
+
+
+def timed_fit(model, train, test, target):
+    """After a smaller fit, which compiles the kernels and the loops."""
+    model.fit(train[: len(train) // 30], target).predict_table(test[:100])
+    with stage_times() as seconds:
+        model.fit(train, target)
+    header(f"a fit of {len(train):,} rows", "seconds")
+    for stage, taken in seconds.items():
+        row(stage, f"{taken:.2f}")
+    model.predict_table(test[:100])  # which uploads the model
+    start = time.perf_counter()
+    model.predict_table(test)
+    speed, report = len(test) / (time.perf_counter() - start), model.evaluate(test)
+    header("fit, s", "rows predicted a second", "RMSE", "95% coverage")
+    row(f"{seconds.total():.1f}", f"{speed:,.0f}", f"{report.rmse:.4g}", f"{report.coverage:.3f}")
+
+
+def emulated_fit(model, train, test, target):
+    os.environ["TRITON_INTERPRET"] = "1"
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    import card
+
+    with card.emulated() as ledger:
+        model.set_params(device=card.NAME).fit(train, target)
+        header(f"a fit of {len(train):,} rows", "operations", "waits", "uploads", "their MB")
+        for stage, counts in (ledger.stages | {"In all": ledger.total}).items():
+            cells = (f"{counts[name]:,}" for name in ("operations", "waits", "uploads"))
+            row(stage, *cells, f"{counts['uploaded bytes'] / 1e6:.1f}")
+        reports = {f"emulated card, {model.backend}": model.evaluate(test)}
+    reports["cores"] = model.set_params(device="cpu", backend="auto").fit(train, target).evaluate(test)
+    header("", "RMSE", "95% coverage", "interval score")
+    for where, report in reports.items():
+        row(where, f"{report.rmse:.4g}", f"{report.coverage:.3f}", f"{report.interval_score:.4g}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--rows", type=int, default=300_000)
+    parser.add_argument("--device", default="cuda", help="a torch device, or emulated")
+    parser.add_argument("--backend", default="auto", help="of the search and the fit")
+    parser.add_argument("--table", type=Path, help="a Parquet file. By default, generated rows")
+    parser.add_argument("--target", default="target", help="its column to predict")
+    parser.add_argument("--rows", type=int, help="to fit. By default the whole table, or a million")
     options = parser.parse_args()
-    device = options.device
+    device, (*data, codes) = options.device, load(options)
+    model = RFMGPRegressor(categorical_features=codes, backend=options.backend, random_state=0, verbose=0)
+    if device == "emulated":
+        emulated_fit(model, *data)
+        return
     print(torch.cuda.get_device_name(device) if device.startswith("cuda") else device, "with torch", torch.__version__)
-    warm_up()
-
-    header("back end", "10⁹ pairs a second, 8 columns", "32 columns")
-    for backend, where in ("cpu", "cpu"), ("torch", device), ("keops", device):
-        row(f"{backend} on {where}", *(pairs_a_second(backend, where, columns) for columns in (8, 32)))
-
-    header("device", "fit, s", "RMSE", "95% coverage")
-    (train, _), (test, _) = table(options.rows, seed=0), table(20_000, seed=1)
-    for where in dict.fromkeys(["cpu", device]):
-        start = time.perf_counter()
-        model = RFMGPRegressor(device=where, random_state=0).fit(train, "y")
-        seconds, report = time.perf_counter() - start, model.evaluate(test)
-        row(where, f"{seconds:.0f}", f"{report.rmse:.4f}", f"{report.coverage:.3f}")
+    products(device, options.rows or GENERATED_ROWS)
+    search(device, options.backend, options.rows or GENERATED_ROWS)
+    timed_fit(model.set_params(device=device), *data)
 
 
 if __name__ == "__main__":

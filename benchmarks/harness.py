@@ -3,8 +3,12 @@
 import argparse
 import multiprocessing
 import re
+import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 
 def peak_gigabytes():
@@ -15,6 +19,35 @@ def peak_gigabytes():
 def in_new_process(function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+@contextmanager
+def stage_times():
+    """Yields the seconds of each of a fit's progress bars, and of the rest, which are filled in as the block runs."""
+    import torch
+
+    from scalerfm._progress import Progress
+
+    seconds, stage, running = Counter(), Progress.stage, []
+
+    def now():
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    @contextmanager
+    def timed(progress, name, *arguments, **options):
+        running.append(start := now())
+        with stage(progress, name, *arguments, **options) as advance:
+            yield advance
+        running.pop()
+        if not running:  # the folds of a small table are inside a stage of their own
+            seconds[name] += now() - start
+
+    with patch.object(Progress, "stage", timed):
+        begun = now()
+        yield seconds
+        seconds["The rest"] = now() - begun - seconds.total()
 
 
 def parser_of(description, parts):

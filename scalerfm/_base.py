@@ -25,7 +25,8 @@ from scalerfm._query import Query
 from scalerfm._settings import Settings
 from scalerfm._solves import Solve
 from scalerfm._workspace import Workspace
-from scalerfm_solvers._devices import device_names, plain_torch
+from scalerfm_solvers._card_memory import naming_card_errors
+from scalerfm_solvers._devices import HOST, device_names, moved, plain_torch
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._scratch import Folder
 from scalerfm_solvers._shards import BLOCK_ROWS
@@ -78,7 +79,8 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
             groups: Rows of one group stay on one side of every split, and never vouch for each other.
         """
         with self._running(self.client) as workspace:
-            self._model = self._fit(Job.open(X, y, sample_weight, groups, self._settings(), workspace))
+            model = self._fit(Job.open(X, y, sample_weight, groups, self._settings(), workspace))
+            self._model = moved(model, HOST)  # at rest, a model is the same wherever it was fitted
         return self
 
     def plan(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Estimate:
@@ -146,7 +148,8 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
         if client is not None and not hasattr(client, "nthreads"):
             raise TypeError(f"client={client!r} is not valid. It must be None or a distributed.Client.")
         threads = None if jobs is None else int(jobs) if jobs > 0 else max(1, (os.cpu_count() or 1) + 1 + int(jobs))
-        with own_threads(threads), plain_torch(), Workspace(client, self.scratch_dir, self.memory_limit) as workspace:
+        workspace = Workspace(client, self.scratch_dir, self.memory_limit)
+        with own_threads(threads), plain_torch(), naming_card_errors(), workspace:
             yield workspace
 
     @contextmanager

@@ -71,7 +71,7 @@ def _identity(folder: Path) -> dict[str, str] | None:
 
 
 def _described(settings: Settings) -> dict[str, str]:
-    names = [field.name for field in fields(settings) if field.name not in (*EXECUTION, "runner", "resume")]
+    names = [field.name for field in fields(settings) if field.name not in (*EXECUTION, "runner", "resume", "rates")]
     return {name: json.dumps(np.asarray(getattr(settings, name), object).tolist(), default=str) for name in names}
 
 

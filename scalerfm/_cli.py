@@ -119,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
         if run is not _fit:
             sub.add_argument("model", metavar="MODEL", help="a saved model's folder")
         sub.add_argument("data", metavar="DATA", help="a Parquet or CSV file, folder, quoted glob or URL")
-        sub.add_argument("--backend", help="auto, cpu, torch or keops")
+        sub.add_argument("--backend", help="auto, cpu, triton, keops or torch")
         sub.add_argument("--device", type=lambda text: text.split(","), help="auto, cpu, or such as cuda:0,cuda:1")
         sub.add_argument("--memory-limit", metavar="SIZE", help="of each process, such as 2GB")
         sub.add_argument("--scratch-dir", metavar="FOLDER", help="for rows that go to disk; workers must share it")

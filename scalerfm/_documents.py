@@ -136,6 +136,8 @@ class _Encoder:
             return {"seconds": float(np.timedelta64(value) / np.timedelta64(1, "s"))}
         if isinstance(value, RecordFile):
             return self._save("array", value)
+        if isinstance(value, torch.Tensor):  # a checkpoint is written while the fit is on its device
+            value = value.cpu()
         array = np.asarray(list(value) if isinstance(value, set | frozenset | range) else value)
         if array.dtype.kind not in "biuf" or array.ndim == 0:
             return {"scalar": value.item()} if isinstance(value, torch.Tensor) else array.tolist()

@@ -7,12 +7,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from scalerfm_solvers._card_memory import over_blocks
+from scalerfm_solvers._offsets_cpu import embedded_offsets
 from scalerfm_solvers._piecewise import piecewise_linear
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._threads import over_chunks
 from scalerfm_solvers._transient import Transient
 
 _ALWAYS_KEPT = 28  # directions
+_THREAD_ROWS = 2_048
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,15 @@ class Warps(Transient):
         """The identity, with knots at the quantiles of each column that takes three values or more."""
         ordered = x.sort(0).values
         columns = ((ordered.diff(dim=0) > 0).sum(0) >= 2).nonzero()[:, 0]
-        knots = ordered[torch.arange(1, n_knots + 1) * len(x) // (n_knots + 1)][:, columns]
+        knots = ordered[torch.arange(1, n_knots + 1, device=x.device) * len(x) // (n_knots + 1)][:, columns]
         return cls(columns, knots.T.contiguous(), x.new_ones(len(columns), n_knots + 1))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return piecewise_linear(x, self.columns, self.knots.to(x.dtype), self._lines.to(x.dtype))
+        return piecewise_linear(x, *self.pieces(x.dtype))
+
+    def pieces(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        """As `piecewise_linear` takes them."""
+        return self.columns, self.knots.to(dtype), self._lines.to(dtype)
 
     @cached_property
     def _lines(self) -> Tensor:
@@ -42,7 +49,7 @@ class Warps(Transient):
 
 
 @dataclass(frozen=True)
-class Embedding:
+class Embedding(Transient):
     """z = warps(x) A + Σ offsets[level]. The AGOP gives A, with M = A A'; refinement adds the rest."""
 
     factor: Tensor  # (d, r)
@@ -50,9 +57,10 @@ class Embedding:
     offsets: tuple[Tensor, ...] = ()  # (levels + 1, r) for each many-level category
 
     def coordinates(self, x: Tensor, levels: Tensor) -> Tensor:
-        z = (x if self.warps is None else self.warps(x)) @ self.factor.to(x.dtype)
-        for column, table in enumerate(self.offsets):
-            z += table.index_select(0, levels[:, column].long())
+        own = self.on(x.device)
+        z = torch.mm(x if own.warps is None else own.warps(x), own.factor.to(x.dtype))
+        for table, level in zip(own.offsets, levels.unbind(1), strict=False):
+            z += table.index_select(0, level)
         return z
 
     def __call__(self, rows: Rows) -> Rows:
@@ -61,13 +69,24 @@ class Embedding:
         def place(part: slice) -> Tensor:
             return self.coordinates(rows.x[part].double(), rows.levels[part]).float()
 
-        return rows.at(torch.cat(over_chunks(place, len(rows) or 1, 4_096)))
+        if rows.x.is_cpu:
+            return rows.at(torch.cat(over_chunks(place, len(rows) or 1, _THREAD_ROWS)))
+        return rows.at(torch.cat(list(over_blocks(place, len(rows), rows.device, 64 * len(self.factor), _THREAD_ROWS))))
+
+    def neighbour_offsets(self, x: Tensor, levels: Tensor, members: Tensor) -> Tensor:
+        """(q, k, r) in float32, for training. ``members`` has the places in x of each query and of its k neighbours."""
+        if not x.is_cpu:
+            z = self.coordinates(*(each.index_select(0, members.flatten()) for each in (x, levels)))
+            query, neighbours = z.view(*members.shape, -1).split([1, members.shape[1] - 1], 1)
+            return torch.sub(neighbours, query)
+        warps = self.warps or Warps.straight(x[:1], n_knots=1)
+        return embedded_offsets(x, levels, members, warps.pieces(x.dtype), self.factor.to(x.dtype), self.offsets)
 
     def times(self, matrix: Tensor) -> Self:
         """Followed by a linear map."""
-        return replace(
-            self, factor=self.factor @ matrix, offsets=tuple(table @ matrix.to(table.dtype) for table in self.offsets)
-        )
+        matrix = matrix.to(self.factor.device)
+        offsets = tuple(table @ matrix.to(table.dtype) for table in self.offsets)
+        return replace(self, factor=self.factor @ matrix, offsets=offsets)
 
     def scaled(self, by: float | Tensor) -> Self:
         return replace(self, factor=self.factor * by, offsets=tuple(table * by for table in self.offsets))
@@ -80,7 +99,7 @@ class Embedding:
         """
         z = self.coordinates(rows.x.double(), rows.levels)
         z = z - z.mean(0)
-        variances, directions = (each.flip(-1) for each in torch.linalg.eigh(z.T @ z))
+        variances, directions = (each.flip(-1) for each in torch.linalg.eigh((z.T @ z).cpu()))
         tails = variances.flip(0).cumsum(0).flip(0)
         wanted = (tails > slight * tails[0]) | (torch.arange(len(tails)) < _ALWAYS_KEPT)
         rank = max(1, int((wanted & (tails > 1e-12 * tails[0])).sum()))

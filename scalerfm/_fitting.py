@@ -30,8 +30,9 @@ from scalerfm._ridge import fit_ridge
 from scalerfm._schema import Schema
 from scalerfm._settings import Settings, afresh
 from scalerfm._training import Training
-from scalerfm_solvers._devices import HOST
+from scalerfm_solvers._devices import moved
 from scalerfm_solvers._rows import uniform
+from scalerfm_solvers._shards import placed
 from scalerfm_solvers._threads import map_together
 
 # The global posteriors' variance costs more a row.
@@ -63,7 +64,9 @@ def fit_model(job: Job) -> Model:
     if plan.calibrates and job.notes.order_by:
         # The latest rows matter most, so they join the model once they have calibrated it.
         everything = job.trusted(target).map(job.encoding(model.schema.encoder, target, plan.split)).cache()
-        model = replace(model, posterior=model.posterior.refit(everything, job.settings))
+        model = replace(
+            model, posterior=model.posterior.refit(placed(everything, job.settings.products.used_names), job.settings)
+        )
     job.workspace.kept = model.index_file
     return model
 
@@ -104,11 +107,12 @@ def _fit_noise_and_shape(
     rehearsal: Rehearsal, posterior: Posterior, settings: Settings
 ) -> tuple[NoiseModel | None, Shape]:
     generator, products, noise = settings.generator("spread"), settings.products, None
+    rehearsal = moved(rehearsal, products.device)
     if settings.noise == "varying":
-        noise = NoiseModel.fit(rehearsal, products.device, generator)
+        noise = NoiseModel.fit(rehearsal, generator)
         rehearsal = replace(rehearsal, forecast=noise(rehearsal.forecast))
     if settings.calibration == "sharp":
-        return noise, Sharp.fit(rehearsal, None if noise is None else noise.basis, products.device, generator)
+        return noise, Sharp.fit(rehearsal, None if noise is None else noise.basis, generator)
     if settings.calibration == "sharp-gp":
         return noise, SharpGP.fit(rehearsal, posterior, products, generator)
     return noise, Symmetric(scaled=settings.calibration != "residual")
@@ -136,7 +140,7 @@ def _held_out_scores(job: Job, split: Split, model: Model) -> Iterator[Scored]:
 
     with settings.progress.over("Calibrating", job.batches) as batches:
         # A large table's calibration rows are too few of each block to keep the threads busy.
-        sparse = n_rows < job.census.rows / 12 and settings.posterior == "vecchia" and products.devices == (HOST,)
+        sparse = n_rows < job.census.rows / 12 and settings.posterior == "vecchia" and products.on_host
         yield from filter(None, batches.map_on_threads(score) if sparse else batches.map(score))
 
 
@@ -146,7 +150,7 @@ def _cross_fit(job: Job, plan: Plan, encoder: Encoder, target: Target) -> tuple[
     Fits this small cannot keep several threads busy, so each thread takes a whole one.
     """
     settings, quiet = job.settings, job.using(verbose=0, resume=afresh)
-    here = not settings.runner.remote and settings.products.devices == (HOST,)
+    here = not settings.runner.remote and settings.products.on_host
 
     def fit(split: Split) -> Model | list[Scored]:
         if split is plan.split:

@@ -22,7 +22,7 @@ from scalerfm._workspace import Workspace
 from scalerfm_solvers._falkon import import_falkon
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._runner import IN_MEMORY
-from scalerfm_solvers._shards import BLOCK_ROWS, Shards, sample
+from scalerfm_solvers._shards import BLOCK_ROWS, Shards, placed, sample
 
 _TUNING_SHARE = 0.1
 
@@ -67,8 +67,7 @@ class Job:
             raise ValueError("groups and order_by ask for different splits, by entity and by time. Give one of them.")
         if settings.solver == "falkon":
             import_falkon()
-        settings = replace(settings, runner=(runner := workspace.runner))
-        runner.call(settings.products.check)
+        settings = settings.running_on(runner := workspace.runner)
         data, roles = attach_lazy_values(data, y=y, sample_weight=sample_weight, groups=groups)
         source = open_source(data, workspace)
         notes = Annotations.resolve(source, settings.time_columns, **roles)
@@ -113,7 +112,9 @@ class Job:
         with settings.progress.over("Reading", self.batches) as batches:
             tame, seed = bool(settings.tame_outliers), settings.seed("scales")
             kept = [*self.categorical, *(() if settings.features is None else features)]
-            return Encoder.fit(batches.map(seen), self.census.rows, features, self.categorical, kept, tame, seed)
+            return Encoder.fit(
+                batches.map_on_threads(seen), self.census.rows, features, self.categorical, kept, tame, seed
+            )
 
     def fit_target(self, split: Split) -> Target:
         labels = read_batches(self.source, [], self.notes, self.settings.runner).map(Batch.usable)
@@ -134,9 +135,9 @@ class Job:
     def prepare(self, split: Split, encoder: Encoder, target: Target) -> tuple[Encoder, Training]:
         """Add target means to the encoder, and encode the rows that train and tune."""
         settings, plain = self.settings, self.encoding(encoder, target, split)
-        seen = self.trusted(target).map(lambda batch: batch.where(~split.calibrates(batch)))
+        seen = self.trusted(target).map_on_threads(lambda batch: batch.where(~split.calibrates(batch)))
         with settings.progress.over("Encoding", seen, passes=1 + bool(encoder.many_levelled)) as seen:
-            trains = seen.map(lambda batch: plain.standardised(batch.where(~split.tunes(batch))))
+            trains = seen.map_on_threads(lambda batch: plain.standardised(batch.where(~split.tunes(batch))))
             encode = replace(plain, encoder=encoder.with_target_means(trains, plain.seed))
 
             def divide(batch: Batch) -> tuple[Rows, int]:
@@ -144,7 +145,7 @@ class Job:
                 tunes = torch.from_numpy(split.tunes(batch))
                 return encode(batch)[tunes.argsort(stable=True)], int((~tunes).sum())
 
-            blocks = seen.map_on_threads(divide).cache()
+            blocks = placed(seen.map_on_threads(divide).cache(), settings.products.used_names)
 
         pa.default_memory_pool().release_unused()
         shards, held = blocks.map(lambda each: each[0][: each[1]]), blocks.map(lambda each: each[0][each[1] :])

@@ -8,6 +8,7 @@ import numpy as np
 from scalerfm._data.batches import Batch
 from scalerfm._data.target import Target
 from scalerfm._model import Model
+from scalerfm_solvers._devices import moved
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._simd import Array
 
@@ -23,7 +24,8 @@ class Joint:
     def of(cls, model: Model, batch: Batch, products: Products, include_noise: bool) -> Self:
         """The posterior gives the correlations, and the sizes are the calibrated ones that `predict` returns."""
         prediction = model.predict(batch, products)
-        raw = model.posterior.covariance(products, model.schema.encoder.encode(batch)).numpy()
+        rows = moved(model.schema.encoder.encode(batch), products.device)
+        raw = model.posterior.covariance(products, rows).cpu().numpy()
         sd = np.sqrt(raw.diagonal().clip(min=1e-12))
         correlation = ((raw + raw.T) / 2 / np.outer(sd, sd)).clip(-1, 1)
         covariance = correlation * np.outer(prediction.function_std, prediction.function_std)

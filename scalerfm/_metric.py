@@ -72,6 +72,7 @@ class _Lesson:
     shards: Shards[Rows]  # for the solve
     probed: Shards[Rows]  # for the gradients
     probe: Rows  # for the lengthscale
+    variances: Tensor  # of the probe's coordinates, on the host
     tuning: Rows
     mean_weight: float
 
@@ -80,7 +81,7 @@ class _Lesson:
         shards = capped(training.shards, settings.max_round_rows, settings.seed("rounds"))
         probed = capped(shards, settings.max_round_rows and _GRADIENT_ROWS, settings.seed("gradients"))
         probe = sample(shards, _PROBE_ROWS, settings.seed("probe"))
-        return cls(shards, probed, probe, training.tuning, training.mean_weight)
+        return cls(shards, probed, probe, probe.x.var(0, correction=0).cpu(), training.tuning, training.mean_weight)
 
     def fit(self, stage: str, last: Round | None, settings: Settings) -> Round:
         matrix = _first_matrix(settings, self.probe) if last is None else _next_matrix(last.outer, settings)
@@ -90,7 +91,7 @@ class _Lesson:
         fitted = _round_hyperparameters(embedding(self.probe), self.mean_weight, settings)
         function = fit_ridge(self.shards, embedding, fitted, settings, stage, None if last is None else last.alpha)
         outer = _outer_product(function, self.probed, settings)
-        metric = Metric(matrix, embedding, outer.diagonal() * self.probe.x.var(0, correction=0), (function.solve,))
+        metric = Metric(matrix, embedding, outer.diagonal() * self.variances, (function.solve,))
         return Round(metric, function.alpha, outer, _rmse(function, self.tuning, settings) if len(self.tuning) else 0.0)
 
 

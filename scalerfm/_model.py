@@ -24,7 +24,7 @@ from scalerfm._posteriors.vecchia import VecchiaPosterior
 from scalerfm._ridge import KernelRidge
 from scalerfm._schema import Schema
 from scalerfm._solves import Solve
-from scalerfm_solvers._devices import HOST
+from scalerfm_solvers._devices import moved
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._records import RecordFile
 from scalerfm_solvers._rows import Rows
@@ -79,7 +79,8 @@ class PointModel:
         return self.schema.encoder.inputs
 
     def predict(self, batch: Batch, products: Products) -> Array:
-        return self.schema.target.restore(self.function.predict(products, self.schema.encoder.encode(batch)).numpy())
+        rows = moved(self.schema.encoder.encode(batch), products.device)
+        return self.schema.target.restore(self.function.predict(products, rows).cpu().numpy())
 
 
 @dataclass(frozen=True)
@@ -132,22 +133,24 @@ class Model(Transient):
         if self.calibration is not None and (by := self.calibration.by) is not None:
             place = self.calibration.place(labels(batch.columns[by], f"column {by!r}"))
         find = moments_of or partial(self.posterior.predict, products)
-        order = visiting_order(self.posterior, encoded)
+        order = visiting_order(self.posterior, products, encoded)
+        encoded = moved(encoded, products.device)
         # Inference mode makes the many small calls of a short batch cheaper.
-        untracked = torch.inference_mode if products.devices == (HOST,) else torch.no_grad
+        untracked = torch.inference_mode if products.on_host else torch.no_grad
 
-        def work(part: slice) -> tuple[Tensor, list[Array]]:
+        def work(part: slice) -> tuple[Tensor, Tensor]:
             with untracked():
-                own = encoded[order[part]] if len(batch) > 1 else encoded
+                own = encoded[part if order is None else order[part]]
                 forecast = Forecast.of(own, find(own), self.usual_novelty, self.blind_spread)
                 forecast = forecast if self.noise is None else self.noise(forecast)
                 curves, moments = self.shape(forecast, self.posterior, products), forecast.moments
-            kept = moments.mean, moments.novelty, forecast.sd, moments.variance / moments.total, curves.knots
-            return curves.grid, [each.numpy() for each in kept]
+                summary = torch.stack([moments.mean, moments.novelty, forecast.sd, moments.variance / moments.total], 1)
+                return curves.grid, torch.cat([summary, curves.knots], 1)
 
         grids, parts = zip(*over_queries(self.posterior, products, len(batch), work), strict=True)
-        back, target = order.numpy().argsort(), self.schema.target
-        mean, novelty, sd, share, knots = (np.concatenate(field)[back] for field in zip(*parts, strict=True))
+        table, target = torch.cat(parts).cpu().numpy(), self.schema.target
+        table = table if order is None else table[order.numpy().argsort()]
+        (mean, novelty, sd, share), knots = table[:, :4].T.copy(), table[:, 4:].copy()
         novelty, variance = novelty / self.usual_novelty, sd**2
         if not np.isfinite(mean + variance).all():
             raise FloatingPointError("A prediction is not finite. The model may be damaged: load or fit it again.")

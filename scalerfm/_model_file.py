@@ -27,6 +27,8 @@ def check_destination(path: str | os.PathLike[str]) -> Path:
 
 def write_model(path: str | os.PathLike[str], parameters: dict[str, Any], model: Model | PointModel) -> None:
     parameters = parameters | _NOT_SAVED
+    if parameters["backend"] == "triton":  # which names the machine too, since it cannot run without a card
+        parameters["backend"] = "auto"
     if isinstance(parameters["random_state"], np.random.RandomState):
         parameters["random_state"] = None
     write_document(check_destination(path), {"parameters": parameters, "model": model})

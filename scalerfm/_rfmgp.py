@@ -66,7 +66,7 @@ class RFMGPRegressor(Estimator[Model]):
         max_refine_rows: Rows that serve as neighbours during refinement.
         max_tuning_rows: Rows held out to choose between models.
         max_calibration_rows: Rows held out to calibrate.
-        backend: "auto", "cpu", "torch" or "keops".
+        backend: "auto", "cpu", "triton", "keops" or "torch".
         device: "auto" (a GPU if there is one), a torch device, or a list of them.
         memory_limit: Of each process, such as "2GB". Rows that do not fit go to disk. By default, most of what is free.
         client: A `distributed.Client`, whose workers then read and process the table.

@@ -1,6 +1,7 @@
 """Kernel ridge regression: the choice of solver, and the function that comes out."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from scalerfm._embedding import Embedding
 from scalerfm._settings import Settings
 from scalerfm._solves import Solve
+from scalerfm_solvers._devices import moved
 from scalerfm_solvers._direct import solve_direct
 from scalerfm_solvers._eigenpro import solve_eigenpro
 from scalerfm_solvers._falkon import solve_falkon
@@ -19,13 +21,14 @@ from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._shards import Shards, capped, gather
 from scalerfm_solvers._solution import Solution
 from scalerfm_solvers._system import KernelSystem, solve_cg
+from scalerfm_solvers._transient import Transient
 
-DIRECT_ROWS = 2_000  # up to here a dense solve is the quicker one
+DIRECT_ROWS = 2_000  # up to here a dense solve is the quicker one, on the host
 ON_CENTRES = ("nystrom", "falkon")  # the other solvers take the full kernel
 
 
 @dataclass(frozen=True)
-class KernelRidge:
+class KernelRidge(Transient):
     """f(x) = mean + Σⱼ αⱼ k(embedding(x), centreⱼ)."""
 
     embedding: Embedding
@@ -36,13 +39,20 @@ class KernelRidge:
 
     def predict(self, products: Products, rows: Rows, rough: bool = False) -> Tensor:
         """A ``rough`` answer takes float32 where the rounding, about 2e-7 |α|, stays within 2e-4 of the target's sd."""
-        dtype = torch.float32 if rough and self.alpha.norm() < 1e3 else torch.float64
+        own = self.on(rows.device)
+        dtype = torch.float32 if rough and self._survives_float32 else torch.float64
         z = self.embedding(rows).x.to(dtype)
-        return self.mean + products.matmul(z, self.centres.to(dtype), self.alpha[:, None])[:, 0]
+        return self.mean + products.matmul(z, own.centres.to(dtype), own.alpha[:, None])[:, 0]
+
+    @cached_property
+    def _survives_float32(self) -> bool:
+        return bool(self.alpha.norm() < 1e3)
 
 
 def ridge_solver(settings: Settings, n_rows: int) -> str:
-    return settings.solver if settings.solver != "auto" else "direct" if n_rows <= DIRECT_ROWS else "nystrom"
+    if settings.solver != "auto":
+        return settings.solver
+    return "direct" if n_rows <= settings.rates.dense_rows(DIRECT_ROWS) else "nystrom"
 
 
 def fit_ridge(
@@ -77,7 +87,7 @@ def factorise(
     centres = choose_centres(embedded, settings.n_centres, settings.seed("centres"))
     if gram_rows is None and (count := min(embedded.reduce(len) // 50, 50 * len(centres))) > 4 * len(centres):
         gram_rows = capped(embedded, count, settings.seed("gram"))
-    weight = embedded.reduce(lambda rows: float(rows.weight.sum()))
+    weight = embedded.reduce(lambda rows: rows.weight.sum())
     return nystrom_factors(settings.products, centres, ridge, weight, gram_rows)
 
 
@@ -90,13 +100,20 @@ def solve_on_centres(solver: str, embedded: Shards[Rows], factors: NystromFactor
 
 def solve_in_full(solver: str, rows: Rows, ridge: float, settings: Settings, start: Tensor | None = None) -> Solution:
     """Solve (K + ridge · W⁻¹) α = y. Only "cg" has steps large enough to share between workers."""
-    system = KernelSystem(settings.products, rows.x, ridge / rows.weight, settings.runner)
+    system = KernelSystem(settings.products, rows.x, ridge / rows.weight, settings.runner, settings.rates)
     if solver == "direct":
         return settings.runner.call(lambda: solve_direct(system.products, rows.x, rows.y, system.noise))
     seed = int(settings.generator("solver").initial_seed())
-    problem = rows.y[:, None], settings.tolerance, settings.max_steps, None if start is None else start[:, None]
+    problem = (
+        rows.y[:, None],
+        settings.tolerance,
+        settings.max_steps,
+        None if start is None else start[:, None].to(rows.y),
+    )
     if solver == "eigenpro":
-        solution = settings.runner.call(lambda: solve_eigenpro(system, *problem, seed))
+        solution = settings.runner.call(
+            lambda: solve_eigenpro(*moved((system, *problem), system.products.device), seed)
+        )
     else:
         solution = solve_cg(system, preconditioner(system, settings.preconditioner, seed), *problem)
     return replace(solution, value=solution.value[:, 0])

@@ -7,6 +7,7 @@ import os
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
@@ -19,6 +20,7 @@ from scalerfm_solvers._devices import device_names
 from scalerfm_solvers._kernels import KERNELS
 from scalerfm_solvers._preconditioners import PRECONDITIONERS
 from scalerfm_solvers._products import BACKENDS, Products
+from scalerfm_solvers._rates import HOST_RATES, Rates, device_rates
 from scalerfm_solvers._runner import IN_MEMORY, Runner
 
 CHOICES: dict[str, tuple[str | None, ...]] = {
@@ -100,6 +102,7 @@ class Settings:
     max_calibration_rows: int | None = None
     runner: Runner = IN_MEMORY
     resume: Resume = afresh
+    rates: Rates = HOST_RATES  # of the device that does the work, which may be a worker's
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -170,6 +173,10 @@ class Settings:
         if isinstance(self.horizon, datetime.timedelta):
             return self.horizon.total_seconds()
         return self.horizon / np.timedelta64(1, "s") if isinstance(self.horizon, np.timedelta64) else self.horizon
+
+    def running_on(self, runner: Runner) -> Self:
+        """Fails now if a device or the back end cannot be used there."""
+        return replace(self, runner=runner, rates=runner.call(partial(device_rates, self.products)))
 
     def on_a_worker(self, work: Callable[[Self], T]) -> T:
         """Run a stage that needs only a sample on one worker, whose hardware the driver may lack."""

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from scalerfm_solvers._rows import Rows, uniform
+from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._shards import Shards
 
 LEAST_TUNING_ROWS = 10  # fewer cannot choose between models
@@ -20,7 +19,7 @@ class Horizon:
 
     def cutoffs(self, rows: Rows) -> Tensor:
         """For each row, a moment up to one span before it: the row is predicted from what was known then."""
-        return rows.time - self.span * torch.from_numpy(uniform(rows.position.numpy(), self.seed))
+        return rows.time - self.span * rows.draws(self.seed)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,9 @@ from scalerfm._memory import LIBRARY_BYTES
 from scalerfm._model import Model
 from scalerfm._settings import Settings
 from scalerfm._workspace import Workspace
+from scalerfm_solvers._devices import HOST, moved
 from scalerfm_solvers._rows import Rows
+from scalerfm_solvers._shards import placed
 
 
 def update_model(model: Model, source: Source, notes: Annotations, settings: Settings, workspace: Workspace) -> Model:
@@ -21,18 +23,19 @@ def update_model(model: Model, source: Source, notes: Annotations, settings: Set
     schema, n_rows = model.schema, model.schema.n_rows + source.n_rows
     held = 3 * n_rows * (4 * len(schema.feature_matrix) + 64)
     on_disk = workspace.runner.remote or model.index_file is not None or held > workspace.budget - LIBRARY_BYTES
-    settings = replace(settings, kernel=model.kernel, runner=workspace.sized(on_disk, 0))
+    settings = replace(settings, kernel=model.kernel).running_on(workspace.sized(on_disk, 0))
 
     def encode(batch: Batch) -> tuple[Rows, int]:
         unlabelled = int(np.isnan(batch.y).sum())
         batch = schema.target.check(batch).usable()
         y, weight = schema.target.standardise(batch.y), batch.weight / schema.mean_weight
-        placed = replace(batch, y=y, weight=weight, position=schema.n_rows + batch.position)
-        return with_identities(schema.encoder.encode(placed), grouped=False), unlabelled
+        added = replace(batch, y=y, weight=weight, position=schema.n_rows + batch.position)
+        return with_identities(schema.encoder.encode(added), grouped=False), unlabelled
 
     blocks = read_batches(source, schema.encoder.inputs, notes, settings.runner).map(encode).cache()
     shards = blocks.map(itemgetter(0))
     check_labelled(shards.reduce(len), blocks.reduce(itemgetter(1)))
-    updated = replace(model, schema=replace(schema, n_rows=n_rows), posterior=model.posterior.extend(shards, settings))
+    posterior = model.posterior.extend(placed(shards, settings.products.used_names), settings)
+    updated = replace(model, schema=replace(schema, n_rows=n_rows), posterior=moved(posterior, HOST))
     workspace.kept = updated.index_file
     return updated

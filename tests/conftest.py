@@ -1,7 +1,17 @@
-import pytest
+import os
+from contextlib import nullcontext
 
+import pytest
+import torch
+
+import card
 from scalerfm import RFMGPRegressor
+from scalerfm_solvers._products_triton import require_triton
+from scalerfm_solvers._triton import TritonError
 from tables import LIGHT, QUICK, trips
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads when it is imported
 
 # KeOps compiles afresh in each process, so these files share one.
 WITH_KEOPS = {"test_contract", "test_dask", "test_products"}
@@ -11,6 +21,24 @@ WITH_KEOPS = {"test_contract", "test_dask", "test_products"}
 def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.xdist_group("keops" if item.path.stem in WITH_KEOPS else item.path.stem))
+
+
+@pytest.fixture(params=[card.NAME, pytest.param("cuda", marks=card.NEEDS_CUDA)])
+def device(request):
+    """An emulated card everywhere, and a real one where there is one."""
+    with card.emulated() if request.param == card.NAME else nullcontext():
+        yield request.param
+
+
+@pytest.fixture
+def triton(device):
+    """Only a machine with a card may lack Triton, or its compiler. Elsewhere, the interpreter must work."""
+    try:
+        require_triton(torch.device(device))
+    except TritonError as error:
+        if not torch.cuda.is_available():
+            raise
+        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session")

@@ -7,14 +7,19 @@ import pandas as pd
 import pytest
 import torch
 
-from oracles import normal
+from oracles import normal, relative_error
 from scalerfm import RFMGPRegressor
+from scalerfm._adam import Adam
 from scalerfm._calibration.basis import KernelBasis
 from scalerfm._calibration.conformal import Calibration, Scored
+from scalerfm._calibration.noise import StudentT
 from scalerfm._calibration.selection import SortedRuns
+from scalerfm._calibration.sharp import Pinball
 from scalerfm._job import Job
 from scalerfm._plan import Plan
 from scalerfm._workspace import Workspace
+from scalerfm_solvers._devices import map_tensors
+from scalerfm_solvers._threads import own_threads
 from tables import PLAIN, QUICK, covered, rising_noise, wave
 
 LEVELS = np.array([0.01, 0.025, 0.1, 0.3, 0.5, 0.51, 0.8, 0.975, 0.99])
@@ -204,12 +209,56 @@ def test_groups_are_calibrated_alone_unless_small_or_unseen():
         model.predict(test.drop(columns="site"))
 
 
-def test_the_basis_and_its_gradients_match_the_formula_under_autograd():
-    shapes = [(5, 4), (7, 4), (7, 3), (5, 3), (3,)]
+def objective_and_losses(name, n, dtype):
+    """An objective, and its losses from the (n, outputs) values, written from the formulas."""
+    z, weights = 2 * normal(n, seed=20), normal(n, seed=21).exp()
+    if name == "student":
+
+        def student(rows, out):
+            scale = 0.02 + out[:, 0].clamp(max=np.log(50)).exp()
+            return -torch.distributions.StudentT(8.0, 0.0, scale).log_prob(z[rows])
+
+        return StudentT(z.to(dtype)), student
+    levels, by_level, gaps = torch.linspace(0.1, 0.9, 9).double(), normal(9, seed=22).exp(), normal(8, seed=23).exp()
+
+    def pinball(rows, out):
+        steps = (gaps * (out[:, :8] + out[:, 9:]).clamp(-4, 4).exp()).cumsum(1)
+        steps = torch.cat([0 * steps[:, :1], steps], 1)
+        error = z[rows, None] - (out[:, 8:9] * gaps[3:5].mean() + steps - steps[:, 4:5])
+        return torch.maximum(levels * error, (levels - 1) * error) @ by_level * weights[rows]
+
+    return Pinball(*(each.to(dtype) for each in (z, weights, levels, by_level, gaps)), 0.3), pinball
+
+
+@pytest.mark.parametrize(("name", "outputs"), [("student", 1), ("pinball", 10)])
+def test_the_basis_and_its_gradients_match_the_formula_under_autograd(name, outputs):
+    shapes = [(5, 4), (7, 4), (7, outputs), (5, outputs), (outputs,)]
     metric, centres, weights, linear, bias = free = [normal(*s, seed=j).requires_grad_() for j, s in enumerate(shapes)]
-    h, limit = normal(50, 5, seed=9) / 2, torch.full([5], 9.0, dtype=torch.float64)
+    h, limit = normal(900, 5, seed=9), torch.full([5], 9.0, dtype=torch.float64)
     out = (-(h @ metric - centres[:, None]).square().sum(2) / 2).exp().T @ weights + h @ linear + bias
     basis = KernelBasis(-limit, limit, 0 * limit, limit / 9, *(each.detach() for each in free))
     torch.testing.assert_close(basis(h), out.detach())
-    expected = torch.autograd.grad(out.sin().sum(), free)
-    torch.testing.assert_close(basis.gradients(h, lambda values: values.sin().sum()), list(expected))
+
+    rows = (1e4 * normal(601, seed=10)).int() % 900
+    objective, losses = objective_and_losses(name, 900, torch.float64)
+    gradients = torch.autograd.grad(losses(rows, out[rows]).sum(), free)
+    expected = torch.cat([each.flatten() for each in gradients])
+    torch.testing.assert_close(basis.gradient(h, rows, objective), expected)
+    # The losses that judge a step are the ones that are descended, up to a constant.
+    assert (objective.losses(rows, out[rows].T) - losses(rows, out[rows])).std() < 1e-6
+
+    def compiled(threads):
+        single, _ = objective_and_losses(name, 900, torch.float32)
+        with own_threads(threads):
+            return map_tensors(basis, torch.Tensor.float).gradient_on_host(h.float(), rows, single)
+
+    assert torch.equal(compiled(1), compiled(3))
+    assert relative_error(compiled(1), expected) < 1e-5
+
+
+def test_a_gradient_that_was_not_finite_at_any_step_is_an_error():
+    optimiser = Adam([(torch.zeros(2), 0.1)], steps=3)
+    for gradient in 1.0, torch.inf, 1.0:
+        optimiser.descend(torch.tensor([gradient, 1.0]))
+    with pytest.raises(FloatingPointError, match="not finite"):
+        optimiser.require_finite()

@@ -119,6 +119,17 @@ def test_the_lazy_preconditioner_inverts_the_dense_nystrom_matrix(backend, colum
     assert relative_error(lazy(b), torch.linalg.solve(dense, b)) < 1e-4
 
 
+@pytest.mark.parametrize("leg", [3, 8])
+@pytest.mark.parametrize("max_steps", [10, 999])
+def test_steps_in_legs_give_the_answer_and_the_report_of_single_steps(leg, max_steps):
+    z, b = normal(300, 3, seed=0), normal(300, 3, seed=1)
+    matrix = oracles.kernel("laplace", z, z) + torch.eye(300)
+    b[:, 0] = torch.linalg.eigh(matrix)[1][:, -3:].sum(1)  # which converges long before the others
+    single, in_legs = (conjugate_gradient(matrix.mm, b, 1e-3, max_steps, leg=each) for each in (1, leg))
+    assert (in_legs.status, in_legs.steps) == (single.status, single.steps)
+    torch.testing.assert_close(in_legs.value, single.value, rtol=0, atol=1e-5)
+
+
 def test_a_large_smooth_systems_preconditioner_stays_definite():
     z = normal(20_001, 2, seed=0) / 8
     precondition = preconditioner(KernelSystem(Products("rbf"), z, torch.full_like(z[:, 0], 1e-7)), "auto", seed=0)
@@ -197,6 +208,7 @@ print(len(caught), caught[0].message)
 def test_without_a_compiler_auto_falls_back_once_and_keops_is_an_error(tmp_path):
     environment = os.environ | {
         "PATH": "",
+        "TRITON_INTERPRET": "0",
         "KEOPS_CACHE_FOLDER": str(tmp_path),
         "PYTHONPATH": str(Path(__file__).parent),
     }
@@ -205,4 +217,5 @@ def test_without_a_compiler_auto_falls_back_once_and_keops_is_an_error(tmp_path)
     assert error.startswith("KeOps cannot run on cpu")
     assert "C++ compiler" in error
     assert sums == "[18.0, 18.0]"
-    assert warning.startswith("1 Falling back on backend='torch'")
+    assert warning.startswith("1 Falling back on backend='torch'. Triton cannot run on meta")
+    assert "KeOps cannot run on meta" in warning

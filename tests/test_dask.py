@@ -22,6 +22,7 @@ import pytest
 import torch
 from sklearn.base import clone
 
+import card
 from distributed import get_task_stream
 from scalerfm import ConvergenceWarning, RFMGPRegressor, RFMRegressor
 from scalerfm._cli import main
@@ -31,7 +32,7 @@ from scalerfm._job import Job
 from scalerfm._workspace import Workspace
 from scalerfm_dask import gpu_client, local_client
 from scalerfm_solvers._shards import BLOCK_ROWS, Shards
-from tables import LIGHT, PLAIN, trips
+from tables import LIGHT, PLAIN, rmse, trips
 
 # distributed leaves some of its sockets to the garbage collector.
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
@@ -199,6 +200,53 @@ def test_ctrl_c_stops_a_pass_and_leaves_the_cluster_usable(client, tmp_path, req
         Shards.of([1] * 300, workspace.runner).reduce(time.sleep, operator.is_)
     assert list(tmp_path.iterdir()) == []
     assert RFMRegressor(client=client, n_rounds=0).fit(trips(50, seed=0), "minutes").solves_
+
+
+SCRIPT_THAT_STARTS_CUDA = """
+import os, sys
+AT_IMPORT = os.environ["CUDA_VISIBLE_DEVICES"]  # what CUDA would go by, if an import here started it
+
+if __name__ == "__main__":
+    from scalerfm_dask import gpu_client
+
+    with gpu_client(threads=1) as client:
+        def seen():
+            return sorted(client.run(lambda: sys.modules["__mp_main__"].AT_IMPORT).values())
+
+        first = seen()
+        client.restart()
+        print(first, seen(), os.environ["CUDA_VISIBLE_DEVICES"])
+"""
+
+
+def test_a_gpu_worker_has_its_card_before_it_imports_the_users_script_after_a_restart_too(tmp_path):
+    (script := tmp_path / "script.py").write_text(SCRIPT_THAT_STARTS_CUDA)
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "5,2"}
+    result = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    assert result.stdout == "['2', '5'] ['2', '5'] 5,2\n", result.stderr
+
+
+def test_workers_and_a_driver_with_cards_of_their_own_give_the_hosts_model(train, test):
+    def emulate(dask_worker):
+        import card
+
+        dask_worker.emulation = card.emulated()
+        dask_worker.executor.submit(dask_worker.emulation.__enter__).result()
+
+    options = PLAIN | {"n_rounds": 1, "n_centres": 40, "n_neighbours": 8, "features": ["km", "rain"], "tolerance": 1e-4}
+    cases = [
+        {"posterior": "vecchia", "solver": "nystrom", "noise": "varying"},
+        {"posterior": "nystrom", "solver": "eigenpro", "max_round_rows": None},
+        {"posterior": "exact", "solver": "cg"},
+    ]
+    with local_client(1) as client:
+        client.run(emulate)
+        for case in cases:
+            model = RFMGPRegressor(**options | case, backend="torch")
+            expected = model.fit(train[:300], "minutes").predict_interval(test[:50], 0.8)
+            with card.emulated():
+                model.set_params(client=client, device=card.NAME).fit(train[:300], "minutes")
+                assert rmse(model.predict_interval(test[:50], 0.8), expected) < 0.01 * train.minutes.std()
 
 
 def test_each_gpu_gets_a_worker_and_losing_them_all_is_an_error(monkeypatch):

@@ -6,6 +6,8 @@ import torch
 import oracles
 from oracles import normal, relative_error
 from scalerfm_solvers import kernel_matmul
+from scalerfm_solvers._dense import cholesky_inverse, solve_lower, triangle_gram, try_cholesky
+from scalerfm_solvers._offsets_cpu import embedded_offsets
 from scalerfm_solvers._piecewise import dense_piecewise_linear, piecewise_linear
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._threads import own_threads
@@ -76,13 +78,54 @@ def test_wide_inputs_keep_the_digits_of_close_pairs(d, dtype, tolerance, size):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
-def test_compiled_piecewise_lines_match_the_dense_ones_with_their_gradient(dtype):
+def test_compiled_piecewise_lines_match_the_dense_ones(dtype):
     x, knots = normal(700, 5, seed=0, dtype=dtype), normal(3, 6, seed=1, dtype=dtype).sort(1).values
-    x[:6, 0], columns, upstream = knots[0], torch.tensor([0, 2, 3]), normal(700, 5, seed=2, dtype=dtype)
-    lines = normal(3, 7, 2, seed=3, dtype=dtype).requires_grad_()
+    x[:6, 0], columns, lines = knots[0], torch.tensor([0, 2, 3]), normal(3, 7, 2, seed=3, dtype=dtype)
     fast, dense = (each(x, columns, knots, lines) for each in (piecewise_linear, dense_piecewise_linear))
-    assert relative_error(fast.detach(), dense.detach()) < TOLERANCE[dtype]
-    assert relative_error(*(torch.autograd.grad(each, lines, upstream)[0] for each in (fast, dense))) < TOLERANCE[dtype]
+    assert relative_error(fast, dense) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize(("warped", "n_tables"), [([0, 2, 3], 2), ([], 0)])
+def test_compiled_offsets_match_the_formula_with_their_gradient_on_any_threads(warped, n_tables):
+    x, columns = normal(700, 5, seed=0).float(), torch.tensor(warped, dtype=torch.int64)
+    knots = normal(len(warped), 6, seed=1).float().sort(1).values
+    levels, members = (9 * x[:, :2]).int() % 4, (1e4 * normal(101, 8, seed=2)).long() % 700
+    shapes = [(len(warped), 7, 2), (5, 3), *[(4, 3)] * n_tables]
+    lines, factor, *tables = free = [normal(*shape, seed=seed).requires_grad_() for seed, shape in enumerate(shapes)]
+    z = dense_piecewise_linear(x.double(), columns, knots.double(), lines) @ factor
+    z = z + sum(table[level] for table, level in zip(tables, levels.T, strict=False))
+    dense, upstream = z[members[:, 1:]] - z[members[:, :1]], normal(101, 7, 3, seed=9)
+
+    def with_gradient(offsets):
+        gradients = torch.autograd.grad(offsets, free, upstream.to(offsets))
+        return offsets.detach(), torch.cat([each.flatten() for each in gradients])
+
+    def compiled(threads):
+        lines, factor, *tables = (each.float() for each in free)
+        with own_threads(threads):
+            return with_gradient(embedded_offsets(x, levels, members, (columns, knots, lines), factor, tables))
+
+    for one, three, expected in zip(compiled(1), compiled(3), with_gradient(dense), strict=True):
+        assert torch.equal(one, three)
+        assert relative_error(one, expected) < TOLERANCE[torch.float32]
+
+
+@pytest.mark.parametrize("n", [1, 256, 601])
+def test_dense_algebra_in_strips_matches_torchs_on_any_threads(n):
+    z = normal(n, 3, seed=0)
+    matrix = oracles.kernel("laplace", z, z) + 0.01 * torch.eye(n)
+    factor = torch.linalg.cholesky(matrix)
+
+    def results(threads):
+        with own_threads(threads):
+            return try_cholesky(matrix), cholesky_inverse(factor), triangle_gram(factor), solve_lower(factor, matrix)
+
+    expected = factor, matrix.inverse(), factor.T @ factor, factor.T
+    for one, three, dense in zip(results(1), results(3), expected, strict=True):
+        assert torch.equal(one, three)
+        assert relative_error(one, dense) < TOLERANCE[torch.float64]
+    matrix[-1, -1] = -1
+    assert try_cholesky(matrix) is None
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch", "keops"])
@@ -138,3 +181,12 @@ def test_local_gps_and_their_gradients_match_autograd(backend, kernel, k):
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close((local.weights * y).sum(1), expected[:, 0])
     torch.testing.assert_close(torch.autograd.grad(actual, inputs, mix), torch.autograd.grad(expected, inputs, mix))
+
+
+@every_backend
+def test_a_local_gp_that_cannot_be_factorised_gives_nan_and_spares_the_others(backend):
+    offsets, noise = normal(2, 5, 3, seed=0), torch.tensor([[0.1], [-2.0]]).double().expand(2, 5)
+    assert Products("laplace", backend).local(offsets, noise, normal(2, 5, seed=1)).mean.isnan().tolist() == [
+        False,
+        True,
+    ]

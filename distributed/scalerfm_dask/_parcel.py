@@ -5,11 +5,14 @@ task graph would pass through the scheduler once for each task.
 """
 
 import functools
+import io
 import pickle
 from dataclasses import dataclass
 from typing import Any, Self
 
 import cloudpickle
+import torch
+from torch import Tensor
 
 from scalerfm_solvers._records import sharing_files
 from scalerfm_solvers._scratch import Folder, Stored
@@ -22,7 +25,8 @@ class Parcel:
     @classmethod
     def of(cls, content: object, folder: Folder) -> Self:
         with sharing_files():
-            return cls(folder.write([cloudpickle.dumps(content)]))
+            _HostPickler(buffer := io.BytesIO()).dump(content)
+        return cls(folder.write([buffer.getvalue()]))
 
     def open(self) -> Any:
         """A worker unpickles it once, so that its tasks also share whatever the content caches."""
@@ -33,6 +37,15 @@ class Parcel:
 
     def __hash__(self) -> int:
         return hash(self.stored.name)
+
+
+class _HostPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Tensors arrive on the host, since a worker's cards are not the driver's."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and not value.is_cpu:
+            return torch.from_numpy, (value.detach().cpu().numpy(),)
+        return super().reducer_override(value)
 
 
 @functools.lru_cache(maxsize=2)

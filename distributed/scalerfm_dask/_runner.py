@@ -17,7 +17,8 @@ import torch
 
 from distributed import Client, Future, KilledWorker
 from scalerfm_dask._parcel import Parcel
-from scalerfm_solvers._devices import plain_torch
+from scalerfm_solvers._card_memory import naming_card_errors
+from scalerfm_solvers._devices import HOST, moved, plain_torch
 from scalerfm_solvers._runner import FAN_IN, Part, Runner
 from scalerfm_solvers._scratch import Folder
 from scalerfm_solvers._threads import own_threads
@@ -156,9 +157,9 @@ def _worker_threads() -> int:
 def _load(parcel: Parcel, place: int) -> _Result:
     if not parcel.stored.path.exists():  # the pass was abandoned
         return [], []
-    with own_threads(_worker_threads()), plain_torch(), held_warnings() as notices:
+    with own_threads(_worker_threads()), plain_torch(), naming_card_errors(), held_warnings() as notices:
         parts, _ = parcel.open()
-        return list(parts[place].load()), notices
+        return [moved(block, HOST) for block in parts[place].load()], notices
 
 
 def _fold(parcel: Parcel, places: list[int], *results: _Result) -> _Result:

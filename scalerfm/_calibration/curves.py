@@ -19,7 +19,7 @@ from scalerfm_solvers._products import Products
 
 @dataclass(frozen=True)
 class Curves:
-    grid: Tensor  # (g,) increasing scores
+    grid: Tensor  # (g,) increasing scores, on the host
     knots: Tensor  # (n, g) each row's target at those scores, strictly increasing
 
     def at(self, scores: Tensor) -> Tensor:
@@ -42,8 +42,10 @@ class Symmetric:
     scaled: bool
 
     def __call__(self, forecast: Forecast, posterior: Posterior, products: Products) -> Curves:
-        grid = forecast.sd.new_tensor([-1.0, 1.0])
-        return Curves(grid, forecast.moments.mean[:, None] + (forecast.sd[:, None] if self.scaled else 1) * grid)
+        mean, half_width = forecast.moments.mean, forecast.sd if self.scaled else 1
+        return Curves(
+            torch.tensor([-1.0, 1.0], dtype=mean.dtype), torch.stack([mean - half_width, mean + half_width], 1)
+        )
 
 
 @functools.cache

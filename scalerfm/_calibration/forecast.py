@@ -1,13 +1,13 @@
 """A prediction on its way from the posterior to its quantiles."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from scalerfm._posteriors.base import Moments, Posterior, trust, usual_novelty
-from scalerfm._posteriors.queries import over_shared_queries, visiting_order
+from scalerfm._posteriors.base import ByRow, Moments, Posterior, trust, usual_novelty
+from scalerfm._posteriors.queries import over_shared_queries
 from scalerfm._settings import Settings
 from scalerfm._training import Training
 from scalerfm_solvers._rows import Rows
@@ -15,7 +15,7 @@ from scalerfm_solvers._shards import sample
 
 
 @dataclass(frozen=True)
-class Forecast:
+class Forecast(ByRow):
     """For n rows, in standardised units."""
 
     rows: Rows
@@ -38,9 +38,6 @@ class Forecast:
     def z(self) -> Tensor:
         return (self.rows.y - self.moments.mean) / self.scale
 
-    def __getitem__(self, rows: Tensor) -> Self:
-        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
-
 
 @dataclass(frozen=True)
 class Rehearsal:
@@ -54,8 +51,7 @@ class Rehearsal:
     @classmethod
     def run(cls, posterior: Posterior, training: Training, n_rows: int, settings: Settings) -> Self:
         rows = Rows.concatenate([training.tuning, sample(training.shards, n_rows, settings.seed("rehearsal"))])
-        visited = rows[order := visiting_order(posterior, rows)]
-        parts = over_shared_queries(posterior, visited, training.cutoffs(visited), posterior.rehearse, settings)
-        moments, before = Moments.concatenate(parts)[order.argsort()], training.cutoffs(rows)
+        moments = over_shared_queries(posterior, rows, training.horizon, posterior.rehearse, settings)
+        before = training.cutoffs(rows)
         usual = usual_novelty(moments.novelty)
         return cls(Forecast.of(rows, moments, usual, settings.blind_spread), len(training.tuning), before, usual)

@@ -10,15 +10,17 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from scalerfm._calibration.basis import KernelBasis
 from scalerfm._calibration.forecast import Forecast, Rehearsal
+from scalerfm_solvers._simd import Array, compiled
 
 _DEGREES_OF_FREEDOM = 8
 # The least and the greatest factor on the posterior's sd. Without a floor, repeated rows drive it to zero.
-_FLOOR, _CEILING = 0.02, 50.0
+_FLOOR, _LOG_CEILING = 0.02, math.log(50)
 
 
 @dataclass(frozen=True)
@@ -28,30 +30,55 @@ class NoiseModel:
     mixture: Tensor  # the weights of `_components` in the variance
 
     @classmethod
-    def fit(cls, rehearsal: Rehearsal, device: torch.device, generator: torch.Generator) -> Self:
+    def fit(cls, rehearsal: Rehearsal, generator: torch.Generator) -> Self:
         forecast, inputs = rehearsal.forecast, rehearsal.forecast.inputs.float()
         level = max(float(forecast.z.abs().mean()), 1e-6)
-        z, sizes = (forecast.z.float() / level).to(device), torch.logspace(-1, 1, 41)[:, None].to(device)
-
-        def loss(rows: Tensor, out: Tensor) -> Tensor:
-            return _student_t(z[rows], _factor(out[:, 0])).mean()
-
-        def judge(rows: Tensor, out: Tensor) -> Tensor:
-            """At the best overall size, which calibration will set anyway."""
-            losses = _student_t(z[rows], _factor(out[:, 0]) * sizes)
-            return losses.mean(1).min()
-
-        basis = KernelBasis.start(inputs, 1, generator).fit(
-            inputs.to(device), rehearsal.n_tuning, loss, judge, generator
-        )
+        objective = StudentT(forecast.z.float() / level)
+        basis = KernelBasis.start(inputs, 1, generator).fit(inputs, rehearsal.n_tuning, objective, generator)
         scale = level * forecast.sd * _factor(basis(forecast.inputs)[:, 0])
         return cls(basis, level, _mix(_components(scale, forecast), (forecast.rows.y - forecast.moments.mean).square()))
 
     def __call__(self, forecast: Forecast) -> Forecast:
         """Beyond the data the model fades out, and the posterior's own variance stands."""
         scale = self.level * forecast.sd * _factor(self.basis(forecast.inputs)[:, 0])
-        variance, own, trust = _components(scale, forecast) @ self.mixture, forecast.moments.total, forecast.trust
+        variance = _components(scale, forecast) @ self.mixture.to(scale)
+        own, trust = forecast.moments.total, forecast.trust
         return replace(forecast, sd=own.lerp(variance, trust).sqrt(), scale=own.lerp(scale.square(), trust).sqrt())
+
+
+@dataclass(frozen=True)
+class StudentT:
+    """The negative log density of z, at the scale `_factor` of the model's output."""
+
+    z: Tensor
+
+    def losses(self, rows: Tensor | slice, out: Tensor, sizes: Tensor | float = 1.0) -> Tensor:
+        nu, scale = _DEGREES_OF_FREEDOM, _factor(out) * sizes
+        return scale.log() + (nu + 1) / 2 * ((self.z[rows] / scale).square() / nu).log1p()
+
+    def slopes(self, rows: Tensor, out: Tensor) -> Tensor:
+        nu, scale = _DEGREES_OF_FREEDOM, _factor(out)
+        squared = (self.z.index_select(0, rows) / scale).square_()
+        at_log_scale = nu * (1 - squared) / (nu + squared)
+        return at_log_scale * (1 - _FLOOR / scale) * (out <= _LOG_CEILING)
+
+    def slopes_on_host(self, rows: Array, out: Array) -> Array:
+        return _student_t_slopes(self.z.numpy(), rows, out)
+
+    def judge(self, out: Tensor) -> Tensor:
+        sizes = torch.logspace(-1, 1, 41, device=out.device)[:, None]
+        return self.losses(slice(out.shape[1]), out, sizes).mean(1).min()
+
+
+@compiled
+def _student_t_slopes(z: Array, rows: Array, out: Array) -> Array:
+    nu, slopes = _DEGREES_OF_FREEDOM, np.zeros_like(out)
+    for i, row in enumerate(rows):
+        if not out[0, i] > _LOG_CEILING:
+            scale = _FLOOR + math.exp(out[0, i])
+            squared = (z[row] / scale) ** 2
+            slopes[0, i] = nu * (1 - squared) / (nu + squared) * (1 - _FLOOR / scale)
+    return slopes
 
 
 def _components(scale: Tensor, forecast: Forecast) -> Tensor:
@@ -62,15 +89,13 @@ def _mix(components: Tensor, squared: Tensor) -> Tensor:
     """Variance components by maximum likelihood, with multiplicative updates that keep them positive."""
     squared = squared + 1e-24
     weights = squared.mean() / components.mean(0) / components.shape[1]
+    by_component = components.T.contiguous()
     for _ in range(100):
-        variance = components @ weights
-        weights = weights * ((squared / variance.square()) @ components / (variance.reciprocal() @ components)).sqrt()
+        precision = torch.mv(components, weights).reciprocal_()
+        expected = torch.mv(by_component, precision)
+        weights = torch.mv(by_component, precision.square_().mul_(squared)).div_(expected).sqrt_().mul_(weights)
     return weights
 
 
 def _factor(out: Tensor) -> Tensor:
-    return _FLOOR + out.clamp(max=math.log(_CEILING)).exp()
-
-
-def _student_t(z: Tensor, scale: Tensor) -> Tensor:
-    return scale.log() + (_DEGREES_OF_FREEDOM + 1) / 2 * ((z / scale).square() / _DEGREES_OF_FREEDOM).log1p()
+    return _FLOOR + out.clamp(max=_LOG_CEILING).exp()

@@ -23,6 +23,7 @@ from scalerfm._posteriors.queries import QUERY_ROWS
 from scalerfm_solvers._local import neighbour_noise
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
+from scalerfm_solvers._transient import Transient
 
 _LEVELS = (0.025, 0.1, 0.25, 0.75, 0.9, 0.975)
 _NEIGHBOURS = 24
@@ -61,7 +62,7 @@ class _Queries:
 
 
 @dataclass(frozen=True)
-class SharpGP:
+class SharpGP(Transient):
     thetas: Tensor  # (levels, p)
     betas: Tensor  # (levels,)
 
@@ -69,6 +70,7 @@ class SharpGP:
     def fit(cls, rehearsal: Rehearsal, posterior: Posterior, products: Products, generator: torch.Generator) -> Self:
         n_tuning = min(rehearsal.n_tuning, QUERY_ROWS)
         kept = torch.cat([torch.arange(n_tuning), torch.arange(rehearsal.n_tuning, len(rehearsal.forecast.sd))[:_ROWS]])
+        kept = kept.to(products.device)
         forecast, (embedding, neighbours, ridge) = rehearsal.forecast[kept], posterior.support
         z, before = embedding(forecast.rows).x, None if rehearsal.before is None else rehearsal.before[kept]
         near = neighbours.query_others(products, forecast.rows.at(z), _NEIGHBOURS, before)
@@ -85,11 +87,11 @@ class SharpGP:
         (embedding, neighbours, ridge), grid = posterior.support, normal_scores(_LEVELS)
         z, sd = embedding(forecast.rows).x, forecast.sd[:, None]
         queries = _Queries.of(forecast, z, neighbours.query(products, z, _NEIGHBOURS), ridge, products)
-        sharp = (self.betas * torch.stack([queries.sigma(theta, products) for theta in self.thetas], 1)).sort(1).values
+        own = self.on(z.device)
+        sharp = (own.betas * torch.stack([queries.sigma(theta, products) for theta in own.thetas], 1)).sort(1).values
         # A little of the normal curve keeps neighbouring levels apart, and all of it serves beyond the data.
-        return Curves(
-            grid, forecast.moments.mean[:, None] + torch.lerp(sd * grid, sharp, 0.95 * forecast.trust[:, None])
-        )
+        deviations = torch.lerp(sd * grid.to(sd), sharp, 0.95 * forecast.trust[:, None])
+        return Curves(grid, forecast.moments.mean[:, None] + deviations)
 
 
 def _sharpen(
@@ -101,15 +103,16 @@ def _sharpen(
         sigma = queries[rows].sigma(theta, products)
         return (_beta(residual[rows] / sigma, level).square() * sigma.square().mean() + 1e-30).log()
 
-    best, theta, n = queries.start(), queries.start(), len(residual) - n_tuning
-    lowest, optimiser = objective(best, slice(n_tuning)), Adam([(theta, 0.06)], _STEPS)
-    for step in range(1, _STEPS + 1):
-        rows = n_tuning + torch.randperm(n, generator=generator)[:_BATCH]
+    optimiser, n = Adam([(queries.start(), 0.06)], _STEPS), len(residual) - n_tuning
+    (theta,), candidates = optimiser.parameters, [queries.start()]
+    batches = torch.stack([n_tuning + torch.randperm(n, generator=generator)[:_BATCH] for _ in range(_STEPS)])
+    for step, rows in enumerate(batches.to(residual.device), 1):
         with torch.enable_grad():
             optimiser.step(objective(theta, rows) + theta.square().sum() / (n * min(level, 1 - level)))
-        if step % (_STEPS // _CHECKS) == 0 and (score := objective(theta.detach(), slice(n_tuning))) < lowest:
-            best, lowest = theta.detach().clone(), score
-    return best
+        if step % (_STEPS // _CHECKS) == 0:
+            candidates.append(optimiser.values.clone())
+    optimiser.require_finite()
+    return candidates[int(torch.stack([objective(each, slice(n_tuning)) for each in candidates]).argmin())]
 
 
 def _beta(scores: Tensor, level: float) -> Tensor:

@@ -67,7 +67,7 @@ class Encoder:
             sampled = np.flatnonzero(uniform(batch.position, seed) * n_rows < _SAMPLE_ROWS)
             return [table.drop_columns(list(counts)).take(sampled)], counts
 
-        samples, counts = batches.reduce(survey, _merge_surveys)
+        samples, counts = batches.reduce_on_threads(survey, _merge_surveys)
         sample = pa.concat_tables(samples)
 
         def fit_column(name: str) -> Number | Timestamp | Category:
@@ -106,7 +106,7 @@ class Encoder:
             codes, fold = self._codes(batch), _folds(batch, seed)
             return [Tally.of(joint_keys(codes, members), fold, batch.y, batch.weight) for members in sets]
 
-        tallies = training.reduce(tally, lambda a, b: list(map(Tally.plus, a, b)))
+        tallies = training.reduce_on_threads(tally, lambda a, b: list(map(Tally.plus, a, b)))
         return replace(self, target_means=tuple(map(TargetMeans.fit, sets, tallies)))
 
     @property

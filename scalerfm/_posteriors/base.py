@@ -17,7 +17,19 @@ from scalerfm_solvers._shards import Shards
 
 
 @dataclass(frozen=True)
-class Moments:
+class ByRow:
+    """A record whose fields each have an entry for every row."""
+
+    def __getitem__(self, rows: Tensor) -> Self:
+        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    @classmethod
+    def concatenate(cls, parts: list[Self]) -> Self:
+        return cls(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+
+
+@dataclass(frozen=True)
+class Moments(ByRow):
     """The prediction for n rows, in standardised units and float64."""
 
     mean: Tensor
@@ -30,23 +42,18 @@ class Moments:
     def total(self) -> Tensor:
         return self.variance + self.noise
 
-    def __getitem__(self, rows: Tensor) -> Self:
-        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
-
     @classmethod
     def of_gp(cls, mean: Tensor, novelty: Tensor, fitted: Hyperparameters) -> Self:
         """From a stationary GP's mean, and its variance at unit output scale."""
         novelty, noise = novelty.clamp(0, 1), torch.full_like(mean, fitted.scale * fitted.ridge)
         return cls(mean, fitted.scale * novelty, noise, novelty, mean.new_empty(len(mean), 0))
 
-    @classmethod
-    def concatenate(cls, parts: list[Self]) -> Self:
-        return cls(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(cls)))
-
 
 class Posterior(Protocol):
+    """Queries lie on the products' first device, and so do the answers."""
+
     def predict(self, products: Products, rows: Rows) -> Moments:
-        """For at most `QUERY_ROWS` new rows."""
+        """For as many new rows as `over_queries` gives at a time."""
 
     def rehearse(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
         """For as many rows that the posterior holds, each as if it did not, and where it can, from the past alone."""

@@ -10,7 +10,9 @@ from torch import Tensor
 from scalerfm._embedding import Embedding
 from scalerfm._posteriors.base import Moments
 from scalerfm._solves import Solve
-from scalerfm_solvers._direct import cholesky, noisy_kernel, solve_lower
+from scalerfm_solvers._dense import cholesky_inverse, solve_lower
+from scalerfm_solvers._devices import HOST, moved
+from scalerfm_solvers._direct import cholesky, noisy_kernel
 from scalerfm_solvers._indexing import build_index
 from scalerfm_solvers._likelihood import Hyperparameters
 from scalerfm_solvers._neighbours import Neighbours
@@ -21,7 +23,9 @@ from scalerfm_solvers._transient import Transient
 
 
 class _Factored(NamedTuple):
-    factor: Tensor  # on the device
+    """On the device."""
+
+    factor: Tensor
     alpha: Tensor
 
 
@@ -36,7 +40,7 @@ class Cholesky(Transient):
 
     @classmethod
     def fit(cls, products: Products, rows: Rows, embedding: Embedding, fitted: Hyperparameters) -> Self:
-        rows = rows[rows.position.argsort()]
+        rows = moved(rows[rows.position.argsort()], products.device)
         factored, z, y = _factorise(products, rows, fitted), rows.x.double(), rows.y - fitted.mean
         image = products.matmul(z, z, factored.alpha[:, None])[:, 0] + fitted.ridge / rows.weight * factored.alpha
         residual = float((y - image).norm() / y.norm().clamp_min(1e-300))
@@ -46,21 +50,22 @@ class Cholesky(Transient):
 
     def predict(self, products: Products, rows: Rows) -> Moments:
         mean, whitened = self._project(products, self.embedding(rows).x)
-        return Moments.of_gp(mean, 1 - whitened.square().sum(0).cpu(), self.fitted)
+        return Moments.of_gp(mean, 1 - whitened.square().sum(0), self.fitted)
 
     def covariance(self, products: Products, rows: Rows) -> Tensor:
         z = self.embedding(rows).x.double()
         _, whitened = self._project(products, z)
-        return self.fitted.scale * (products.matrix(z, z) - (whitened.T @ whitened).cpu())
+        return self.fitted.scale * (products.matrix(z, z) - whitened.T @ whitened)
 
     def rehearse(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
         if products.device not in self._left_out:
             self._left_out[products.device] = self._leave_out(products)
-        return self._left_out[products.device][torch.searchsorted(self.rows.position, rows.position.contiguous())]
+        places = torch.searchsorted(self.on(products.device).rows.position, rows.position.contiguous())
+        return self._left_out[products.device][places]
 
     @cached_property
     def support(self) -> tuple[Embedding, Neighbours, float]:
-        return self.embedding, build_index(ON_HOST, in_blocks(self.rows), seed=0), self.fitted.ridge
+        return self.embedding, build_index(ON_HOST, in_blocks(moved(self.rows, HOST)), seed=0), self.fitted.ridge
 
     def _leave_out(self, products: Products) -> Moments:
         """Leave a set I out: its residuals are P_II⁻¹ α_I with covariance P_II⁻¹, where P is the precision.
@@ -68,25 +73,24 @@ class Cholesky(Transient):
         The set is the row's group. Where the groups only mark repeated rows, it is the row alone, since new
         rows will have repeats in the table too.
         """
-        own, (factor, alpha) = self.rows, self._factored(products)
-        precision = torch.cholesky_inverse(factor).cpu()
+        own, (factor, alpha) = self.on(products.device).rows, self._factored(products)
+        precision = cholesky_inverse(factor)
         variance = 1 / precision.diagonal()
         residual = alpha * variance
-        for group in own.group.unique() if own.grouped else ():
-            members = (own.group == group).nonzero()[:, 0]
-            covariance = torch.linalg.inv(precision[members[:, None], members])
+        for members in _members(own.group) if own.grouped else ():
+            covariance, _ = torch.linalg.inv_ex(precision[members[:, None], members])
             variance[members], residual[members] = covariance.diagonal(), covariance @ alpha[members]
         return Moments.of_gp(own.y - residual, variance - self.fitted.ridge / own.weight, self.fitted)
 
     def _project(self, products: Products, z: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean, and L⁻¹k on the device."""
+        """The mean, and L⁻¹k."""
         factor, alpha = self._factored(products)
-        k = products.matrix(z.to(factor), self.rows.x.to(factor))
-        return self.fitted.mean + (k @ alpha.to(k)).cpu(), solve_lower(factor, k.T)
+        k = products.matrix(z.double(), self.on(products.device).rows.x.double())
+        return self.fitted.mean + k @ alpha, solve_lower(factor, k.T)
 
     def _factored(self, products: Products) -> _Factored:
         if products.device not in self._factors:
-            self._factors[products.device] = _factorise(products, self.rows, self.fitted)
+            self._factors[products.device] = _factorise(products, self.on(products.device).rows, self.fitted)
         return self._factors[products.device]
 
     @cached_property
@@ -98,7 +102,12 @@ class Cholesky(Transient):
         return {}
 
 
+def _members(group: Tensor) -> list[Tensor]:
+    _, sizes = group.unique(return_counts=True)
+    return list(group.argsort(stable=True).split(sizes.tolist()))
+
+
 def _factorise(products: Products, rows: Rows, fitted: Hyperparameters) -> _Factored:
     factor = cholesky(noisy_kernel(products, rows.x, fitted.ridge / rows.weight))
-    white = solve_lower(factor, (rows.y - fitted.mean).to(factor))
-    return _Factored(factor, solve_lower(factor, white, transpose=True).cpu())
+    white = solve_lower(factor, rows.y - fitted.mean)
+    return _Factored(factor, solve_lower(factor, white, transpose=True))

@@ -19,7 +19,7 @@ from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._shards import Shards, gather
 
-_CHOLESKY_ROWS = 10_000
+_CHOLESKY_ROWS = 10_000  # on the host
 
 
 def exact_solver(settings: Settings, n_rows: int) -> str:
@@ -27,8 +27,9 @@ def exact_solver(settings: Settings, n_rows: int) -> str:
     if settings.solver in ("direct", "cg", "eigenpro"):
         return settings.solver
     limit = parse_size(settings.memory_limit)
-    affordable = n_rows <= DIRECT_ROWS or limit is None or LIBRARY_BYTES + 3 * 8 * n_rows**2 < limit
-    return "direct" if n_rows <= _CHOLESKY_ROWS and affordable and settings.variance != "bound" else "cg"
+    in_limit = limit is None or settings.rates.is_card or LIBRARY_BYTES + 3 * 8 * n_rows**2 < limit
+    affordable = n_rows <= DIRECT_ROWS or (in_limit and n_rows <= settings.rates.dense_rows(_CHOLESKY_ROWS))
+    return "direct" if affordable and settings.variance != "bound" else "cg"
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class ExactPosterior:
 
     def extend(self, shards: Shards[Rows], settings: Settings) -> Self:
         engine = self.engine
-        rows = Rows.concatenate([engine.rows, gather(shards.map(engine.embedding))])
+        rows = Rows.concatenate([engine.on(settings.products.device).rows, gather(shards.map(engine.embedding))])
         return self._of(rows, engine.embedding, engine.fitted, settings)
 
     @property

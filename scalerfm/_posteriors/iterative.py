@@ -18,20 +18,24 @@ from scalerfm._posteriors.joint import local_covariance
 from scalerfm._ridge import solve_in_full
 from scalerfm._settings import Settings
 from scalerfm._solves import Solve
+from scalerfm_solvers._card_memory import over_blocks
 from scalerfm_solvers._cg import Operator
+from scalerfm_solvers._devices import HOST, moved
 from scalerfm_solvers._indexing import build_index
 from scalerfm_solvers._likelihood import Hyperparameters
 from scalerfm_solvers._local import Local, neighbour_noise
 from scalerfm_solvers._neighbours import Neighbours
 from scalerfm_solvers._preconditioners import preconditioner
 from scalerfm_solvers._products import ON_HOST, Products
+from scalerfm_solvers._rates import device_rates
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._shards import in_blocks
 from scalerfm_solvers._system import KernelSystem, solve_errors
 from scalerfm_solvers._transient import Transient
 
-SOLVED_ROWS = 20_000  # up to here, variance="auto" solves
-BLOCK_ENTRIES = 10_000_000  # rows times queries in one block solve
+SOLVED_ROWS = 20_000  # up to here on the host, variance="auto" solves
+BLOCK_ENTRIES = 10_000_000  # rows times queries in one block solve on the host
+_ENTRY_BYTES = 128  # on a card: sixteen float64 vectors, those of the products among them
 
 
 @dataclass(frozen=True)
@@ -57,15 +61,16 @@ class Iterative(Transient):
         rows = rows[rows.identity.argsort()]
         solution = solve_in_full(solver, replace(rows, y=rows.y - fitted.mean), fitted.ridge, settings)
         solve = Solve.of("posterior", solver, solution, settings.tolerance)
-        solves = settings.variance == "solve" or (settings.variance == "auto" and len(rows) <= SOLVED_ROWS)
+        affordable = len(rows) <= settings.rates.lazy_rows(SOLVED_ROWS)
+        solves = settings.variance == "solve" or (settings.variance == "auto" and affordable)
         variance = VarianceSolver(settings.preconditioner, float(settings.tolerance), int(settings.max_steps))
         return cls(
             embedding, fitted, rows, solution.value, solve, int(settings.n_neighbours), variance if solves else None
         )
 
     def predict(self, products: Products, rows: Rows) -> Moments:
-        z = self.embedding(rows).x
-        mean = self.fitted.mean + products.matmul(z.double(), self.rows.x.double(), self.alpha[:, None])[:, 0]
+        z, own = self.embedding(rows).x, self.on(rows.device)
+        mean = self.fitted.mean + products.matmul(z.double(), own.rows.x.double(), own.alpha[:, None])[:, 0]
         if self.variance_solver is None:
             novelty = self._local(products, z, self._index.query(products, z, self.n_neighbours)).variance
         else:
@@ -91,8 +96,8 @@ class Iterative(Transient):
         local = self._local(products, z, self._index.query_others(products, rows.at(z), self.n_neighbours, None))
         if rows.grouped:
             return Moments.of_gp(self.fitted.mean + local.mean, local.variance, self.fitted)
-        places = self._places(rows)
-        merged, alpha = self.rows[places], self.alpha[places]
+        own, places = self.on(rows.device), self._places(rows)
+        merged, alpha = own.rows[places], own.alpha[places]
         coefficient = rows.weight * ((rows.y - merged.y) / ridge + alpha / merged.weight)
         mean = merged.y - ridge / merged.weight * alpha - local.variance * coefficient
         return Moments.of_gp(mean, local.variance, self.fitted)
@@ -103,31 +108,35 @@ class Iterative(Transient):
 
     def _solve(self, products: Products, z: Tensor, solver: VarianceSolver) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """For each block of queries: k, the weights w, and the residual k - A w."""
-        system = KernelSystem(products, self.rows.x, self.fitted.ridge / self.rows.weight)
-        if solver.preconditioner not in self._preconditioners:
-            self._preconditioners[solver.preconditioner] = preconditioner(system, solver.preconditioner, seed=0)
-        precondition = self._preconditioners[solver.preconditioner]
-        for block in z.split(min(max(BLOCK_ENTRIES // len(system), 1), 256)):
-            near = self._index.query(products, block, self.n_neighbours)
-            local, cross = self._local(products, block, near), products.matrix(system.z.double(), block.double())
-            start = torch.zeros_like(cross).scatter_add_(0, self._places(near).T, local.weights.T)
-            solution, residual = solve_errors(
-                system, precondition, cross, start, local.variance, solver.tolerance, solver.max_steps
-            )
+        rows, key = self.on(z.device).rows, (products, solver.preconditioner)
+        if key not in self._systems:
+            system = KernelSystem(products, rows.x, self.fitted.ridge / rows.weight, rates=device_rates(products))
+            self._systems[key] = system, preconditioner(system, solver.preconditioner, seed=0)
+        system, precondition = self._systems[key]
+
+        def solve(part: slice) -> tuple[Tensor, Tensor, Tensor]:
+            near = self._index.query(products, z[part], self.n_neighbours)
+            local, cross = self._local(products, z[part], near), products.matrix(system.z.double(), z[part].double())
+            start = self._places(near), local.weights, local.variance
+            solution, residual = solve_errors(system, precondition, cross, *start, solver.tolerance, solver.max_steps)
             Solve.of("variance", "cg", solution, solver.tolerance)
-            yield cross, solution.value, residual
+            return cross, solution.value, residual
+
+        return over_blocks(solve, len(z), z.device, _ENTRY_BYTES * len(rows), min(BLOCK_ENTRIES // len(rows), 256))
 
     def _local(self, products: Products, z: Tensor, near: Rows) -> Local:
         noise = neighbour_noise(self.fitted.ridge, near.weight)
         return products.local(near.x.double() - z[:, None], noise, near.y - self.fitted.mean)
 
     def _places(self, rows: Rows) -> Tensor:
-        return torch.searchsorted(self.rows.identity, rows.identity.contiguous()).clamp_max(len(self.rows) - 1)
+        identities = self.on(rows.device).rows.identity
+        return torch.searchsorted(identities, rows.identity.contiguous()).clamp_max(len(identities) - 1)
 
     @cached_property
     def _index(self) -> Neighbours:
-        return build_index(ON_HOST, in_blocks(self.rows), seed=0)
+        return build_index(ON_HOST, in_blocks(moved(self.rows, HOST)), seed=0)
 
     @cached_property
-    def _preconditioners(self) -> dict[str, Operator]:
+    def _systems(self) -> dict[tuple[Products, str], tuple[KernelSystem, Operator]]:
+        """Each with its preconditioner."""
         return {}

@@ -19,7 +19,7 @@ def local_covariance(products: Products, z: Tensor, near: Rows, ridge: float) ->
     distinct, places = near.identity.unique(return_inverse=True)
     points = z.new_empty(q + len(distinct), z.shape[1], dtype=torch.float64)
     points[:q], points[q + places] = z.double(), near.x.double()
-    places = torch.cat([torch.arange(q)[:, None], q + places], 1)
+    places = torch.cat([torch.arange(q, device=z.device)[:, None], q + places], 1)
     signed = torch.cat([torch.ones_like(weights[:, :1]), -weights], 1)
 
     columns = []

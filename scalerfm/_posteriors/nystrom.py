@@ -60,7 +60,8 @@ class NystromPosterior(Transient):
 
     def extend(self, shards: Shards[Rows], settings: Settings) -> Self:
         """New rows become centres too, until there are `n_centres`."""
-        embedded, centres = residuals(shards, self.function.embedding, self.fitted.mean), self.factors.centres
+        embedded = residuals(shards, self.function.embedding, self.fitted.mean)
+        centres = self.factors.centres.to(settings.products.device)
         added = centres[:0].float()
         if (room := settings.n_centres - len(centres)) > 0:
             added = choose_centres(embedded, room, settings.seed("centres"))
@@ -88,7 +89,7 @@ class NystromPosterior(Transient):
 
     @cached_property
     def support(self) -> tuple[Embedding, Neighbours, float]:
-        centres = self.factors.centres.float()
+        centres = self.factors.centres.float().cpu()
         rows = Rows.of(centres, centres.new_zeros(len(centres)))
         timeless = replace(rows, time=rows.time - math.inf)
         return self.function.embedding, build_index(ON_HOST, in_blocks(timeless), seed=0), self.fitted.ridge

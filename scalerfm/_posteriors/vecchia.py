@@ -22,15 +22,16 @@ from scipy.optimize import lsq_linear
 from torch import Tensor
 
 from scalerfm._embedding import Embedding
-from scalerfm._posteriors.base import Moments, trust, usual_novelty
+from scalerfm._posteriors.base import ByRow, Moments, trust, usual_novelty
 from scalerfm._posteriors.global_noise import GlobalNoise
 from scalerfm._posteriors.joint import local_covariance
 from scalerfm._posteriors.nystrom import NystromPosterior
-from scalerfm._posteriors.queries import QUERY_ROWS, over_shared_queries, visiting_order
+from scalerfm._posteriors.queries import QUERY_ROWS, over_shared_queries
 from scalerfm._refinement import Refined
 from scalerfm._settings import Settings
 from scalerfm._solves import Solve
 from scalerfm._training import Training
+from scalerfm_solvers._devices import HOST, moved
 from scalerfm_solvers._indexing import build_index
 from scalerfm_solvers._local import Local, neighbour_noise
 from scalerfm_solvers._neighbours import Neighbours
@@ -42,7 +43,7 @@ _TUNING_ROWS = 8_192  # for five numbers
 
 
 @dataclass(frozen=True)
-class _Evidence:
+class _Evidence(ByRow):
     """What the neighbours of n queries say."""
 
     local: Tensor  # w'y
@@ -69,11 +70,12 @@ class VecchiaPosterior:
     def fit(cls, training: Training, refined: Refined, fallback: NystromPosterior, settings: Settings) -> Self:
         neighbours = _index(training.everything, refined.embedding, fallback, settings)
         posterior = cls(refined.embedding, neighbours, int(settings.n_neighbours), float(refined.ridge), fallback)
-        if settings.noise == "varying" and training.can_tune:
-            posterior = replace(
-                posterior, global_noise=settings.on_a_worker(partial(GlobalNoise.fit, fallback, training.tuning))
-            )
-        return posterior._tuned(training, settings)
+        with settings.progress.stage("Tuning", 2) as advance:
+            if settings.noise == "varying" and training.can_tune:
+                global_noise = settings.on_a_worker(partial(GlobalNoise.fit, fallback, training.tuning))
+                posterior = replace(posterior, global_noise=global_noise)
+            advance(1)
+            return posterior._tuned(training, settings)
 
     def refit(self, shards: Shards[Rows], settings: Settings) -> Self:
         fallback = self.fallback.refit(capped(shards, settings.max_global_rows, settings.seed("global")), settings)
@@ -142,9 +144,10 @@ class VecchiaPosterior:
         mean = evidence.local + evidence.corrections @ corrected.new_tensor(self.blend)
         variance, noise = self.scale * evidence.novelty, torch.full_like(mean, self.scale * self.ridge)
         weight = self._trust(evidence)
-        if (far := weight < 1).any():
-            beyond, t = self.fallback.predict(products, rows[far]), weight[far]
-            beyond = beyond if self.global_noise is None else self.global_noise(rows[far], beyond)
+        if len(far := (weight < 1).nonzero()[:, 0]):
+            outlying, t = rows[far], weight[far]
+            beyond = self.fallback.predict(products, outlying)
+            beyond = beyond if self.global_noise is None else self.global_noise(outlying, beyond)
             # The neighbours' residuals from g stay useful for longer than their own values do.
             mean[far] = beyond.mean.lerp(corrected[far], t).lerp(mean[far], t)
             variance[far], noise[far] = beyond.variance.lerp(variance[far], t), beyond.noise.lerp(noise[far], t)
@@ -153,10 +156,12 @@ class VecchiaPosterior:
     def _tuned(self, training: Training, settings: Settings) -> Self:
         """Fit the blend, the output scale and the usual novelty to held-out predictions."""
         rows = training.tuning if training.can_tune else sample(training.shards, QUERY_ROWS, settings.seed("probe"))
-        rows = rows[visiting_order(self, rows[:_TUNING_ROWS])]
-        parts = over_shared_queries(self, rows, training.cutoffs(rows), self._held_out, settings)
-        novelty, corrections = torch.cat([p.novelty for p in parts]), torch.cat([p.corrections for p in parts])
-        error, sd = rows.y - torch.cat([p.local for p in parts]), (novelty + self.ridge / rows.weight).sqrt()
+        rows = rows[:_TUNING_ROWS]
+        evidence = over_shared_queries(self, rows, training.horizon, self._held_out, settings)
+        sd = (evidence.novelty + self.ridge / rows.weight).sqrt()
+        error, sd, novelty, corrections = moved(
+            (rows.y - evidence.local, sd, evidence.novelty, evidence.corrections), HOST
+        )
         blend = np.zeros(3)
         if training.can_tune:  # g has seen the other rows, and would flatter itself on them
             blend = lsq_linear((corrections / sd[:, None]).numpy(), (error / sd).numpy(), (0, 1), "bvls").x
@@ -166,9 +171,9 @@ class VecchiaPosterior:
 
 def _clues(local: Local, near: Rows, mean: Tensor) -> Tensor:
     """The size and the skew of the errors around each query, for the noise model and the quantiles."""
-    present, rank = (near.weight > 0).double(), torch.arange(near.y.shape[1], dtype=mean.dtype)
+    present, rank = (near.weight > 0).double(), torch.arange(near.y.shape[1], dtype=mean.dtype, device=mean.device)
     windows = torch.stack([(-rank / 6).exp(), (-rank / 40).exp()], 1)  # the nearest few, and most of them
-    windows[0] = 1e-3  # the first innovation shows only the distance from the prior mean
+    windows[0].fill_(1e-3)  # the first innovation shows only the distance from the prior mean
     counts = present @ windows + 1e-3
     sizes = (local.innovations.abs() @ windows + 1e-6) / counts
 

@@ -9,7 +9,7 @@ from scalerfm_solvers._shards import Shards
 
 
 def agop(products: Products, shards: Shards[Rows], centres: Tensor, alpha: Tensor, centred: bool) -> Tensor:
-    """The weighted mean of ∇f ∇f' over the rows, for f = Σⱼ αⱼ k(·, centreⱼ). One pass, O(n m d).
+    """The weighted mean of ∇f ∇f' over the rows, for f = Σⱼ αⱼ k(·, centreⱼ). One pass, O(n m d), to the host.
 
     With ``centred``, the mean gradient is removed first, which makes this the gradients' covariance.
     """
@@ -20,6 +20,6 @@ def agop(products: Products, shards: Shards[Rows], centres: Tensor, alpha: Tenso
         extended = torch.cat([gradient, torch.ones_like(rows.weight)[:, None]], 1)
         return extended.T * rows.weight @ extended
 
-    sums = shards.reduce(moments)
+    sums = shards.reduce(moments).cpu()
     second, mean = sums[:-1, :-1] / sums[-1, -1], sums[-1, :-1] / sums[-1, -1]
     return second - torch.outer(mean, mean) if centred else second

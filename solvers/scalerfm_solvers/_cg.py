@@ -2,6 +2,9 @@
 
 The columns share each product, and nothing else: each has its own recurrence and stops by itself, so its
 answer does not depend on its block.
+
+Reading the residual stops a card until its work is done. So there the steps run in legs, with one read after each. A
+column that has converged stands still for the rest of its leg, so the answer does not depend on the legs either.
 """
 
 from collections.abc import Callable
@@ -9,9 +12,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from scalerfm_solvers._devices import HOST
 from scalerfm_solvers._solution import Solution, require_finite
 
 Operator = Callable[[Tensor], Tensor]
+
+_LEG = 8  # steps: about a third of a usual solve
+_CHEAP_PAIRS = 1 << 30  # a millisecond of a card, beyond which a wasted step costs more than a read
+
+
+def leg_steps(device: torch.device, pairs: int) -> int:
+    """The steps between two reads, where a step evaluates this many kernel values."""
+    return _LEG if device != HOST and pairs <= _CHEAP_PAIRS else 1
 
 
 def conjugate_gradient(
@@ -21,6 +33,7 @@ def conjugate_gradient(
     max_steps: int,
     precondition: Operator = torch.clone,
     start: Tensor | None = None,
+    leg: int = 1,
 ) -> Solution:
     """Solve A x = b for a positive definite A, to |b - A x| ≤ tolerance · |b| in each of the (n, t) columns.
 
@@ -33,7 +46,10 @@ def conjugate_gradient(
         size = _ratio(_dots(start, b), _dots(start, image))
         x, residual = size * start, b - size * image
 
-    history = iterate(multiply, precondition, x, residual, lambda r, _: r.norm(dim=0) / norms, tolerance, max_steps)
+    def measure(r: Tensor, energy: Tensor) -> Tensor:
+        return torch.as_tensor(r.norm(dim=0) / norms)
+
+    history = iterate(multiply, precondition, x, residual, measure, tolerance, max_steps, leg)
     # The recurrence drifts from the truth when the products are rounded to float32.
     error = require_finite(float(((b - multiply(x)).norm(dim=0) / norms).max()))
     status = "converged" if error <= 1.1 * tolerance else "max_steps" if len(history) == max_steps else "stalled"
@@ -48,27 +64,39 @@ def iterate(
     measure: Callable[[Tensor, Tensor], Tensor],
     tolerance: float,
     max_steps: int,
+    leg: int,
 ) -> tuple[float, ...]:
     """Improve x and its residual r in place, until each column's ``measure(r, r'P⁻¹r)`` is within the tolerance.
 
     Returns the worst measure after each step.
     """
     direction = precondition(residual)
-    energy, history = _dots(residual, direction), list[float]()
+    energy = _dots(residual, direction)
     live = measure(residual, energy) > tolerance
-    while len(history) < max_steps and live.any():
-        columns = slice(None) if live.all() else live.nonzero()[:, 0]
-        image = multiply(direction[:, columns])
-        length = _ratio(energy[columns], _dots(direction[:, columns], image))
-        x[:, columns] += length * direction[:, columns]
+
+    def step(columns: Tensor | slice) -> Tensor:
+        """The worst measure afterwards, and the columns that are still live."""
+        along = direction[:, columns]
+        image = multiply(along)
+        length = _ratio(energy[columns], _dots(along, image)) * live[columns]
+        x[:, columns] += length * along
         residual[:, columns] -= image.mul_(length)
         del image
         smoothed, last = precondition(residual[:, columns]), energy[columns].clone()
         energy[columns] = _dots(residual[:, columns], smoothed)
-        direction[:, columns] = smoothed.addcmul_(_ratio(energy[columns], last), direction[:, columns])
+        direction[:, columns] = smoothed.addcmul_(_ratio(energy[columns], last), along)
         errors = measure(residual, energy)
         live[columns] = (errors[columns] > tolerance) & (length > 0)
-        history.append(float(errors.max()))
+        return torch.stack([errors.max(), live.sum()])
+
+    history, n_live = list[float](), int(live.sum())
+    while len(history) < max_steps and n_live:
+        columns = slice(None) if n_live == len(live) else live.nonzero()[:, 0]
+        outcomes = [step(columns) for _ in range(min(leg, max_steps - len(history)))]
+        for error, n_live in torch.stack(outcomes).tolist():
+            history.append(error)
+            if not n_live:
+                break
     return tuple(history)
 
 

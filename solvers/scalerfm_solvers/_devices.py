@@ -1,8 +1,10 @@
-"""Devices. The host keeps the rows and the model; a device gets one block of work at a time."""
+"""Devices: finding them, moving tensors and records between them, and torch's settings on them."""
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import operator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar, cast
 
@@ -12,6 +14,8 @@ from torch import Tensor
 T = TypeVar("T")
 
 HOST = torch.device("cpu")
+
+_first_use = threading.Lock()
 
 
 def device_names(device: Any) -> tuple[str, ...]:
@@ -31,39 +35,61 @@ def _named(device: Any) -> torch.device:
     return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
 
 
-@functools.cache
 def find_devices(names: tuple[str, ...]) -> tuple[torch.device, ...]:
+    """The devices, each with its number, and ready for several threads to use."""
+    with _first_use:
+        return _found(names)
+
+
+@functools.cache
+def _found(names: tuple[str, ...]) -> tuple[torch.device, ...]:
     if names == ("auto",):
-        return (torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else HOST,)
-    for name in names:
-        try:
-            float(torch.ones(1, dtype=torch.float64, device=name).sum())
-        except (RuntimeError, TypeError, AssertionError, ImportError) as error:
-            raise ValueError(
-                f"device={name!r} cannot be used: it must exist and compute in float64. Use device='cpu' or 'auto'. "
-                f"torch says: {str(error).splitlines()[0]}"
-            ) from error
-    return tuple(HOST if name.startswith("cpu") else torch.device(name) for name in names)
+        return (_started("cuda") if torch.cuda.is_available() else HOST,)
+    return tuple(HOST if name.startswith("cpu") else _started(name) for name in names)
 
 
-def spare_bytes(device: torch.device) -> int:
-    """What a block of work may take. A card that gives no figure is taken to have 1 GB."""
-    if device.type != "cuda":
-        return 1 << 30
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return int(torch.cuda.mem_get_info(device)[0] + unused)
+def _started(name: str) -> torch.device:
+    """torch loads CUDA's linear algebra at its first use, and fails if several threads make that use at once."""
+    try:
+        factor, _ = torch.linalg.cholesky_ex(torch.ones(1, 1, dtype=torch.float64, device=name))
+        float(factor.sum())
+    except (RuntimeError, TypeError, AssertionError, ImportError) as error:
+        raise ValueError(
+            f"device={name!r} cannot be used: it must exist and compute in float64. Use device='cpu' or 'auto'. "
+            f"torch says: {str(error).splitlines()[0]}"
+        ) from error
+    return torch.device(factor.device)
 
 
 def moved(value: T, device: torch.device) -> T:
-    """A tensor, or a tuple or a dataclass of them, on a device. Gradients flow back through the copy."""
+    """A tensor, or any record of them, on a device. Gradients flow back through the copy."""
+    return map_tensors(value, lambda tensor: tensor.to(device))
+
+
+def tensor_bytes(value: object) -> int:
+    sizes = []
+
+    def count(tensor: Tensor) -> Tensor:
+        sizes.append(tensor.nbytes)
+        return tensor
+
+    map_tensors(value, count)
+    return sum(sizes)
+
+
+def map_tensors(value: T, function: Callable[[Tensor], Tensor]) -> T:
+    """Through tuples, lists and dataclasses. One in which nothing changes is returned itself, with its caches."""
     if isinstance(value, Tensor):
-        return cast(T, value.to(device))
-    if isinstance(value, tuple):
-        items = [moved(item, device) for item in value]
-        return cast(T, type(value)(*items) if hasattr(value, "_fields") else tuple(items))
+        return cast(T, function(value))
+    if isinstance(value, tuple | list):
+        items = [map_tensors(item, function) for item in value]
+        if all(map(operator.is_, items, value)):
+            return value
+        return cast(T, type(value)(*items) if hasattr(value, "_fields") else type(value)(items))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: moved(getattr(value, field.name), device) for field in dataclasses.fields(value)}
-        return cast(T, type(value)(**fields))
+        before = [getattr(value, field.name) for field in dataclasses.fields(value)]
+        after = map_tensors(before, function)
+        return value if after is before else cast(T, type(value)(*after))
     return value
 
 

@@ -36,17 +36,17 @@ class _Spectrum:
     @classmethod
     def of(cls, system: KernelSystem, generator: torch.Generator) -> Self:
         n, products, scale = len(system), system.products, (1 + system.noise).rsqrt()
-        order, z = torch.randperm(n, generator=generator), system.z.double()
+        order, z = torch.randperm(n, generator=generator).to(scale.device), system.z.double()
         sample = order[:_SAMPLE_ROWS]
 
         def block(rows: Tensor, columns: Tensor) -> Tensor:
             noise = (rows[:, None] == columns) * system.noise[columns]
             return scale[rows, None] * (products.matrix(z[rows], z[columns]) + noise) * scale[columns]
 
-        values, vectors = (each.flip(-1).cpu() for each in torch.linalg.eigh(block(sample, sample).to(products.device)))
+        values, vectors = (each.flip(-1) for each in torch.linalg.eigh(block(sample, sample)))
         q = min(_RANK, len(sample) // 4, int((values > 1e-6 * values[0]).sum()) - 1)
         vectors, damping = vectors[:, :q], (1 - values[q] / values[:q]) / values[:q]
-        features = torch.cat([block(rows, sample) @ vectors for rows in torch.arange(n).split(2_048)])
+        features = torch.cat([block(rows, sample) @ vectors for rows in torch.arange(n, device=z.device).split(2_048)])
         diagonal = (1 - features.square() @ damping).clamp_min(1e-12)
 
         # The sample flatters its own eigenvectors, so the top of what remains is measured on other rows.
@@ -67,7 +67,7 @@ def solve_eigenpro(
     """
     generator = torch.Generator().manual_seed(seed)
     spectrum = _Spectrum.of(system, generator)
-    batches = torch.randperm(len(system), generator=generator).split(spectrum.batch_rows)
+    batches = torch.randperm(len(system), generator=generator).to(y.device).split(spectrum.batch_rows)
     norm = max(float(y.norm()), 1e-300)
 
     def attempt(system: KernelSystem, steps: int, start: Tensor | None) -> Solution:
@@ -112,12 +112,13 @@ def _extrapolate(ends: Tensor, residuals: Tensor) -> tuple[Tensor, float]:
     last, changes = residuals[:, -1:], residuals[:, :-1] - residuals[:, -1:]
     if not changes.shape[1]:
         return ends, float(last.norm())
-    mix = torch.linalg.lstsq(changes, -last, rcond=1e-10, driver="gelsd").solution
+    # Only the host has a driver for columns that depend on each other.
+    mix = torch.linalg.lstsq(changes.cpu(), -last.cpu(), rcond=1e-10, driver="gelsd").solution.to(ends)
     return ends[:, -1:] + (ends[:, :-1] - ends[:, -1:]) @ mix, float((last + changes @ mix).norm())
 
 
 def _top_eigenvalue(matrix: Tensor, generator: torch.Generator) -> float:
-    vector = torch.randn(len(matrix), dtype=matrix.dtype, generator=generator)
+    vector = torch.randn(len(matrix), dtype=matrix.dtype, generator=generator).to(matrix)
     for _ in range(20):
         vector = matrix @ (vector / vector.norm())
     return max(float(vector.norm()), 1e-12)

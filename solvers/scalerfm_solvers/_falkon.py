@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._devices import HOST
+from scalerfm_solvers._devices import HOST, moved
 from scalerfm_solvers._indexing import assign
 from scalerfm_solvers._nystrom import JITTER, NystromFactors, nystrom_residual
 from scalerfm_solvers._products import Products
@@ -32,6 +32,7 @@ def solve_falkon(products: Products, rows: Rows, factors: NystromFactors, tolera
 
     It works in float64, since its float32 jitter would change the problem. Its penalty is the ridge a row.
     """
+    rows, factors = moved(rows, HOST), factors.on(HOST)  # Falkon streams to the card by itself
     falkon, centres = import_falkon(), factors.centres.double()
     options = falkon.FalkonOptions(
         use_cpu=products.device == HOST,

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalerfm_solvers import _search_torch
+from scalerfm_solvers._card_memory import over_blocks
 from scalerfm_solvers._devices import HOST
 from scalerfm_solvers._neighbours import Neighbours
 from scalerfm_solvers._products import Products
@@ -16,9 +16,10 @@ from scalerfm_solvers._records import RecordFile, pack, record_words
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._scratch import Folder, naming_disk_errors
 from scalerfm_solvers._search import Layer, nearest
-from scalerfm_solvers._shards import Shards, sample
+from scalerfm_solvers._search_dense import DenseSearch
+from scalerfm_solvers._shards import BLOCK_ROWS, Shards, sample
 from scalerfm_solvers._simd import Array, as_array, to_tiles
-from scalerfm_solvers._threads import over_chunks
+from scalerfm_solvers._threads import map_together, over_chunks
 
 _LEAF_ROWS = 96
 
@@ -32,13 +33,20 @@ class _Outline(NamedTuple):
     leaf_earliest: Array
 
 
+def build_search(products: Products, shards: Shards[Rows], seed: int) -> Neighbours | DenseSearch:
+    """For rows that are searched but never saved. While they lie on cards, they need no index."""
+    on_cards = products.device != HOST and not shards.runner.remote
+    dense = DenseSearch.of_shards(products, shards) if on_cards else None
+    return build_index(products, shards, seed) if dense is None else dense
+
+
 def build_index(products: Products, shards: Shards[Rows], seed: int) -> Neighbours:
     """Index every row, on disk if the shards' runner has a scratch folder.
 
     Repeats are merged, or they would use up a query's neighbours. That is done within each block first, so that
     a row with millions of repeats does not overfill its cell.
     """
-    shards = shards.map_on_threads(Rows.merge_repeats).cache()
+    shards = shards.on_host().map_on_threads(Rows.merge_repeats).cache()
     n_rows, scratch = shards.reduce(len), shards.runner.scratch
     n_cells = math.ceil(math.sqrt(n_rows / _LEAF_ROWS))
     centroids = _k_means(sample(shards, 256 * n_cells, seed).x, n_cells, rounds=6)
@@ -52,7 +60,8 @@ def build_index(products: Products, shards: Shards[Rows], seed: int) -> Neighbou
             yield records
 
     shape = n_rows, record_words(centroids.shape[1])
-    records = _in_memory(packed(), shape) if scratch is None else _in_file(packed(), shape[1], Folder(scratch))
+    at_once = by_cell.runner.blocks_at_once
+    records = _in_memory(packed(), shape, at_once) if scratch is None else _in_file(packed(), shape[1], Folder(scratch))
     cell_centroids, leaf_centroids, sizes, earliest = zip(*outlines, strict=True)
     leaves = _layer(np.concatenate(leaf_centroids), list(map(len, sizes)), np.concatenate(earliest))
     cells = _layer(np.stack(cell_centroids), [len(outlines)], np.array([each.min() for each in earliest]))
@@ -60,9 +69,9 @@ def build_index(products: Products, shards: Shards[Rows], seed: int) -> Neighbou
 
 
 def assign(x: Tensor, centroids: Tensor, device: torch.device = HOST) -> Tensor:
-    """The place of each row's nearest centroid."""
-    if device != HOST:
-        return _search_torch.nearest(x, centroids, device)
+    """The place of each row's nearest centroid. Rows on the host are compared on ``device``, others where they lie."""
+    if (device := device if x.is_cpu else x.device) != HOST:
+        return _assign_on_card(x, centroids.to(device, torch.float64))
     points, targets, labels = as_array(x.float()), as_array(centroids.float()), np.empty(len(x), np.int64)
 
     def label(part: slice) -> None:
@@ -71,8 +80,16 @@ def assign(x: Tensor, centroids: Tensor, device: torch.device = HOST) -> Tensor:
         nearest(tiles, targets, out)
         labels[part] = out.ravel()[: part.stop - part.start]
 
-    over_chunks(label, len(x), (1 << 22) // len(targets) + 1)
+    over_chunks(label, len(x), (1 << 20) // len(targets) + 1)
     return torch.from_numpy(labels)
+
+
+def _assign_on_card(x: Tensor, centroids: Tensor) -> Tensor:
+    def label(rows: slice) -> Tensor:
+        return torch.cdist(x[rows].to(centroids.device).double(), centroids).argmin(1).to(x.device)
+
+    row_bytes = 24 * sum(centroids.shape)
+    return torch.cat(list(over_blocks(label, len(x), centroids.device, row_bytes, BLOCK_ROWS)))
 
 
 def _divide(cell: Rows) -> tuple[Array, _Outline] | None:
@@ -83,7 +100,7 @@ def _divide(cell: Rows) -> tuple[Array, _Outline] | None:
     leaf = assign(cell.x, _k_means(cell.x[::4], math.ceil(len(cell) / _LEAF_ROWS), rounds=2))
     (centroids, sizes), cell = map(Tensor.numpy, _means(cell.x, leaf)), cell[leaf.argsort(stable=True)]
     earliest = np.minimum.reduceat(cell.time.numpy(), _starts(sizes)[:-1])
-    return pack(cell), _Outline(cell.x.numpy().mean(0), centroids, sizes, earliest)
+    return pack(cell).numpy(), _Outline(cell.x.numpy().mean(0), centroids, sizes, earliest)
 
 
 def _k_means(x: Tensor, count: int, rounds: int) -> Tensor:
@@ -101,11 +118,16 @@ def _means(x: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
     return (sums / sizes[:, None])[sizes > 0], sizes[sizes > 0]
 
 
-def _in_memory(cells: Iterable[Array], most: tuple[int, int]) -> Array:
+def _in_memory(cells: Iterable[Array], most: tuple[int, int], at_once: int) -> Array:
+    """Copied on threads, since the first touch of fresh memory is slow."""
     records, filled = np.empty(most, np.int64), 0
-    for cell in cells:
-        records[filled : filled + len(cell)] = cell
+
+    def with_room(cell: Array) -> tuple[Array, Array]:
+        nonlocal filled
         filled += len(cell)
+        return records[filled - len(cell) : filled], cell
+
+    list(map_together(lambda pair: np.copyto(*pair), map(with_room, cells), at_once))
     return records[:filled]
 
 

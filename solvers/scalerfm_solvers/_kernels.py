@@ -76,3 +76,17 @@ def _damped(polynomial: Vector, r: Vector) -> Vector:
 def distances(x: Tensor, z: Tensor) -> Tensor:
     """Euclidean distances from direct differences, so that repeated rows are exactly zero apart."""
     return torch.cdist(x, z, compute_mode="donot_use_mm_for_euclid_dist")
+
+
+def distances_from_gram(points: Tensor) -> Tensor:
+    """Among each of q sets of float64 points near the origin: (q, k, d) -> (q, k, k). Not differentiable."""
+    gram = torch.bmm(points, points.mT)
+    norms = gram.diagonal(dim1=1, dim2=2)
+    norms = norms[:, :, None] + norms[:, None]
+    return root_beyond_rounding(torch.sub(norms, gram, alpha=2), norms, points.shape[2])
+
+
+def root_beyond_rounding(squared: Tensor, norms: Tensor, d: int) -> Tensor:
+    """r from float64 |x|² - 2x'z + |z|² and |x|² + |z|², which are overwritten. What may be rounding becomes zero."""
+    rounding = 2 * (d + 2) * torch.finfo(torch.float64).eps
+    return squared.masked_fill_(squared <= norms.mul_(rounding), 0).sqrt_()

@@ -12,6 +12,7 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
+from scalerfm_solvers._dense import cholesky_inverse
 from scalerfm_solvers._devices import moved
 from scalerfm_solvers._direct import cholesky, noisy_kernel
 from scalerfm_solvers._products import Products
@@ -58,15 +59,17 @@ def _profile(products: Products, rows: Rows, lengthscale: float, ridge: float) -
     """Minus twice the log likelihood a row, and its gradient in the logarithms of lengthscale and ridge."""
     n, z, noise = len(rows), rows.x.double() / lengthscale, ridge / rows.weight
     factor = cholesky(noisy_kernel(products, z, noise))
-    inverse = torch.cholesky_inverse(factor)
-    mean = float(inverse.sum(0) @ rows.y / inverse.sum())
+    inverse = cholesky_inverse(factor)
+    mean = inverse.sum(0) @ rows.y / inverse.sum()
     alpha = inverse @ (rows.y - mean)
-    scale = max(float(alpha @ (rows.y - mean)) / n, 1e-12)
-    loss = math.log(scale) + 2 * float(factor.diagonal().log().mean())
+    scale = (alpha @ (rows.y - mean) / n).clamp_min(1e-12)
+    loss = scale.log() + 2 * factor.diagonal().log().mean()
 
     # The loss is linear in K to first order, so a central difference of K alone is accurate, and cheap.
-    sensitivity = inverse.addr_(alpha, alpha, alpha=-1 / scale)
+    sensitivity = inverse.addr_(alpha / scale, alpha, alpha=-1)
     longer, shorter = z * math.exp(-_STEP), z * math.exp(_STEP)
     change = products.matrix(longer, longer).sub_(products.matrix(shorter, shorter))
-    gradient = [float(change.mul_(sensitivity).sum()) / (2 * _STEP), float(sensitivity.diagonal() @ noise)]
-    return loss, np.array(gradient) / n, Hyperparameters(mean, scale, lengthscale, ridge)
+    by_lengthscale = change.mul_(sensitivity).sum() / (2 * _STEP)
+    by_ridge = sensitivity.diagonal() @ noise
+    numbers = torch.stack([loss, by_lengthscale / n, by_ridge / n, mean, scale]).tolist()  # in one read
+    return numbers[0], np.array(numbers[1:3]), Hyperparameters(numbers[3], numbers[4], lengthscale, ridge)

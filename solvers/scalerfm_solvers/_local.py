@@ -1,11 +1,13 @@
-"""The local GP: each query is conditioned on its own k neighbours (Vecchia, 1988)."""
+"""The local GP: each query is conditioned on its own k neighbours (Vecchia, 1988).
 
-from typing import NamedTuple
+A back end gives two steps, `LocalSteps`. The gradient is written by hand around them, which takes a fraction of the
+operations that autograd would spend on a Cholesky factorisation.
+"""
+
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-
-from scalerfm_solvers._kernels import distances, value
 
 
 class Local(NamedTuple):
@@ -23,17 +25,45 @@ class Local(NamedTuple):
     # The first three are differentiable in the offsets and the noise.
 
 
+class LocalSteps(Protocol):
+    """Made for one batch of offsets."""
+
+    def solve(self, noise: Tensor, y: Tensor) -> Tensor:
+        """(q, k, 4): L⁻¹k, L⁻¹y, w = A⁻¹k and α = A⁻¹y. NaN where A is not positive definite."""
+
+    def pull(self, terms: Tensor) -> Tensor:
+        """The gradient in the offsets, from (q, k, 5) terms: the gradient in k, and u, p, w, α for u w' + p α' in A."""
+
+
 def neighbour_noise(ridge: Tensor | float, weight: Tensor) -> Tensor:
     """A neighbour without weight is all noise. One that stands for a million rows still keeps A definite."""
     return (ridge / weight.clamp_min(1e-30)).clamp_min(1e-11)
 
 
-def dense_local(kernel: str, offsets: Tensor, noise: Tensor, y: Tensor) -> Local:
-    """Batched torch operations, on any device. Costs k²d + k³/3 a query."""
-    offsets = offsets.double()
-    factor = torch.linalg.cholesky(value(kernel, distances(offsets, offsets)) + noise.diag_embed())
-    sides = torch.stack([value(kernel, offsets.norm(dim=2)), y], 2)
-    whitened, innovations = torch.linalg.solve_triangular(factor, sides, upper=False).unbind(2)
-    weights = torch.linalg.solve_triangular(factor.mT, whitened[..., None], upper=True)[..., 0]
-    mean, variance = (whitened * innovations).sum(1), 1 - whitened.square().sum(1)
-    return Local(mean, variance, innovations.square().sum(1), weights.detach(), innovations.detach())
+def solve_local(steps: LocalSteps, offsets: Tensor, noise: Tensor, y: Tensor) -> Local:
+    """Costs k²d + k³/3 a query."""
+    return Local(*_Solve.apply(steps, offsets, noise, y))  # type: ignore[no-untyped-call]
+
+
+class _Solve(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, steps: LocalSteps, offsets: Tensor, noise: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+        whitened, innovations, weights, alpha = steps.solve(noise, y).unbind(2)
+        context.saved = steps, weights, alpha
+        weights, innovations = weights.clone(), innovations.clone()
+        context.mark_non_differentiable(weights, innovations)
+        mean = (whitened * innovations).sum(1)
+        variance = 1 - whitened.square().sum(1)
+        return mean, variance, innovations.square().sum(1), weights, innovations
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        """d mean = α'dk - α'dA w,    d variance = -2 w'dk + w'dA w,    d energy = -α'dA α."""
+        steps, w, alpha = context.saved
+        at_mean, at_variance, at_energy = (each[:, None] for each in upstream[:3])
+        along_w = at_variance * w
+        u = along_w.addcmul(at_mean, alpha, value=-1)
+        p = -at_energy * alpha
+        at_k = -(u + along_w)
+        at_offsets = steps.pull(torch.stack([at_k, u, p, w, alpha], 2))
+        return None, at_offsets, (u * w).addcmul_(p, alpha), None

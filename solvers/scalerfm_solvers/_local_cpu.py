@@ -1,54 +1,41 @@
-"""The local GP as SIMD loops, with a hand-written gradient.
+"""The local GP's steps as SIMD loops.
 
 One k × k factorisation is too small to vectorise well, so each lane takes a query of its own. The loops
 then read as the scalar algorithm, and a query's answer does not depend on its batch.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from scalerfm_solvers._kernels import KERNELS, vector_slope, vector_value
-from scalerfm_solvers._local import Local
 from scalerfm_solvers._simd import BYTES, Array, as_array, compiled, inlined, load, sqrt, store, zeros
-from scalerfm_solvers._threads import over_chunks
+from scalerfm_solvers._threads import available_threads, over_chunks
 
 _LANES = BYTES // 8
-_QUERIES_PER_TASK = 64
+_QUERIES_PER_TASK = 24  # a batch of refinement then has a task for each of 16 threads
 
 
-def simd_local(kernel: str, offsets: Tensor, noise: Tensor, y: Tensor) -> Local:
-    return Local(*_Solve.apply(KERNELS.index(kernel), offsets, noise, y))  # type: ignore[no-untyped-call]
+class SimdSteps:
+    def __init__(self, kernel: str, offsets: Tensor) -> None:
+        self._kernel = KERNELS.index(kernel)
+        self._offsets = as_array(offsets)
 
+    def solve(self, noise: Tensor, y: Tensor) -> Tensor:
+        sides = np.stack([as_array(noise), as_array(y)], 2)
+        return self._run(_solve, sides, np.empty((*y.shape, 4)))
 
-class _Solve(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, kernel: int, offsets: Tensor, noise: Tensor, y: Tensor) -> tuple[Tensor, ...]:
-        points, sides = as_array(offsets), np.stack([as_array(noise), as_array(y)], 2)
-        out = np.empty((*y.shape, 4))
-        over_chunks(lambda rows: _solve(kernel, points[rows], sides[rows], out[rows]), len(y), _QUERIES_PER_TASK)
-        whitened, innovations, weights, alpha = torch.from_numpy(out).unbind(2)
-        context.saved = kernel, points, weights, alpha
-        weights, innovations = weights.contiguous(), innovations.contiguous()
-        context.mark_non_differentiable(weights, innovations)
-        mean, variance = (whitened * innovations).sum(1), 1 - whitened.square().sum(1)
-        return mean, variance, innovations.square().sum(1), weights, innovations
+    def pull(self, terms: Tensor) -> Tensor:
+        return self._run(_pull, as_array(terms), np.empty_like(self._offsets))
 
-    @staticmethod
-    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        """With w = A⁻¹k and α = A⁻¹y:
+    def _run(self, loop: Callable[[int, Array, Array, Array], None], given: Array, out: Array) -> Tensor:
+        def task(rows: slice) -> None:
+            loop(self._kernel, self._offsets[rows], given[rows], out[rows])
 
-        d mean = α'dk - α'dA w,    d variance = -2 w'dk + w'dA w,    d energy = -α'dA α.
-        """
-        kernel, points, w, alpha = context.saved
-        mean, variance, energy = (each[:, None] for each in upstream[:3])
-        u, p = variance * w - mean * alpha, -energy * alpha  # the gradient in A is u w' + p α'
-        terms = as_array(torch.stack([mean * alpha - 2 * variance * w, u, w, p, alpha], 2))
-        out = np.empty_like(points)
-        over_chunks(lambda rows: _pull(kernel, points[rows], terms[rows], out[rows]), len(w), _QUERIES_PER_TASK)
-        return None, torch.from_numpy(out), u * w + p * alpha, None
+        over_chunks(task, len(out), _QUERIES_PER_TASK if available_threads() > 1 else max(len(out), 1))
+        return torch.from_numpy(out)
 
 
 @inlined
@@ -139,7 +126,7 @@ def _factorise(a: Array, k: int) -> None:
 
 @compiled
 def _pull(kernel: int, offsets: Array, terms: Array, out: Array) -> None:
-    """The gradient in the offsets, from terms = (the gradient in k, u, w, p, α)."""
+    """The gradient in the offsets, from terms = (the gradient in k, u, p, w, α)."""
     k, d = offsets.shape[1:]
     points, pulls = np.zeros((k + 4, d, _LANES)), np.empty((k + 1, d, _LANES))
     t, force = np.empty((k, 5, _LANES)), np.empty((k + 3, _LANES))
@@ -153,8 +140,8 @@ def _pull(kernel: int, offsets: Array, terms: Array, out: Array) -> None:
                 if i == k:
                     pair = load(t, (j, 0, 0))
                 else:
-                    pair = load(t, (i, 1, 0)) * load(t, (j, 2, 0)) + load(t, (j, 1, 0)) * load(t, (i, 2, 0))
-                    pair += load(t, (i, 3, 0)) * load(t, (j, 4, 0)) + load(t, (j, 3, 0)) * load(t, (i, 4, 0))
+                    pair = load(t, (i, 1, 0)) * load(t, (j, 3, 0)) + load(t, (j, 1, 0)) * load(t, (i, 3, 0))
+                    pair += load(t, (i, 2, 0)) * load(t, (j, 4, 0)) + load(t, (j, 2, 0)) * load(t, (i, 4, 0))
                 store(force, (j, 0), pair * vector_slope(kernel, load(force, (j, 0))))
             for j in range(i):
                 strength = load(force, (j, 0))

@@ -3,6 +3,7 @@
 The rows lie in one array of records, in memory or on disk, ordered by cell and within a cell by leaf. A query
 ranks the cells, then the leaves of the nearest cells, then the rows of the nearest leaves, by exact distance.
 That reads about 3,000 rows whatever the table's size or width, where a kd-tree would read most of a wide table.
+A card searches the same records densely: see `_search_dense`.
 """
 
 from dataclasses import dataclass, replace
@@ -13,20 +14,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalerfm_solvers import _search_torch
-from scalerfm_solvers._devices import HOST, spare_bytes
+from scalerfm_solvers._devices import HOST
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._records import RecordFile, unpack
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._runner import Part, Runner
 from scalerfm_solvers._search import Layer, children
+from scalerfm_solvers._search_dense import CELL_BEAM, Cells, DenseSearch
 from scalerfm_solvers._shards import BLOCK_ROWS, Shards
 from scalerfm_solvers._simd import Array, as_array, to_tiles
 from scalerfm_solvers._threads import over_chunks
 from scalerfm_solvers._transient import Transient
 
-_CELL_BEAM, _LEAF_BEAM = 10, 32  # the second for 64 neighbours
-_LEAVES_ON_HOST, _LEAVES_ON_CARD, _LEAVES_FROM_DISK = 1 << 12, 1 << 16, 1 << 10  # visited by one task
+_QUERIES_PER_TASK = 1_024  # among the centroids
+_LEAF_BEAM = 32  # for 64 neighbours
+_LEAVES_IN_MEMORY, _LEAVES_FROM_DISK = 1 << 12, 1 << 10  # visited by one task
 
 
 class _Queries(NamedTuple):
@@ -63,7 +65,7 @@ class Neighbours(Transient):
     def query(
         self, products: Products, z: Tensor, k: int, outside: Tensor | None = None, before: Tensor | None = None
     ) -> Rows:
-        """The min(k, n) nearest rows to each query, nearest first: fields of shape (q, k, ...).
+        """The min(k, n) nearest rows to each query, nearest first: fields of shape (q, k, ...), on the device of z.
 
         Args:
             products: says on which devices to search.
@@ -72,10 +74,15 @@ class Neighbours(Transient):
             outside: (q,) a group for each query, whose rows it may not use.
             before: (q,) a time for each query, which its neighbours must precede.
         """
+        if products.device != HOST:
+            return self._on_cards(products).query(products, z, k, outside, before)
         cutoff = np.full(len(z), np.inf) if before is None else as_array(before)
         queries = _Queries(as_array(z.float()), cutoff, None if outside is None else as_array(outside))
         out = np.empty((len(z), min(k, len(self)), self.records.shape[1]), np.int64)
-        products.on_each_device(len(z), lambda device, rows: self._search(device, queries.part(rows), out[rows]))
+        # Queries that find too few eligible rows go round again, with beams twice as wide.
+        waiting, beams = np.arange(len(z)), np.array([CELL_BEAM, _LEAF_BEAM * max(out.shape[1], 32) // 64])
+        while len(waiting):
+            waiting, beams = self._descend(queries, waiting, *beams.tolist(), out=out), 2 * beams
         return unpack(out, self.width)
 
     def nearest_leaves(self, z: Tensor) -> Tensor:
@@ -86,7 +93,7 @@ class Neighbours(Transient):
             for layer in self.cells, self.leaves:
                 out[part] = _children(layer, out[part], queries.part(part), 1)
 
-        over_chunks(descend, len(z), 4_096)
+        over_chunks(descend, len(z), _QUERIES_PER_TASK)
         return torch.from_numpy(out[:, 0])
 
     def query_others(self, products: Products, rows: Rows, k: int, before: Tensor | None) -> Rows:
@@ -102,30 +109,26 @@ class Neighbours(Transient):
         y = torch.where(weight > 0, (near.weight * near.y - own * rows.y[:, None]) / weight, 0.0)
         # Drop the emptied neighbour, or else the furthest.
         kept = (weight == 0).to(torch.int8).argsort(dim=1, stable=True)[:, :k]
-        places = kept + weight.shape[1] * torch.arange(len(rows))[:, None]
+        places = kept + weight.shape[1] * torch.arange(len(rows), device=rows.device)[:, None]
         return replace(near, y=y, weight=weight).flatten()[places]
 
-    def _search(self, device: torch.device, queries: _Queries, out: Array) -> None:
-        """Queries that find too few eligible rows go round again, with beams twice as wide."""
-        waiting, beams = np.arange(len(out)), np.array([_CELL_BEAM, _LEAF_BEAM * max(out.shape[1], 32) // 64])
-        while len(waiting):
-            waiting, beams = self._descend(device, queries, waiting, *beams.tolist(), out=out), 2 * beams
+    def _descend(self, queries: _Queries, waiting: Array, cell_beam: int, leaf_beam: int, *, out: Array) -> Array:
+        root, points = np.zeros((len(waiting), 1), np.int64), self._points
 
-    def _descend(
-        self, device: torch.device, queries: _Queries, waiting: Array, cell_beam: int, leaf_beam: int, *, out: Array
-    ) -> Array:
-        root, points = np.zeros((len(waiting), 1), np.int64), self._resident(device)
-        cells = _children(self._sent("cells", device), root, queries.part(waiting), cell_beam)
+        def nearest_cells(part: slice) -> Array:
+            return _children(self.cells, root[part], queries.part(waiting[part]), cell_beam)
+
+        cells = np.concatenate(over_chunks(nearest_cells, len(waiting), _QUERIES_PER_TASK))
         # Queries of one cell read the same rows, so they go together while those are in cache.
         order = np.lexsort(cells[:, 2::-1].T)
 
         def finish(part: slice) -> Array:
             rows, near_cells = waiting[order[part]], cells[order[part]]
-            leaves = _children(self._sent("leaves", device), near_cells, queries.part(rows), leaf_beam)
+            leaves = _children(self.leaves, near_cells, queries.part(rows), leaf_beam)
             exhausted = (near_cells[:, -1] < 0) & (leaves[:, -1] < 0)
             if points is None:
                 records, starts, leaves = self._fetch(leaves)
-                layer = _send(_points(records, starts, self.width), device)
+                layer = _points(records, starts, self.width)
             else:
                 records, layer = np.asarray(self.records), points
             found = _children(layer, leaves, queries.part(rows), out.shape[1])
@@ -134,8 +137,8 @@ class Neighbours(Transient):
                 out[rows] *= found[..., None] >= 0  # a record of zeros has no weight
             return np.asarray(rows[(found[:, -1] < 0) & ~exhausted])
 
-        visits = _LEAVES_FROM_DISK if points is None else _LEAVES_ON_HOST if device == HOST else _LEAVES_ON_CARD
-        return np.concatenate(over_chunks(finish, len(waiting), max(1, visits // leaf_beam), alone=device != HOST))
+        visits = _LEAVES_FROM_DISK if points is None else _LEAVES_IN_MEMORY
+        return np.concatenate(over_chunks(finish, len(waiting), max(1, visits // leaf_beam)))
 
     def _fetch(self, leaves: Array) -> tuple[Array, Array, Array]:
         """The records of these leaves alone, with their starts and the leaves' new numbers."""
@@ -149,30 +152,22 @@ class Neighbours(Transient):
             records = np.concatenate([self.records[start:end] for start, end in zip(*runs, strict=True)])
         return records, np.append(0, (ends - starts).cumsum()), np.where(leaves < 0, -1, wanted.searchsorted(leaves))
 
-    def _resident(self, device: torch.device) -> "_Sent | None":
-        """All the rows on a device, if they are in memory and fit there. If not, each task fetches its own."""
-        if ("points", device) not in self._cache:
-            held = isinstance(self.records, np.ndarray)
-            fits = device == HOST or 4 * 8 * len(self) * self.records.shape[1] < spare_bytes(device)
-            layer = _points(np.asarray(self.records), self.starts, self.width) if held and fits else None
-            self._cache["points", device] = None if layer is None else _send(layer, device)
-        return self._cache["points", device]
+    @cached_property
+    def _points(self) -> Layer | None:
+        """All the rows, if they are in memory. If not, each task fetches its own."""
+        return _points(self.records, self.starts, self.width) if isinstance(self.records, np.ndarray) else None
 
-    def _sent(self, name: str, device: torch.device) -> "_Sent":
-        if (layer := self._cache.get((name, device))) is None:
-            layer = self._cache[name, device] = _send(getattr(self, name), device)
-        return layer
+    def _on_cards(self, products: Products) -> DenseSearch:
+        if products not in self._dense:
+            centroids = self.cells.tiles.transpose(0, 2, 1).reshape(-1, self.width)[: len(self.cells.earliest)]
+            starts = self.starts[self.leaves.starts].tolist()
+            cells = Cells(torch.tensor(centroids), torch.tensor(self.cells.earliest), starts)
+            self._dense[products] = DenseSearch.of_records(products, self.records, self.width, cells)
+        return self._dense[products]
 
     @cached_property
-    def _cache(self) -> "dict[tuple[str, torch.device], _Sent | None]":
+    def _dense(self) -> dict[Products, DenseSearch]:
         return {}
-
-
-_Sent = Layer | tuple[Tensor, ...]
-
-
-def _send(layer: Layer, device: torch.device) -> _Sent:
-    return layer if device == HOST else _search_torch.send(layer, device)
 
 
 def _points(records: Array, starts: Array, width: int) -> Layer:
@@ -180,13 +175,9 @@ def _points(records: Array, starts: Array, width: int) -> Layer:
     return Layer(to_tiles(rows.x.numpy()), starts, as_array(rows.time), as_array(rows.group))
 
 
-def _children(layer: _Sent, parents: Array, queries: _Queries, count: int) -> Array:
+def _children(layer: Layer, parents: Array, queries: _Queries, count: int) -> Array:
     own = np.zeros(len(parents), np.int64) if queries.own is None else queries.own
-    if isinstance(layer, Layer):
-        out = np.empty((len(parents), count), np.int64)
-        layer = layer._replace(groups=layer.groups[:0]) if queries.own is None else layer
-        children(layer, parents, queries.z, queries.cutoff, own, out)
-        return out
-    layer = (*layer[:3], layer[3][:0]) if queries.own is None else layer
-    sent = (torch.from_numpy(each).to(layer[0].device) for each in (parents, queries.z, queries.cutoff, own))
-    return _search_torch.children(layer, count, *sent).cpu().numpy()
+    layer = layer._replace(groups=layer.groups[:0]) if queries.own is None else layer
+    out = np.empty((len(parents), count), np.int64)
+    children(layer, parents, queries.z, queries.cutoff, own, out)
+    return out

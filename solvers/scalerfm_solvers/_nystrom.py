@@ -9,26 +9,28 @@ L C is nearly a square root of the system, and CG on the whitened system needs f
 centres themselves as the sample. With every row as the sample, the factors also give the exact variance.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._cg import conjugate_gradient
-from scalerfm_solvers._devices import moved
-from scalerfm_solvers._direct import cholesky, noisy_kernel, solve_lower
+from scalerfm_solvers._card_memory import over_blocks
+from scalerfm_solvers._cg import conjugate_gradient, leg_steps
+from scalerfm_solvers._dense import cholesky_inverse, solve_lower, triangle_gram, try_cholesky
+from scalerfm_solvers._direct import cholesky, noisy_kernel
 from scalerfm_solvers._indexing import assign
 from scalerfm_solvers._products import Products
-from scalerfm_solvers._rows import Rows, uniform
-from scalerfm_solvers._shards import Shards, sample
+from scalerfm_solvers._rows import Rows
+from scalerfm_solvers._shards import BLOCK_ROWS, Shards, sample
 from scalerfm_solvers._solution import Solution, require_finite
 from scalerfm_solvers._transient import Transient
 
 # Part of the model, and on the diagonal of Kₘ throughout: smooth kernels make Kₘ singular in float64.
 JITTER = 1e-8
 _PANEL, _LEAST_KEPT = 128, 1e-12
+_QUERIES_ON_HOST = 1_024  # at a time
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,12 @@ class NystromFactors(Transient):
 
     def variance(self, products: Products, z: Tensor) -> Tensor:
         """The function's variance at z, at unit output scale: 1 - |R k|², at m² a row."""
-        panels, centres = moved((self._panels, self.centres.double()), products.device)
+        panels = self.on(products.device)._panels
 
-        def explained(block: Tensor) -> Tensor:
-            k = products.matrix(block.to(centres), centres)
-            return torch.cat([k[:, : panel.shape[1]] @ panel.T for panel in panels], 1).square_().sum(1).cpu()
+        def unexplained(k: Tensor) -> Tensor:
+            return 1 - torch.cat([k[:, : panel.shape[1]] @ panel.T for panel in panels], 1).square_().sum(1)
 
-        return 1 - torch.cat([explained(block) for block in z.split(1_024)])
+        return self._by_blocks(products, z, unexplained)
 
     def variance_parts(self, products: Products, z: Tensor) -> tuple[Tensor, Tensor]:
         """That variance as a sum, at 2m² a row.
@@ -54,33 +55,46 @@ class NystromFactors(Transient):
         The first, 1 - |L⁻¹k|², is what the centres cannot represent. The second, ridge · |C⁻¹L⁻¹k|², is
         the posterior variance of what they can.
         """
-        residual, posterior = [], []
-        for features, whitened in self._features(products, z):
-            residual.append((1 - features.square().sum(0)).clamp_min(0).cpu())
-            posterior.append(self.ridge * whitened.square().sum(0).cpu())
-        return torch.cat(residual), torch.cat(posterior)
+
+        def parts(k: Tensor) -> Tensor:
+            features, whitened = self._features(k)
+            residual = (1 - features.square().sum(0)).clamp_min(0)
+            return torch.stack([residual, self.ridge * whitened.square().sum(0)], 1)
+
+        residual, posterior = self._by_blocks(products, z, parts).unbind(1)
+        return residual, posterior
 
     def covariance(self, products: Products, z: Tensor) -> Tensor:
         """The (q, q) matrix whose diagonal is the sum of those two parts."""
-        features, whitened = (torch.cat(parts, 1) for parts in zip(*self._features(products, z), strict=True))
-        return (
-            products.matrix(z.double(), z.double()) + (self.ridge * whitened.T @ whitened - features.T @ features).cpu()
-        )
+        features, whitened = self._features(self._cross(products, z))
+        change = self.ridge * whitened.T @ whitened - features.T @ features
+        return products.matrix(z.double(), z.double()) + change.to(z.device)
 
     @cached_property
     def _panels(self) -> tuple[Tensor, ...]:
         """The lower triangular R with R'R = L⁻ᵀ (I - ridge · C⁻ᵀC⁻¹) L⁻¹, in strips that leave out its zeros."""
-        kept = torch.cholesky_inverse(self.precision).mul_(-self.ridge).flip(0, 1)
+        kept = cholesky_inverse(self.precision).mul_(-self.ridge).flip(0, 1)
         kept.diagonal().add_(1 + _LEAST_KEPT)
         root = solve_lower(self.prior, _definite_factor(kept, _LEAST_KEPT).flip(0, 1), transpose=True).T
         return tuple(root[end - _PANEL : end, :end].clone() for end in range(_PANEL, len(root) + _PANEL, _PANEL))
 
-    def _features(self, products: Products, z: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """L⁻¹k and C⁻¹L⁻¹k, a block of z at a time, on the device."""
-        prior, precision, centres = moved((self.prior, self.precision, self.centres.double()), products.device)
-        for block in z.split(1_024):
-            features = solve_lower(prior, products.matrix(block.to(centres), centres).T)
-            yield features, solve_lower(precision, features)
+    def _by_blocks(self, products: Products, z: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
+        """``work`` gets k(z, centres) for a block of z."""
+
+        def block(rows: slice) -> Tensor:
+            return work(self._cross(products, z[rows])).to(z.device)
+
+        return torch.cat(list(over_blocks(block, len(z), products.device, 48 * len(self.centres), _QUERIES_ON_HOST)))
+
+    def _cross(self, products: Products, z: Tensor) -> Tensor:
+        centres = self.on(products.device).centres.double()
+        return products.matrix(z.to(centres), centres)
+
+    def _features(self, k: Tensor) -> tuple[Tensor, Tensor]:
+        """L⁻¹k and C⁻¹L⁻¹k."""
+        own = self.on(k.device)
+        features = solve_lower(own.prior, k.T)
+        return features, solve_lower(own.precision, features)
 
 
 def choose_centres(shards: Shards[Rows], count: int, seed: int) -> Tensor:
@@ -91,33 +105,38 @@ def choose_centres(shards: Shards[Rows], count: int, seed: int) -> Tensor:
     candidates = sample(shards, 10 * count, seed).merge_repeats()
     if len(candidates) <= count:
         return candidates.x
-    order, half = uniform(candidates.position.numpy(), seed + 1).argsort(), (count + 1) // 2
-    first, rest = candidates.x[order[:half]], candidates[torch.from_numpy(order[half:])]
+    order, half = candidates.draws(seed + 1).argsort(), (count + 1) // 2
+    first, rest = candidates.x[order[:half]], candidates[order[half:]]
     squared = (rest.x - first[assign(rest.x, first)]).square().sum(1)
     # Exponential clocks draw without replacement (Efraimidis and Spirakis, 2006).
-    clocks = -torch.from_numpy(uniform(rest.position.numpy(), seed + 2)).log() / squared
+    clocks = -rest.draws(seed + 2).log() / squared
     return torch.cat([first, rest.x[clocks.argsort(stable=True)[: count - half]]])
 
 
 def nystrom_factors(
-    products: Products, centres: Tensor, ridge: float, total_weight: float, gram_rows: Shards[Rows] | None = None
+    products: Products,
+    centres: Tensor,
+    ridge: float,
+    total_weight: Tensor | float,
+    gram_rows: Shards[Rows] | None = None,
 ) -> NystromFactors:
-    """Factor the system, with G from ``gram_rows`` (at m² a row) or else from the centres."""
-    prior = cholesky(noisy_kernel(products, centres, centres.new_tensor(JITTER, dtype=torch.float64)))
+    """Factor the system on the products' device, with G from ``gram_rows`` (at m² a row) or else from the centres."""
+    centres = centres.to(products.device)
+    prior = cholesky(noisy_kernel(products, centres, JITTER))
     if gram_rows is None:
-        whitened = prior.T @ prior * (total_weight / len(centres))
+        whitened = triangle_gram(prior).mul_(total_weight / len(centres))
     else:
         gram, weight, count = gram_rows.reduce(
-            lambda rows: (products.gram(rows.x, centres, rows.weight), float(rows.weight.sum()), len(rows)),
+            lambda rows: (products.gram(rows.x, centres, rows.weight), rows.weight.sum(), len(rows)),
             lambda a, b: (a[0] + b[0], a[1] + b[1], a[2] + b[2]),
         )
-        gram *= total_weight / weight
+        gram = gram.mul_(total_weight / weight).to(prior)
         if weight < 0.99 * total_weight:  # a sample misses the rows at isolated centres, so count those once
-            gram += products.gram(centres, centres, gram.new_full([len(centres)], weight / count))
-        whitened = solve_lower(prior, solve_lower(prior, gram.to(prior)).T)
+            gram += products.gram(centres, centres, gram.new_ones(len(centres)) * (weight / count))
+        whitened = solve_lower(prior, solve_lower(prior, gram).T)
     whitened.diagonal().add_(ridge)
     precision = _definite_factor(whitened, ridge)
-    return NystromFactors(centres, ridge, prior.cpu(), precision.cpu())
+    return NystromFactors(centres, ridge, prior, precision)
 
 
 def solve_nystrom(
@@ -142,6 +161,7 @@ def _iterate(
     max_steps: int,
 ) -> Solution:
     prior, precision = factors.prior, factors.precision
+    leg = 1 if shards.runner.remote else leg_steps(prior.device, shards.n_blocks * BLOCK_ROWS * len(prior))
 
     def multiply(beta: Tensor) -> Tensor:
         gamma = solve_lower(precision, beta[:, 0], transpose=True)
@@ -149,7 +169,7 @@ def _iterate(
         return solve_lower(precision, image + factors.ridge * gamma)[:, None]
 
     b = solve_lower(precision, _normal(products, shards, factors, prior.new_zeros(len(prior)), -1, dtype))
-    solution = conjugate_gradient(multiply, b[:, None], tolerance, max_steps)
+    solution = conjugate_gradient(multiply, b[:, None], tolerance, max_steps, leg=leg)
     gamma = solve_lower(precision, solution.value[:, 0], transpose=True)
     return replace(solution, value=solve_lower(prior, gamma, transpose=True))
 
@@ -170,15 +190,13 @@ def extend_nystrom(
     That is exact for the old centres. Along what new centres add, the earlier rows count as having said nothing
     (Csató and Opper, 2002), which is exact too while every row is a centre.
     """
-    centres, ridge, added = (
-        torch.cat([factors.centres, new_centres.to(factors.centres)]),
-        factors.ridge,
-        len(new_centres),
-    )
-    prior = cholesky(noisy_kernel(products, centres, centres.new_tensor(JITTER, dtype=torch.float64))).cpu()
-    known = ridge * torch.eye(len(centres), dtype=prior.dtype)
+    factors, alpha = factors.on(products.device), alpha.to(products.device)
+    centres = torch.cat([factors.centres, new_centres.to(factors.centres)])
+    ridge, added = factors.ridge, len(new_centres)
+    prior = cholesky(noisy_kernel(products, centres, JITTER))
+    known = ridge * torch.eye(len(centres), dtype=prior.dtype, device=prior.device)
     known[: len(alpha), : len(alpha)] = factors.precision @ factors.precision.T
-    gram = shards.reduce(lambda rows: products.gram(rows.x, centres, rows.weight))
+    gram = shards.reduce(lambda rows: products.gram(rows.x, centres, rows.weight)).to(prior)
     precision = _definite_factor(known + solve_lower(prior, solve_lower(prior, gram).T), ridge)
     extended, alpha = NystromFactors(centres, ridge, prior, precision), torch.nn.functional.pad(alpha, (0, added))
     gradient = solve_lower(precision, _normal(products, shards, extended, alpha, 1, torch.float64))
@@ -191,13 +209,12 @@ def _normal(
     """L⁻¹ K'W (K α - target · y). Only the centres and α go to the workers, and m numbers come back."""
     centres = factors.centres.to(dtype)
     total = shards.reduce(lambda rows: products.normal(rows.x.to(dtype), centres, alpha, target * rows.y, rows.weight))
-    return solve_lower(factors.prior, total)
+    return solve_lower(factors.prior, total.to(factors.prior))
 
 
 def _definite_factor(whitened: Tensor, ridge: float) -> Tensor:
     """For a positive semi-definite matrix plus a ridge, in which an eigenvalue below the ridge is rounding error."""
-    precision, indefinite = torch.linalg.cholesky_ex(whitened)
-    if indefinite:
-        values, vectors = torch.linalg.eigh(whitened)
-        precision = cholesky(vectors * values.clamp_min(ridge) @ vectors.T)
-    return torch.as_tensor(precision)
+    if (precision := try_cholesky(whitened)) is not None:
+        return precision
+    values, vectors = torch.linalg.eigh(whitened)
+    return cholesky(vectors * values.clamp_min(ridge) @ vectors.T)

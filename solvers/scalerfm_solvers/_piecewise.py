@@ -1,7 +1,5 @@
 """Piecewise linear functions of some columns, differentiable in each piece's slope and intercept."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,36 +12,23 @@ def piecewise_linear(x: Tensor, columns: Tensor, knots: Tensor, lines: Tensor) -
 
     ``knots`` is (w, K) and sorted, with K < 256. ``lines`` is (w, K + 1, 2): an intercept and a slope for each piece.
     """
-    if x.is_cpu:
-        return torch.as_tensor(_Compiled.apply(x, columns, knots, lines))  # type: ignore[no-untyped-call]
-    return dense_piecewise_linear(x, columns, knots, lines)
+    if not x.is_cpu or lines.requires_grad:
+        return dense_piecewise_linear(x, columns, knots, lines)
+    out, pieces = x.numpy().copy(), np.empty((len(x), len(columns)), np.uint8)
+    evaluate_pieces(as_array(columns), as_array(knots), as_array(lines), pieces, out)
+    return torch.from_numpy(out)
 
 
 def dense_piecewise_linear(x: Tensor, columns: Tensor, knots: Tensor, lines: Tensor) -> Tensor:
     """Ordinary torch operations, on any device."""
-    values = x[:, columns].T.contiguous()
+    values = x.T.index_select(0, columns)
     piece = torch.searchsorted(knots, values)
-    intercepts, slopes = (each.gather(1, piece) for each in lines.unbind(2))
+    intercepts, slopes = lines.gather(1, piece[..., None].expand(-1, -1, 2)).unbind(2)
     return x.index_copy(1, columns, torch.addcmul(intercepts, slopes, values).T)
 
 
-class _Compiled(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, columns: Tensor, knots: Tensor, lines: Tensor) -> Tensor:
-        out, pieces = x.numpy().copy(), np.empty((len(x), len(columns)), np.uint8)
-        _evaluate(as_array(columns), as_array(knots), as_array(lines), pieces, out)
-        context.saved = as_array(x), as_array(columns), pieces, lines.shape
-        return torch.from_numpy(out)
-
-    @staticmethod
-    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x, columns, pieces, shape = context.saved
-        _tally(x, columns, pieces, as_array(upstream[0]), out := np.zeros(shape, x.dtype))
-        return None, None, None, torch.from_numpy(out)
-
-
 @compiled
-def _evaluate(columns: Array, knots: Array, lines: Array, pieces: Array, x: Array) -> None:
+def evaluate_pieces(columns: Array, knots: Array, lines: Array, pieces: Array, x: Array) -> None:
     """In place. A column at a time, counting the knots below each value is a loop that vectorises."""
     values, counts = np.empty(256, x.dtype), np.empty(256, np.int32)
     for first in range(0, len(x), len(values)):
@@ -57,11 +42,3 @@ def _evaluate(columns: Array, knots: Array, lines: Array, pieces: Array, x: Arra
             for i in range(len(block)):
                 pieces[first + i, j] = piece = np.uint8(counts[i])
                 block[i, column] = lines[j, piece, 0] + lines[j, piece, 1] * values[i]
-
-
-@compiled
-def _tally(x: Array, columns: Array, pieces: Array, upstream: Array, out: Array) -> None:
-    for i in range(len(x)):
-        for j, column in enumerate(columns):
-            out[j, pieces[i, j], 0] += upstream[i, column]
-            out[j, pieces[i, j], 1] += upstream[i, column] * x[i, column]

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,25 +12,33 @@ import torch
 from torch import Tensor
 
 from scalerfm_solvers._backend import Backend
+from scalerfm_solvers._card_memory import naming_card_errors
 from scalerfm_solvers._devices import HOST, find_devices
-from scalerfm_solvers._keops import KeopsError, keops_installed, load_keops
+from scalerfm_solvers._keops import KeopsError, load_keops
 from scalerfm_solvers._kernels import KERNELS
 from scalerfm_solvers._local import Local
 from scalerfm_solvers._products_cpu import CpuProducts
 from scalerfm_solvers._products_keops import KeopsProducts
 from scalerfm_solvers._products_torch import TorchProducts
+from scalerfm_solvers._products_triton import TritonProducts, require_triton
 from scalerfm_solvers._threads import over_chunks, own_threads
+from scalerfm_solvers._triton import TritonError
 from scalerfm_solvers._warnings import warn
 
-BACKENDS = ("auto", "cpu", "torch", "keops")
+BACKENDS = ("auto", "cpu", "torch", "keops", "triton")
 _TORCH_ROWS = 1_024
+
+_choosing = threading.Lock()  # so that threads do not each try, and warn
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Products:
-    """A `Backend` over any number of devices. It holds only names, so a worker resolves "auto" for itself."""
+    """A `Backend` over any number of devices. It holds only names, so a worker resolves "auto" for itself.
+
+    Rows that lie on a card are worked on there. Rows on the host are shared between the devices.
+    """
 
     kernel: str
     backend: str = "auto"
@@ -43,40 +52,63 @@ class Products:
         if self.backend == "cpu" and not all(name.startswith(("cpu", "auto")) for name in self.device_names):
             raise ValueError(
                 f"backend='cpu' cannot run on {', '.join(self.device_names)}. "
-                "Use device='cpu', or backend='auto', 'torch' or 'keops'."
+                "Use device='cpu', or backend='auto', 'triton', 'keops' or 'torch'."
             )
 
     @property
+    def used_names(self) -> tuple[str, ...]:
+        return ("cpu",) if (self.backend, self.device_names) == ("cpu", ("auto",)) else self.device_names
+
+    @property
     def devices(self) -> tuple[torch.device, ...]:
-        return (HOST,) if (self.backend, self.device_names) == ("cpu", ("auto",)) else find_devices(self.device_names)
+        return find_devices(self.used_names)
 
     @property
     def device(self) -> torch.device:
         """For the work that cannot be shared, such as a factorisation."""
         return self.devices[0]
 
+    @property
+    def on_host(self) -> bool:
+        """Whether the package's own threads share the work, as opposed to one or more devices."""
+        return self.devices == (HOST,)
+
     def check(self) -> None:
         """Fail now if a device or the back end cannot be used."""
-        self._shared(0, lambda own, rows: None)
+        for device in self.devices:
+            self._backend(device)
 
     def matrix(self, x: Tensor, z: Tensor) -> Tensor:
-        return _joined(self._shared(len(x), lambda own, rows: own.matrix(x[rows], z)))
+        return _joined(self._shared(lambda own, x: own.matrix(x, z), x))
 
     def matmul(self, x: Tensor, z: Tensor, v: Tensor) -> Tensor:
-        return _joined(self._shared(len(x), lambda own, rows: own.matmul(x[rows], z, v)))
+        return _joined(self._shared(lambda own, x: own.matmul(x, z, v), x))
 
     def normal(self, x: Tensor, z: Tensor, v: Tensor, y: Tensor, weight: Tensor) -> Tensor:
-        return _summed(self._shared(len(x), lambda own, rows: own.normal(x[rows], z, v, y[rows], weight[rows])))
+        return _summed(self._shared(lambda own, x, y, weight: own.normal(x, z, v, y, weight), x, y, weight))
 
     def gram(self, x: Tensor, z: Tensor, weight: Tensor) -> Tensor:
-        return _summed(self._shared(len(x), lambda own, rows: own.gram(x[rows], z, weight[rows]), whole=True))
+        return _summed(self._shared(lambda own, x, weight: own.gram(x, z, weight), x, weight, whole=True))
 
     def gradient(self, x: Tensor, z: Tensor, v: Tensor) -> Tensor:
-        return _joined(self._shared(len(x), lambda own, rows: own.gradient(x[rows], z, v)))
+        return _joined(self._shared(lambda own, x: own.gradient(x, z, v), x))
 
     def local(self, offsets: Tensor, noise: Tensor, y: Tensor) -> Local:
-        parts = self._shared(len(y), lambda own, rows: own.local(offsets[rows], noise[rows], y[rows]))
+        parts = self._shared(lambda own, *given: own.local(*given), offsets, noise, y)
         return Local(*(_joined(list(field)) for field in zip(*parts, strict=True)))
+
+    def on_card(self, device: torch.device) -> TorchProducts:
+        """The back end of a card, which can also search rows that lie there."""
+        if self.backend == "triton":
+            require_triton(device)
+            return TritonProducts(self.kernel, device)
+        if self.backend == "keops":
+            load_keops(device)
+            return KeopsProducts(self.kernel, device)
+        if self.backend == "torch":
+            return TorchProducts(self.kernel, device)
+        with _choosing:
+            return _best_backend(self.devices)(self.kernel, device)
 
     def on_each_device(self, n: int, work: Callable[[torch.device, slice], T]) -> list[T]:
         """Give each device an equal share of ``range(n)``, and a thread, so that they all work at once."""
@@ -91,37 +123,45 @@ class Products:
         with ThreadPoolExecutor(len(devices)) as pool:
             return list(pool.map(share, range(len(devices))))
 
-    def _shared(self, n: int, work: Callable[[Backend, slice], T], whole: bool = False) -> list[T]:
-        backends = {device: _backend(self.kernel, self.backend, device) for device in self.devices}
-        if self.backend == "torch" and self.devices == (HOST,) and n and not whole:  # torch itself has one thread
-            return over_chunks(lambda rows: work(backends[HOST], rows), n, _TORCH_ROWS)
-        return self.on_each_device(n, lambda device, rows: work(backends[device], rows))
+    def _shared(self, work: Callable[..., T], *by_row: Tensor, whole: bool = False) -> list[T]:
+        """``work`` gets a back end, and its share of each tensor's rows."""
+        n, lying_on = len(by_row[0]), by_row[0].device
+        if lying_on != HOST:
+            return [work(self._backend(lying_on), *by_row)]
+        backends = {device: self._backend(device) for device in self.devices}
+
+        def share(device: torch.device, rows: slice) -> T:
+            return work(backends[device], *(each[rows] for each in by_row))
+
+        if self.backend == "torch" and self.on_host and n and not whole:  # torch itself has one thread
+            return over_chunks(functools.partial(share, HOST), n, _TORCH_ROWS)
+        return self.on_each_device(n, share)
+
+    def _backend(self, device: torch.device) -> Backend:
+        return CpuProducts(self.kernel) if device == HOST and self.backend in ("auto", "cpu") else self.on_card(device)
 
 
 ON_HOST = Products("laplace")  # for a small index, which needs no kernel and no card
 
 
-def _backend(kernel: str, name: str, device: torch.device) -> Backend:
-    if name == "keops":
-        load_keops(device)
-        return KeopsProducts(kernel, device)
-    if name != "torch" and device == HOST:
-        return CpuProducts(kernel)
-    if name == "auto" and _keops_serves(device):
-        return KeopsProducts(kernel, device, only_narrow=True)
-    return TorchProducts(kernel, device)
-
-
 @functools.cache
-def _keops_serves(device: torch.device) -> bool:
-    if not keops_installed():
-        return False
+def _best_backend(devices: tuple[torch.device, ...]) -> Callable[[str, torch.device], TorchProducts]:
+    """Triton, or else KeOps, or else torch, with one warning that says why the better ones were passed over."""
+    cards = [device for device in devices if device != HOST]
     try:
-        load_keops(device)
-    except KeopsError as error:
-        warn(f"Falling back on backend='torch'. {error}")
-        return False
-    return True
+        for card in cards:
+            require_triton(card)
+        return TritonProducts
+    except TritonError as error:
+        why_not_triton = error
+    try:
+        for card in cards:
+            load_keops(card)
+    except KeopsError as why_not_keops:
+        warn(f"Falling back on backend='torch'. {why_not_triton} {why_not_keops}")
+        return TorchProducts
+    warn(f"Falling back on backend='keops'. {why_not_triton}")
+    return functools.partial(KeopsProducts, only_narrow=True)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -143,8 +183,8 @@ def kernel_matmul(x: Tensor, z: Tensor, v: Tensor, kernel: str = "laplace", back
         z: (m, d), with the dtype and device of x.
         v: (m, t) or (m,), likewise.
         kernel: "laplace" is exp(-r), "rbf" is exp(-r²/2), or "matern32" or "matern52".
-        backend: "cpu" for fused SIMD loops, "torch" for tiles on any device, "keops" for lazy tensors, or "auto"
-            to choose by device and shape.
+        backend: "cpu" for fused SIMD loops, "triton" for fused GPU kernels, "keops" for lazy tensors, "torch" for
+            tiles on any device, or "auto" to choose by device and shape.
 
     Returns:
         (n, t) or (n,), with the dtype and device of x.
@@ -165,6 +205,6 @@ def kernel_matmul(x: Tensor, z: Tensor, v: Tensor, kernel: str = "laplace", back
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (x, z, v))
         raise ValueError(f"x, z and v must have shapes (n, d), (m, d) and (m, t). Got {shapes}.")
     products = Products(kernel, backend, (str(x.device),))
-    with own_threads():
+    with own_threads(), naming_card_errors():
         out = products.matmul(x, z, v if v.ndim == 2 else v[:, None]).to(x.dtype)
     return out if v.ndim == 2 else out[:, 0]

@@ -4,17 +4,17 @@ Four rows of x meet the centres a tile at a time, so each loaded column feeds fo
 rows of K stay in cache just long enough to be used.
 """
 
-import functools
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from scalerfm_solvers._dense import add_lower_gram, mirrored
 from scalerfm_solvers._distances import fill_squared_distances, tiles_with_norms
 from scalerfm_solvers._kernels import KERNELS, vector_slope, vector_value
-from scalerfm_solvers._local import Local
-from scalerfm_solvers._local_cpu import simd_local
+from scalerfm_solvers._local import Local, solve_local
+from scalerfm_solvers._local_cpu import SimdSteps
 from scalerfm_solvers._simd import (
     Array,
     as_array,
@@ -29,7 +29,7 @@ from scalerfm_solvers._simd import (
 from scalerfm_solvers._threads import over_chunks
 
 _PAIRS_PER_TASK = 1 << 20
-_GRAM_ROWS, _GRAM_PANEL = 4096, 512
+_GRAM_ROWS = 4_096
 _PANEL = 256  # tiles summed in the input's precision before the sum moves to float64
 _FLUSH = 256  # likewise for rows, in K'(K v)
 _WIDE = 12  # from this many columns of v on, blocks of K go through BLAS
@@ -71,18 +71,10 @@ class CpuProducts:
         return torch.from_numpy(sum((part[: len(z)] for part in parts), np.zeros(len(z))))
 
     def gram(self, x: Tensor, z: Tensor, weight: Tensor) -> Tensor:
-        out, panels = np.zeros((len(z), len(z))), [slice(j, j + _GRAM_PANEL) for j in range(0, len(z), _GRAM_PANEL)]
-        blocks = [(a, b) for a in panels for b in panels if b.start <= a.start]  # the lower triangle is enough
-
-        def add(k: Array, task: slice) -> None:
-            a, b = blocks[task.start]
-            out[a, b] += k[:, a].T @ k[:, b]
-
+        out = torch.zeros(len(z), len(z), dtype=torch.float64)
         for rows, weights in zip(x.split(_GRAM_ROWS), weight.split(_GRAM_ROWS), strict=True):
-            k = self.matrix(rows.double(), z.double()).numpy()
-            k *= np.sqrt(as_array(weights))[:, None]
-            over_chunks(functools.partial(add, k), len(blocks), 1)
-        return torch.from_numpy(np.tril(out) + np.tril(out, -1).T)
+            add_lower_gram(out, self.matrix(rows.double(), z.double()).mul_(weights.sqrt()[:, None]))
+        return mirrored(out)
 
     def gradient(self, x: Tensor, z: Tensor, v: Tensor) -> Tensor:
         xs, tiles, code = as_array(x), tiles_with_norms(z), KERNELS.index(self.kernel)
@@ -91,7 +83,7 @@ class CpuProducts:
         return torch.from_numpy(out)
 
     def local(self, offsets: Tensor, noise: Tensor, y: Tensor) -> Local:
-        return simd_local(self.kernel, offsets, noise, y)
+        return solve_local(SimdSteps(self.kernel, offsets), offsets, noise, y)
 
 
 def _chunk(centres: int) -> int:

@@ -4,7 +4,7 @@ Each formula and width takes seconds to compile. So widths are padded, and the f
 
     (a + b r + c r²) exp(-p r - q r²),    with slope    (a / r + b + c r) exp(-p r - q r²),
 
-whose coefficients are parameters. Dense blocks and local solves stay with torch.
+whose coefficients are parameters. Dense blocks, local solves and the search stay with torch.
 """
 
 import math
@@ -17,7 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._devices import HOST, spare_bytes
+from scalerfm_solvers._card_memory import over_blocks
+from scalerfm_solvers._devices import HOST
 from scalerfm_solvers._keops import load_keops
 from scalerfm_solvers._products_torch import TorchProducts
 from scalerfm_solvers._threads import lent_threads
@@ -32,6 +33,7 @@ _COEFFICIENTS = {
 }
 _STRIP = 16  # columns of v at a time
 _NARROW = 64  # columns of x, beyond which KeOps runs out of registers
+_ROWS_ON_HOST = 1 << 18  # at a time: arbitrary
 _FAR = 10**6  # a squared distance at which every kernel is zero; an overflowed one would give NaN
 
 _compiling = threading.Lock()
@@ -81,9 +83,10 @@ class KeopsProducts(TorchProducts):
             if not _compiled[key := (formula, z_j.ndim, v.shape[1], x.dtype, self.device)]:
                 reduce(x[:1])
                 _compiled[key] = True
-        rows = max(1, spare_bytes(self.device) // (64 * (z_j.ndim + v.shape[1])))
+        row_bytes = 64 * (z_j.ndim + v.shape[1])
         with lent_threads():  # each row's sum stays on one thread
-            return torch.cat([reduce(block) for block in x.split(rows)])
+            parts = over_blocks(lambda rows: reduce(x[rows]), len(x), self.device, row_bytes, _ROWS_ON_HOST)
+            return torch.cat(list(parts))
 
 
 def _values(difference: Any, c: Any) -> Any:

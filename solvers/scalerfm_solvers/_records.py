@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 from numba import types
+from torch import Tensor
 
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._scratch import Folder
-from scalerfm_solvers._simd import Array, as_array, compiled
+from scalerfm_solvers._simd import Array, compiled
 
 # A record is these 8-byte fields, and then the float32 coordinates.
 _FIELDS = {
@@ -34,21 +35,22 @@ def record_words(d: int) -> int:
     return len(_FIELDS) + (d + 1) // 2
 
 
-def pack(rows: Rows) -> Array:
-    """(n, words) int64. Levels are left out: they are already in the coordinates."""
-    records = np.zeros((len(rows), record_words(rows.x.shape[1])), np.int64)
-    for place, name in enumerate(_FIELDS):
-        records[:, place] = as_array(getattr(rows, name)).view(np.int64)
-    records.view(np.float32)[:, 2 * len(_FIELDS) :][:, : rows.x.shape[1]] = rows.x.numpy()
+def pack(rows: Rows) -> Tensor:
+    """(n, words) int64, on the rows' device. Levels are left out: they are already in the coordinates."""
+    d = rows.x.shape[1]
+    records = rows.position.new_zeros(len(rows), record_words(d))
+    views = unpack(records, d)
+    for name in ("x", *_FIELDS):
+        getattr(views, name).copy_(getattr(rows, name))
     return records
 
 
-def unpack(records: Array, d: int) -> Rows:
+def unpack(records: Array | Tensor, d: int) -> Rows:
     """Views of records of shape (..., words)."""
-    words = torch.from_numpy(records)
+    words = records if isinstance(records, Tensor) else torch.from_numpy(records)
     fields = {name: words.view(dtype)[..., place] for place, (name, dtype) in enumerate(_FIELDS.items())}
     x = words.view(torch.float32)[..., 2 * len(_FIELDS) :][..., :d]
-    return Rows(x=x, levels=torch.empty(*x.shape[:-1], 0, dtype=torch.int32), **fields)
+    return Rows(x=x, levels=x.new_empty(*x.shape[:-1], 0, dtype=torch.int32), **fields)
 
 
 class RecordFile:

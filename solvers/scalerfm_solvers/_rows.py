@@ -8,11 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalerfm_solvers._devices import moved
 from scalerfm_solvers._simd import Array
+
+# SplitMix64 (Steele, Lea and Flood, 2014): its increment, its two rounds of (shift, multiplier), and its last shift.
+_INCREMENT = 0x9E3779B97F4A7C15
+_ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)
+_LAST_SHIFT = 31
 
 
 @dataclass(frozen=True)
 class Rows:
+    """All the fields lie on one device, and whatever takes rows computes there."""
+
     x: Tensor  # (n, d) float32 coordinates
     levels: Tensor  # (n, c) int32 codes of categories, for maps that embed them
     y: Tensor  # (n,) float64
@@ -33,8 +41,10 @@ class Rows:
 
     @classmethod
     def concatenate(cls, blocks: Sequence[Self]) -> Self:
+        """On the device of the first."""
         if len(blocks) == 1:
             return blocks[0]
+        blocks = moved(list(blocks), blocks[0].device)
         return cls(*(torch.cat([getattr(block, field.name) for block in blocks]) for field in fields(cls)))
 
     def __len__(self) -> int:
@@ -42,7 +52,11 @@ class Rows:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As arrays: a pickled tensor is slow, and carries all of the storage that it is a slice of."""
-        return _from_arrays, tuple(getattr(self, field.name).numpy() for field in fields(self))
+        return _from_arrays, tuple(getattr(self, field.name).cpu().numpy() for field in fields(self))
+
+    @property
+    def device(self) -> torch.device:
+        return self.y.device
 
     @property
     def nbytes(self) -> int:
@@ -55,6 +69,9 @@ class Rows:
             return type(self)(*(column[index] for column in columns))
         if index.dtype == torch.bool:
             index = index.nonzero()[:, 0]
+        index = index.to(self.device)
+        if index.ndim == 1:
+            return type(self)(*(column.index_select(0, index) for column in columns))
         flat, shape = index.flatten(), index.shape
         return type(self)(*(column.index_select(0, flat).view(*shape, *column.shape[1:]) for column in columns))
 
@@ -62,6 +79,15 @@ class Rows:
     def grouped(self) -> bool:
         """Whether the groups are the user's. Otherwise each is just one set of repeated rows."""
         return not torch.equal(self.group, self.identity)
+
+    def draws(self, seed: int) -> Tensor:
+        """`uniform` of each row's position, on the rows' device. torch has no uint64, but int64 wraps alike."""
+        if self.position.is_cpu:
+            return torch.from_numpy(uniform(self.position.numpy(), seed))
+        h = self.position + _signed((seed + 1) * _INCREMENT)
+        for shift, multiplier in _ROUNDS:
+            h = (h ^ _shifted(h, shift)) * _signed(multiplier)
+        return _shifted(h ^ _shifted(h, _LAST_SHIFT), 11).double() * 2.0**-53
 
     def flatten(self) -> Self:
         """From fields of shape (q, k, ...) to q k rows."""
@@ -89,12 +115,21 @@ def _from_arrays(*arrays: Array) -> Rows:
 
 def scramble(keys: Array, seed: int = 0) -> Array:
     """The SplitMix64 hash of 64-bit keys, as uint64. For one seed it is a bijection."""
-    h = keys.view(np.uint64) + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    h = (h ^ (h >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    h = (h ^ (h >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(h ^ (h >> np.uint64(31)))
+    h = keys.view(np.uint64) + np.uint64((seed + 1) * _INCREMENT % 2**64)
+    for shift, multiplier in _ROUNDS:
+        h = (h ^ (h >> np.uint64(shift))) * np.uint64(multiplier)
+    return np.asarray(h ^ (h >> np.uint64(_LAST_SHIFT)))
 
 
 def uniform(keys: Array, seed: int) -> Array:
     """A draw from [0, 1) for each key, which depends on nothing but the key and the seed."""
     return np.asarray((scramble(keys, seed) >> np.uint64(11)) * 2.0**-53)
+
+
+def _signed(word: int) -> int:
+    return (word + 2**63) % 2**64 - 2**63
+
+
+def _shifted(words: Tensor, bits: int) -> Tensor:
+    """Right, with zeros coming in."""
+    return (words >> bits) & ((1 << (64 - bits)) - 1)

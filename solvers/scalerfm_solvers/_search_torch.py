@@ -1,42 +1,75 @@
-"""The loops of `_search` as batched torch operations, on any device."""
+"""The exact search of rows that lie on one device: what it is asked, and its form in torch operations."""
+
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._devices import spare_bytes
-from scalerfm_solvers._search import Layer
+from scalerfm_solvers._card_memory import over_blocks
+from scalerfm_solvers._rows import Rows
+
+_QUERIES_ON_HOST = 256  # arbitrary: only tests search densely there
 
 
-def send(layer: Layer, device: torch.device) -> tuple[Tensor, ...]:
-    """The layer's fields on a device, with the tiles undone into (nodes, d)."""
-    tiles, *rest = (torch.from_numpy(field).to(device) for field in layer)
-    return tiles.transpose(1, 2).flatten(0, 1), *rest
+class Queries(NamedTuple):
+    z: Tensor  # (q, d) float32
+    outside: Tensor | None  # (q,) a group for each query, whose rows it may not use
+    before: Tensor | None  # (q,) a time for each query, which its neighbours must precede
+
+    def part(self, rows: Tensor | slice) -> "Queries":
+        return Queries(self.z[rows], *(None if limit is None else limit[rows] for limit in self[1:]))
+
+    def barring(self, squared: Tensor, group: Tensor, time: Tensor) -> Tensor:
+        """Make the (q, n) squared distances of ineligible rows infinite, in place."""
+        if self.outside is not None:
+            squared.masked_fill_(group == self.outside[:, None], torch.inf)
+        if self.before is not None:
+            squared.masked_fill_(time >= self.before[:, None], torch.inf)
+        return squared
 
 
-def children(
-    layer: tuple[Tensor, ...], k: int, parents: Tensor, queries: Tensor, cutoff: Tensor, own: Tensor
-) -> Tensor:
-    """Each query's candidates are laid end to end, so that one large family does not pad all the others."""
-    points, starts, earliest, groups = layer
-    first = starts[parents.clamp_min(0)]
-    sizes = (starts[parents.clamp_min(0) + 1] - first) * (parents >= 0)
-    ends = sizes.cumsum(1)
-    slots = torch.arange(max(int(ends.max()), k), device=points.device)
-    step, found = max(1, spare_bytes(points.device) // (len(slots) * (16 * points.shape[1] + 256))), []
-    for start in range(0, len(queries), step):
-        part = slice(start, start + step)
-        family = torch.searchsorted(ends[part], slots.repeat(len(ends[part]), 1), right=True)
-        eligible = family < parents.shape[1]
-        nodes = (slots + (first + sizes - ends)[part].gather(1, family * eligible)) * eligible
-        eligible &= earliest[nodes] < cutoff[part, None]
-        if len(groups):
-            eligible &= groups[nodes] != own[part, None]
-        squared = (points[nodes] - queries[part, None]).square().sum(2).masked_fill(~eligible, torch.inf)
-        nearest_first, order = squared.sort(dim=1, stable=True)
-        found.append(nodes.gather(1, order[:, :k]).masked_fill(nearest_first[:, :k].isinf(), -1))
-    return torch.cat(found)
+class Nearest(NamedTuple):
+    """Each of shape (q, k), nearest first."""
+
+    squared: Tensor  # float32 distances, which are infinite where too few rows are eligible
+    places: Tensor
 
 
-def nearest(x: Tensor, centroids: Tensor, device: torch.device) -> Tensor:
-    targets, step = centroids.to(device, torch.float64), max(1, spare_bytes(device) // (64 * len(centroids)))
-    return torch.cat([torch.cdist(block.to(targets), targets).argmin(1).cpu() for block in x.split(step)])
+class Searcher(Protocol):
+    def __call__(self, queries: Queries, k: int) -> Nearest:
+        """For a k of at most the number of rows. Costs n d a query."""
+
+
+def nearest_among(rows: Rows, candidates: Tensor, queries: Queries, k: int) -> Nearest:
+    """The nearest of each query's (q, c) candidates, by direct differences. Places past the last row are ignored."""
+    places = candidates.clamp_max(len(rows) - 1)
+    squared = rows.x[places].sub_(queries.z[:, None]).square_().sum(2)
+    squared = queries.barring(squared, rows.group[places], rows.time[places])
+    squared, order = squared.masked_fill_(candidates >= len(rows), torch.inf).topk(k, largest=False)
+    return Nearest(squared, places.gather(1, order))
+
+
+def over_queries(search: Searcher, queries: Queries, k: int, query_bytes: int) -> Nearest:
+    """Search for as many queries at a time as the device has room for."""
+    n, device = len(queries.z), queries.z.device
+    parts = over_blocks(lambda rows: search(queries.part(rows), k), n, device, query_bytes, _QUERIES_ON_HOST)
+    return Nearest(*map(torch.cat, zip(*parts, strict=True)))
+
+
+class TorchSearcher:
+    """Ranks the rows by |x|² - 2x'z in float64, which has digits to spare for float32 coordinates."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+        self._origin = rows.x.mean(0).double()
+        self._centred = rows.x - self._origin
+        self._norms = self._centred.square().sum(1)
+
+    def __call__(self, queries: Queries, k: int) -> Nearest:
+        n, d = self._centred.shape
+        return over_queries(self._search, queries, k, query_bytes=16 * n + 8 * k * d)
+
+    def _search(self, queries: Queries, k: int) -> Nearest:
+        ranks = torch.addmm(self._norms, queries.z - self._origin, self._centred.T, alpha=-2)
+        ranks = queries.barring(ranks, self._rows.group, self._rows.time)
+        return nearest_among(self._rows, ranks.topk(k, largest=False, sorted=False).indices, queries, k)

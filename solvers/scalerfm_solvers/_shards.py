@@ -1,12 +1,14 @@
 """Shards: blocks of rows that can be read again and again, always in the same order.
 
 Every pass over the data is a pure function of one block, given to `map`, `reduce` or `partition`. Blocks may
-come from memory, Parquet or scratch files, and the `Runner` may be this process or a cluster.
+come from memory, Parquet or scratch files, and the `Runner` may be this process or a cluster. With `Cards`, each
+block is worked on by a card, and what `reduce` and `gather` return lies on the first of them.
 """
 
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Generic, TypeVar
@@ -14,12 +16,17 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._rows import Rows, uniform
+from scalerfm_solvers._card_memory import spare_bytes
+from scalerfm_solvers._cards import Cards
+from scalerfm_solvers._devices import HOST, find_devices, moved, tensor_bytes
+from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._runner import IN_MEMORY, Part, Runner
 from scalerfm_solvers._scratch import Folder, Stored
 from scalerfm_solvers._threads import map_together
 
 BLOCK_ROWS = 1 << 16
+# Of the cards' free memory. As much again goes to the rows' embedded copy, and to the search, and the rest to work.
+_RESIDENT_SHARE = 0.25
 
 B = TypeVar("B")
 T = TypeVar("T")
@@ -36,9 +43,10 @@ class Shards(Generic[B]):
     parts: tuple[Part, ...]
     runner: Runner = IN_MEMORY
     advance: Callable[[int], object] = _unwatched  # called in this process, as blocks are finished
+    cards: Cards | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Shards, (self.parts, self.runner)
+        return Shards, (self.parts, self.runner, _unwatched, self.cards)
 
     @staticmethod
     def of(blocks: Iterable[T], runner: Runner = IN_MEMORY) -> "Shards[T]":
@@ -55,11 +63,11 @@ class Shards(Generic[B]):
     def map(self, function: Callable[[B], T]) -> "Shards[T]":
         """Apply a function to each block, lazily and afresh on every pass."""
         parts = tuple(Part(partial(_mapped, function, part.load), part.n_blocks) for part in self.parts)
-        return Shards(parts, self.runner, self.advance)
+        return Shards(parts, self.runner, self.advance, self.cards)
 
     def map_on_threads(self, function: Callable[[B], T]) -> "Shards[T]":
         """As `map`, for a function that cannot keep several threads busy by itself. Each takes a block."""
-        if self.runner.remote:
+        if self.runner.remote or self.cards is not None:
             return self.map(function)
 
         def load() -> Iterator[T]:
@@ -70,14 +78,40 @@ class Shards(Generic[B]):
 
     def reduce(self, function: Callable[[B], T], combine: Callable[[T, T], T] = operator.add) -> T:
         """Combine the blocks' results, in an order that depends only on their number."""
-        return self.runner.fold(self.map(function).parts, combine, self.advance)
+        results = self.map(function)._collected()
+        total = self.runner.fold(results.parts, combine, self.advance)
+        return total if self.cards is None else moved(total, self.cards.first)
+
+    def reduce_on_threads(self, function: Callable[[B], T], combine: Callable[[T, T], T]) -> T:
+        """As `reduce`, with the blocks shared out as in `map_on_threads`."""
+        return self.map_on_threads(function).reduce(lambda result: result, combine)
 
     def cache(self) -> "Shards[B]":
-        """Compute the blocks once and keep them, in memory or in the runner's scratch folder."""
-        if self.runner.scratch is None:
-            return Shards.of(self, self.runner)
+        """Compute the blocks once and keep them: on their cards, in memory, or in the runner's scratch folder."""
+        if self.cards is not None and not self.cards.resident:
+            return self.on_host().cache().on_cards(self.cards)
+        if self.cards is not None or self.runner.scratch is None:
+            return replace(Shards.of(self, self.runner), cards=self.cards)
         folder = Folder(self.runner.scratch)
         return _from_files(self.map(lambda block: folder.write([block])), folder, self.runner)
+
+    def on_cards(self, cards: Cards | None) -> "Shards[B]":
+        """On every pass, send each block to its card, unless it is there already."""
+        if cards is None:
+            return self
+        firsts = itertools.accumulate((part.n_blocks for part in self.parts), initial=0)
+        parts = (
+            Part(partial(_received, cards, first, part.load), part.n_blocks)
+            for first, part in zip(firsts, self.parts, strict=False)
+        )
+        return replace(self, parts=tuple(parts), cards=cards)
+
+    def on_host(self) -> "Shards[B]":
+        return self if self.cards is None else replace(self.map(partial(moved, device=HOST)), cards=None)
+
+    def _collected(self) -> "Shards[B]":
+        cards = self.cards
+        return self if cards is None else self.map(lambda block: moved(block, cards.first))
 
     def on(self, runner: Runner) -> "Shards[B]":
         """Hand blocks that only this process can read to another runner."""
@@ -85,7 +119,7 @@ class Shards(Generic[B]):
 
     def then(self, other: "Shards[B]") -> "Shards[B]":
         """These blocks, followed by the other's."""
-        return Shards(self.parts + other.parts, self.runner)
+        return Shards(self.parts + other.parts, self.runner, cards=self.cards)
 
     def partition(self: "Shards[Rows]", key: Callable[[Rows], Tensor], n_keys: int) -> "Shards[Rows]":
         """Regroup into one block for each key from 0 to n_keys - 1. Rows keep their order within a block.
@@ -109,12 +143,14 @@ class Shards(Generic[B]):
             names = self.map_on_threads(lambda rows: folder.write(cut(rows)).name)
             readers = [Stored(folder, name).read for name in names]
 
+        at_once = self.runner.blocks_at_once
+
         def regroup(place: int) -> Iterator[Rows]:
             pieces = [read(place) for read in readers]
             rows, keys = Rows.concatenate([rows for rows, _ in pieces]), torch.cat([keys for _, keys in pieces])
             del pieces
             sizes = (keys - edges[place]).bincount(minlength=edges[place + 1] - edges[place])
-            return (rows[members] for members in keys.argsort(stable=True).split(sizes.tolist()))
+            return map_together(rows.__getitem__, keys.argsort(stable=True).split(sizes.tolist()), at_once)
 
         parts = (Part(partial(regroup, place), edges[place + 1] - edges[place]) for place in range(n_ranges))
         return Shards(tuple(parts), self.runner)
@@ -122,6 +158,10 @@ class Shards(Generic[B]):
 
 def _mapped(function: Callable[[B], T], load: Callable[[], Iterable[B]]) -> Iterator[T]:
     return map(function, load())
+
+
+def _received(cards: Cards, first: int, load: Callable[[], Iterable[B]]) -> Iterator[B]:
+    return map(cards.receive, load(), itertools.count(first))
 
 
 def _from_files(files: Iterable[Stored], folder: Folder, runner: Runner) -> Shards[T]:
@@ -133,8 +173,24 @@ def in_blocks(rows: Rows, block_rows: int = BLOCK_ROWS) -> Shards[Rows]:
     return Shards.of(rows[start : start + block_rows] for start in range(0, len(rows) or 1, block_rows))
 
 
+def placed(shards: Shards[B], device_names: tuple[str, ...]) -> Shards[B]:
+    """The shards on these devices: uploaded now and for good if they fit there, and otherwise on every pass."""
+    streamed = shards.on_cards(Cards(device_names, resident=False))
+    if shards.runner.remote:  # any worker may get any block, and has devices of its own
+        return streamed
+    devices = find_devices(device_names)
+    if devices[0] == HOST:
+        return shards
+    room = _RESIDENT_SHARE * len(devices) * min(map(spare_bytes, devices))
+    if shards.reduce(tensor_bytes) <= room:
+        with suppress(torch.cuda.OutOfMemoryError):
+            return shards.on_cards(Cards(device_names, resident=True)).cache()
+    return streamed
+
+
 def gather(shards: Shards[Rows]) -> Rows:
-    return Rows.concatenate(list(shards))
+    rows = Rows.concatenate(list(shards))
+    return rows if shards.cards is None else moved(rows, shards.cards.first)
 
 
 def thinned(shards: Shards[Rows], count: int, seed: int) -> Shards[Rows]:
@@ -144,20 +200,25 @@ def thinned(shards: Shards[Rows], count: int, seed: int) -> Shards[Rows]:
         both = torch.cat([a, b])
         return both.topk(count, largest=False, sorted=False).values if len(both) > 2 * count else both
 
-    lowest = shards.reduce(lambda rows: _draws(rows, seed), smallest)
-    bound = float(lowest.kthvalue(count).values) if len(lowest) >= count else 1.0
-    return shards.map(lambda rows: rows[_draws(rows, seed) <= bound])
+    lowest = shards.reduce(lambda rows: rows.draws(seed), smallest)
+    if len(lowest) < count:
+        return shards
+    bound = lowest.topk(count, largest=False, sorted=False).values.max()
+    return shards.map(lambda rows: rows[rows.draws(seed) <= bound.to(rows.device)])
 
 
 def sample(shards: Shards[Rows], count: int, seed: int) -> Rows:
     """At most ``count`` rows in random order, so that each prefix is a sample too."""
-    chosen = gather(thinned(shards, count, seed))
-    return chosen[_draws(chosen, seed).argsort()[:count]]
+    chosen = gather(shards if shards.n_blocks == 1 else thinned(shards, count, seed))
+    return chosen[chosen.draws(seed).argsort()[:count]]
 
 
 def capped(shards: Shards[Rows], count: int | None, seed: int) -> Shards[Rows]:
     """A sample of the shards, in this process, or with ``count=None`` all of them, where they are."""
-    return shards if count is None else in_blocks(sample(shards, count, seed))
+    if count is None:
+        return shards
+    cards = None if shards.cards is None else replace(shards.cards, resident=True)
+    return in_blocks(sample(shards, count, seed)).on_cards(cards)
 
 
 def take(shards: Shards[Rows], positions: Tensor) -> tuple[Rows, Tensor]:
@@ -165,11 +226,8 @@ def take(shards: Shards[Rows], positions: Tensor) -> tuple[Rows, Tensor]:
     wanted, places = positions.unique(return_inverse=True)
 
     def pick(rows: Rows) -> Rows:
-        return rows[wanted[torch.searchsorted(wanted, rows.position).clamp_max(len(wanted) - 1)] == rows.position]
+        own = wanted.to(rows.device)
+        return rows[own[torch.searchsorted(own, rows.position).clamp_max(len(own) - 1)] == rows.position]
 
     found = gather(shards.map_on_threads(pick))
     return found, found.position.argsort()[places]
-
-
-def _draws(rows: Rows, seed: int) -> Tensor:
-    return torch.from_numpy(uniform(rows.position.numpy(), seed))

@@ -20,7 +20,10 @@ from numba.core import cgutils
 from numpy.typing import NDArray
 from torch import Tensor
 
+from scalerfm_solvers._threads import over_chunks
+
 BYTES = 64
+_TILES_PER_TASK = 4_096  # arbitrary
 
 Array: TypeAlias = NDArray[Any]
 Vector: TypeAlias = Any
@@ -231,7 +234,7 @@ def to_tiles(rows: Array, spare_columns: int = 0) -> Array:
     buffer = np.zeros(math.prod(shape) + lanes, rows.dtype)
     skip = -buffer.ctypes.data % BYTES // rows.itemsize
     tiles = buffer[skip : skip + math.prod(shape)].reshape(shape)
-    _transpose_into(rows, tiles)
+    over_chunks(lambda part: _transpose_into(rows[part.start * lanes :], tiles[part]), len(tiles), _TILES_PER_TASK)
     return tiles
 
 

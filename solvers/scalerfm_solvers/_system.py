@@ -3,27 +3,32 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._cg import Operator, conjugate_gradient, iterate
+from scalerfm_solvers._cg import Operator, conjugate_gradient, iterate, leg_steps
+from scalerfm_solvers._devices import HOST
 from scalerfm_solvers._products import Products
+from scalerfm_solvers._rates import HOST_RATES, Rates
 from scalerfm_solvers._runner import IN_MEMORY, Runner
 from scalerfm_solvers._shards import Shards
 from scalerfm_solvers._solution import Solution, require_finite
+from scalerfm_solvers._transient import Transient
 
 _PAIRS_PER_TASK = 1 << 28
 
 
 @dataclass(frozen=True)
-class KernelSystem:
+class KernelSystem(Transient):
+    """Its vectors and its preconditioner lie on the device of z."""
+
     products: Products
     z: Tensor  # (n, d), in the dtype that the products are to have
     noise: Tensor  # (n,)
     runner: Runner = IN_MEMORY
+    rates: Rates = HOST_RATES
 
     def __len__(self) -> int:
         return len(self.z)
@@ -31,14 +36,28 @@ class KernelSystem:
     def double(self) -> Self:
         return replace(self, z=self.z.double())
 
+    @property
+    def leg(self) -> int:
+        return 1 if self.runner.remote else leg_steps(self.z.device, len(self) ** 2)
+
     def multiply(self, v: Tensor) -> Tensor:
-        """(n, t) -> (n, t), from n² kernel evaluations. Each task takes a block of rows against all of them."""
-        products, z, step = self.products, self.z, math.ceil(_PAIRS_PER_TASK / len(self))
-        sides = v.to(z.dtype)
+        """(n, t) -> (n, t), from n² kernel evaluations."""
+        on_cards = self.z.device != HOST and not self.runner.remote
+        parts = (self._by_cards if on_cards else self._by_tasks)(v.to(self.z.dtype))
+        return torch.cat([part.to(v.device) for part in parts]).addcmul_(self.noise[:, None], v)
+
+    def _by_tasks(self, v: Tensor) -> list[Tensor]:
+        """Each takes a block of rows against all of them."""
+        products, z = self.products, self.z
+        step = math.ceil(_PAIRS_PER_TASK * self.rates.pairs / HOST_RATES.pairs / len(self))
         blocks = Shards.of((slice(start, start + step) for start in range(0, len(z), step)), self.runner)
-        return torch.cat(list(blocks.map(lambda rows: products.matmul(z[rows], z, sides)))).addcmul_(
-            self.noise[:, None], v
-        )
+        return list(blocks.map(lambda rows: products.matmul(z[rows], z, v)))
+
+    def _by_cards(self, v: Tensor) -> list[Tensor]:
+        """Each keeps z and takes its share of the rows. v is sent before any starts, since a copy waits for both."""
+        devices = self.products.devices
+        copies = [(self.on(device).z, v.to(device)) for device in devices]
+        return [self.products.matmul(z.tensor_split(len(devices))[place], z, v) for place, (z, v) in enumerate(copies)]
 
 
 # (system, max_steps, start) -> solution
@@ -58,7 +77,7 @@ def solve_cg(
     system: KernelSystem, precondition: Operator, b: Tensor, tolerance: float, max_steps: int, start: Tensor | None
 ) -> Solution:
     def attempt(system: KernelSystem, steps: int, start: Tensor | None) -> Solution:
-        return conjugate_gradient(system.multiply, b, tolerance, steps, precondition, start)
+        return conjugate_gradient(system.multiply, b, tolerance, steps, precondition, start, system.leg)
 
     return in_enough_precision(attempt, system, max_steps, start)
 
@@ -67,18 +86,25 @@ def solve_errors(
     system: KernelSystem,
     precondition: Operator,
     cross: Tensor,
-    weights: Tensor,
+    support: Tensor,
+    start: Tensor,
     bound: Tensor,
     tolerance: float,
     max_steps: int,
 ) -> tuple[Solution, Tensor]:
-    """Improve (n, q) ``weights``, whose errors have variance ``bound``, towards A⁻¹k, where k is ``cross``.
+    """Improve weights w, whose errors have variance ``bound``, towards A⁻¹k, where k is the (n, q) ``cross``.
+
+    Each query's weights ``start`` on the few rows of its ``support``. Both are (q, neighbours).
 
     For *any* w, the variance of f(x) - w'y is 1 - 2 w'k + w'A w. That exceeds the posterior's by r'A⁻¹r, where
     r = k - A w, so a solve that stops early errs only upwards. It stops when r'P⁻¹r, which estimates the excess,
     is within ``tolerance`` of the variance. Returns the solution and r, which is computed in float64.
     """
-    floor, residual = bound.clamp_min(0) + 1e-12, cross - _sparse_image(system, weights)
+    weights = torch.zeros_like(cross).scatter_add_(0, support.T, start.T)
+    residual = cross - system.noise[:, None] * weights
+    z, floor = system.z.double(), bound.clamp_min(0) + 1e-12
+    for column, rows, own in zip(residual.T, support, start, strict=True):  # far less work than a full product
+        column -= system.products.matmul(z, z[rows], own[:, None])[:, 0]
 
     def attempt(system: KernelSystem, steps: int, start: Tensor | None) -> Solution:
         nonlocal residual
@@ -87,7 +113,7 @@ def solve_errors(
             variance = 1 - torch.einsum("nq,nq->q", weights, cross + r)
             return energy / variance.clamp(max=floor).clamp_min(1e-12)
 
-        history = iterate(system.multiply, precondition, weights, residual, excess, tolerance, steps)
+        history = iterate(system.multiply, precondition, weights, residual, excess, tolerance, steps, system.leg)
         if history:
             residual = system.double().multiply(weights).neg_().add_(cross)
         error = require_finite(float(excess(residual, (residual * precondition(residual)).sum(0)).max()))
@@ -96,13 +122,3 @@ def solve_errors(
 
     solution = in_enough_precision(attempt, system, max_steps, None)
     return solution, residual
-
-
-def _sparse_image(system: KernelSystem, weights: Tensor) -> Tensor:
-    """A w in float64, for columns that each rest on a few rows: far less work than a full product."""
-    z, out = system.z.double(), system.noise[:, None] * weights
-    product = partial(system.products.matmul, z)
-    for column, own in enumerate(weights.T):
-        rows = own.nonzero()[:, 0]
-        out[:, column] += product(z[rows], own[rows, None])[:, 0]
-    return out

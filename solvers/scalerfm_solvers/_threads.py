@@ -10,9 +10,10 @@ its fallback threading layer aborts the process when two threads enter it.
 
 import functools
 import itertools
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
@@ -23,6 +24,8 @@ from threadpoolctl import ThreadpoolController
 B = TypeVar("B")
 T = TypeVar("T")
 
+_ITEMS_A_HELPER = 7  # so that items of uneven size still end at about the same time
+_MOST_HELPERS = 4_096  # in effect no limit: a thread is started only when none is idle
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
 
 
@@ -51,18 +54,21 @@ def over_chunks(work: Callable[[slice], T], n: int, chunk: int, alone: bool = Fa
         finally:
             waiting.clear()  # an error or Ctrl-C stops the other threads too
 
-    with ThreadPoolExecutor(helpers) as pool:
-        futures = [pool.submit(copy_context().run, drain) for _ in range(helpers)]
+    futures = [_helpers(os.getpid()).submit(copy_context().run, drain) for _ in range(helpers)]
+    try:
         copy_context().run(drain)
-    for future in futures:
+    finally:
+        started = [future for future in futures if not future.cancel()]
+        wait(started)
+    for future in started:
         future.result()
     return [results[place] for place in range(len(slices))]
 
 
 def map_together(work: Callable[[B], T], items: Iterable[B], most: int) -> Iterator[T]:
-    """As `map`, with an item for each thread in memory at a time, up to ``most``."""
+    """As `map`, with a few items for each thread in memory at a time, up to ``most``."""
     remaining = iter(items)
-    while group := list(itertools.islice(remaining, min(available_threads(), most))):
+    while group := list(itertools.islice(remaining, min(_ITEMS_A_HELPER * (available_threads() - 1) + 1, most))):
         yield from over_chunks(lambda place: work(group[place.start]), len(group), 1)
 
 
@@ -93,6 +99,12 @@ def _library_threads(threads: int) -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(before)
+
+
+@functools.cache
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """They outlast a call, since starting them would cost as much as a gradient step. A forked child has its own."""
+    return ThreadPoolExecutor(_MOST_HELPERS, "scalerfm")
 
 
 @functools.cache

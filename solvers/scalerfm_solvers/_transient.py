@@ -1,7 +1,12 @@
 """Records whose caches stay behind when they are pickled."""
 
 import dataclasses
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+
+from scalerfm_solvers._devices import moved
 
 
 class Transient:
@@ -9,3 +14,14 @@ class Transient:
 
     def __getstate__(self: Any) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def on(self, device: torch.device) -> Self:
+        """This record with its tensors on a device. It is copied there once, and not at all if it is there already."""
+        if device not in self._copies:
+            copy = moved(self, device)
+            self._copies[device] = None if copy is self else copy  # a cycle would delay the freeing of its memory
+        return self if (copy := self._copies[device]) is None else copy
+
+    @cached_property
+    def _copies(self) -> dict[torch.device, Any]:
+        return {}

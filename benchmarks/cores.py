@@ -1,0 +1,55 @@
+"""How the taxi fit and its predictions gain from a second thread, and what that projects for sixteen.
+
+A stage's serial share s follows from Amdahl's law, t₂ = t₁ (s + (1 - s) / 2). So it counts whatever stops the second
+thread from helping, such as a shared cache, and not only code that runs alone.
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+import datasets
+import speed
+from harness import header, row, stage_times, warm_up
+from scalerfm import RFMGPRegressor
+
+PROJECTED = 16
+
+
+def measure(folder, threads):
+    model = RFMGPRegressor(categorical_features=speed.CODES, device="cpu", n_jobs=threads, random_state=0, verbose=0)
+    with stage_times() as seconds:
+        model.fit(folder / "train", "target")
+    start = time.perf_counter()
+    model.predict_parquet(folder / "test", folder / "out.parquet", overwrite=True)
+    return {**seconds, "Predicting": time.perf_counter() - start}
+
+
+def projected(one, two):
+    serial = min(max(2 * two / one - 1, 0), 1)
+    return serial, one * (serial + (1 - serial) / PROJECTED)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of tables")
+    parser.add_argument("--tries", type=int, default=2, help="of each number of threads, in turn. The quickest counts")
+    options = parser.parse_args()
+    warm_up()
+    with tempfile.TemporaryDirectory() as name:
+        speed.write(options.data, folder := Path(name), datasets.TAXI)
+        tries = [[measure(folder, threads) for threads in (1, 2)] for _ in range(options.tries)]
+    one, two = (min(runs, key=lambda run: sum(run.values())) for runs in zip(*tries, strict=True))
+    times = {stage: (one[stage], two[stage]) for stage in one}
+    predicting = times.pop("Predicting")
+    times |= {"The fit": tuple(map(sum, zip(*times.values(), strict=True))), "Predicting": predicting}
+
+    header("", "1 thread, s", "2 threads, s", "ratio", "serial share", f"{PROJECTED} cores, projected s")
+    for stage, (alone, together) in times.items():
+        serial, many = projected(alone, together)
+        row(stage, f"{alone:.1f}", f"{together:.1f}", f"{alone / together:.2f}", f"{serial:.0%}", f"{many:.1f}")
+
+
+if __name__ == "__main__":
+    main()
