@@ -25,6 +25,7 @@ from scalerfm_solvers._triton import TritonError
 from scaling import table
 
 GENERATED_ROWS = 1_000_000
+WARM_UP_ROWS = 30_000  # enough to take every kernel and loop that a long table does, and so to compile them
 
 
 def rate(count, work):
@@ -75,8 +76,8 @@ def load(options):
 
 
 def timed_fit(model, train, test, target):
-    """After a smaller fit, which compiles the kernels and the loops."""
-    model.fit(train[: len(train) // 30], target).predict_table(test[:100])
+    if len(train) > WARM_UP_ROWS:
+        model.fit(train[:WARM_UP_ROWS], target).predict_table(test[:100])
     with stage_times() as seconds:
         model.fit(train, target)
     header(f"a fit of {len(train):,} rows", "seconds")

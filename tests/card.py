@@ -12,7 +12,7 @@ import math
 import os
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -179,6 +179,11 @@ def emulated(largest=math.inf):
         stack.enter_context(Shortcuts())
         stack.enter_context(Operations(ledger))
         yield ledger
+
+
+def emulated_for(devices):
+    """A real card is left alone, and its ledger stays empty."""
+    return emulated() if devices[0].startswith(NAME) else nullcontext(Ledger())
 
 
 @contextmanager

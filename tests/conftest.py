@@ -1,5 +1,4 @@
 import os
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -26,7 +25,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=[card.NAME, pytest.param("cuda", marks=card.NEEDS_CUDA)])
 def device(request):
     """An emulated card everywhere, and a real one where there is one."""
-    with card.emulated() if request.param == card.NAME else nullcontext():
+    with card.emulated_for([request.param]):
         yield request.param
 
 

@@ -108,11 +108,11 @@ def test_an_index_is_searched_whole_or_by_cells_from_the_cards_or_through_them(
         monkeypatch.setattr(TorchProducts, "exact_search_rows", 1_000)
     if not fits:
         monkeypatch.setattr("scalerfm_solvers._search_dense.spare_bytes", lambda _: index.records.nbytes * 2)
-    with card.emulated() as ledger:
+    with card.emulated_for(devices) as ledger:
         for limits in limits_of(queries):
             found = index.query(products, queries.x, 20, *limits)
             assert recall(found, rows, queries.x, *limits) >= (0.95 if in_cells else 1)
-    assert (index._dense[products].cells is not None) == in_cells
+        assert (index._on_cards(products).cells is not None) == in_cells
     if devices != ["cuda"]:
         assert (ledger.total["uploaded bytes"] < 1.1 * index.records.nbytes) == fits
         assert len(ledger.by_card) >= len(devices)
@@ -123,7 +123,7 @@ def test_two_cards_each_hold_half_the_rows_and_send_only_their_nearest(indexed):
     with card.emulated() as ledger:
         products = Products("laplace", "torch", tuple(card.PAIR))
         (index := replace(index)).query(products, rows.x[:10], 5)
-        held = [share().records for share in index._dense[products].shares]
+        held = [share().records for share in index._on_cards(products).shares]
         assert [(str(each.device), len(each)) for each in held] == [(name, 10_000) for name in card.PAIR]
     assert ledger.total["crossed bytes"] < 2 * 10 * 5 * index.records[0].nbytes
 

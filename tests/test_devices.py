@@ -147,7 +147,7 @@ def test_blocks_stay_on_their_cards_if_they_fit_and_stream_through_them_if_not(d
     rows, products = Rows.of(x, x[:, 0]), Products("laplace", "torch", tuple(devices))
     if not resident:
         monkeypatch.setattr(_shards, "spare_bytes", lambda _: rows.nbytes)
-    with card.emulated() as ledger:
+    with card.emulated_for(devices) as ledger:
         shards = placed(in_blocks(rows, 2_000), products.device_names).map(lambda block: block.at(2 * block.x)).cache()
         assert [block.device for block in shards] == list(products.devices) * (10 // len(devices))
         centres, coefficients = moved((x[:30], v), products.device)
@@ -215,7 +215,7 @@ def test_when_nothing_fits_the_error_says_what_was_needed(train):
 @pytest.mark.parametrize("devices", [card.PAIR, pytest.param(["cuda"], marks=needs_cuda)], ids=str)
 def test_the_exact_system_and_its_preconditioner_stay_on_the_cards(devices, kind):
     z, b, noise = normal(700, 3, seed=0) / 8, normal(700, 2, seed=1), torch.full([700], 0.01).double()
-    with card.emulated() as ledger:
+    with card.emulated_for(devices) as ledger:
         products = Products("laplace", "torch", tuple(devices))
         system, sides = KernelSystem(products, *moved((z, noise), products.device)), b.to(products.device)
         precondition = LazyPreconditioner.build(system, 300, 0) if kind == "lazy" else preconditioner(system, kind, 0)
@@ -241,7 +241,8 @@ def test_the_thresholds_follow_the_cards_rate_and_stay_within_its_memory():
     assert [ridge_solver(each, 10_000) for each in ladder] == ["nystrom", "nystrom", "direct"]
     assert [exact_solver(each, 12_000) for each in ladder] == ["cg", "direct", "direct"]
     assert [exact_solver(each, 14_000) for each in ladder] == ["cg", "cg", "direct"]  # for want of memory
-    assert exact_solver(ladder[-1], 10**6) == "cg"
+    assert exact_solver(ladder[-1], 20_001) == "cg"
+    assert [round(each.rates.lazy_rows(20_000), -3) for each in ladder] == [20_000, 33_000, 47_000]
     assert [lazy_rank(10**6, each.rates) for each in ladder] == [4_000, 4_000, 16_000]
 
 

@@ -66,6 +66,14 @@ def test_the_examples_run(command, printed, monkeypatch, capsys):
     assert re.search(printed, capsys.readouterr().out)
 
 
+def test_the_benchmark_of_gpu_check_runs(monkeypatch, capsys):
+    """It is otherwise run only where there is a card."""
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.setattr("sys.argv", ["gpu.py", "--device", "cpu", "--rows", "2400"])
+    runpy.run_path(str(ROOT / "benchmarks/gpu.py"))["main"]()
+    assert re.search(r"(?s)queries a second \| [\d,]+ .*Refining.*coverage.* 0\.9\d+ \|", capsys.readouterr().out)
+
+
 @third_party_noise
 def test_the_notebook_runs(monkeypatch):
     monkeypatch.delenv("MPLBACKEND")

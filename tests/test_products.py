@@ -117,7 +117,7 @@ def test_dense_algebra_in_strips_matches_torchs_on_any_threads(n):
     factor = torch.linalg.cholesky(matrix)
 
     def results(threads):
-        with own_threads(threads):
+        with own_threads(threads), torch.inference_mode():  # as in a prediction
             return try_cholesky(matrix), cholesky_inverse(factor), triangle_gram(factor), solve_lower(factor, matrix)
 
     expected = factor, matrix.inverse(), factor.T @ factor, factor.T

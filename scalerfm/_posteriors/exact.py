@@ -20,6 +20,7 @@ from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._shards import Shards, gather
 
 _CHOLESKY_ROWS = 10_000  # on the host
+_MOST_CHOLESKY_ROWS = 20_000  # on a card. A CPU that loads the model factorises it again, which then takes 6 GB
 
 
 def exact_solver(settings: Settings, n_rows: int) -> str:
@@ -28,7 +29,8 @@ def exact_solver(settings: Settings, n_rows: int) -> str:
         return settings.solver
     limit = parse_size(settings.memory_limit)
     in_limit = limit is None or settings.rates.is_card or LIBRARY_BYTES + 3 * 8 * n_rows**2 < limit
-    affordable = n_rows <= DIRECT_ROWS or (in_limit and n_rows <= settings.rates.dense_rows(_CHOLESKY_ROWS))
+    in_time = n_rows <= min(settings.rates.dense_rows(_CHOLESKY_ROWS), _MOST_CHOLESKY_ROWS)
+    affordable = n_rows <= DIRECT_ROWS or (in_limit and in_time)
     return "direct" if affordable and settings.variance != "bound" else "cg"
 
 

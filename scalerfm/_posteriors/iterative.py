@@ -108,7 +108,7 @@ class Iterative(Transient):
 
     def _solve(self, products: Products, z: Tensor, solver: VarianceSolver) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """For each block of queries: k, the weights w, and the residual k - A w."""
-        rows, key = self.on(z.device).rows, (products, solver.preconditioner)
+        rows, key = self.on(z.device).rows, (products, z.device, solver.preconditioner)
         if key not in self._systems:
             system = KernelSystem(products, rows.x, self.fitted.ridge / rows.weight, rates=device_rates(products))
             self._systems[key] = system, preconditioner(system, solver.preconditioner, seed=0)
@@ -137,6 +137,6 @@ class Iterative(Transient):
         return build_index(ON_HOST, in_blocks(moved(self.rows, HOST)), seed=0)
 
     @cached_property
-    def _systems(self) -> dict[tuple[Products, str], tuple[KernelSystem, Operator]]:
+    def _systems(self) -> dict[tuple[Products, torch.device, str], tuple[KernelSystem, Operator]]:
         """Each with its preconditioner."""
         return {}

@@ -37,6 +37,8 @@ def _named(device: Any) -> torch.device:
 
 def find_devices(names: tuple[str, ...]) -> tuple[torch.device, ...]:
     """The devices, each with its number, and ready for several threads to use."""
+    if "cuda" in names and torch.cuda.is_available():  # the current one, which can change
+        names = tuple(f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name for name in names)
     with _first_use:
         return _found(names)
 

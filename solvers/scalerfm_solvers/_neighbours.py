@@ -158,15 +158,15 @@ class Neighbours(Transient):
         return _points(self.records, self.starts, self.width) if isinstance(self.records, np.ndarray) else None
 
     def _on_cards(self, products: Products) -> DenseSearch:
-        if products not in self._dense:
+        if (key := (products.backend, products.devices)) not in self._dense:
             centroids = self.cells.tiles.transpose(0, 2, 1).reshape(-1, self.width)[: len(self.cells.earliest)]
             starts = self.starts[self.leaves.starts].tolist()
             cells = Cells(torch.tensor(centroids), torch.tensor(self.cells.earliest), starts)
-            self._dense[products] = DenseSearch.of_records(products, self.records, self.width, cells)
-        return self._dense[products]
+            self._dense[key] = DenseSearch.of_records(products, self.records, self.width, cells)
+        return self._dense[key]
 
     @cached_property
-    def _dense(self) -> dict[Products, DenseSearch]:
+    def _dense(self) -> dict[tuple[str, tuple[torch.device, ...]], DenseSearch]:
         return {}
 
 

@@ -40,8 +40,8 @@ class Rates:
         return max(on_host, int(min(by_time, by_memory)))
 
     def lazy_rows(self, on_host: int) -> int:
-        """Likewise for a lazy solve for each of a share of the rows, which costs n³ kernel values."""
-        return max(on_host, int(on_host * (self.pairs / HOST_RATES.pairs) ** (1 / 3)))
+        """The rows that can each have a lazy solve, at n³ in all: in seconds, where ``on_host`` rows take minutes."""
+        return max(on_host, int(on_host * (self.pairs / HOST_RATES.pairs / 60) ** (1 / 3)))
 
 
 HOST_RATES = Rates(pairs=1.5e9, flops=6e10)  # of the two cores on which the thresholds were chosen

@@ -9,6 +9,7 @@ its fallback threading layer aborts the process when two threads enter it.
 """
 
 import functools
+import importlib
 import itertools
 import os
 from collections import deque
@@ -41,16 +42,16 @@ def over_chunks(work: Callable[[slice], T], n: int, chunk: int, alone: bool = Fa
     if alone or helpers < 1:
         return list(map(work, slices))
     waiting, results, share = deque(enumerate(slices)), {}, available_threads() // (helpers + 1)
-    torch_threads, tracks = torch.get_num_threads(), torch.is_grad_enabled()
+    torch_threads, tracks, infers = torch.get_num_threads(), torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
     def drain() -> None:
         _threads.set(share)
-        torch.set_grad_enabled(tracks)  # each thread has settings of its own
-        if torch.get_num_threads() != torch_threads:
+        if torch.get_num_threads() != torch_threads:  # each thread has settings of its own
             torch.set_num_threads(torch_threads)
         try:
-            while (task := _next(waiting)) is not None:
-                results[task[0]] = work(task[1])
+            with torch.inference_mode(infers), torch.set_grad_enabled(tracks):
+                while (task := _next(waiting)) is not None:
+                    results[task[0]] = work(task[1])
         finally:
             waiting.clear()  # an error or Ctrl-C stops the other threads too
 
@@ -109,6 +110,7 @@ def _helpers(process: int) -> ThreadPoolExecutor:
 
 @functools.cache
 def _pools() -> Any:
+    importlib.import_module("scipy.linalg")  # whose BLAS the compiled loops call
     return ThreadpoolController()  # finding the loaded libraries takes milliseconds
 
 
