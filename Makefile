@@ -3,6 +3,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 GPU_TESTS := tests/test_triton.py tests/test_dense_search.py tests/test_devices.py
 
+# The install compiles nothing, so a process that may not cache bytecode takes four times as long to import torch.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test lint demo gpu-check benchmark-tools
 
 test: .venv/dev

@@ -18,7 +18,7 @@ from scalerfm_solvers._nystrom import NystromFactors, choose_centres, nystrom_fa
 from scalerfm_solvers._preconditioners import preconditioner
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import Shards, capped, gather
+from scalerfm_solvers._shards import Shards, cached_for_passes, capped, gather
 from scalerfm_solvers._solution import Solution
 from scalerfm_solvers._system import KernelSystem, solve_cg
 from scalerfm_solvers._transient import Transient
@@ -77,7 +77,7 @@ def fit_ridge(
 
 
 def residuals(shards: Shards[Rows], embedding: Embedding, mean: float) -> Shards[Rows]:
-    return shards.map(lambda rows: replace(embedding(rows), y=rows.y - mean)).cache()
+    return cached_for_passes(shards.map(lambda rows: replace(embedding(rows), y=rows.y - mean)))
 
 
 def factorise(

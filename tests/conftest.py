@@ -12,14 +12,15 @@ from tables import LIGHT, QUICK, trips
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads when it is imported
 
-# KeOps compiles afresh in each process, so these files share one.
-WITH_KEOPS = {"test_contract", "test_dask", "test_products"}
+# KeOps compiles afresh in each process, so the tests that use it share one.
+WITH_KEOPS = {"test_contract", "test_products"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("keops" if item.path.stem in WITH_KEOPS else item.path.stem))
+        with_keops = item.path.stem in WITH_KEOPS or "keops" in item.originalname
+        item.add_marker(pytest.mark.xdist_group("keops" if with_keops else item.path.stem))
 
 
 @pytest.fixture(params=[card.NAME, pytest.param("cuda", marks=card.NEEDS_CUDA)])

@@ -96,12 +96,18 @@ def test_a_value_that_is_not_finite_is_an_error(solver):
         solve(solver, rows, 0.05)
 
 
-@pytest.mark.parametrize("kind", PRECONDITIONERS)
-def test_each_preconditioner_is_symmetric_and_saves_most_of_the_steps(kind):
+@pytest.fixture(scope="module")
+def unpreconditioned():
     z, b = normal(2_500, 3, seed=0) / 8, normal(2_500, 2, seed=1)
     system = KernelSystem(Products("laplace"), z, 0.003 * normal(2_500, seed=2).exp())
+    return system, b, conjugate_gradient(system.multiply, b, 1e-4, 999)
+
+
+@pytest.mark.parametrize("kind", PRECONDITIONERS)
+def test_each_preconditioner_is_symmetric_and_saves_most_of_the_steps(kind, unpreconditioned):
+    system, b, plain = unpreconditioned
     precondition = preconditioner(system, kind, seed=0)
-    plain, helped = (conjugate_gradient(system.multiply, b, 1e-4, 999, each) for each in (torch.clone, precondition))
+    helped = conjugate_gradient(system.multiply, b, 1e-4, 999, precondition)
     torch.testing.assert_close(inner := b.T @ precondition(b), inner.T)
     assert helped.status == plain.status == "converged"
     assert helped.steps < plain.steps / 5

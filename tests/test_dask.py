@@ -4,6 +4,7 @@ import gc
 import operator
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -31,6 +32,7 @@ from scalerfm._data.source import open_source
 from scalerfm._job import Job
 from scalerfm._workspace import Workspace
 from scalerfm_dask import gpu_client, local_client
+from scalerfm_solvers import _keops
 from scalerfm_solvers._shards import BLOCK_ROWS, Shards
 from tables import LIGHT, PLAIN, rmse, trips
 
@@ -56,8 +58,11 @@ def test_every_solver_and_posterior_runs_on_the_workers(solver, backend, posteri
     check_on_workers(solver, backend, posterior, client, train, test, tmp_path)
 
 
-def test_keops_runs_on_a_worker(train, test, tmp_path):
-    """Just one, since each would compile for itself."""
+def test_keops_runs_on_a_worker(train, test, tmp_path, monkeypatch):
+    """Just one, since each would compile for itself. It gets the earlier tests' formulas, and adds the rest."""
+    compiled = _keops._environment()["KEOPS_CACHE_FOLDER"]
+    shutil.copytree(compiled, tmp_path / "keops" / "process-0", ignore=shutil.ignore_patterns("*.pkl"))
+    monkeypatch.setenv("KEOPS_CACHE_FOLDER", str(tmp_path / "keops"))
     with local_client(1, threads=1) as client:
         for posterior in "exact", "nystrom", "vecchia":
             check_on_workers("nystrom", "keops", posterior, client, train, test, tmp_path)

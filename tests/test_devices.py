@@ -30,7 +30,7 @@ from scalerfm_solvers._products_torch import TorchProducts
 from scalerfm_solvers._products_triton import TritonProducts
 from scalerfm_solvers._rates import HOST_RATES, card_rates
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import gather, in_blocks, placed, sample
+from scalerfm_solvers._shards import cached_for_passes, gather, in_blocks, placed, reduce_with, sample
 from scalerfm_solvers._system import KernelSystem
 from tables import PLAIN, QUICK, rmse, trips
 
@@ -148,21 +148,23 @@ def test_blocks_stay_on_their_cards_if_they_fit_and_stream_through_them_if_not(d
     if not resident:
         monkeypatch.setattr(_shards, "spare_bytes", lambda _: rows.nbytes)
     with card.emulated_for(devices) as ledger:
-        shards = placed(in_blocks(rows, 2_000), products.device_names).map(lambda block: block.at(2 * block.x)).cache()
-        assert [block.device for block in shards] == list(products.devices) * (10 // len(devices))
-        centres, coefficients = moved((x[:30], v), products.device)
+        shards = placed(in_blocks(rows, 2_000), products.device_names).map(lambda block: block.at(2 * block.x))
+        shards = cached_for_passes(shards)
+        assert [block.device for block in shards] == list(products.devices) * (1 if resident else 10 // len(devices))
+        function = moved((x[:30], v), products.device)
         before = ledger.total
-        total = shards.reduce(lambda block: products.normal(block.x, centres, coefficients, block.y, block.weight))
+        total = reduce_with(shards, function, lambda block, own: products.normal(block.x, *own, block.y, block.weight))
         one_pass = ledger.total - before
         assert total.device == products.device
         dense = oracles.kernel("laplace", 2 * x, x[:30])
         assert relative_error(total.cpu(), dense.T @ (dense @ v - rows.y)) < 1e-10
         assert torch.equal(sample(shards, 99, seed=0).position.cpu(), sample(in_blocks(rows), 99, seed=0).position)
-        assert torch.equal(gather(shards).x.cpu(), 2 * x)
+        whole = moved(gather(shards), HOST)
+        assert torch.equal(whole.x[whole.position.argsort()], 2 * x)
     if devices != ["cuda"]:
         assert one_pass["uploaded bytes"] == (0 if resident else rows.nbytes)
         assert one_pass["waits"] == 0
-        assert one_pass["crossed bytes"] < rows.nbytes / 100
+        assert one_pass["crossed bytes"] == (len(devices) - 1) * tensor_bytes((function, total))
 
 
 def test_rows_that_turn_out_not_to_fit_are_streamed():

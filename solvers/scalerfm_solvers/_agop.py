@@ -5,7 +5,7 @@ from torch import Tensor
 
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import Shards
+from scalerfm_solvers._shards import Shards, reduce_with
 
 
 def agop(products: Products, shards: Shards[Rows], centres: Tensor, alpha: Tensor, centred: bool) -> Tensor:
@@ -15,11 +15,11 @@ def agop(products: Products, shards: Shards[Rows], centres: Tensor, alpha: Tenso
     """
     dtype = centres.dtype if products.kernel == "laplace" else torch.float64
 
-    def moments(rows: Rows) -> Tensor:
-        gradient = products.gradient(rows.x.to(dtype), centres.to(dtype), alpha)
+    def moments(rows: Rows, function: tuple[Tensor, Tensor]) -> Tensor:
+        gradient = products.gradient(rows.x.to(dtype), *function)
         extended = torch.cat([gradient, torch.ones_like(rows.weight)[:, None]], 1)
         return extended.T * rows.weight @ extended
 
-    sums = shards.reduce(moments).cpu()
+    sums = reduce_with(shards, (centres.to(dtype), alpha), moments).cpu()
     second, mean = sums[:-1, :-1] / sums[-1, -1], sums[-1, :-1] / sums[-1, -1]
     return second - torch.outer(mean, mean) if centred else second

@@ -1,6 +1,8 @@
 """The cards that work on a table's blocks, and how blocks reach them."""
 
 import functools
+import itertools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,20 +18,27 @@ T = TypeVar("T")
 class Cards:
     """Block i is worked on by card i mod their number. This holds only names, so a worker finds its own cards.
 
-    One thread serves them all: a pass reads nothing back, so its launches return at once and the cards work together.
+    One thread serves them all, since launches return at once. But a copy between two cards waits for both, so they
+    work together only if what they need is sent before a pass, and their results are combined after it.
     """
 
     names: tuple[str, ...]
     resident: bool  # whether blocks stay there between passes, or stream through on each
 
     @property
-    def first(self) -> torch.device:
-        """Where the blocks' results are combined."""
-        return find_devices(self.names)[0]
+    def devices(self) -> tuple[torch.device, ...]:
+        return find_devices(self.names)
 
     def receive(self, block: T, number: int) -> T:
-        devices = find_devices(self.names)
+        devices = self.devices
         return upload(block, devices[number % len(devices)])
+
+    def fold(self, results: Iterable[T], combine: Callable[[T, T], T]) -> T:
+        """Each card combines its own blocks' results, and the first combines the cards'."""
+        devices, totals = self.devices, dict[int, T]()
+        for card, result in zip(itertools.cycle(range(len(devices))), results):
+            totals[card] = combine(totals[card], result) if card in totals else result
+        return functools.reduce(combine, moved(list(totals.values()), devices[0]))
 
 
 def upload(block: T, device: torch.device) -> T:

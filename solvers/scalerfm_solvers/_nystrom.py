@@ -23,7 +23,7 @@ from scalerfm_solvers._direct import cholesky, noisy_kernel
 from scalerfm_solvers._indexing import assign
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import BLOCK_ROWS, Shards, sample
+from scalerfm_solvers._shards import Shards, reduce_with, sample
 from scalerfm_solvers._solution import Solution, require_finite
 from scalerfm_solvers._transient import Transient
 
@@ -126,10 +126,7 @@ def nystrom_factors(
     if gram_rows is None:
         whitened = triangle_gram(prior).mul_(total_weight / len(centres))
     else:
-        gram, weight, count = gram_rows.reduce(
-            lambda rows: (products.gram(rows.x, centres, rows.weight), rows.weight.sum(), len(rows)),
-            lambda a, b: (a[0] + b[0], a[1] + b[1], a[2] + b[2]),
-        )
+        gram, weight, count = _gram(products, gram_rows, centres)
         gram = gram.mul_(total_weight / weight).to(prior)
         if weight < 0.99 * total_weight:  # a sample misses the rows at isolated centres, so count those once
             gram += products.gram(centres, centres, gram.new_ones(len(centres)) * (weight / count))
@@ -161,7 +158,8 @@ def _iterate(
     max_steps: int,
 ) -> Solution:
     prior, precision = factors.prior, factors.precision
-    leg = 1 if shards.runner.remote else leg_steps(prior.device, shards.n_blocks * BLOCK_ROWS * len(prior))
+    resident = shards.cards is not None and shards.cards.resident
+    leg = leg_steps(prior.device, shards.reduce(len) * len(prior)) if resident else 1
 
     def multiply(beta: Tensor) -> Tensor:
         gamma = solve_lower(precision, beta[:, 0], transpose=True)
@@ -196,19 +194,31 @@ def extend_nystrom(
     prior = cholesky(noisy_kernel(products, centres, JITTER))
     known = ridge * torch.eye(len(centres), dtype=prior.dtype, device=prior.device)
     known[: len(alpha), : len(alpha)] = factors.precision @ factors.precision.T
-    gram = shards.reduce(lambda rows: products.gram(rows.x, centres, rows.weight)).to(prior)
+    gram = _gram(products, shards, centres)[0].to(prior)
     precision = _definite_factor(known + solve_lower(prior, solve_lower(prior, gram).T), ridge)
     extended, alpha = NystromFactors(centres, ridge, prior, precision), torch.nn.functional.pad(alpha, (0, added))
     gradient = solve_lower(precision, _normal(products, shards, extended, alpha, 1, torch.float64))
     return extended, alpha - solve_lower(prior, solve_lower(precision, gradient, transpose=True), transpose=True)
 
 
+def _gram(products: Products, shards: Shards[Rows], centres: Tensor) -> tuple[Tensor, Tensor, int]:
+    """K'W K, the rows' weight and their number."""
+
+    def share(rows: Rows, centres: Tensor) -> tuple[Tensor, Tensor, int]:
+        return products.gram(rows.x, centres, rows.weight), rows.weight.sum(), len(rows)
+
+    return reduce_with(shards, centres, share, lambda a, b: (a[0] + b[0], a[1] + b[1], a[2] + b[2]))
+
+
 def _normal(
     products: Products, shards: Shards[Rows], factors: NystromFactors, alpha: Tensor, target: float, dtype: torch.dtype
 ) -> Tensor:
     """L⁻¹ K'W (K α - target · y). Only the centres and α go to the workers, and m numbers come back."""
-    centres = factors.centres.to(dtype)
-    total = shards.reduce(lambda rows: products.normal(rows.x.to(dtype), centres, alpha, target * rows.y, rows.weight))
+
+    def share(rows: Rows, function: tuple[Tensor, Tensor]) -> Tensor:
+        return products.normal(rows.x.to(dtype), *function, target * rows.y, rows.weight)
+
+    total = reduce_with(shards, (factors.centres.to(dtype), alpha), share)
     return solve_lower(factors.prior, total.to(factors.prior))
 
 

@@ -8,7 +8,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +25,8 @@ from scalerfm_solvers._simd import Array
 
 CELL_BEAM = 10  # cells that a query visits at first
 _ROOM = 8  # a share is held if this many times its records are free: half for its searcher and half for the work
+
+T = TypeVar("T")
 
 
 class Cells(NamedTuple):
@@ -120,11 +122,10 @@ class DenseSearch:
         return unpack(parts[0] if len(parts) == 1 else torch.cat(parts), self.width)
 
     def _everywhere(self, products: Products, queries: Queries, k: int) -> _Found:
-        def search(device: torch.device, numbers: range) -> _Found:
-            own = moved(queries, device)
+        def search(own: Queries, numbers: range) -> _Found:
             return _merged((self.shares[number]().nearest(own, k) for number in numbers), k)
 
-        return self._on_each_card(products, search, k)
+        return self._on_each_card(products, queries, search, k)
 
     def _in_nearest_cells(self, products: Products, cells: Cells, queries: Queries, k: int) -> _Found:
         """Queries that find too few eligible rows go on to as many cells again."""
@@ -148,8 +149,8 @@ class DenseSearch:
         sizes = wanted.flatten().bincount(minlength=len(self.shares)).tolist()
         by_cell = wanted.flatten().argsort() // beam
 
-        def search(device: torch.device, numbers: range) -> _Found:
-            own, visitors = moved(queries, device), by_cell.to(device).split(sizes)
+        def search(given: tuple[Queries, Tensor], numbers: range) -> _Found:
+            own, visitors = given[0], given[1].split(sizes)
             nothing = own.z.new_zeros(q, k, record_words(self.width), dtype=torch.int64)
             found = _Found(own.z.new_full((q, k), torch.inf), nothing)
             for number in numbers:
@@ -157,14 +158,15 @@ class DenseSearch:
                     _improve(found, rows, self.shares[number]().nearest(own.part(rows), k))
             return found
 
-        return self._on_each_card(products, search, k)
+        return self._on_each_card(products, (queries, by_cell), search, k)
 
-    def _on_each_card(self, products: Products, search: Callable[[torch.device, range], _Found], k: int) -> _Found:
-        """``search`` gets a card and the numbers of its shares. What the cards find is merged on the first."""
+    def _on_each_card(self, products: Products, given: T, search: Callable[[T, range], _Found], k: int) -> _Found:
+        """``search`` gets a card's copy of what is ``given``, and the numbers of its shares. The first card merges."""
         n_cards = min(len(products.devices), len(self.shares))
+        copies = [moved(given, device) for device in products.devices[:n_cards]]  # before any card is busy
 
         def own_shares(device: torch.device, place: slice) -> _Found:
-            return search(device, range(place.start, len(self.shares), n_cards))
+            return search(copies[place.start], range(place.start, len(self.shares), n_cards))
 
         return _merged(moved(products.on_each_device(n_cards, own_shares), products.device), k)
 

@@ -27,6 +27,7 @@ from scalerfm_solvers._threads import map_together
 BLOCK_ROWS = 1 << 16
 # Of the cards' free memory. As much again goes to the rows' embedded copy, and to the search, and the rest to work.
 _RESIDENT_SHARE = 0.25
+_JOINED_BLOCKS = 32  # 2 million rows: against 2,000 centres, several milliseconds of the fastest card
 
 B = TypeVar("B")
 T = TypeVar("T")
@@ -78,9 +79,10 @@ class Shards(Generic[B]):
 
     def reduce(self, function: Callable[[B], T], combine: Callable[[T, T], T] = operator.add) -> T:
         """Combine the blocks' results, in an order that depends only on their number."""
-        results = self.map(function)._collected()
-        total = self.runner.fold(results.parts, combine, self.advance)
-        return total if self.cards is None else moved(total, self.cards.first)
+        results = self.map(function)
+        if self.cards is not None and not self.runner.remote:
+            return self.cards.fold(results, combine)
+        return self._delivered(self.runner.fold(results.parts, combine, self.advance))
 
     def reduce_on_threads(self, function: Callable[[B], T], combine: Callable[[T, T], T]) -> T:
         """As `reduce`, with the blocks shared out as in `map_on_threads`."""
@@ -109,9 +111,8 @@ class Shards(Generic[B]):
     def on_host(self) -> "Shards[B]":
         return self if self.cards is None else replace(self.map(partial(moved, device=HOST)), cards=None)
 
-    def _collected(self) -> "Shards[B]":
-        cards = self.cards
-        return self if cards is None else self.map(lambda block: moved(block, cards.first))
+    def _delivered(self, result: T) -> T:
+        return result if self.cards is None else moved(result, self.cards.devices[0])
 
     def on(self, runner: Runner) -> "Shards[B]":
         """Hand blocks that only this process can read to another runner."""
@@ -188,9 +189,27 @@ def placed(shards: Shards[B], device_names: tuple[str, ...]) -> Shards[B]:
     return streamed
 
 
+def cached_for_passes(shards: Shards[Rows]) -> Shards[Rows]:
+    """As `Shards.cache`. Blocks that stay on a card are joined, or their launches would take longer than their work."""
+    if shards.cards is None or not shards.cards.resident:
+        return shards.cache()
+    n_cards, blocks, joined = len(shards.cards.devices), iter(shards), list[Rows]()
+    while group := list(itertools.islice(blocks, n_cards * _JOINED_BLOCKS)):
+        joined += [Rows.concatenate(group[card::n_cards]) for card in range(min(n_cards, len(group)))]
+    return replace(Shards.of(joined, shards.runner), cards=shards.cards)
+
+
+def reduce_with(
+    shards: Shards[Rows], shared: B, function: Callable[[Rows, B], T], combine: Callable[[T, T], T] = operator.add
+) -> T:
+    """Reduce ``function(block, shared)``. Each card is sent its copy of ``shared`` once, before any starts."""
+    devices = () if shards.cards is None or shards.runner.remote else shards.cards.devices
+    copies = {device: moved(shared, device) for device in devices}
+    return shards.reduce(lambda rows: function(rows, copies.get(rows.device, shared)), combine)
+
+
 def gather(shards: Shards[Rows]) -> Rows:
-    rows = Rows.concatenate(list(shards))
-    return rows if shards.cards is None else moved(rows, shards.cards.first)
+    return shards._delivered(Rows.concatenate(list(shards)))
 
 
 def thinned(shards: Shards[Rows], count: int, seed: int) -> Shards[Rows]:
