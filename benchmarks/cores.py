@@ -6,7 +6,9 @@ thread from helping, such as a shared cache, and not only code that runs alone.
 
 import argparse
 import tempfile
-import time
+import timeit
+from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import datasets
@@ -21,9 +23,8 @@ def measure(folder, threads):
     model = RFMGPRegressor(categorical_features=speed.CODES, device="cpu", n_jobs=threads, random_state=0, verbose=0)
     with stage_times() as seconds:
         model.fit(folder / "train", "target")
-    start = time.perf_counter()
-    model.predict_parquet(folder / "test", folder / "out.parquet", overwrite=True)
-    return {**seconds, "Predicting": time.perf_counter() - start}
+    predict = partial(model.predict_parquet, folder / "test", folder / "out.parquet", overwrite=True)
+    return seconds, timeit.timeit(predict, number=1)
 
 
 def projected(one, two):
@@ -34,16 +35,16 @@ def projected(one, two):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of tables")
-    parser.add_argument("--tries", type=int, default=2, help="of each number of threads, in turn. The quickest counts")
+    parser.add_argument("--tries", type=int, default=3, help="of each number of threads, in turn. The quickest counts")
     options = parser.parse_args()
     warm_up()
     with tempfile.TemporaryDirectory() as name:
         speed.write(options.data, folder := Path(name), datasets.TAXI)
         tries = [[measure(folder, threads) for threads in (1, 2)] for _ in range(options.tries)]
-    one, two = (min(runs, key=lambda run: sum(run.values())) for runs in zip(*tries, strict=True))
-    times = {stage: (one[stage], two[stage]) for stage in one}
-    predicting = times.pop("Predicting")
-    times |= {"The fit": tuple(map(sum, zip(*times.values(), strict=True))), "Predicting": predicting}
+    by_threads = list(zip(*tries, strict=True))
+    one, two = (min((fit for fit, _ in runs), key=Counter.total) for runs in by_threads)
+    times = {stage: (one[stage], two[stage]) for stage in one} | {"The fit": (one.total(), two.total())}
+    times["Predicting"] = [min(predicting for _, predicting in runs) for runs in by_threads]
 
     header("", "1 thread, s", "2 threads, s", "ratio", "serial share", f"{PROJECTED} cores, projected s")
     for stage, (alone, together) in times.items():

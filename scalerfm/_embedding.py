@@ -11,7 +11,7 @@ from scalerfm_solvers._card_memory import over_blocks
 from scalerfm_solvers._offsets_cpu import embedded_offsets
 from scalerfm_solvers._piecewise import piecewise_linear
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._threads import over_chunks
+from scalerfm_solvers._threads import joined, over_chunks
 from scalerfm_solvers._transient import Transient
 
 _ALWAYS_KEPT = 28  # directions
@@ -70,7 +70,7 @@ class Embedding(Transient):
             return self.coordinates(rows.x[part].double(), rows.levels[part]).float()
 
         if rows.x.is_cpu:
-            return rows.at(torch.cat(over_chunks(place, len(rows) or 1, _THREAD_ROWS)))
+            return rows.at(joined(over_chunks(place, len(rows) or 1, _THREAD_ROWS)))
         return rows.at(torch.cat(list(over_blocks(place, len(rows), rows.device, 64 * len(self.factor), _THREAD_ROWS))))
 
     def neighbour_offsets(self, x: Tensor, levels: Tensor, members: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from scalerfm_solvers._likelihood import RIDGES, rms_distance
 from scalerfm_solvers._local import neighbour_noise
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._shards import sample, take, thinned
+from scalerfm_solvers._threads import joined
 
 _PHASES = 4
 _EPOCHS, _MOST_VISITS = 5, 19_200  # in a phase: of each row, and of all rows together
@@ -175,7 +176,7 @@ class _Pool:
         del found
         near, places = take(self.shards, positions)
         members = torch.cat([torch.arange(len(rows), device=self.device)[:, None], len(rows) + places], 1)
-        return _Examples(torch.cat([rows.x, near.x]), torch.cat([rows.levels, near.levels]), members, y, weight)
+        return _Examples(joined([rows.x, near.x]), joined([rows.levels, near.levels]), members, y, weight)
 
     def train(self, parameters: _Size, schedule: Schedule) -> None:
         draws = torch.randint(len(self.positions), (schedule.steps, schedule.batch), generator=self.generator)

@@ -10,7 +10,7 @@ from scalerfm_solvers._dense import cholesky_inverse, solve_lower, triangle_gram
 from scalerfm_solvers._offsets_cpu import embedded_offsets
 from scalerfm_solvers._piecewise import dense_piecewise_linear, piecewise_linear
 from scalerfm_solvers._products import Products
-from scalerfm_solvers._threads import own_threads
+from scalerfm_solvers._threads import joined, own_threads
 
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-11}
 
@@ -134,6 +134,12 @@ def test_empty_and_strided_inputs(backend):
     assert relative_error(kernel_matmul(x, x, v, backend=backend), oracles.kernel("laplace", x, x) @ v) < 1e-11
     assert kernel_matmul(x[:0], x, v, backend=backend).shape == (0, 2)
     assert kernel_matmul(x, x[:0], v[:0], backend=backend).eq(0).all()
+
+
+def test_a_large_concatenation_on_threads_is_torchs():
+    parts = [normal(n, 20, seed=n) for n in (40_000, 0, 3, 17_000)]
+    with own_threads(3):
+        assert torch.equal(joined(parts), torch.cat(parts))
 
 
 def test_the_number_of_threads_changes_no_bit():

@@ -20,11 +20,13 @@ from scalerfm._data.values import is_instant, is_label, is_number, labels
 from scalerfm_solvers._rows import Rows, scramble, uniform
 from scalerfm_solvers._shards import Shards
 from scalerfm_solvers._simd import Array
+from scalerfm_solvers._threads import over_chunks
 from scalerfm_solvers._warnings import warn
 
 _SAMPLE_ROWS = 100_000  # for the scales of numbers; levels are counted on every row
 _MOST_LEVELS = 500_000  # of one category, not counting those that are seen once
 _MOST_COORDINATES = 10_000
+_THREADED_ROWS = 10_000  # from here on, a column is worth a thread's time
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|key|index)|^unnamed: \d+)$|[a-z](Id|ID)$")
 _PAIRED_CATEGORIES, _MOST_PAIRS = 3, 1_000_000
 
@@ -129,16 +131,21 @@ class Encoder:
 
     def encode(self, batch: Batch, trains: Array | None = None, seed: int = 0) -> Rows:
         """Rows marked in ``trains`` get out-of-fold target means, by the seed that those were tallied with."""
-        n, parts, many = len(batch), list[Array](), list[Array]()
-        for column in self.columns:
-            if isinstance(column, Category):
-                parts += column.one_hot(own := column.codes(batch.columns[column.name]))
-                many += [own] * column.has_many_levels
-            else:
-                parts += column.encode(batch.columns[column.name])
-        codes = _side_by_side(many, n)
+        n, alone = len(batch), len(batch) < _THREADED_ROWS
+
+        def coordinates_and_codes(place: slice) -> tuple[list[Array], list[Array]]:
+            column = self.columns[place.start]
+            if not isinstance(column, Category):
+                return column.encode(batch.columns[column.name]), []
+            own = column.codes(batch.columns[column.name])
+            return column.one_hot(own), [own] * column.has_many_levels
+
+        by_column = over_chunks(coordinates_and_codes, len(self.columns), 1, alone)
+        parts = [part for coordinates, _ in by_column for part in coordinates]
+        codes = _side_by_side([own for _, many in by_column for own in many], n)
         fold = np.full(n, FOLDS) if trains is None else np.where(trains, _folds(batch, seed), FOLDS)
-        parts += [means.encode(codes, fold) for means in self.target_means]
+        means = self.target_means
+        parts += over_chunks(lambda place: means[place.start].encode(codes, fold), len(means), 1, alone)
         x = np.ascontiguousarray(np.array(parts or [np.zeros(n)], np.float32).T)
         arrays = (x, codes, batch.y, batch.weight, batch.position, batch.position, batch.group, batch.time, np.zeros(n))
         return Rows(*(torch.from_numpy(np.require(array, requirements="W")) for array in arrays))

@@ -58,7 +58,7 @@ class Census:
             keys = tally(np.concatenate([a.keys, b.keys]), np.concatenate([a.counts, b.counts]))
             return cls(a.rows + b.rows, a.unlabelled + b.unlabelled, a.weight + b.weight, *keys)
 
-        return batches.reduce(count, add)
+        return batches.reduce_on_threads(count, add)
 
     def key_at(self, row: int) -> float:
         """The key of the row with this rank, from 0."""

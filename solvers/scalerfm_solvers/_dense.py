@@ -69,7 +69,16 @@ def add_lower_gram(out: Tensor, a: Tensor, triangular: bool = False) -> None:
 
 def mirrored(lower: Tensor) -> Tensor:
     """The symmetric matrix with this lower triangle, in place."""
-    return lower.tril_().add_(lower.tril(-1).T)
+    if not lower.is_cpu:
+        return lower.tril_().add_(lower.tril(-1).T)
+
+    def strip(rows: slice) -> None:
+        lower[rows, rows.stop :] = lower[rows.stop :, rows].T
+        corner = lower[rows, rows]
+        corner.tril_().add_(corner.tril(-1).T)
+
+    over_chunks(strip, len(lower), _STRIP)
+    return lower
 
 
 def triangle_gram(factor: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from scalerfm_solvers._devices import moved
 from scalerfm_solvers._simd import Array
+from scalerfm_solvers._threads import joined
 
 # SplitMix64 (Steele, Lea and Flood, 2014): its increment, its two rounds of (shift, multiplier), and its last shift.
 _INCREMENT = 0x9E3779B97F4A7C15
@@ -45,7 +46,7 @@ class Rows:
         if len(blocks) == 1:
             return blocks[0]
         blocks = moved(list(blocks), blocks[0].device)
-        return cls(*(torch.cat([getattr(block, field.name) for block in blocks]) for field in fields(cls)))
+        return cls(*(joined([getattr(block, field.name) for block in blocks]) for field in fields(cls)))
 
     def __len__(self) -> int:
         return len(self.y)

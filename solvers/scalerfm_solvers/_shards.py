@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -150,8 +151,10 @@ class Shards(Generic[B]):
             pieces = [read(place) for read in readers]
             rows, keys = Rows.concatenate([rows for rows, _ in pieces]), torch.cat([keys for _, keys in pieces])
             del pieces
-            sizes = (keys - edges[place]).bincount(minlength=edges[place + 1] - edges[place])
-            return map_together(rows.__getitem__, keys.argsort(stable=True).split(sizes.tolist()), at_once)
+            count = edges[place + 1] - edges[place]
+            own = (keys - edges[place]).numpy().astype(np.min_scalar_type(count))  # which NumPy sorts by radix
+            members = torch.from_numpy(own.argsort(kind="stable")).split(np.bincount(own, minlength=count).tolist())
+            return map_together(rows.__getitem__, members, at_once)
 
         parts = (Part(partial(regroup, place), edges[place + 1] - edges[place]) for place in range(n_ranges))
         return Shards(tuple(parts), self.runner)
@@ -193,10 +196,10 @@ def cached_for_passes(shards: Shards[Rows]) -> Shards[Rows]:
     """As `Shards.cache`. Blocks that stay on a card are joined, or their launches would take longer than their work."""
     if shards.cards is None or not shards.cards.resident:
         return shards.cache()
-    n_cards, blocks, joined = len(shards.cards.devices), iter(shards), list[Rows]()
+    n_cards, blocks, large = len(shards.cards.devices), iter(shards), list[Rows]()
     while group := list(itertools.islice(blocks, n_cards * _JOINED_BLOCKS)):
-        joined += [Rows.concatenate(group[card::n_cards]) for card in range(min(n_cards, len(group)))]
-    return replace(Shards.of(joined, shards.runner), cards=shards.cards)
+        large += [Rows.concatenate(group[card::n_cards]) for card in range(min(n_cards, len(group)))]
+    return replace(Shards.of(large, shards.runner), cards=shards.cards)
 
 
 def reduce_with(

@@ -13,7 +13,7 @@ import importlib
 import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
@@ -21,11 +21,13 @@ from typing import Any, TypeVar
 
 import torch
 from threadpoolctl import ThreadpoolController
+from torch import Tensor
 
 B = TypeVar("B")
 T = TypeVar("T")
 
 _ITEMS_A_HELPER = 7  # so that items of uneven size still end at about the same time
+_LARGE_BYTES, _PIECE_ROWS = 1 << 22, 1 << 14  # arbitrary
 _MOST_HELPERS = 4_096  # in effect no limit: a thread is started only when none is idle
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
 
@@ -71,6 +73,17 @@ def map_together(work: Callable[[B], T], items: Iterable[B], most: int) -> Itera
     remaining = iter(items)
     while group := list(itertools.islice(remaining, min(_ITEMS_A_HELPER * (available_threads() - 1) + 1, most))):
         yield from over_chunks(lambda place: work(group[place.start]), len(group), 1)
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """`torch.cat`, for one dtype. A large copy on the host is shared, since the first touch of fresh memory is slow."""
+    if not parts[0].is_cpu or sum(part.nbytes for part in parts) < _LARGE_BYTES:
+        return torch.cat(list(parts))
+    pieces = [piece for part in parts for piece in part.split(_PIECE_ROWS)]
+    out = parts[0].new_empty(sum(map(len, parts)), *parts[0].shape[1:])
+    targets = out.split(list(map(len, pieces)))
+    over_chunks(lambda place: targets[place.start].copy_(pieces[place.start]), len(pieces), 1)
+    return out
 
 
 @contextmanager
