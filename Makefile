@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
-GPU_TESTS := tests/test_triton.py tests/test_dense_search.py tests/test_devices.py
+GPU_TESTS := gpu-test-triton gpu-test-dense_search gpu-test-devices
 
 # The install compiles nothing, so a process that may not cache bytecode takes four times as long to import torch.
 unexport PYTHONDONTWRITEBYTECODE
@@ -25,8 +25,12 @@ gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/solvers:$(CURDIR)/distribute
 gpu-check: export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
 gpu-check:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no CUDA device.')"
-	timeout --verbose 130 $(PYTHON) -m pytest -m gpu -ra --tb=short -p no:cacheprovider $(GPU_TESTS); tests=$$?; \
-	timeout --verbose 100 $(PYTHON) benchmarks/gpu.py $(TABLE:%=--table %) $(TARGET:%=--target %) && exit $$tests
+	$(MAKE) --jobs 3 --keep-going --output-sync $(GPU_TESTS); tests=$$?; \
+	timeout --verbose 95 $(PYTHON) benchmarks/gpu.py $(TABLE:%=--table %) $(TARGET:%=--target %) && exit $$tests
+
+# Side by side, since most of their time goes to compiling.
+gpu-test-%:
+	timeout --verbose --signal INT --kill-after 5 125 $(PYTHON) -m pytest -m gpu -ra --tb short -p no:cacheprovider tests/test_$*.py
 
 benchmark-tools: .venv/dev
 	$(INSTALL) ".[benchmarks]"

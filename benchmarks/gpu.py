@@ -18,9 +18,10 @@ from harness import header, row, stage_times
 from scalerfm import RFMGPRegressor
 from scalerfm_solvers._indexing import build_search
 from scalerfm_solvers._keops import KeopsError
+from scalerfm_solvers._placement import placed
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import in_blocks, placed
+from scalerfm_solvers._shards import in_blocks
 from scalerfm_solvers._triton import TritonError
 from scaling import table
 

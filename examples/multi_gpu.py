@@ -1,4 +1,4 @@
-"""One process that shares each block between several devices. For a process on each GPU, see `gpu_client`."""
+"""One process in which each card holds its share of the rows. For a process on each GPU, see `gpu_client`."""
 
 import argparse
 import tempfile

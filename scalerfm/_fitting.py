@@ -31,8 +31,8 @@ from scalerfm._schema import Schema
 from scalerfm._settings import Settings, afresh
 from scalerfm._training import Training
 from scalerfm_solvers._devices import moved
+from scalerfm_solvers._placement import placed
 from scalerfm_solvers._rows import uniform
-from scalerfm_solvers._shards import placed
 from scalerfm_solvers._threads import map_together
 
 # The global posteriors' variance costs more a row.
@@ -64,9 +64,8 @@ def fit_model(job: Job) -> Model:
     if plan.calibrates and job.notes.order_by:
         # The latest rows matter most, so they join the model once they have calibrated it.
         everything = job.trusted(target).map(job.encoding(model.schema.encoder, target, plan.split)).cache()
-        model = replace(
-            model, posterior=model.posterior.refit(placed(everything, job.settings.products.used_names), job.settings)
-        )
+        everything = placed(everything, job.settings.products.used_names)
+        model = replace(model, posterior=model.posterior.refit(everything, job.settings))
     job.workspace.kept = model.index_file
     return model
 

@@ -20,9 +20,10 @@ from scalerfm._settings import Settings
 from scalerfm._training import Horizon, Training
 from scalerfm._workspace import Workspace
 from scalerfm_solvers._falkon import import_falkon
+from scalerfm_solvers._placement import placed
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._runner import IN_MEMORY
-from scalerfm_solvers._shards import BLOCK_ROWS, Shards, placed, sample
+from scalerfm_solvers._shards import BLOCK_ROWS, Shards, sample
 
 _TUNING_SHARE = 0.1
 
@@ -112,9 +113,7 @@ class Job:
         with settings.progress.over("Reading", self.batches) as batches:
             tame, seed = bool(settings.tame_outliers), settings.seed("scales")
             kept = [*self.categorical, *(() if settings.features is None else features)]
-            return Encoder.fit(
-                batches.map_on_threads(seen), self.census.rows, features, self.categorical, kept, tame, seed
-            )
+            return Encoder.fit(batches.map(seen), self.census.rows, features, self.categorical, kept, tame, seed)
 
     def fit_target(self, split: Split) -> Target:
         labels = read_batches(self.source, [], self.notes, self.settings.runner).map(Batch.usable)
@@ -137,7 +136,7 @@ class Job:
         settings, plain = self.settings, self.encoding(encoder, target, split)
         seen = self.trusted(target).map_on_threads(lambda batch: batch.where(~split.calibrates(batch)))
         with settings.progress.over("Encoding", seen, passes=1 + bool(encoder.many_levelled)) as seen:
-            trains = seen.map_on_threads(lambda batch: plain.standardised(batch.where(~split.tunes(batch))))
+            trains = seen.map(lambda batch: plain.standardised(batch.where(~split.tunes(batch))))
             encode = replace(plain, encoder=encoder.with_target_means(trains, plain.seed))
 
             def divide(batch: Batch) -> tuple[Rows, int]:

@@ -15,10 +15,11 @@ from scalerfm_solvers._eigenpro import solve_eigenpro
 from scalerfm_solvers._falkon import solve_falkon
 from scalerfm_solvers._likelihood import Hyperparameters
 from scalerfm_solvers._nystrom import NystromFactors, choose_centres, nystrom_factors, solve_nystrom
+from scalerfm_solvers._placement import cached_for_passes
 from scalerfm_solvers._preconditioners import preconditioner
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import Shards, cached_for_passes, capped, gather
+from scalerfm_solvers._shards import Shards, capped, gather
 from scalerfm_solvers._solution import Solution
 from scalerfm_solvers._system import KernelSystem, solve_cg
 from scalerfm_solvers._transient import Transient

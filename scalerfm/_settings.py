@@ -39,7 +39,7 @@ _FLAGS = ("tame_outliers", "select_round", "centre_gradients", "refine")
 _COUNTS = {"n_rounds": 0, "n_centres": 1, "n_neighbours": 1, "max_steps": 1}
 ROW_CAPS = ("max_round_rows", "max_global_rows", "max_refine_rows", "max_tuning_rows", "max_calibration_rows")
 
-# These say where and how a fit runs, and leave the model as it is.
+# These say where and how a fit runs, so they may change when it resumes.
 EXECUTION = ("backend", "device", "memory_limit", "client", "scratch_dir", "checkpoint_dir", "n_jobs", "verbose")
 _MOST = {"n_centres": 50_000, "n_neighbours": 1_024}
 

@@ -14,8 +14,8 @@ from scalerfm._model import Model
 from scalerfm._settings import Settings
 from scalerfm._workspace import Workspace
 from scalerfm_solvers._devices import HOST, moved
+from scalerfm_solvers._placement import placed
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import placed
 
 
 def update_model(model: Model, source: Source, notes: Annotations, settings: Settings, workspace: Workspace) -> Model:

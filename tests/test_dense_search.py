@@ -9,12 +9,13 @@ import card
 from oracles import normal
 from scalerfm_solvers import _search_triton
 from scalerfm_solvers._indexing import build_index, build_search
+from scalerfm_solvers._placement import placed
 from scalerfm_solvers._products import ON_HOST, Products
 from scalerfm_solvers._products_torch import TorchProducts
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._search_dense import DenseSearch
 from scalerfm_solvers._search_triton import TritonSearcher
-from scalerfm_solvers._shards import in_blocks, placed
+from scalerfm_solvers._shards import in_blocks
 
 
 def table(x):

@@ -17,20 +17,22 @@ import oracles
 import scalerfm
 from oracles import normal, relative_error
 from scalerfm import RFMGPRegressor, RFMRegressor, _settings
+from scalerfm._calibration.curves import normal_scores
 from scalerfm._posteriors.exact import exact_solver
 from scalerfm._ridge import ridge_solver
-from scalerfm_solvers import _card_memory, _devices, _shards, kernel_matmul
+from scalerfm_solvers import _card_memory, _devices, _placement, kernel_matmul
 from scalerfm_solvers._cg import conjugate_gradient
 from scalerfm_solvers._devices import HOST, moved, tensor_bytes
 from scalerfm_solvers._keops import KeopsError
 from scalerfm_solvers._lazy_preconditioner import LazyPreconditioner
+from scalerfm_solvers._placement import cached_for_passes, placed, reduce_with
 from scalerfm_solvers._preconditioners import PRECONDITIONERS, lazy_rank, preconditioner
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._products_torch import TorchProducts
 from scalerfm_solvers._products_triton import TritonProducts
 from scalerfm_solvers._rates import HOST_RATES, card_rates
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import cached_for_passes, gather, in_blocks, placed, reduce_with, sample
+from scalerfm_solvers._shards import gather, in_blocks, sample
 from scalerfm_solvers._system import KernelSystem
 from tables import PLAIN, QUICK, rmse, trips
 
@@ -101,6 +103,15 @@ def test_a_fit_by_triton_is_the_hosts_and_either_model_predicts_on_the_other(dev
     assert rmse(loaded.predict_interval(queries, 0.8), expected) < 1e-5 * sd
 
 
+def test_a_default_model_predicts_on_a_device_what_it_has_on_the_host(device, model, test):
+    normal_scores.cache_clear()
+    queries = test[:200].assign(km=np.linspace(0, 30, 200))  # most of them far out, where the global model serves
+    with pytest.warns(scalerfm.ExtrapolationWarning):
+        expected = copy.copy(model).set_params(device="cpu").predict_interval(queries)
+        actual = copy.copy(model).set_params(device=device, backend="torch").predict_interval(queries)
+    np.testing.assert_allclose(actual, expected, rtol=1e-5)
+
+
 def test_a_point_model_resumes_on_a_device_from_a_checkpoint_of_either(device, train, test, tmp_path):
     model = RFMRegressor(n_centres=60, n_rounds=1, solver="cg", backend="torch", checkpoint_dir=tmp_path)
     expected = model.set_params(device=device).fit(train[:300], "minutes").predict(test[:50])
@@ -146,7 +157,7 @@ def test_blocks_stay_on_their_cards_if_they_fit_and_stream_through_them_if_not(d
     x, v = normal(20_000, 5, seed=0).float(), normal(30, seed=1)
     rows, products = Rows.of(x, x[:, 0]), Products("laplace", "torch", tuple(devices))
     if not resident:
-        monkeypatch.setattr(_shards, "spare_bytes", lambda _: rows.nbytes)
+        monkeypatch.setattr(_placement, "spare_bytes", lambda _: rows.nbytes)
     with card.emulated_for(devices) as ledger:
         shards = placed(in_blocks(rows, 2_000), products.device_names).map(lambda block: block.at(2 * block.x))
         shards = cached_for_passes(shards)
@@ -180,7 +191,7 @@ def test_a_fit_that_streams_through_two_cards_is_the_fit_on_the_host(posterior, 
     options |= {"n_rounds": 0, "tolerance": 1e-3}
     monkeypatch.setattr("scalerfm._fitting.QUERY_ROWS", 100)
     expected = RFMGPRegressor(**options).fit(big, "minutes").predict_interval(test[:50], 0.8)
-    monkeypatch.setattr(_shards, "spare_bytes", lambda _: 1 << 20)
+    monkeypatch.setattr(_placement, "spare_bytes", lambda _: 1 << 20)
     with card.emulated():
         model = RFMGPRegressor(**options, backend="torch", device=card.PAIR).fit(big, "minutes")
         assert rmse(model.predict_interval(test[:50], 0.8), expected) < 0.01 * big.minutes.std()

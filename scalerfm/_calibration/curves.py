@@ -49,6 +49,7 @@ class Symmetric:
 
 
 @functools.cache
+@torch.inference_mode(False)  # a prediction may be the first to ask, and a fit the next
 def normal_scores(levels: tuple[float, ...]) -> Tensor:
     return torch.as_tensor(torch.special.ndtri(torch.tensor(levels, dtype=torch.float64)))
 

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from scalerfm_solvers._placement import reduce_with
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import Shards, reduce_with
+from scalerfm_solvers._shards import Shards
 
 
 def agop(products: Products, shards: Shards[Rows], centres: Tensor, alpha: Tensor, centred: bool) -> Tensor:

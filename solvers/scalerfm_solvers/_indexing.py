@@ -55,7 +55,7 @@ def build_index(products: Products, shards: Shards[Rows], seed: int) -> Neighbou
     outlines: list[_Outline] = []
 
     def packed() -> Iterable[Array]:
-        for records, outline in filter(None, by_cell.map_on_threads(_divide)):
+        for records, outline in filter(None, by_cell.map_on_threads(_divide, small=True)):
             outlines.append(outline)
             yield records
 
@@ -127,7 +127,7 @@ def _in_memory(cells: Iterable[Array], most: tuple[int, int], at_once: int) -> A
         filled += len(cell)
         return records[filled - len(cell) : filled], cell
 
-    list(map_together(lambda pair: np.copyto(*pair), map(with_room, cells), at_once))
+    list(map_together(lambda pair: np.copyto(*pair), map(with_room, cells), at_once, small=True))
     return records[:filled]
 
 

@@ -21,9 +21,10 @@ from scalerfm_solvers._cg import conjugate_gradient, leg_steps
 from scalerfm_solvers._dense import cholesky_inverse, solve_lower, triangle_gram, try_cholesky
 from scalerfm_solvers._direct import cholesky, noisy_kernel
 from scalerfm_solvers._indexing import assign
+from scalerfm_solvers._placement import reduce_with
 from scalerfm_solvers._products import Products
 from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import Shards, reduce_with, sample
+from scalerfm_solvers._shards import Shards, sample
 from scalerfm_solvers._solution import Solution, require_finite
 from scalerfm_solvers._transient import Transient
 

@@ -8,7 +8,6 @@ block is worked on by a card, and what `reduce` and `gather` return lies on the 
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Generic, TypeVar
@@ -17,18 +16,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._card_memory import spare_bytes
 from scalerfm_solvers._cards import Cards
-from scalerfm_solvers._devices import HOST, find_devices, moved, tensor_bytes
+from scalerfm_solvers._devices import HOST, moved
 from scalerfm_solvers._rows import Rows
 from scalerfm_solvers._runner import IN_MEMORY, Part, Runner
 from scalerfm_solvers._scratch import Folder, Stored
 from scalerfm_solvers._threads import map_together
 
 BLOCK_ROWS = 1 << 16
-# Of the cards' free memory. As much again goes to the rows' embedded copy, and to the search, and the rest to work.
-_RESIDENT_SHARE = 0.25
-_JOINED_BLOCKS = 32  # 2 million rows: against 2,000 centres, several milliseconds of the fastest card
 
 B = TypeVar("B")
 T = TypeVar("T")
@@ -67,14 +62,14 @@ class Shards(Generic[B]):
         parts = tuple(Part(partial(_mapped, function, part.load), part.n_blocks) for part in self.parts)
         return Shards(parts, self.runner, self.advance, self.cards)
 
-    def map_on_threads(self, function: Callable[[B], T]) -> "Shards[T]":
-        """As `map`, for a function that cannot keep several threads busy by itself. Each takes a block."""
+    def map_on_threads(self, function: Callable[[B], T], small: bool = False) -> "Shards[T]":
+        """As `map`, for a function that cannot keep several threads busy by itself. See `map_together`."""
         if self.runner.remote or self.cards is not None:
             return self.map(function)
 
         def load() -> Iterator[T]:
             blocks = (block for part in self.parts for block in part.load())
-            return map_together(function, blocks, self.runner.blocks_at_once)
+            return map_together(function, blocks, self.runner.blocks_at_once, small)
 
         return Shards((Part(load, self.n_blocks),), self.runner, self.advance)
 
@@ -154,7 +149,7 @@ class Shards(Generic[B]):
             count = edges[place + 1] - edges[place]
             own = (keys - edges[place]).numpy().astype(np.min_scalar_type(count))  # which NumPy sorts by radix
             members = torch.from_numpy(own.argsort(kind="stable")).split(np.bincount(own, minlength=count).tolist())
-            return map_together(rows.__getitem__, members, at_once)
+            return map_together(rows.__getitem__, members, at_once, small=True)
 
         parts = (Part(partial(regroup, place), edges[place + 1] - edges[place]) for place in range(n_ranges))
         return Shards(tuple(parts), self.runner)
@@ -175,40 +170,6 @@ def _from_files(files: Iterable[Stored], folder: Folder, runner: Runner) -> Shar
 
 def in_blocks(rows: Rows, block_rows: int = BLOCK_ROWS) -> Shards[Rows]:
     return Shards.of(rows[start : start + block_rows] for start in range(0, len(rows) or 1, block_rows))
-
-
-def placed(shards: Shards[B], device_names: tuple[str, ...]) -> Shards[B]:
-    """The shards on these devices: uploaded now and for good if they fit there, and otherwise on every pass."""
-    streamed = shards.on_cards(Cards(device_names, resident=False))
-    if shards.runner.remote:  # any worker may get any block, and has devices of its own
-        return streamed
-    devices = find_devices(device_names)
-    if devices[0] == HOST:
-        return shards
-    room = _RESIDENT_SHARE * len(devices) * min(map(spare_bytes, devices))
-    if shards.reduce(tensor_bytes) <= room:
-        with suppress(torch.cuda.OutOfMemoryError):
-            return shards.on_cards(Cards(device_names, resident=True)).cache()
-    return streamed
-
-
-def cached_for_passes(shards: Shards[Rows]) -> Shards[Rows]:
-    """As `Shards.cache`. Blocks that stay on a card are joined, or their launches would take longer than their work."""
-    if shards.cards is None or not shards.cards.resident:
-        return shards.cache()
-    n_cards, blocks, large = len(shards.cards.devices), iter(shards), list[Rows]()
-    while group := list(itertools.islice(blocks, n_cards * _JOINED_BLOCKS)):
-        large += [Rows.concatenate(group[card::n_cards]) for card in range(min(n_cards, len(group)))]
-    return replace(Shards.of(large, shards.runner), cards=shards.cards)
-
-
-def reduce_with(
-    shards: Shards[Rows], shared: B, function: Callable[[Rows, B], T], combine: Callable[[T, T], T] = operator.add
-) -> T:
-    """Reduce ``function(block, shared)``. Each card is sent its copy of ``shared`` once, before any starts."""
-    devices = () if shards.cards is None or shards.runner.remote else shards.cards.devices
-    copies = {device: moved(shared, device) for device in devices}
-    return shards.reduce(lambda rows: function(rows, copies.get(rows.device, shared)), combine)
 
 
 def gather(shards: Shards[Rows]) -> Rows:

@@ -26,7 +26,7 @@ from torch import Tensor
 B = TypeVar("B")
 T = TypeVar("T")
 
-_ITEMS_A_HELPER = 7  # so that items of uneven size still end at about the same time
+_SMALL_ITEMS = 4  # for each thread, so that items of uneven size still end at about the same time
 _LARGE_BYTES, _PIECE_ROWS = 1 << 22, 1 << 14  # arbitrary
 _MOST_HELPERS = 4_096  # in effect no limit: a thread is started only when none is idle
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
@@ -68,10 +68,10 @@ def over_chunks(work: Callable[[slice], T], n: int, chunk: int, alone: bool = Fa
     return [results[place] for place in range(len(slices))]
 
 
-def map_together(work: Callable[[B], T], items: Iterable[B], most: int) -> Iterator[T]:
-    """As `map`, with a few items for each thread in memory at a time, up to ``most``."""
-    remaining = iter(items)
-    while group := list(itertools.islice(remaining, min(_ITEMS_A_HELPER * (available_threads() - 1) + 1, most))):
+def map_together(work: Callable[[B], T], items: Iterable[B], most: int, small: bool = False) -> Iterator[T]:
+    """As `map`, with an item for each thread in memory at a time, or several if they are ``small``, up to ``most``."""
+    remaining, size = iter(items), available_threads() * (_SMALL_ITEMS if small else 1)
+    while group := list(itertools.islice(remaining, min(size, most))):
         yield from over_chunks(lambda place: work(group[place.start]), len(group), 1)
 
 
