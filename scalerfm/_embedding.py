@@ -60,7 +60,7 @@ class Embedding(Transient):
         own = self.on(x.device)
         z = torch.mm(x if own.warps is None else own.warps(x), own.factor.to(x.dtype))
         for table, level in zip(own.offsets, levels.unbind(1), strict=False):
-            z += table.index_select(0, level)
+            z += torch.nn.functional.embedding(level, table)
         return z
 
     def __call__(self, rows: Rows) -> Rows:

@@ -197,6 +197,15 @@ def test_a_fit_that_streams_through_two_cards_is_the_fit_on_the_host(posterior, 
         assert rmse(model.predict_interval(test[:50], 0.8), expected) < 0.01 * big.minutes.std()
 
 
+@pytest.mark.parametrize("devices", [[card.NAME, "cpu"], ["cpu", card.NAME]], ids=str)
+def test_a_list_of_devices_may_have_the_host_among_them(devices, train, test):
+    options = SMALL | {"posterior": "vecchia", "solver": "nystrom", "features": ["km", "rain"], "backend": "torch"}
+    expected = RFMGPRegressor(**options, device="cpu").fit(train[:250], "minutes").predict_interval(test[:50], 0.8)
+    with card.emulated():
+        model = RFMGPRegressor(**options, device=devices).fit(train[:250], "minutes")
+        assert rmse(model.predict_interval(test[:50], 0.8), expected) < 0.01 * train.minutes.std()
+
+
 def test_tiles_stay_within_the_devices_free_memory(monkeypatch):
     monkeypatch.setattr(_card_memory, "spare_bytes", lambda _: 1 << 20)
     x = normal(1_000, 3, seed=0)

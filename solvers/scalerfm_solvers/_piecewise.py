@@ -20,10 +20,11 @@ def piecewise_linear(x: Tensor, columns: Tensor, knots: Tensor, lines: Tensor) -
 
 
 def dense_piecewise_linear(x: Tensor, columns: Tensor, knots: Tensor, lines: Tensor) -> Tensor:
-    """Ordinary torch operations, on any device."""
+    """Torch operations, on any device. A card adds the gradients of `embedding` in one order, unlike `gather`'s."""
     values = x.T.index_select(0, columns)
-    piece = torch.searchsorted(knots, values)
-    intercepts, slopes = lines.gather(1, piece[..., None].expand(-1, -1, 2)).unbind(2)
+    firsts = torch.arange(0, lines.shape[:2].numel(), lines.shape[1], device=x.device)
+    piece = torch.searchsorted(knots, values).add_(firsts[:, None])
+    intercepts, slopes = torch.nn.functional.embedding(piece, lines.flatten(0, 1)).unbind(2)
     return x.index_copy(1, columns, torch.addcmul(intercepts, slopes, values).T)
 
 

@@ -105,7 +105,7 @@ class Products:
         if self.backend == "keops":
             load_keops(device)
             return KeopsProducts(self.kernel, device)
-        if self.backend == "torch":
+        if self.backend == "torch" or device == HOST:  # a list of cards may have the host among them
             return TorchProducts(self.kernel, device)
         with _choosing:
             return _best_backend(self.devices)(self.kernel, device)

@@ -52,7 +52,7 @@ def device_rates(products: Products) -> Rates:
     products.check()
     if products.device.type != "cuda":
         return HOST_RATES
-    cards = [torch.cuda.get_device_properties(device) for device in products.devices]
+    cards = [torch.cuda.get_device_properties(device) for device in products.devices if device.type == "cuda"]
     return card_rates(type(products.on_card(products.device)), cards)
 
 
