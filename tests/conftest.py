@@ -54,7 +54,7 @@ def test():
 @pytest.fixture(scope="session")
 def model(train):
     """Shared: copy it before changing it."""
-    return RFMGPRegressor(**QUICK, device="cpu").fit(train, "minutes")
+    return RFMGPRegressor(**QUICK).fit(train, "minutes")
 
 
 @pytest.fixture(scope="session")

@@ -103,6 +103,7 @@ def test_a_fit_by_triton_is_the_hosts_and_either_model_predicts_on_the_other(dev
     assert rmse(loaded.predict_interval(queries, 0.8), expected) < 1e-5 * sd
 
 
+@pytest.mark.filterwarnings("ignore:Falling back")
 def test_a_default_model_predicts_on_a_device_what_it_has_on_the_host(device, model, test):
     normal_scores.cache_clear()
     queries = test[:200].assign(km=np.linspace(0, 30, 200))  # most of them far out, where the global model serves
