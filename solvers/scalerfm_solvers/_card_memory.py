@@ -31,7 +31,7 @@ def over_blocks(work: Callable[[slice], T], n: int, device: torch.device, row_by
     """The results of ``work`` on consecutive slices of ``range(n)``, or on one empty slice.
 
     Args:
-        work: May be tried again on fewer rows, so it must have no effect until it can no longer fail.
+        work: May be tried again on fewer rows, so any effect must come after its last allocation.
         n: The rows.
         device: Where the work allocates.
         row_bytes: What the work takes for each row, temporaries included.

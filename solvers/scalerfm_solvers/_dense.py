@@ -1,6 +1,6 @@
 """Dense float64 algebra on every core, in fixed strips, so that no bit depends on the number of threads.
 
-On a card, each function is one call into torch.
+On a card there are no strips, and torch does the work whole.
 """
 
 import torch

@@ -8,7 +8,7 @@ from torch import Tensor
 from scalerfm_solvers._card_memory import over_blocks
 from scalerfm_solvers._rows import Rows
 
-_QUERIES_ON_HOST = 256  # arbitrary: only tests search densely there
+_QUERIES_ON_HOST = 256  # arbitrary: the host searches densely only in a list with cards
 
 
 class Queries(NamedTuple):
