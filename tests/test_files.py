@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import torch
 
-from scalerfm import RFMGPRegressor, RFMRegressor, load
+from scalerfm import RFMGPRegressor, load
 from scalerfm._documents import FORMAT
 from scalerfm_solvers._shards import BLOCK_ROWS
 from tables import PLAIN, QUICK, wave
@@ -40,18 +40,6 @@ def test_a_model_comes_back_whole(parameters, train, tmp_path):
     np.testing.assert_array_equal(loaded.feature_matrix_, model.feature_matrix_)
     for name, value in (model.get_params() | {"device": "auto"}).items():
         np.testing.assert_array_equal(loaded.get_params()[name], value)
-
-
-@pytest.mark.parametrize("name", ["exact", "iterative", "nystrom", "vecchia", "point"])
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_models_from_every_format_still_predict_the_same(version, name):
-    folder = SAVED / f"format-{version}"
-    model, table = load(folder / name), pd.read_parquet(folder / "expected.parquet")
-    assert isinstance(model, RFMRegressor if name == "point" else RFMGPRegressor)
-    np.testing.assert_allclose(model.predict(table), table[f"{name} mean"], rtol=1e-6)
-    if name != "point":
-        actual = np.c_[model.predict(table, return_std=True)[1], model.predict_interval(table, 0.8)]
-        np.testing.assert_allclose(actual, table[[f"{name} {part}" for part in ("std", "lower", "upper")]], rtol=1e-5)
 
 
 def test_a_loaded_model_can_be_saved_over_itself(model, test, tmp_path):

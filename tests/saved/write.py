@@ -1,37 +1,82 @@
-"""Save the small models that guard the current format. Run once for each new format; never rewrite old ones.
+"""Write the small models that guard the current format: as saved folders, and as pickles.
 
-PYTHONPATH=tests python tests/saved/write.py
+Run it once for each new format, with `PYTHONPATH=tests python tests/saved/write.py`. It never rewrites a folder.
 """
 
+import json
+import pickle
+import tempfile
 from pathlib import Path
 
 from scalerfm import RFMGPRegressor, RFMRegressor
-from scalerfm._documents import FORMAT
 from tables import trips
 
-folder = Path(__file__).parent / f"format-{FORMAT}"
-folder.mkdir()
-train, held, expected = trips(600, seed=0), trips(400, seed=1), trips(15, seed=2)
-expected.loc[0, ["km", "zone"]] = 30.0, "unseen"
-small = {"n_centres": 20, "random_state": 0}
-models = {
-    "exact": RFMGPRegressor(**small, posterior="exact", calibration="sharp-gp").fit(train[:150], "minutes"),
-    "iterative": RFMGPRegressor(**small, posterior="exact", solver="cg", calibration_fraction=0.3).fit(
-        train[:200], "minutes"
-    ),
-    "nystrom": RFMGPRegressor(**small, posterior="nystrom", calibration="scaled", target_transform="log1p").fit(
-        train, "minutes"
-    ),
-    "vecchia": RFMGPRegressor(**small, posterior="vecchia")
-    .fit(train, "minutes")
-    .update(trips(40, seed=3))
-    .calibrate(held, by="vehicle"),
-    "point": RFMRegressor(**small, solver="nystrom").fit(train, "minutes"),
-}
-for name, model in models.items():
-    model.save(folder / name)
-    expected[f"{name} mean"] = model.predict(expected)
-    if name != "point":
-        expected[f"{name} std"] = model.predict(expected, return_std=True)[1]
-        expected[[f"{name} lower", f"{name} upper"]] = model.predict_interval(expected, 0.8)
-expected.to_parquet(folder / "expected.parquet")
+SMALL = {"n_centres": 20, "random_state": 0}
+
+
+def fitted_models():
+    """Between them, they hold every kind of record."""
+    train = trips(300, seed=0)
+    exact = RFMGPRegressor(**SMALL, posterior="exact", calibration="sharp-gp")
+    iterative = RFMGPRegressor(**SMALL, posterior="exact", solver="cg", calibration_fraction=0.3)
+    nystrom = RFMGPRegressor(**SMALL, posterior="nystrom", calibration="scaled", target_transform="log1p")
+    vecchia = RFMGPRegressor(**SMALL, posterior="vecchia", calibration_fraction=0.2).fit(train, "minutes")
+    return {
+        "exact": exact.fit(train[:150], "minutes"),
+        "iterative": iterative.fit(train[:150], "minutes"),
+        "nystrom": nystrom.fit(train, "minutes"),
+        "vecchia": vecchia.update(trips(40, seed=3)).calibrate(trips(400, seed=1), by="vehicle"),
+        "point": RFMRegressor(**SMALL, solver="nystrom").fit(train, "minutes"),
+    }
+
+
+def with_predictions(models):
+    table = trips(15, seed=2)
+    table.loc[0, ["km", "zone"]] = 30.0, "unseen"
+    for name, model in models.items():
+        table[f"{name} mean"] = model.predict(table)
+        if name != "point":
+            table[f"{name} std"] = model.predict(table, return_std=True)[1]
+            table[[f"{name} lower", f"{name} upper"]] = model.predict_interval(table, 0.8)
+    return table
+
+
+def results(models, table):
+    """All else that the estimators return and that a user may have pickled."""
+    model = models["exact"]
+    gp = model.to_gpytorch()
+    return {
+        "unfitted": RFMGPRegressor(kernel="rbf"),
+        "report": model.evaluate(table, by="vehicle", coverage=0.8),
+        "plan": model.plan(trips(300, seed=0), "minutes"),
+        "solves": model.solves_,
+        "gp": gp,
+        "gp inputs": gp.inputs(table),
+    }
+
+
+def current_format(model):
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(folder)
+        return json.loads(Path(folder, "model.json").read_text())["scalerfm_format"]
+
+
+def main():
+    models = fitted_models()
+    expected = with_predictions(models)
+    folder = Path(__file__).parent / f"format-{current_format(models['point'])}"
+    if not folder.exists():
+        folder.mkdir()
+        expected.to_parquet(folder / "expected.parquet")
+        for name, model in models.items():
+            model.save(folder / name)
+
+    pickles = folder.with_name(f"{folder.name}-pickles")
+    pickles.mkdir()
+    expected.to_parquet(pickles / "expected.parquet")
+    for name, value in (models | {"results": results(models, expected)}).items():
+        (pickles / f"{name}.pickle").write_bytes(pickle.dumps(value))
+
+
+if __name__ == "__main__":
+    main()
