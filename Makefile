@@ -30,7 +30,7 @@ gpu-check:
 
 # Side by side, since most of their time goes to compiling.
 gpu-test-%:
-	timeout --verbose --signal INT --kill-after 5 125 $(PYTHON) -m pytest -m gpu -ra --tb short -p no:cacheprovider tests/test_$*.py
+	timeout --verbose --signal INT --kill-after 5 125 $(PYTHON) -m pytest -m gpu -ra --tb short -p no:cacheprovider $$(find tests -name test_$*.py)
 
 benchmark-tools: .venv/dev
 	$(INSTALL) ".[benchmarks]"

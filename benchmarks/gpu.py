@@ -16,13 +16,11 @@ import torch
 import datasets
 from harness import header, row, stage_times
 from scalerfm import RFMGPRegressor
-from scalerfm_solvers._indexing import build_search
-from scalerfm_solvers._keops import KeopsError
-from scalerfm_solvers._placement import placed
-from scalerfm_solvers._products import Products
-from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import in_blocks
-from scalerfm_solvers._triton import TritonError
+from scalerfm_solvers._kernels import Products
+from scalerfm_solvers._kernels.keops.loading import KeopsError
+from scalerfm_solvers._kernels.triton.launching import TritonError
+from scalerfm_solvers._neighbours import build_search
+from scalerfm_solvers._shards import Rows, in_blocks, placed
 from scaling import table
 
 GENERATED_ROWS = 1_000_000

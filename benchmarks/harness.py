@@ -26,7 +26,7 @@ def stage_times():
     """Yields the seconds of each of a fit's progress bars, and of the rest, which are filled in as the block runs."""
     import torch
 
-    from scalerfm._progress import Progress
+    from scalerfm._runtime import Progress
 
     seconds, stage, running = Counter(), Progress.stage, []
 

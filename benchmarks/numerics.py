@@ -11,14 +11,13 @@ import torch
 import datasets
 from harness import header, parser_of, row
 from scalerfm import RFMRegressor
-from scalerfm._ridge import factorise, solve_on_centres
+from scalerfm._metric import factorise, solve_on_centres
 from scalerfm_solvers import kernel_matmul
-from scalerfm_solvers._indexing import build_index
-from scalerfm_solvers._likelihood import rms_distance
-from scalerfm_solvers._products import ON_HOST
-from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import in_blocks
-from scalerfm_solvers._threads import own_threads
+from scalerfm_solvers._kernels import ON_HOST
+from scalerfm_solvers._learning import rms_distance
+from scalerfm_solvers._machine import own_threads
+from scalerfm_solvers._neighbours import build_index
+from scalerfm_solvers._shards import Rows, in_blocks
 
 
 def installed(package):

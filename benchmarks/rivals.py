@@ -12,12 +12,12 @@ import pandas as pd
 import torch
 
 from datasets import LARGE_ROWS
-from scalerfm._calibration.conformal import Scores
-from scalerfm._data.columns import ONE_HOT_LEVELS
-from scalerfm._job import Job
-from scalerfm._plan import Plan
-from scalerfm._report import CRPS_LEVELS, gaussian_nll, interval_score, pinball
-from scalerfm._workspace import Workspace
+from scalerfm._calibration import Scores
+from scalerfm._encoding import TrainingTable
+from scalerfm._encoding.columns import ONE_HOT_LEVELS
+from scalerfm._fit import Plan
+from scalerfm._predict.report import CRPS_LEVELS, gaussian_nll, interval_score, pinball
+from scalerfm._runtime import Workspace
 
 # CatBoost's default combinations of categories double its time on a large table.
 QUICK_CATEGORIES = {"one_hot_max_size": 16, "max_ctr_complexity": 2}
@@ -225,7 +225,7 @@ RIVALS = {
 
 def run(method, estimator, train, test, codes):
     """The rival's scores on the test rows, and the seconds that it took to fit and to calibrate."""
-    job = Job.open(train, "target", None, None, estimator._settings(), Workspace())
+    job = TrainingTable.open(train, "target", None, None, estimator._settings(), Workspace())
     plan, fit, start = Plan.of(job), RIVALS[method], time.perf_counter()
     (x, x_test), y = frames(train, test, codes), train["target"].to_numpy()
 

@@ -67,9 +67,9 @@ def every_row(paths, more, workers, rounds):
     from scalerfm import RFMGPRegressor
     from scalerfm_dask import local_client
     from scalerfm_dask._runner import DaskRunner
-    from scalerfm_solvers import _nystrom
+    from scalerfm_solvers._linear import nystrom
 
-    received, passes, fetch, normal = [], [0], DaskRunner._result, _nystrom._normal
+    received, passes, fetch, normal = [], [0], DaskRunner._result, nystrom._normal
 
     def counted_fetch(runner, future):
         received.append(len(pickle.dumps(blocks := fetch(runner, future))))
@@ -81,7 +81,7 @@ def every_row(paths, more, workers, rounds):
         passes.append(sum(received))
         return result
 
-    DaskRunner._result, _nystrom._normal = counted_fetch, counted_pass
+    DaskRunner._result, nystrom._normal = counted_fetch, counted_pass
     with local_client(workers, threads=1) if workers else nullcontext() as client:
         start = time.perf_counter()
         options = {"posterior": "nystrom", "max_round_rows": None, "calibration_fraction": 0, "n_rounds": rounds}

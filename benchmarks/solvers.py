@@ -13,11 +13,9 @@ import torch
 import datasets
 from harness import header, in_new_process, parser_of, peak_gigabytes, row, warm_up
 from scalerfm import ConvergenceWarning, RFMGPRegressor, RFMRegressor
-from scalerfm_solvers._eigenpro import solve_eigenpro
-from scalerfm_solvers._preconditioners import PRECONDITIONERS, preconditioner
-from scalerfm_solvers._products import Products
-from scalerfm_solvers._system import KernelSystem, solve_cg
-from scalerfm_solvers._threads import own_threads
+from scalerfm_solvers._kernels import Products
+from scalerfm_solvers._linear import PRECONDITIONERS, KernelSystem, preconditioner, solve_cg, solve_eigenpro
+from scalerfm_solvers._machine import own_threads
 
 TAXI = {"categorical_features": datasets.CODES[datasets.TAXI], "random_state": 0}
 BARE = {"refine": False, "noise": "constant", "calibration": None}  # the GP itself
@@ -56,8 +54,8 @@ def race(data, picture):
 
     train = first_rows(datasets.load(data, datasets.TAXI)[0], 30_000)
     engine = RFMGPRegressor(**TAXI, **BARE, posterior="exact").fit(train, "target")._model.posterior.engine
-    system = KernelSystem(Products("laplace"), engine.rows.x, engine.fitted.ridge / engine.rows.weight)
-    y, ax = (engine.rows.y - engine.fitted.mean)[:, None], Figure((7, 4), layout="constrained").add_subplot()
+    system = KernelSystem(Products("laplace"), engine.rows.x, engine.hyperparameters.ridge / engine.rows.weight)
+    y, ax = (engine.rows.y - engine.hyperparameters.mean)[:, None], Figure((7, 4), layout="constrained").add_subplot()
 
     def timed(work):
         start = time.perf_counter()

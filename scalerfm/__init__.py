@@ -6,18 +6,26 @@ Only the names in ``__all__`` are public. They are imported on first use, so tha
 import importlib
 from typing import TYPE_CHECKING
 
-from scalerfm._warnings import ConvergenceWarning, ExtrapolationWarning
+from scalerfm import _legacy_pickles
+
+_legacy_pickles.install()
 
 __version__ = "0.1.0"
 __all__ = ["ConvergenceWarning", "ExtrapolationWarning", "RFMGPRegressor", "RFMRegressor", "Report", "load"]
 
 if TYPE_CHECKING:
-    from scalerfm._loading import load
-    from scalerfm._report import Report
-    from scalerfm._rfm import RFMRegressor
-    from scalerfm._rfmgp import RFMGPRegressor
+    from scalerfm._estimators import RFMGPRegressor, RFMRegressor, load
+    from scalerfm._predict import Report
+    from scalerfm._runtime import ConvergenceWarning, ExtrapolationWarning
 else:
-    _HOMES = {"RFMGPRegressor": "_rfmgp", "RFMRegressor": "_rfm", "Report": "_report", "load": "_loading"}
+    _HOMES = {
+        "ConvergenceWarning": "_runtime",
+        "ExtrapolationWarning": "_runtime",
+        "RFMGPRegressor": "_estimators",
+        "RFMRegressor": "_estimators",
+        "Report": "_predict",
+        "load": "_estimators",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

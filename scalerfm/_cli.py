@@ -52,7 +52,7 @@ def _client(options: dict[str, Any], stack: ExitStack) -> Any:
 
 
 def _fit(options: dict[str, Any]) -> None:
-    from scalerfm._model_file import check_destination
+    from scalerfm._store import check_destination
 
     out, dry_run = options.pop("out", None), options.pop("dry_run", False)
     table = [options.pop(name, None) for name in ("data", "target", "sample_weight", "groups")]
@@ -71,7 +71,7 @@ def _predict(options: dict[str, Any]) -> None:
 
 
 def _calibrate(options: dict[str, Any]) -> None:
-    from scalerfm._model_file import check_destination
+    from scalerfm._store import check_destination
 
     out, model = check_destination(options.pop("out")), _load(options)
     model.calibrate(**options).save(out)

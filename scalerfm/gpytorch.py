@@ -7,16 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalerfm._data.batches import Annotations, read_batches
-from scalerfm._model import Model
-from scalerfm._posteriors.cholesky import Cholesky
-from scalerfm._posteriors.exact import ExactPosterior
-from scalerfm._posteriors.iterative import Iterative
-from scalerfm._schema import Schema
-from scalerfm._settings import check_matrix
-from scalerfm._workspace import Workspace
-from scalerfm_solvers._keops import own_cache
-from scalerfm_solvers._kernels import KERNELS, distances, value
+from scalerfm._posteriors import Cholesky, ExactPosterior, Iterative
+from scalerfm._predict import Model, Schema
+from scalerfm._runtime import Workspace, check_matrix
+from scalerfm._store import from_pickle, to_pickle
+from scalerfm._tables import Roles, read_batches
+from scalerfm_solvers._kernels import KERNELS, distances, own_cache, value
 
 try:
     with own_cache():  # GPyTorch imports KeOps
@@ -25,6 +21,8 @@ except ImportError as error:
     raise ImportError("This needs GPyTorch. Install it with `pip install gpytorch`.") from error
 
 __all__ = ["RFMKernel"]
+
+_RECORDS = ("_schema", "_embedding")  # the attributes of `_FittedGP` that are pickled as documents
 
 
 class RFMKernel(gpytorch.kernels.Kernel):  # type: ignore[misc]
@@ -69,10 +67,10 @@ class _FittedGP(gpytorch.models.ExactGP):  # type: ignore[misc]
     """What `to_gpytorch` returns."""
 
     def __init__(self, schema: Schema, kernel: str, engine: Cholesky | Iterative) -> None:
-        rows, fitted, target = engine.rows, engine.fitted, schema.target
+        rows, hyperparameters, target = engine.rows, engine.hyperparameters, schema.target
         z, y, weight = rows.x.double(), target.centre + target.spread * rows.y, rows.weight
-        mean, scale = target.centre + target.spread * fitted.mean, target.spread**2 * fitted.scale
-        noise = scale * fitted.ridge
+        mean, scale = target.centre + target.spread * hyperparameters.mean, target.spread**2 * hyperparameters.scale
+        noise = scale * hyperparameters.ridge
         positive = gpytorch.constraints.Positive(torch.exp, torch.log)
         if weight.eq(1).all():
             likelihood = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=positive).double()
@@ -91,12 +89,16 @@ class _FittedGP(gpytorch.models.ExactGP):  # type: ignore[misc]
         )
         self.eval()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(super().__getstate__()) | {name: to_pickle(getattr(self, name)) for name in _RECORDS}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {name: from_pickle(state[name]) for name in _RECORDS})
+
     def inputs(self, X: Any) -> Tensor:
         """A table's rows as the points that this GP takes: encoded, and mapped by the learned metric."""
         encoder, workspace = self._schema.encoder, Workspace()
-        batches = read_batches(
-            self._schema.open(X, "the GP", workspace), encoder.inputs, Annotations(), workspace.runner
-        )
+        batches = read_batches(self._schema.open(X, "the GP", workspace), encoder.inputs, Roles(), workspace.runner)
         return torch.cat([self._embedding(encoder.encode(batch)).x for batch in batches]).to(self.train_inputs[0])
 
     def forward(self, z: Tensor) -> Any:

@@ -11,9 +11,8 @@ try:
 except ImportError as error:
     raise ImportError("scalerfm.plot needs matplotlib. Install it with `pip install matplotlib`.") from error
 
-from scalerfm._rfm import RFMRegressor
-from scalerfm._rfmgp import RFMGPRegressor
-from scalerfm_solvers._simd import Array
+from scalerfm._estimators import RFMGPRegressor, RFMRegressor
+from scalerfm_solvers._machine import Array
 
 __all__ = ["calibration", "convergence", "feature_matrix", "importances", "intervals"]
 

@@ -20,8 +20,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, return_and_correct_aliasing
 
-from scalerfm._progress import Progress
-from scalerfm_solvers._triton import triton_installed
+from scalerfm._runtime import Progress
+from scalerfm_solvers._kernels.triton.launching import triton_installed
 
 NAME = "meta"
 PAIR = ["meta:0", "meta:1"]

@@ -18,10 +18,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from scalerfm_solvers import _search_triton
-from scalerfm_solvers._products_triton import TritonProducts
-from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._search_torch import Queries
+from scalerfm_solvers._kernels import TritonProducts
+from scalerfm_solvers._neighbours import triton_search
+from scalerfm_solvers._neighbours.torch_search import Queries
+from scalerfm_solvers._shards import Rows
 
 POINTERS = {torch.float16: "*fp16", torch.float32: "*fp32", torch.float64: "*fp64", torch.int64: "*i64"}
 # Between them, these take every kernel function, profile, width, dtype and mask: (call, profile, d, dtype, t or masks).
@@ -43,11 +43,11 @@ def launches(call, profile, d, dtype, count):
     def record(kernel, *arguments, grid, warmup, **constants):
         seen.append((kernel, arguments, constants))
 
-    with patch.object(triton.JITFunction, "run", record), patch.object(_search_triton, "_PAIRS_FOR_CORES", 0):
+    with patch.object(triton.JITFunction, "run", record), patch.object(triton_search, "_PAIRS_FOR_CORES", 0):
         if call == "search":
             rows = replace(Rows.of(x, y), time=y)
             limits = [rows.group, rows.time][:count] + [None] * (2 - count)
-            (searcher := backend.searcher(rows))._by_differences(Queries(x, *limits), 4)
+            (searcher := triton_search.TritonSearcher(rows))._by_differences(Queries(x, *limits), 4)
             searcher._in_nearest_bundles(Queries(x, *limits), 4, searcher._tiling)
         else:
             given = {"matmul": [x.new_ones(128, count)], "normal": [y, y, y], "gradient": [y]}[call]

@@ -5,9 +5,9 @@ import torch
 
 import card
 from scalerfm import RFMGPRegressor
-from scalerfm_solvers._products_triton import require_triton
-from scalerfm_solvers._triton import TritonError
-from tables import LIGHT, QUICK, trips
+from scalerfm_solvers._kernels.triton.launching import TritonError
+from scalerfm_solvers._kernels.triton.products import require_triton
+from synthetic import LIGHT, QUICK, trips
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads when it is imported

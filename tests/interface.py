@@ -6,7 +6,7 @@ import inspect
 
 from scalerfm import RFMGPRegressor
 from scalerfm._cli import _parser
-from tables import trips
+from synthetic import trips
 
 MODULES = ["scalerfm", "scalerfm.plot", "scalerfm.gpytorch", "scalerfm_solvers", "scalerfm_dask"]
 

@@ -10,7 +10,7 @@ import nbformat
 import pytest
 
 from scalerfm import RFMGPRegressor, RFMRegressor
-from tables import trips
+from synthetic import trips
 
 ROOT = Path(__file__).parent.parent
 third_party_noise = pytest.mark.filterwarnings(

@@ -10,14 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from scalerfm_dask._parcel import Parcel
-from scalerfm_solvers._devices import plain_torch
-from scalerfm_solvers._scratch import Folder, naming_disk_errors
-from scalerfm_solvers._shards import BLOCK_ROWS
-from scalerfm_solvers._threads import own_threads
+from scalerfm_dask._broadcast import Broadcast
+from scalerfm_solvers._machine import own_threads, plain_torch
+from scalerfm_solvers._shards import BLOCK_ROWS, Folder, naming_disk_errors
 
 # Each model's file lasts as long as the model, since persist() drops the graph while its tasks still need the file.
-_parcels: dict[int, Parcel] = {}
+_broadcasts: dict[int, Broadcast] = {}
 
 
 def write_frame(frame: Any, folder: Folder, client: Any) -> list[str]:
@@ -35,17 +33,17 @@ def map_model(
     frame: Any, model: object, function: Callable[[Any, Any], Any], shape: Sequence[int], folder: Callable[[], Folder]
 ) -> Any:
     """A Dask array of ``function(model, partition)``, with one chunk for each partition."""
-    if id(model) not in _parcels:
-        _parcels[id(model)] = Parcel.of(model, folder())
-        weakref.finalize(model, _parcels.pop, id(model))
+    if id(model) not in _broadcasts:
+        _broadcasts[id(model)] = Broadcast.of(model, folder())
+        weakref.finalize(model, _broadcasts.pop, id(model))
     empty = np.empty((0, *shape))
-    return frame.map_partitions(_Apply(model, _parcels[id(model)], function, empty), meta=empty)
+    return frame.map_partitions(_Apply(model, _broadcasts[id(model)], function, empty), meta=empty)
 
 
 class _Apply:
-    def __init__(self, model: object, parcel: Parcel, function: Callable[[Any, Any], Any], empty: Any) -> None:
+    def __init__(self, model: object, broadcast: Broadcast, function: Callable[[Any, Any], Any], empty: Any) -> None:
         self._model = model  # which keeps an index on disk alive
-        self._parcel, self._function, self._empty, self._token = parcel, function, empty, uuid.uuid4().hex
+        self._broadcast, self._function, self._empty, self._token = broadcast, function, empty, uuid.uuid4().hex
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_model": None}
@@ -55,7 +53,7 @@ class _Apply:
 
     def __call__(self, partition: Any) -> Any:
         with own_threads(), plain_torch():
-            return self._function(self._parcel.open(), partition) if len(partition) else self._empty
+            return self._function(self._broadcast.open(), partition) if len(partition) else self._empty
 
 
 def _write(partition: Any, folder: Folder) -> str:

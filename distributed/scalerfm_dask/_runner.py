@@ -16,13 +16,18 @@ import dask.utils
 import torch
 
 from distributed import Client, Future, KilledWorker
-from scalerfm_dask._parcel import Parcel
-from scalerfm_solvers._card_memory import naming_card_errors
-from scalerfm_solvers._devices import HOST, moved, plain_torch
-from scalerfm_solvers._runner import FAN_IN, Part, Runner
-from scalerfm_solvers._scratch import Folder
-from scalerfm_solvers._threads import own_threads
-from scalerfm_solvers._warnings import Notice, held_warnings, warn
+from scalerfm_dask._broadcast import Broadcast
+from scalerfm_solvers._machine import (
+    HOST,
+    Notice,
+    held_warnings,
+    moved,
+    naming_card_errors,
+    own_threads,
+    plain_torch,
+    warn,
+)
+from scalerfm_solvers._shards import FAN_IN, Folder, Part, Runner
 
 T = TypeVar("T")
 
@@ -92,20 +97,20 @@ class DaskRunner(Runner):
 
     @contextmanager
     def _pass(self, parts: Sequence[Part], combine: object = None) -> Iterator[Callable[..., Future]]:
-        """Yield a way to submit tasks. Removing their parcel makes any that are left end at once."""
+        """Yield a way to submit tasks. Removing their broadcast makes any that are left end at once."""
         assert self.scratch is not None
-        parcel, numbers, name = Parcel.of((parts, combine), self.scratch), itertools.count(), uuid.uuid4().hex
+        broadcast, numbers, name = Broadcast.of((parts, combine), self.scratch), itertools.count(), uuid.uuid4().hex
 
         def submit(task: Callable[..., _Result], *arguments: Any) -> Future:
             number = next(numbers)
             key = f"scalerfm{task.__name__}-{name}", number
             # Earlier tasks go first, so that results are combined as they come and do not pile up.
-            return self.client.submit(task, parcel, *arguments, key=key, priority=-number)
+            return self.client.submit(task, broadcast, *arguments, key=key, priority=-number)
 
         try:
             yield submit
         finally:
-            parcel.stored.path.unlink(missing_ok=True)
+            broadcast.stored.path.unlink(missing_ok=True)
 
     def _result(self, future: Future) -> list[Any]:
         while True:
@@ -154,17 +159,17 @@ def _worker_threads() -> int:
     return torch.get_num_threads()
 
 
-def _load(parcel: Parcel, place: int) -> _Result:
-    if not parcel.stored.path.exists():  # the pass was abandoned
+def _load(broadcast: Broadcast, place: int) -> _Result:
+    if not broadcast.stored.path.exists():  # the pass was abandoned
         return [], []
     with own_threads(_worker_threads()), plain_torch(), naming_card_errors(), held_warnings() as notices:
-        parts, _ = parcel.open()
+        parts, _ = broadcast.open()
         return [moved(block, HOST) for block in parts[place].load()], notices
 
 
-def _fold(parcel: Parcel, places: list[int], *results: _Result) -> _Result:
-    if not parcel.stored.path.exists():  # the pass was abandoned
+def _fold(broadcast: Broadcast, places: list[int], *results: _Result) -> _Result:
+    if not broadcast.stored.path.exists():  # the pass was abandoned
         return [], []
-    _, combine = parcel.open()
+    _, combine = broadcast.open()
     values = (blocks[place] for (blocks, _), place in zip(results, places, strict=True))
     return [functools.reduce(combine, values)], list(dict.fromkeys(each for _, notices in results for each in notices))

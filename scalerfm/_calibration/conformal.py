@@ -16,7 +16,7 @@ from typing import Any, Self
 import numpy as np
 
 from scalerfm._calibration.selection import SortedRuns
-from scalerfm_solvers._simd import Array
+from scalerfm_solvers._machine import Array
 
 LEAST_GROUP_ROWS = 100
 MOST_GROUPS = 10_000
@@ -68,7 +68,7 @@ class Scores:
 @dataclass(frozen=True)
 class Calibration:
     pooled: Scores
-    usual_novelty: float
+    novelty_threshold: float
     by: str | None = None
     labels: tuple[str | None, ...] = ()  # the groups that were large enough to stand alone
     groups: tuple[Scores, ...] = ()

@@ -12,9 +12,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from scalerfm._calibration.forecast import Forecast
-from scalerfm._posteriors.base import Posterior
-from scalerfm_solvers._products import Products
+from scalerfm._noise import Forecast
+from scalerfm._posteriors import Posterior
+from scalerfm_solvers._kernels import Products
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 
-from scalerfm_solvers._simd import Array
+from scalerfm_solvers._machine import Array
 
 _MERGE_RECORDS = 1 << 18
 _RECORD_BYTES = 16

@@ -14,12 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalerfm._calibration.basis import KernelBasis
 from scalerfm._calibration.curves import Curves, normal_scores
-from scalerfm._calibration.forecast import Forecast, Rehearsal
-from scalerfm._posteriors.base import Posterior
-from scalerfm_solvers._products import Products
-from scalerfm_solvers._simd import Array, compiled
+from scalerfm._noise import Forecast, KernelBasis, LeaveOneOut
+from scalerfm._posteriors import Posterior
+from scalerfm_solvers._kernels import Products
+from scalerfm_solvers._machine import Array, compiled
 
 _LEVELS = (0.005, 0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975, 0.995)
 _MEDIAN = len(_LEVELS) // 2
@@ -33,7 +32,7 @@ class Sharp:
     gaps: Tensor
 
     @classmethod
-    def fit(cls, rehearsal: Rehearsal, start: KernelBasis | None, generator: torch.Generator) -> Self:
+    def fit(cls, rehearsal: LeaveOneOut, start: KernelBasis | None, generator: torch.Generator) -> Self:
         forecast, grid = rehearsal.forecast, normal_scores(_LEVELS).to(rehearsal.forecast.sd)
         inputs, z = forecast.inputs.float(), forecast.z.float()
         levels = z.new_tensor(_LEVELS)

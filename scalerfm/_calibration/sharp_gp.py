@@ -15,15 +15,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from scalerfm._adam import Adam
 from scalerfm._calibration.curves import Curves, normal_scores
-from scalerfm._calibration.forecast import Forecast, Rehearsal
-from scalerfm._posteriors.base import Posterior
-from scalerfm._posteriors.queries import QUERY_ROWS
-from scalerfm_solvers._local import neighbour_noise
-from scalerfm_solvers._products import Products
-from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._transient import Transient
+from scalerfm._noise import Forecast, LeaveOneOut
+from scalerfm._posteriors import QUERY_ROWS, Posterior
+from scalerfm_solvers._kernels import Products
+from scalerfm_solvers._learning import Adam
+from scalerfm_solvers._machine import Transient
+from scalerfm_solvers._neighbours import neighbour_noise, solve_local
+from scalerfm_solvers._shards import Rows
 
 _LEVELS = (0.025, 0.1, 0.25, 0.75, 0.9, 0.975)
 _NEIGHBOURS = 24
@@ -57,7 +56,7 @@ class _Queries:
         log_noise, log_inverse_lengths, slopes = theta.split([1, self.offsets.shape[2], self.features.shape[1]])
         noise: Tensor = self.ridge * log_noise.exp()
         offsets = self.offsets * log_inverse_lengths.exp().float()
-        local = products.local(offsets, neighbour_noise(noise, self.weight), torch.zeros_like(self.weight))
+        local = solve_local(products, offsets, neighbour_noise(noise, self.weight), torch.zeros_like(self.weight))
         return self.scale * torch.exp(self.features @ slopes) * (local.variance.clamp_min(0) + noise).sqrt()
 
 
@@ -67,7 +66,7 @@ class SharpGP(Transient):
     betas: Tensor  # (levels,)
 
     @classmethod
-    def fit(cls, rehearsal: Rehearsal, posterior: Posterior, products: Products, generator: torch.Generator) -> Self:
+    def fit(cls, rehearsal: LeaveOneOut, posterior: Posterior, products: Products, generator: torch.Generator) -> Self:
         n_tuning = min(rehearsal.n_tuning, QUERY_ROWS)
         kept = torch.cat([torch.arange(n_tuning), torch.arange(rehearsal.n_tuning, len(rehearsal.forecast.sd))[:_ROWS]])
         kept = kept.to(products.device)

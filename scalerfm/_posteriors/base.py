@@ -6,14 +6,12 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
-from scalerfm._embedding import Embedding
-from scalerfm._settings import Settings
-from scalerfm._solves import Solve
-from scalerfm_solvers._likelihood import Hyperparameters
+from scalerfm._metric import Embedding, Solve
+from scalerfm._runtime import Settings
+from scalerfm_solvers._kernels import Products
+from scalerfm_solvers._learning import Hyperparameters
 from scalerfm_solvers._neighbours import Neighbours
-from scalerfm_solvers._products import Products
-from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import Shards
+from scalerfm_solvers._shards import Rows, Shards
 
 
 @dataclass(frozen=True)
@@ -36,17 +34,17 @@ class Moments(ByRow):
     variance: Tensor  # of the function
     noise: Tensor  # the variance that a new observation adds
     novelty: Tensor  # from 0 on a training row to 1 far from all of them
-    clues: Tensor  # (n, c) whatever else the posterior knows about the size and the skew of its error
+    error_features: Tensor  # (n, c) whatever else the posterior knows about the size and the skew of its error
 
     @property
     def total(self) -> Tensor:
         return self.variance + self.noise
 
     @classmethod
-    def of_gp(cls, mean: Tensor, novelty: Tensor, fitted: Hyperparameters) -> Self:
+    def of_gp(cls, mean: Tensor, novelty: Tensor, hyperparameters: Hyperparameters) -> Self:
         """From a stationary GP's mean, and its variance at unit output scale."""
-        novelty, noise = novelty.clamp(0, 1), torch.full_like(mean, fitted.scale * fitted.ridge)
-        return cls(mean, fitted.scale * novelty, noise, novelty, mean.new_empty(len(mean), 0))
+        novelty, noise = novelty.clamp(0, 1), torch.full_like(mean, hyperparameters.scale * hyperparameters.ridge)
+        return cls(mean, hyperparameters.scale * novelty, noise, novelty, mean.new_empty(len(mean), 0))
 
 
 class Posterior(Protocol):
@@ -55,7 +53,7 @@ class Posterior(Protocol):
     def predict(self, products: Products, rows: Rows) -> Moments:
         """For as many new rows as `over_queries` gives at a time."""
 
-    def rehearse(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
+    def leave_one_out(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
         """For as many rows that the posterior holds, each as if it did not, and where it can, from the past alone."""
 
     def covariance(self, products: Products, rows: Rows) -> Tensor:
@@ -75,13 +73,13 @@ class Posterior(Protocol):
         """The points that the variance depends on, the map into their space, and the ridge."""
 
 
-def usual_novelty(novelty: Tensor) -> float:
+def novelty_threshold_of(novelty: Tensor) -> float:
     """The novelty that 99% of held-out rows stay within."""
     return max(float(novelty.kthvalue(len(novelty) - len(novelty) // 100).values), 1e-12)
 
 
-def trust(novelty: Tensor, usual: float) -> Tensor:
+def trust(novelty: Tensor, novelty_threshold: float) -> Tensor:
     """1 among the data, and falling to 0 beyond it: the weight of whatever was learned from held-out rows."""
-    beyond = (novelty - usual).clamp_min(0)
+    beyond = (novelty - novelty_threshold).clamp_min(0)
     # The second factor matters where rows are so sparse that the usual novelty is itself near 1.
-    return (1 - beyond / max(1 - usual, 1e-12)).clamp_min(0) / (1 + beyond / usual).square()
+    return (1 - beyond / max(1 - novelty_threshold, 1e-12)).clamp_min(0) / (1 + beyond / novelty_threshold).square()

@@ -5,19 +5,15 @@ from typing import Self
 
 from torch import Tensor
 
-from scalerfm._embedding import Embedding
-from scalerfm._memory import LIBRARY_BYTES, parse_size
+from scalerfm._metric import DIRECT_ROWS, Embedding, Solve
 from scalerfm._posteriors.base import Moments
 from scalerfm._posteriors.cholesky import Cholesky
 from scalerfm._posteriors.iterative import Iterative
-from scalerfm._ridge import DIRECT_ROWS
-from scalerfm._settings import Settings
-from scalerfm._solves import Solve
-from scalerfm_solvers._likelihood import Hyperparameters
+from scalerfm._runtime import LIBRARY_BYTES, Settings, parse_size
+from scalerfm_solvers._kernels import Products
+from scalerfm_solvers._learning import Hyperparameters
 from scalerfm_solvers._neighbours import Neighbours
-from scalerfm_solvers._products import Products
-from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import Shards, gather
+from scalerfm_solvers._shards import Rows, Shards, gather
 
 _CHOLESKY_ROWS = 10_000  # on the host
 _MOST_CHOLESKY_ROWS = 20_000  # on a card. A CPU that loads the model factorises it again, which then takes 6 GB
@@ -39,24 +35,26 @@ class ExactPosterior:
     engine: Cholesky | Iterative
 
     @classmethod
-    def fit(cls, shards: Shards[Rows], embedding: Embedding, fitted: Hyperparameters, settings: Settings) -> Self:
-        embedding = embedding.scaled(1 / fitted.lengthscale)
-        return cls._of(gather(shards.map(embedding)), embedding, replace(fitted, lengthscale=1.0), settings)
+    def fit(
+        cls, shards: Shards[Rows], embedding: Embedding, hyperparameters: Hyperparameters, settings: Settings
+    ) -> Self:
+        embedding = embedding.scaled(1 / hyperparameters.lengthscale)
+        return cls._of(gather(shards.map(embedding)), embedding, replace(hyperparameters, lengthscale=1.0), settings)
 
     @classmethod
-    def _of(cls, rows: Rows, embedding: Embedding, fitted: Hyperparameters, settings: Settings) -> Self:
+    def _of(cls, rows: Rows, embedding: Embedding, hyperparameters: Hyperparameters, settings: Settings) -> Self:
         if (solver := exact_solver(settings, len(rows))) == "direct":
-            return cls(settings.on_a_worker(lambda own: Cholesky.fit(own.products, rows, embedding, fitted)))
+            return cls(settings.on_a_worker(lambda own: Cholesky.fit(own.products, rows, embedding, hyperparameters)))
         with settings.progress.stage("Solving", 1):
-            return cls(Iterative.fit(solver, rows, embedding, fitted, settings))
+            return cls(Iterative.fit(solver, rows, embedding, hyperparameters, settings))
 
     def refit(self, shards: Shards[Rows], settings: Settings) -> Self:
-        return self.fit(shards, self.engine.embedding, self.engine.fitted, settings)
+        return self.fit(shards, self.engine.embedding, self.engine.hyperparameters, settings)
 
     def extend(self, shards: Shards[Rows], settings: Settings) -> Self:
         engine = self.engine
         rows = Rows.concatenate([engine.on(settings.products.device).rows, gather(shards.map(engine.embedding))])
-        return self._of(rows, engine.embedding, engine.fitted, settings)
+        return self._of(rows, engine.embedding, engine.hyperparameters, settings)
 
     @property
     def solves_for_queries(self) -> bool:
@@ -70,8 +68,8 @@ class ExactPosterior:
     def predict(self, products: Products, rows: Rows) -> Moments:
         return self.engine.predict(products, rows)
 
-    def rehearse(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
-        return self.engine.rehearse(products, rows, before)
+    def leave_one_out(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
+        return self.engine.leave_one_out(products, rows, before)
 
     def covariance(self, products: Products, rows: Rows) -> Tensor:
         return self.engine.covariance(products, rows)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._local import neighbour_noise
-from scalerfm_solvers._products import Products
-from scalerfm_solvers._rows import Rows
+from scalerfm_solvers._kernels import Products
+from scalerfm_solvers._neighbours import neighbour_noise, solve_local
+from scalerfm_solvers._shards import Rows
 
 
 def local_covariance(products: Products, z: Tensor, near: Rows, ridge: float) -> Tensor:
@@ -15,7 +15,7 @@ def local_covariance(products: Products, z: Tensor, near: Rows, ridge: float) ->
     be. It is the exact posterior's when every row is a neighbour. Costs q² k² kernel evaluations at most.
     """
     noise, q = neighbour_noise(ridge, near.weight), len(z)
-    weights = products.local(near.x - z[:, None], noise, near.y).weights
+    weights = solve_local(products, near.x - z[:, None], noise, near.y).weights
     distinct, places = near.identity.unique(return_inverse=True)
     points = z.new_empty(q + len(distinct), z.shape[1], dtype=torch.float64)
     points[:q], points[q + places] = z.double(), near.x.double()

@@ -11,26 +11,22 @@ from typing import Self
 
 from torch import Tensor
 
-from scalerfm._embedding import Embedding
+from scalerfm._metric import Embedding, KernelRidge, Solve, factorise, residuals, solve_on_centres
 from scalerfm._posteriors.base import Moments
-from scalerfm._ridge import KernelRidge, factorise, residuals, solve_on_centres
-from scalerfm._settings import Settings
-from scalerfm._solves import Solve
-from scalerfm_solvers._indexing import assign, build_index
-from scalerfm_solvers._likelihood import Hyperparameters
-from scalerfm_solvers._neighbours import Neighbours
-from scalerfm_solvers._nystrom import NystromFactors, choose_centres, extend_nystrom
-from scalerfm_solvers._products import ON_HOST, Products
-from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import Shards, capped, in_blocks
-from scalerfm_solvers._transient import Transient
+from scalerfm._runtime import Settings
+from scalerfm_solvers._kernels import ON_HOST, Products
+from scalerfm_solvers._learning import Hyperparameters
+from scalerfm_solvers._linear import NystromFactors, choose_centres, extend_nystrom
+from scalerfm_solvers._machine import Transient
+from scalerfm_solvers._neighbours import Neighbours, assign, build_index
+from scalerfm_solvers._shards import Rows, Shards, capped, in_blocks
 
 
 @dataclass(frozen=True)
 class NystromPosterior(Transient):
     function: KernelRidge
     factors: NystromFactors
-    fitted: Hyperparameters
+    hyperparameters: Hyperparameters
     gram_rows: int | None  # the sample behind the variance; None is every row, and exact
 
     @classmethod
@@ -38,29 +34,29 @@ class NystromPosterior(Transient):
         cls,
         shards: Shards[Rows],
         embedding: Embedding,
-        fitted: Hyperparameters,
+        hyperparameters: Hyperparameters,
         settings: Settings,
         gram_rows: int | None = None,
     ) -> Self:
-        embedding = embedding.scaled(1 / fitted.lengthscale)
-        embedded = residuals(shards, embedding, fitted.mean)
+        embedding = embedding.scaled(1 / hyperparameters.lengthscale)
+        embedded = residuals(shards, embedding, hyperparameters.mean)
         sample = capped(embedded, gram_rows, settings.seed("gram"))
         with settings.progress.over("Fitting the centres", sample, passes=1.2) as watched:
-            factors = factorise(embedded, fitted.ridge, settings, watched)
+            factors = factorise(embedded, hyperparameters.ridge, settings, watched)
             # With every row's Gram matrix, the steps are too few for float32 to pay. With little noise, it stalls.
-            if gram_rows is None or fitted.ridge < 1e-4:
+            if gram_rows is None or hyperparameters.ridge < 1e-4:
                 factors = replace(factors, centres=factors.centres.double())
             solution = solve_on_centres("nystrom", embedded, factors, settings)
         solve = Solve.of("global model" if gram_rows else "posterior", "nystrom", solution, settings.tolerance)
-        function = KernelRidge(embedding, factors.centres, solution.value, fitted.mean, solve)
-        return cls(function, factors, replace(fitted, lengthscale=1.0), gram_rows)
+        function = KernelRidge(embedding, factors.centres, solution.value, hyperparameters.mean, solve)
+        return cls(function, factors, replace(hyperparameters, lengthscale=1.0), gram_rows)
 
     def refit(self, shards: Shards[Rows], settings: Settings) -> Self:
-        return self.fit(shards, self.function.embedding, self.fitted, settings, self.gram_rows)
+        return self.fit(shards, self.function.embedding, self.hyperparameters, settings, self.gram_rows)
 
     def extend(self, shards: Shards[Rows], settings: Settings) -> Self:
         """New rows become centres too, until there are `n_centres`."""
-        embedded = residuals(shards, self.function.embedding, self.fitted.mean)
+        embedded = residuals(shards, self.function.embedding, self.hyperparameters.mean)
         centres = self.factors.centres.to(settings.products.device)
         added = centres[:0].float()
         if (room := settings.n_centres - len(centres)) > 0:
@@ -70,7 +66,7 @@ class NystromPosterior(Transient):
         return replace(self, function=replace(self.function, centres=factors.centres, alpha=alpha), factors=factors)
 
     def covariance(self, products: Products, rows: Rows) -> Tensor:
-        return self.fitted.scale * self.factors.covariance(products, self.function.embedding(rows).x)
+        return self.hyperparameters.scale * self.factors.covariance(products, self.function.embedding(rows).x)
 
     @property
     def solves(self) -> tuple[Solve, ...]:
@@ -78,18 +74,18 @@ class NystromPosterior(Transient):
 
     def predict(self, products: Products, rows: Rows) -> Moments:
         variance = self.factors.variance(products, self.function.embedding(rows).x)
-        return Moments.of_gp(self.function.predict(products, rows), variance, self.fitted)
+        return Moments.of_gp(self.function.predict(products, rows), variance, self.hyperparameters)
 
-    def rehearse(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
+    def leave_one_out(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
         """Leaving out a row of leverage h divides its residual by 1 - h. Centres and groups stay in."""
         residual, posterior = self.factors.variance_parts(products, self.function.embedding(rows).x)
-        remaining = (1 - rows.weight * posterior / self.fitted.ridge).clamp_min(1e-9)
+        remaining = (1 - rows.weight * posterior / self.hyperparameters.ridge).clamp_min(1e-9)
         mean = rows.y - (rows.y - self.function.predict(products, rows)) / remaining
-        return Moments.of_gp(mean, residual + posterior / remaining, self.fitted)
+        return Moments.of_gp(mean, residual + posterior / remaining, self.hyperparameters)
 
     @cached_property
     def support(self) -> tuple[Embedding, Neighbours, float]:
         centres = self.factors.centres.float().cpu()
         rows = Rows.of(centres, centres.new_zeros(len(centres)))
         timeless = replace(rows, time=rows.time - math.inf)
-        return self.function.embedding, build_index(ON_HOST, in_blocks(timeless), seed=0), self.fitted.ridge
+        return self.function.embedding, build_index(ON_HOST, in_blocks(timeless), seed=0), self.hyperparameters.ridge

@@ -6,15 +6,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from scalerfm._encoding import Horizon
 from scalerfm._posteriors.base import ByRow, Posterior
-from scalerfm._settings import Settings
-from scalerfm._training import Horizon
-from scalerfm_solvers._card_memory import over_blocks
-from scalerfm_solvers._devices import HOST, moved
-from scalerfm_solvers._products import Products
-from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import Shards
-from scalerfm_solvers._threads import over_chunks
+from scalerfm._runtime import Settings
+from scalerfm_solvers._kernels import Products
+from scalerfm_solvers._machine import HOST, moved, over_blocks, over_chunks
+from scalerfm_solvers._shards import Rows, Shards
 
 QUERY_ROWS = 4_096  # at a time on the host, which bounds the memory of a prediction
 _QUERY_BYTES = 100_000  # on a card: 64 neighbours' records and offsets, with their temporaries

@@ -14,30 +14,24 @@ Rows that `extend` adds are unknown to g. As far as a query rests on them, ρ is
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from scipy.optimize import lsq_linear
 from torch import Tensor
 
-from scalerfm._embedding import Embedding
-from scalerfm._posteriors.base import ByRow, Moments, trust, usual_novelty
-from scalerfm._posteriors.global_noise import GlobalNoise
+from scalerfm._encoding import Training
+from scalerfm._metric import Embedding, Refined, Solve
+from scalerfm._posteriors.base import ByRow, Moments, novelty_threshold_of, trust
 from scalerfm._posteriors.joint import local_covariance
 from scalerfm._posteriors.nystrom import NystromPosterior
 from scalerfm._posteriors.queries import QUERY_ROWS, over_shared_queries
-from scalerfm._refinement import Refined
-from scalerfm._settings import Settings
-from scalerfm._solves import Solve
-from scalerfm._training import Training
-from scalerfm_solvers._devices import HOST, moved
-from scalerfm_solvers._indexing import build_index
-from scalerfm_solvers._local import Local, neighbour_noise
-from scalerfm_solvers._neighbours import Neighbours
-from scalerfm_solvers._products import Products
-from scalerfm_solvers._rows import Rows
-from scalerfm_solvers._shards import Shards, capped, sample
+from scalerfm._runtime import Settings
+from scalerfm_solvers._kernels import Products
+from scalerfm_solvers._machine import HOST, moved
+from scalerfm_solvers._neighbours import Local, Neighbours, build_index, neighbour_noise, solve_local
+from scalerfm_solvers._shards import Rows, Shards, capped, sample
 
 _TUNING_ROWS = 8_192  # for five numbers
 
@@ -50,7 +44,7 @@ class _Evidence(ByRow):
     corrections: Tensor  # (n, 3) the terms that γ, ρ and τ multiply
     novelty: Tensor
     added: Tensor  # the share of the weights that is on added rows
-    clues: Tensor
+    error_features: Tensor
 
 
 @dataclass(frozen=True)
@@ -59,34 +53,38 @@ class VecchiaPosterior:
     neighbours: Neighbours
     n_neighbours: int
     ridge: float
-    fallback: NystromPosterior
+    global_model: NystromPosterior
     scale: float = 1.0
     blend: tuple[float, ...] = (0.0, 0.0, 0.0)
-    usual: float = 1.0
-    global_noise: GlobalNoise | None = None
+    novelty_threshold: float = 1.0
+    global_noise: Any = None
     first_added: int | None = None  # the position at which added rows begin
 
     @classmethod
-    def fit(cls, training: Training, refined: Refined, fallback: NystromPosterior, settings: Settings) -> Self:
-        neighbours = _index(training.everything, refined.embedding, fallback, settings)
-        posterior = cls(refined.embedding, neighbours, int(settings.n_neighbours), float(refined.ridge), fallback)
+    def fit(
+        cls, training: Training, refined: Refined, global_model: NystromPosterior, settings: Settings, fit_noise: Any
+    ) -> Self:
+        neighbours = _index(training.everything, refined.embedding, global_model, settings)
+        posterior = cls(refined.embedding, neighbours, int(settings.n_neighbours), float(refined.ridge), global_model)
         with settings.progress.stage("Tuning", 2) as advance:
             if settings.noise == "varying" and training.can_tune:
-                global_noise = settings.on_a_worker(partial(GlobalNoise.fit, fallback, training.tuning))
+                global_noise = settings.on_a_worker(partial(fit_noise, global_model, training.tuning))
                 posterior = replace(posterior, global_noise=global_noise)
             advance(1)
             return posterior._tuned(training, settings)
 
     def refit(self, shards: Shards[Rows], settings: Settings) -> Self:
-        fallback = self.fallback.refit(capped(shards, settings.max_global_rows, settings.seed("global")), settings)
-        return replace(self, fallback=fallback).reindex(shards, settings)
+        global_model = self.global_model.refit(
+            capped(shards, settings.max_global_rows, settings.seed("global")), settings
+        )
+        return replace(self, global_model=global_model).reindex(shards, settings)
 
     def reindex(self, shards: Shards[Rows], settings: Settings) -> Self:
-        return replace(self, neighbours=_index(shards, self.embedding, self.fallback, settings))
+        return replace(self, neighbours=_index(shards, self.embedding, self.global_model, settings))
 
     def extend(self, shards: Shards[Rows], settings: Settings) -> Self:
         """The global model stays as it is, since the index holds its value at every row."""
-        placed = _placed(shards, self.embedding, self.fallback, settings.products)
+        placed = _placed(shards, self.embedding, self.global_model, settings.products)
         first = placed.reduce(lambda rows: int(rows.position.min()) if len(rows) else math.inf, min)
         everything = placed.then(self.neighbours.shards(placed.runner))
         neighbours = build_index(settings.products, everything, settings.seed("cells"))
@@ -97,20 +95,20 @@ class VecchiaPosterior:
         near = self.neighbours.query(products, z, self.n_neighbours)
         return self._moments(products, rows, self._evidence(products, rows, z, near))
 
-    def rehearse(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
+    def leave_one_out(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
         return self._moments(products, rows, self._held_out(products, rows, before))
 
     def covariance(self, products: Products, rows: Rows) -> Tensor:
         """The local and the global model each take their share of a row, as in `_moments`."""
         z = self.embedding(rows).x
         near = self.neighbours.query(products, z, self.n_neighbours)
-        local, beyond = local_covariance(products, z, near, self.ridge), self.fallback.covariance(products, rows)
+        local, beyond = local_covariance(products, z, near, self.ridge), self.global_model.covariance(products, rows)
         t = self._trust(self._evidence(products, rows, z, near))
         return self.scale * local * torch.outer(t, t).sqrt() + beyond * torch.outer(1 - t, 1 - t).sqrt()
 
     @property
     def solves(self) -> tuple[Solve, ...]:
-        return self.fallback.solves
+        return self.global_model.solves
 
     @property
     def support(self) -> tuple[Embedding, Neighbours, float]:
@@ -125,19 +123,19 @@ class VecchiaPosterior:
         return self._evidence(products, rows, z, near)
 
     def _evidence(self, products: Products, rows: Rows, z: Tensor, near: Rows) -> _Evidence:
-        offsets, centre = near.x - z[:, None], self.fallback.fitted.mean
-        local = products.local(offsets, neighbour_noise(self.ridge, near.weight), near.y - centre)
-        mean, g = centre + local.mean, self.fallback.function.predict(products, rows)
+        offsets, centre = near.x - z[:, None], self.global_model.hyperparameters.mean
+        local = solve_local(products, offsets, neighbour_noise(self.ridge, near.weight), near.y - centre)
+        mean, g = centre + local.mean, self.global_model.function.predict(products, rows)
         repeats = (offsets[:, 0] == 0).all(1) & (near.weight[:, 0] > 0)
         unexplained = g - centre - (local.weights * (near.baseline - centre)).sum(1)
         shares = local.weights.abs()
         added = (shares * (near.position >= (self.first_added or math.inf))).sum(1) / (shares.sum(1) + 1e-300)
         corrections = torch.stack([unexplained, (1 - added) * (g - mean), repeats * (near.y[:, 0] - mean)], 1)
-        clues = torch.cat([_clues(local, near, mean), repeats[:, None]], 1)
-        return _Evidence(mean, corrections, local.variance.clamp(0, 1), added, clues)
+        error_features = torch.cat([_error_features(local, near, mean), repeats[:, None]], 1)
+        return _Evidence(mean, corrections, local.variance.clamp(0, 1), added, error_features)
 
     def _trust(self, evidence: _Evidence) -> Tensor:
-        return torch.maximum(trust(evidence.novelty, self.usual), evidence.added)
+        return torch.maximum(trust(evidence.novelty, self.novelty_threshold), evidence.added)
 
     def _moments(self, products: Products, rows: Rows, evidence: _Evidence) -> Moments:
         corrected = evidence.local + evidence.corrections[:, 0]
@@ -146,12 +144,12 @@ class VecchiaPosterior:
         weight = self._trust(evidence)
         if len(far := (weight < 1).nonzero()[:, 0]):
             outlying, t = rows[far], weight[far]
-            beyond = self.fallback.predict(products, outlying)
+            beyond = self.global_model.predict(products, outlying)
             beyond = beyond if self.global_noise is None else self.global_noise(outlying, beyond)
             # The neighbours' residuals from g stay useful for longer than their own values do.
             mean[far] = beyond.mean.lerp(corrected[far], t).lerp(mean[far], t)
             variance[far], noise[far] = beyond.variance.lerp(variance[far], t), beyond.noise.lerp(noise[far], t)
-        return Moments(mean, variance, noise, evidence.novelty, evidence.clues)
+        return Moments(mean, variance, noise, evidence.novelty, evidence.error_features)
 
     def _tuned(self, training: Training, settings: Settings) -> Self:
         """Fit the blend, the output scale and the usual novelty to held-out predictions."""
@@ -166,10 +164,10 @@ class VecchiaPosterior:
         if training.can_tune:  # g has seen the other rows, and would flatter itself on them
             blend = lsq_linear((corrections / sd[:, None]).numpy(), (error / sd).numpy(), (0, 1), "bvls").x
         scale = max(float(((error - corrections @ torch.from_numpy(blend)) / sd).square().mean()), 1e-12)
-        return replace(self, scale=scale, blend=tuple(blend.tolist()), usual=usual_novelty(novelty))
+        return replace(self, scale=scale, blend=tuple(blend.tolist()), novelty_threshold=novelty_threshold_of(novelty))
 
 
-def _clues(local: Local, near: Rows, mean: Tensor) -> Tensor:
+def _error_features(local: Local, near: Rows, mean: Tensor) -> Tensor:
     """The size and the skew of the errors around each query, for the noise model and the quantiles."""
     present, rank = (near.weight > 0).double(), torch.arange(near.y.shape[1], dtype=mean.dtype, device=mean.device)
     windows = torch.stack([(-rank / 6).exp(), (-rank / 40).exp()], 1)  # the nearest few, and most of them
@@ -184,12 +182,16 @@ def _clues(local: Local, near: Rows, mean: Tensor) -> Tensor:
     return torch.cat([sizes.log(), spread.log(), skew, extremes], 1)
 
 
-def _index(shards: Shards[Rows], embedding: Embedding, fallback: NystromPosterior, settings: Settings) -> Neighbours:
+def _index(
+    shards: Shards[Rows], embedding: Embedding, global_model: NystromPosterior, settings: Settings
+) -> Neighbours:
     with settings.progress.over("Indexing", shards, passes=1.5) as watched:
-        placed = _placed(watched, embedding, fallback, settings.products)
+        placed = _placed(watched, embedding, global_model, settings.products)
         return build_index(settings.products, placed, settings.seed("cells"))
 
 
-def _placed(shards: Shards[Rows], embedding: Embedding, fallback: NystromPosterior, products: Products) -> Shards[Rows]:
-    function = fallback.function
+def _placed(
+    shards: Shards[Rows], embedding: Embedding, global_model: NystromPosterior, products: Products
+) -> Shards[Rows]:
+    function = global_model.function
     return shards.map(lambda rows: replace(embedding(rows), baseline=function.predict(products, rows, rough=True)))

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from scalerfm import RFMGPRegressor, RFMRegressor
-from tables import trips
+from synthetic import trips
 
 SMALL = {"n_centres": 20, "random_state": 0}
 

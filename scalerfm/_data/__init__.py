@@ -1,1 +1,0 @@
-"""From a user's table to blocks of numeric rows."""

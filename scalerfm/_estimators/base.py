@@ -1,0 +1,182 @@
+"""What the two estimators share: scikit-learn's conventions, the learned metric, and saving."""
+
+import copy
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import check_random_state
+
+from scalerfm._encoding import TrainingTable
+from scalerfm._fit import Estimate, Plan, saved_seed
+from scalerfm._metric import Solve
+from scalerfm._predict import Model, PointModel, Query
+from scalerfm._runtime import Progress, Settings, Workspace
+from scalerfm._store import from_pickle, to_pickle, write_model
+from scalerfm._tables import Roles, is_dask, is_dask_frame
+from scalerfm_solvers._kernels import Products
+from scalerfm_solvers._machine import HOST, Array, device_names, moved, naming_card_errors, own_threads, plain_torch
+from scalerfm_solvers._shards import BLOCK_ROWS, Folder
+
+M = TypeVar("M", Model, PointModel)
+
+
+class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc]
+    _model: M
+
+    @property
+    def feature_matrix_(self) -> Array:
+        """The AGOP metric M, over the coordinates in `encoded_feature_names_`."""
+        return self._fitted().schema.feature_matrix.copy()
+
+    @property
+    def encoded_feature_names_(self) -> Array:
+        return np.array([name for name, _ in self._fitted().schema.encoder.outputs], object)
+
+    @property
+    def feature_importances_(self) -> Array:
+        """Each input column's share of the fitted function's squared gradient, in standardised units."""
+        return self._fitted().schema.importances.copy()
+
+    @property
+    def n_features_in_(self) -> int:
+        return len(self._fitted().schema.encoder.inputs)
+
+    @property
+    def feature_names_in_(self) -> Array:
+        schema = self._fitted().schema
+        if not schema.named:
+            raise AttributeError("The model was fitted on an array, which has no column names.")
+        return np.array(schema.encoder.inputs, object)
+
+    @property
+    def solves_(self) -> list[Solve]:
+        """Each linear solve of the fit, with its stage, solver, status, steps, residual and history."""
+        return list(self._fitted().solves)
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Fit to an array, a frame, an Arrow table or dataset, or files.
+
+        Args:
+            X: The table.
+            y: The target. This and the next two are each a column's name, or one value a row.
+            sample_weight: A weight of w stands for w observations of the row, and divides its noise.
+            groups: Rows of one group stay on one side of every split, and never vouch for each other.
+        """
+        with self._running(self.client) as workspace:
+            model = self._fit(TrainingTable.open(X, y, sample_weight, groups, self._settings(), workspace))
+            self._model = moved(model, HOST)  # at rest, a model is the same wherever it was fitted
+        return self
+
+    def plan(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Estimate:
+        """What `fit` would do, and its memory, disk and time. This reads and checks the table, but fits nothing."""
+        with self._running(self.client) as workspace:
+            plan = self._plan(job := TrainingTable.open(X, y, sample_weight, groups, self._settings(), workspace))
+            return Estimate.of(job, plan, len(job.fit_encoder(plan.split).outputs))
+
+    def encode(self, X: Any) -> Array:
+        """The rows' coordinates, which `encoded_feature_names_` names and `feature_matrix_` measures."""
+
+        def coordinates(model: M, query: Query) -> Iterator[Array]:
+            encoder = model.schema.encoder
+            return query.map("Encoding", encoder.inputs, Roles(), lambda batch: encoder.encode(batch).x.numpy())
+
+        return self._collect(X, coordinates, (len(self.encoded_feature_names_),))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as a folder. A model that is already there is replaced, but only on success."""
+        write_model(path, self.get_params(deep=False), self._fitted())
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_model")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    def __sklearn_clone__(self) -> Self:
+        """A client is a connection, so clones share it."""
+        parameters = self.get_params(deep=False)
+        return type(self)(**copy.deepcopy(parameters | {"client": None}) | {"client": self.client})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The fitted model goes as a document, so that the pickle names none of its classes."""
+        state = dict(super().__getstate__()) | {"client": None}
+        return state | {"_model": to_pickle(state["_model"])} if "_model" in state else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_model": from_pickle(state["_model"])} if "_model" in state else state)
+
+    def __copy__(self) -> Self:
+        """A fitted model never changes, so copies share it."""
+        twin = type(self).__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+    def _fit(self, job: TrainingTable) -> M:
+        raise NotImplementedError
+
+    def _plan(self, job: TrainingTable) -> Plan:
+        raise NotImplementedError
+
+    def _fitted(self) -> M:
+        if not hasattr(self, "_model"):
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
+        return self._model
+
+    def _settings(self) -> Settings:
+        parameters = self.get_params(deep=False)
+        del parameters["client"]
+        seed = saved_seed(self.checkpoint_dir) if self.random_state is None else None
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1)) if seed is None else seed
+        return Settings(**parameters | {"random_state": seed})
+
+    @property
+    def _products(self) -> Products:
+        return Products(self._fitted().kernel, self.backend, device_names(self.device))
+
+    @contextmanager
+    def _running(self, client: Any) -> Iterator[Workspace]:
+        jobs = self.n_jobs
+        if jobs is not None and (not isinstance(jobs, int | np.integer) or jobs == 0):
+            raise ValueError(f"n_jobs={jobs!r} is not valid. It must be None, a number of threads, or -1 for all.")
+        if client is not None and not hasattr(client, "nthreads"):
+            raise TypeError(f"client={client!r} is not valid. It must be None or a distributed.Client.")
+        threads = None if jobs is None else int(jobs) if jobs > 0 else max(1, (os.cpu_count() or 1) + 1 + int(jobs))
+        workspace = Workspace(client, self.scratch_dir, self.memory_limit)
+        with own_threads(threads), plain_torch(), naming_card_errors(), workspace:
+            yield workspace
+
+    @contextmanager
+    def _querying(self, data: Any) -> Iterator[Query]:
+        """The workers are used while they last, unless the data is one block that is already in this process."""
+        model = self._fitted()
+        small = not is_dask(data) and getattr(data, "shape", (math.inf,))[:1] <= (BLOCK_ROWS,)
+        usable = getattr(self.client, "status", None) == "running" and not small
+        with self._running(self.client if usable else None) as workspace:
+            source = model.schema.open(data, type(self).__name__, workspace)
+            source = source.with_labels(set(model.columns) - set(model.schema.encoder.inputs))
+            yield Query(source, self._products, workspace, Progress(self.verbose))
+
+    def _collect(self, data: Any, blocks: Callable[[M, Query], Iterator[Array]], shape: tuple[int, ...]) -> Array:
+        """An array with ``shape`` for each row, which for a Dask DataFrame is lazy."""
+        model, name, products = self._fitted(), type(self).__name__, self._products
+        if not is_dask_frame(data):
+            with self._querying(data) as query:
+                return np.concatenate(list(blocks(model, query)))
+
+        from scalerfm_dask._frames import map_model
+
+        def partition(model: M, frame: Any) -> Array:
+            query = Query(model.schema.open(frame, name, Workspace()), products, Workspace(), Progress(0))
+            return np.concatenate(list(blocks(model, query)))
+
+        model.schema.open(data._meta_nonempty, name, Workspace())  # a missing column need not wait for compute()
+        result: Array = map_model(data, model, partition, shape, lambda: Folder(self.scratch_dir))
+        return result

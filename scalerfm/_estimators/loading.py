@@ -1,0 +1,23 @@
+"""From a saved folder back to an estimator."""
+
+import os
+
+from scalerfm._estimators.rfm import RFMRegressor
+from scalerfm._estimators.rfmgp import RFMGPRegressor
+from scalerfm._predict import PointModel
+from scalerfm._store import read_model
+
+
+def load(path: str | os.PathLike[str], *, memory_limit: str | int | None = None) -> RFMGPRegressor | RFMRegressor:
+    """Open a model that `save` wrote. No code is run.
+
+    A neighbour index that would crowd ``memory_limit`` (by default, the one that was saved) stays on disk.
+    """
+    parameters, model = read_model(path, memory_limit)
+    if isinstance(model, PointModel):
+        point = RFMRegressor(**parameters)
+        point._model = model
+        return point
+    estimator = RFMGPRegressor(**parameters)
+    estimator._model = model
+    return estimator

@@ -1,0 +1,71 @@
+"""The recursive feature machine: stage 1 alone."""
+
+import os
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from scalerfm._encoding import TrainingTable
+from scalerfm._estimators.base import Estimator
+from scalerfm._fit import Plan, fit_point_model
+from scalerfm._predict import PointModel, Query
+from scalerfm._tables import Roles
+from scalerfm_solvers._machine import Array
+
+
+class RFMRegressor(Estimator[PointModel]):
+    """Kernel ridge regression in a metric learned from the average gradient outer product.
+
+    It gives point predictions only. Its parameters mean what they do in `RFMGPRegressor`. Once the metric is
+    learned, the function is fitted to every row.
+    """
+
+    __module__ = "scalerfm"  # which is what a pickle names
+
+    def __init__(
+        self,
+        *,
+        features: Sequence[str | int] | None = None,
+        categorical_features: str | Sequence[str | int] = "auto",
+        tame_outliers: bool = True,
+        kernel: str = "laplace",
+        feature_matrix: str | Array = "full",
+        solver: str = "auto",
+        preconditioner: str = "auto",
+        n_rounds: int = 5,
+        select_round: bool = True,
+        lengthscale: float | str = "auto",
+        ridge: float | str = "auto",
+        metric_ridge: float = 0.01,
+        centre_gradients: bool = False,
+        n_centres: int = 2_000,
+        tolerance: float = 0.003,
+        max_steps: int = 200,
+        max_round_rows: int | None = 20_000,
+        max_tuning_rows: int | None = 20_000,
+        backend: str = "auto",
+        device: Any = "auto",
+        memory_limit: str | int | None = None,
+        client: Any = None,
+        scratch_dir: str | os.PathLike[str] | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        n_jobs: int | None = None,
+        random_state: int | np.random.RandomState | None = None,
+        verbose: int | None = None,
+    ) -> None:
+        self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
+
+    def predict(self, X: Any) -> Array:
+        def means(model: PointModel, query: Query) -> Iterator[Array]:
+            predict = partial(model.predict, products=query.products)
+            return query.map("Predicting", model.schema.encoder.inputs, Roles(), predict)
+
+        return self._collect(X, means, ())
+
+    def _fit(self, job: TrainingTable) -> PointModel:
+        return fit_point_model(job)
+
+    def _plan(self, job: TrainingTable) -> Plan:
+        return Plan.of_point_model(job)

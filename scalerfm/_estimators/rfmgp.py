@@ -1,0 +1,351 @@
+"""The full method as a scikit-learn estimator."""
+
+import datetime
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self, overload
+
+import numpy as np
+import pyarrow as pa
+from sklearn.utils import check_random_state
+
+from scalerfm._calibration import Calibration, Scored
+from scalerfm._encoding import TrainingTable
+from scalerfm._estimators.base import Estimator
+from scalerfm._fit import Plan, fit_model, update_model
+from scalerfm._predict import (
+    MOST_JOINT_ROWS,
+    Joint,
+    Model,
+    Prediction,
+    Query,
+    Report,
+    Totals,
+    evaluate,
+    prediction_columns,
+    prediction_table,
+    scored,
+    write_tables,
+)
+from scalerfm._tables import Batch, Roles, attach_lazy_values, is_dask
+from scalerfm_solvers._machine import Array
+
+
+class RFMGPRegressor(Estimator[Model]):
+    """A Gaussian process in a learned metric, with calibrated quantiles.
+
+    Args:
+        features: The input columns. By default, all but the target, the weights and the groups.
+        categorical_features: Numeric columns that hold codes. Text and dictionary columns are always categories.
+        tame_outliers: Compress standardised numbers by 3 asinh(x / 3), and do not learn from absurd targets.
+        kernel: "laplace", "matern32", "matern52" or "rbf".
+        feature_matrix: "full", "diagonal", "identity", or an earlier `feature_matrix_` to keep fixed.
+        solver: "auto", "direct", "nystrom", "cg", "eigenpro" or "falkon", for the AGOP rounds. "direct", "cg" and
+            "eigenpro" serve the exact posterior too.
+        preconditioner: Of "cg": "auto", "combined", "nystrom" or "vecchia".
+        posterior: "auto", "exact", "nystrom" or "vecchia".
+        variance: Of an iterative exact posterior: "solve" for each query, a cheap upper "bound", or "auto" by size.
+        refine: Train the metric further on each row's likelihood given its neighbours.
+        noise: "varying" or "constant".
+        calibration: "sharp", "sharp-gp", "scaled", "residual", or None for the GP's own normal quantiles.
+        calibration_fraction: The share of rows held out to calibrate. "auto" is a tenth, or cross-fitting on
+            small tables. With 0, call `calibrate` afterwards.
+        order_by: The time column, or (year, month, ...) columns, of a table whose future is to be predicted.
+        horizon: How far ahead that is: a timedelta, or a number in the time column's units.
+        target_transform: None, "log" or "log1p".
+        target_bounds: (low, high), either of which may be None.
+        n_rounds: The number of AGOP updates.
+        select_round: Keep the round with the least held-out error, not the last.
+        lengthscale: Of the rounds' kernel. "auto" normalises M and follows the data; a number does neither.
+        ridge: Of the rounds' solves, not scaled by the number of rows.
+        metric_ridge: Added to the diagonal of M.
+        centre_gradients: Use the gradients' covariance for M.
+        n_centres: Of the Nyström model. The rounds use half as many.
+        n_neighbours: Of the local GP.
+        tolerance: The relative residual at which an iterative solve stops. Rounds on centres stop at five times this.
+        max_steps: Of an iterative solve.
+        max_round_rows: Rows in each AGOP round. This and the other caps are lifted by None.
+        max_global_rows: Rows behind the global model on which "vecchia" falls back.
+        max_refine_rows: Rows that serve as neighbours during refinement.
+        max_tuning_rows: Rows held out to choose between models.
+        max_calibration_rows: Rows held out to calibrate.
+        backend: "auto", "cpu", "triton", "keops" or "torch".
+        device: "auto" (a GPU if there is one), a torch device, or a list of them.
+        memory_limit: Of each process, such as "2GB". Rows that do not fit go to disk. By default, most of what is free.
+        client: A `distributed.Client`, whose workers then read and process the table.
+        scratch_dir: Where rows go on disk. Workers must share it. By default, the system's temporary folder.
+        checkpoint_dir: Where each finished stage is saved, and from which a fit resumes.
+        n_jobs: Threads. By default torch's setting, which is all the cores.
+        random_state: As in scikit-learn.
+        verbose: Show progress bars. By default, only in a terminal or a notebook.
+    """
+
+    __module__ = "scalerfm"  # which is what a pickle names
+
+    def __init__(
+        self,
+        *,
+        features: Sequence[str | int] | None = None,
+        categorical_features: str | Sequence[str | int] = "auto",
+        tame_outliers: bool = True,
+        kernel: str = "laplace",
+        feature_matrix: str | Array = "full",
+        solver: str = "auto",
+        preconditioner: str = "auto",
+        posterior: str = "auto",
+        variance: str = "auto",
+        refine: bool = True,
+        noise: str = "varying",
+        calibration: str | None = "sharp",
+        calibration_fraction: float | str = "auto",
+        order_by: str | Sequence[str] | None = None,
+        horizon: float | datetime.timedelta | None = None,
+        target_transform: str | None = None,
+        target_bounds: tuple[float | None, float | None] | None = None,
+        n_rounds: int = 5,
+        select_round: bool = True,
+        lengthscale: float | str = "auto",
+        ridge: float | str = "auto",
+        metric_ridge: float = 0.01,
+        centre_gradients: bool = False,
+        n_centres: int = 2_000,
+        n_neighbours: int = 64,
+        tolerance: float = 0.003,
+        max_steps: int = 200,
+        max_round_rows: int | None = 20_000,
+        max_global_rows: int | None = 100_000,
+        max_refine_rows: int | None = 2_000_000,
+        max_tuning_rows: int | None = 20_000,
+        max_calibration_rows: int | None = 50_000,
+        backend: str = "auto",
+        device: Any = "auto",
+        memory_limit: str | int | None = None,
+        client: Any = None,
+        scratch_dir: str | os.PathLike[str] | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        n_jobs: int | None = None,
+        random_state: int | np.random.RandomState | None = None,
+        verbose: int | None = None,
+    ) -> None:
+        self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
+
+    @property
+    def posterior_(self) -> str:
+        """The posterior in use, with "auto" resolved."""
+        return self._fitted().posterior_name
+
+    @property
+    def n_calibration_rows_(self) -> int:
+        calibration = self._fitted().calibration
+        return 0 if calibration is None else calibration.pooled.count
+
+    @overload
+    def predict(self, X: Any, *, include_noise: bool = True) -> Array: ...
+
+    @overload
+    def predict(
+        self, X: Any, return_std: bool = False, return_cov: bool = False, *, include_noise: bool = True
+    ) -> Any: ...
+
+    def predict(self, X: Any, return_std: bool = False, return_cov: bool = False, *, include_noise: bool = True) -> Any:
+        """The predictive mean, and if asked the std or the covariance: of new observations, or of the function."""
+        if return_std and return_cov:
+            raise ValueError("Ask for return_std or for return_cov, not both. The covariance's diagonal is std².")
+        if return_cov:
+            joint = self._joint(X, include_noise)
+            return joint.mean, joint.covariance
+        if return_std:
+            both = self._each(X, lambda _, p: np.stack([p.mean, p.std if include_noise else p.function_std], 1), (2,))
+            return both[:, 0].copy(), both[:, 1].copy()
+
+        def means(model: Model, query: Query) -> Iterator[Array]:
+            return query.predict(replace(model, posterior=model.posterior_for_means), lambda _, p: p.mean, Roles())
+
+        return self._collect(X, means, ())
+
+    def sample_y(
+        self,
+        X: Any,
+        n_samples: int = 1,
+        random_state: int | np.random.RandomState | None = 0,
+        *,
+        include_noise: bool = True,
+    ) -> Array:
+        """(n, n_samples) joint draws, with the mean and the covariance that `predict` gives."""
+        if not isinstance(n_samples, int | np.integer) or n_samples < 1:
+            raise ValueError(f"n_samples={n_samples!r} is not valid. It must be a whole number, 1 or more.")
+        target, rng = self._fitted().schema.target, check_random_state(random_state)
+        return self._joint(X, include_noise).sample(target, n_samples, rng)
+
+    def predict_interval(self, X: Any, coverage: float = 0.95) -> Array:
+        """(n, 2) equal-tailed intervals."""
+        levels = self._tails(coverage)
+        return self._each(X, lambda _, prediction: prediction.quantiles(levels), (2,))
+
+    def predict_quantiles(self, X: Any, quantiles: Sequence[float]) -> Array:
+        """(n, len(quantiles)). A higher level never gives a lower value."""
+        levels = self._levels(quantiles)
+        return self._each(X, lambda _, prediction: prediction.quantiles(levels), levels.shape)
+
+    def predict_cdf(self, X: Any, y: Any) -> Array:
+        """For each row, the largest level whose quantile is at most its y. NaN where y is missing."""
+        if y is None:
+            raise ValueError("y is None. Give a column name, or one value a row.")
+        X, roles = attach_lazy_values(X, y=y)
+        if is_dask(X) and not isinstance(roles["y"], str):
+            raise TypeError("With a Dask DataFrame, y must be a column's name or a Dask Series.")
+        return self._each(X, lambda b, p: np.where(np.isnan(b.y), np.nan, p.cdf(np.nan_to_num(b.y))), (), roles["y"])
+
+    def predict_table(
+        self, data: Any, coverage: float = 0.95, quantiles: Sequence[float] = (), keep: Sequence[str] = ()
+    ) -> pa.Table:
+        """All that `predict_parquet` writes, from one pass, as an Arrow table."""
+        with self._tables(data, coverage, quantiles, keep) as (tables, _):
+            return pa.concat_tables(tables)
+
+    def predict_parquet(
+        self,
+        data: Any,
+        out: str | os.PathLike[str],
+        coverage: float = 0.95,
+        quantiles: Sequence[float] = (),
+        keep: Sequence[str] = (),
+        overwrite: bool = False,
+    ) -> None:
+        """Stream predictions to a Parquet file, a folder of them, or a .csv or .tsv file, in the order of the input.
+
+        The columns are those in ``keep``, then mean, std, lower, upper, one such as "q0.9" for each quantile,
+        and extrapolating. A failure leaves ``out`` as it was.
+        """
+        with self._tables(data, coverage, quantiles, keep) as (tables, inputs):
+            write_tables(tables, out, overwrite, inputs)
+
+    def calibrate(self, data: Any, y: Any = None, by: str | None = None) -> Self:
+        """Replace the calibration with one from rows that the model has not seen. The mean stays as it is.
+
+        Args:
+            data: Any number of rows: they are streamed.
+            y: The target. By default, the column that the model was fitted to.
+            by: A column whose groups are calibrated separately. Predictions then need that column too.
+                Groups of under 100 rows, and unseen ones, use the calibration of all the rows together.
+        """
+        if not isinstance(by, str | None):
+            raise TypeError(f"by must be a column's name, so that predictions can find it. Got a {type(by).__name__}.")
+        bare, products = replace(self._fitted(), calibration=None), self._products
+
+        def score(batch: Batch) -> Scored:
+            return scored(bare.predict(bare.schema.target.check(batch), products), batch)
+
+        with self._labelled(data, y, by=by) as (query, roles):
+            calibration = Calibration.fit(
+                query.labelled("Calibrating", bare.columns, roles, score), by, self.scratch_dir
+            )
+        self._model = replace(bare, calibration=calibration)
+        return self
+
+    def update(self, data: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Condition on more rows, with the encoding, the metric and the hyperparameters fixed.
+
+        The calibration is kept. It then describes a model with fewer rows, and carries no guarantee until
+        `calibrate` is called again, on rows that the model has not seen.
+        """
+        with self._labelled(data, y, sample_weight=sample_weight) as (query, roles):
+            self._model = update_model(self._fitted(), query.source, roles, self._settings(), query.workspace)
+        return self
+
+    def evaluate(self, data: Any, y: Any = None, by: Any = None, coverage: float = 0.95) -> Report:
+        """Score the model on held-out rows, and with ``by`` (a column's name, or values) on each group of them."""
+        self._tails(coverage)
+        model, products = self._fitted(), self._products
+
+        def total(batch: Batch) -> Totals:
+            return Totals.of(batch, model.predict(batch, products), coverage)
+
+        with self._labelled(data, y, by=by) as (query, roles):
+            return evaluate(query.labelled("Evaluating", model.columns, roles, total), coverage)
+
+    def to_gpytorch(self) -> Any:
+        """The exact posterior as a GPyTorch `ExactGP`: call it on ``gp.inputs(X)``.
+
+        It is the GP itself, in the units of the (transformed) target, without varying noise or calibration.
+        """
+        from scalerfm.gpytorch import _export
+
+        return _export(self._fitted())
+
+    def _fit(self, job: TrainingTable) -> Model:
+        return fit_model(job)
+
+    def _plan(self, job: TrainingTable) -> Plan:
+        return Plan.of(job)
+
+    def _each(
+        self, data: Any, extract: Callable[[Batch, Prediction], Array], shape: tuple[int, ...], y: Any = None
+    ) -> Array:
+        def blocks(model: Model, query: Query) -> Iterator[Array]:
+            return query.predict(model, extract, Roles.resolve(query.source, y=y))
+
+        return self._collect(data, blocks, shape)
+
+    @contextmanager
+    def _tables(
+        self, data: Any, coverage: float, quantiles: Sequence[float], keep: Sequence[str]
+    ) -> Iterator[tuple[Iterator[pa.Table], Sequence[str]]]:
+        """Each block's predictions, and the files that are being read."""
+        kept, extra = [keep] if isinstance(keep, str) else list(keep), self._levels(quantiles)
+        levels, names = np.concatenate([self._tails(coverage), extra]), prediction_columns(kept, extra)
+
+        def table(batch: Batch, prediction: Prediction) -> pa.Table:
+            return prediction_table(batch.columns.select(kept), prediction, levels, names)
+
+        with self._querying(data) as query:
+            query.source.require(kept, "keep")
+            yield query.predict(self._fitted(), table, Roles(), kept), query.source.files
+
+    def _against_truth(self, data: Any, y: Any, extract: Callable[[Array, Prediction], Array]) -> Array:
+        model, products = self._fitted(), self._products
+
+        def work(batch: Batch) -> Array:
+            return extract(batch.y, model.predict(batch, products))
+
+        with self._labelled(data, y) as (query, roles):
+            return np.concatenate(list(query.labelled("Predicting", model.columns, roles, work)))
+
+    def _joint(self, data: Any, include_noise: bool) -> Joint:
+        model, products = self._fitted(), self._products
+        with self._querying(data) as query:
+            if query.source.n_rows > MOST_JOINT_ROWS:
+                raise ValueError(
+                    f"A joint prediction takes at most {MOST_JOINT_ROWS:,} rows, and got {query.source.n_rows:,}. "
+                    "Use fewer rows, or return_std=True."
+                )
+            work = partial(Joint.of, model, products=products, include_noise=include_noise)
+            (joint,) = query.map("Predicting", model.columns, Roles(), work)
+            return joint
+
+    @contextmanager
+    def _labelled(self, data: Any, y: Any, **roles: Any) -> Iterator[tuple[Query, Roles]]:
+        if y is None and (y := self._fitted().schema.target_name) is None:
+            raise ValueError("y is needed, since the model was not fitted to a named column. Give a name or values.")
+        data, given = attach_lazy_values(data, y=y, **roles)
+        with self._querying(data) as query:
+            yield query, Roles.resolve(query.source, **given)
+
+    def _tails(self, coverage: float) -> Array:
+        if not 0 < coverage < 1:
+            raise ValueError(f"coverage={coverage!r} is not valid. It must lie between 0 and 1, such as 0.95.")
+        return self._supported(np.array([1 - coverage, 1 + coverage]) / 2, f"coverage={coverage}")
+
+    def _levels(self, quantiles: Sequence[float]) -> Array:
+        levels = np.array(quantiles, np.float64, ndmin=1)
+        if levels.ndim != 1 or not ((levels > 0) & (levels < 1)).all():
+            raise ValueError(f"quantiles={quantiles!r} is not valid. Each must lie strictly between 0 and 1.")
+        return self._supported(levels, f"quantiles={levels.tolist()}")
+
+    def _supported(self, levels: Array, asked: str) -> Array:
+        if (calibration := self._fitted().calibration) is not None:
+            calibration.require(levels, asked)
+        return levels

@@ -1,0 +1,8 @@
+"""Held-out forecasts, and the model of varying noise that is fitted to their errors."""
+
+from scalerfm._noise.basis import KernelBasis
+from scalerfm._noise.forecast import Forecast, LeaveOneOut
+from scalerfm._noise.global_noise import GlobalNoise
+from scalerfm._noise.model import NoiseModel
+
+__all__ = ["Forecast", "GlobalNoise", "KernelBasis", "LeaveOneOut", "NoiseModel"]

@@ -1,0 +1,25 @@
+"""The fitted model, and what is asked of it: predictions, joint laws, reports and output files."""
+
+from scalerfm._predict.joint import MOST_JOINT_ROWS, Joint
+from scalerfm._predict.model import Model, PointModel, Prediction, scored
+from scalerfm._predict.output import prediction_columns, prediction_table, write_tables
+from scalerfm._predict.query import Query
+from scalerfm._predict.report import Report, Totals, evaluate
+from scalerfm._predict.schema import Schema
+
+__all__ = [
+    "MOST_JOINT_ROWS",
+    "Joint",
+    "Model",
+    "PointModel",
+    "Prediction",
+    "Query",
+    "Report",
+    "Schema",
+    "Totals",
+    "evaluate",
+    "prediction_columns",
+    "prediction_table",
+    "scored",
+    "write_tables",
+]

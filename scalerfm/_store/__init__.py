@@ -1,0 +1,17 @@
+"""Models as documents, in folders and in pickles, and the migrations from older formats."""
+
+from scalerfm._store.folders import read_document, write_document
+from scalerfm._store.migrations import FORMAT
+from scalerfm._store.model_file import check_destination, read_model, write_model
+from scalerfm._store.pickles import from_pickle, to_pickle
+
+__all__ = [
+    "FORMAT",
+    "check_destination",
+    "from_pickle",
+    "read_document",
+    "read_model",
+    "to_pickle",
+    "write_document",
+    "write_model",
+]

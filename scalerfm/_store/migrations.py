@@ -1,0 +1,86 @@
+"""Bringing a document of an older format up to today's.
+
+A migration takes one record of its format, as a tag and fields, to the next format. To change the format, add one to
+`_MIGRATIONS`, and run ``tests/saved/write.py`` once.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from scalerfm._store.documents import Node, Tagged, rewrite
+
+_TAGS_OF_FORMAT_1 = {
+    "Calibration": "calibration",
+    "Category": "category column",
+    "Cholesky": "cholesky engine",
+    "Embedding": "embedding",
+    "Encoder": "encoder",
+    "ExactPosterior": "exact posterior",
+    "GlobalNoise": "global noise",
+    "Hyperparameters": "hyperparameters",
+    "Iterative": "iterative engine",
+    "KernelBasis": "kernel basis",
+    "KernelRidge": "kernel ridge",
+    "Layer": "index layer",
+    "Model": "model",
+    "Neighbours": "neighbour index",
+    "NoiseModel": "noise model",
+    "Number": "number column",
+    "NystromFactors": "nystrom factors",
+    "NystromPosterior": "nystrom posterior",
+    "PointModel": "point model",
+    "Rows": "rows",
+    "Scaling": "scaling",
+    "Schema": "schema",
+    "Scores": "scores",
+    "Sharp": "sharp quantiles",
+    "SharpGP": "sharp gp quantiles",
+    "Solve": "solve",
+    "Symmetric": "symmetric quantiles",
+    "Target": "target",
+    "TargetMeans": "target means",
+    "Timestamp": "timestamp column",
+    "VarianceSolver": "variance solver",
+    "VecchiaPosterior": "vecchia posterior",
+    "Warps": "warps",
+}
+_FIELDS_OF_FORMAT_1 = {
+    "fallback": "global_model",
+    "fitted": "hyperparameters",
+    "shape": "quantiles",
+    "usual": "novelty_threshold",
+    "usual_novelty": "novelty_threshold",
+}
+
+
+def _from_format_1(tag: str, fields: dict[str, Node]) -> Tagged:
+    """Its tags were the names of classes and of their fields."""
+    fields = {_FIELDS_OF_FORMAT_1.get(name, name): value for name, value in fields.items()}
+    if tag == "Model":
+        fields["spread_sees_coordinates"] = not fields.pop("blind_spread")
+    return _TAGS_OF_FORMAT_1[tag], fields
+
+
+_MIGRATIONS = {1: _from_format_1}  # by the format that each reads
+
+FORMAT = len(_MIGRATIONS) + 1
+
+
+def check_format(version: int, source: object) -> None:
+    if version > FORMAT:
+        raise ValueError(f"{source} has format {version}, and this release reads up to {FORMAT}. Upgrade scalerfm.")
+
+
+def migrate(document: Node, version: int) -> Node:
+    """From that format to today's."""
+    for step in range(version, FORMAT):
+        document = rewrite(document, partial(_migrate_record, _MIGRATIONS[step]))
+    return document
+
+
+def _migrate_record(migration: Callable[[str, dict[str, Node]], Tagged], node: dict[str, Any]) -> Node:
+    if "record" not in node:
+        return node
+    tag, fields = migration(node["record"], node["fields"])
+    return {"record": tag, "fields": fields}

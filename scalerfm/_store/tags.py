@@ -1,0 +1,105 @@
+"""The tag under which each record, and each of its fields, is stored.
+
+These tags are the format, and the names in the code are not. A renamed class changes nothing here but its import. A
+renamed field is written ``tag="attribute"``. To add or drop a field, or change its meaning, see `migrations`.
+"""
+
+from typing import Any, NamedTuple
+
+from scalerfm._calibration import Calibration, Scores, Sharp, SharpGP, Symmetric
+from scalerfm._encoding import Category, Encoder, Number, Scaling, Target, TargetMeans, Timestamp
+from scalerfm._metric import Embedding, KernelRidge, Metric, Refined, Round, Solve, Warps
+from scalerfm._noise import GlobalNoise, KernelBasis, NoiseModel
+from scalerfm._posteriors import Cholesky, ExactPosterior, Iterative, NystromPosterior, VarianceSolver, VecchiaPosterior
+from scalerfm._predict import Model, PointModel, Schema
+from scalerfm_solvers._learning import Hyperparameters
+from scalerfm_solvers._linear import NystromFactors
+from scalerfm_solvers._neighbours import Layer, Neighbours
+from scalerfm_solvers._shards import Rows
+
+
+class Record(NamedTuple):
+    kind: type
+    attributes: dict[str, str]  # by tag
+
+
+def _record(kind: type, *tags: str, **renamed: str) -> Record:
+    return Record(kind, {tag: tag for tag in tags} | renamed)
+
+
+RECORDS = {
+    # The model
+    "model": _record(
+        Model,
+        *("schema", "kernel", "posterior_name", "posterior", "novelty_threshold"),
+        *("noise", "quantiles", "spread_sees_coordinates", "calibration"),
+    ),
+    "point model": _record(PointModel, "schema", "kernel", "function"),
+    "schema": _record(
+        Schema,
+        *("encoder", "target", "target_name", "named", "array_columns"),
+        *("feature_matrix", "importances", "solves", "n_rows", "mean_weight"),
+    ),
+    # Encoding
+    "target": _record(Target, "transform", "bounds", "centre", "spread", "fences"),
+    "encoder": _record(Encoder, "columns", "target_means"),
+    "scaling": _record(Scaling, "centre", "spread", "fill"),
+    "number column": _record(Number, "name", "scaling", "flag_nulls", "tame"),
+    "timestamp column": _record(Timestamp, "name", "zone", "scaling", "cycles", "flag_nulls"),
+    "category column": _record(Category, "name", "levels", "n_hot"),
+    "target means": _record(TargetMeans, "members", "keys", "means"),
+    "rows": _record(Rows, "x", "levels", "y", "weight", "position", "identity", "group", "time", "baseline"),
+    # The metric
+    "embedding": _record(Embedding, "factor", "warps", "offsets"),
+    "warps": _record(Warps, "columns", "knots", "slopes"),
+    "kernel ridge": _record(KernelRidge, "embedding", "centres", "alpha", "mean", "solve"),
+    "solve": _record(Solve, "stage", "solver", "status", "steps", "residual", "history"),
+    # Posteriors
+    "hyperparameters": _record(Hyperparameters, "mean", "scale", "lengthscale", "ridge"),
+    "exact posterior": _record(ExactPosterior, "engine"),
+    "cholesky engine": _record(Cholesky, "embedding", "hyperparameters", "rows", "solve"),
+    "iterative engine": _record(
+        Iterative, "embedding", "hyperparameters", "rows", "alpha", "solve", "n_neighbours", "variance_solver"
+    ),
+    "variance solver": _record(VarianceSolver, "preconditioner", "tolerance", "max_steps"),
+    "nystrom posterior": _record(NystromPosterior, "function", "factors", "hyperparameters", "gram_rows"),
+    "nystrom factors": _record(NystromFactors, "centres", "ridge", "prior", "precision"),
+    "vecchia posterior": _record(
+        VecchiaPosterior,
+        *("embedding", "neighbours", "n_neighbours", "ridge", "global_model"),
+        *("scale", "blend", "novelty_threshold", "global_noise", "first_added"),
+    ),
+    "neighbour index": _record(Neighbours, "cells", "leaves", "starts", "records"),
+    "index layer": _record(Layer, "tiles", "starts", "earliest", "groups"),
+    # Noise and calibration
+    "kernel basis": _record(
+        KernelBasis, "low", "high", "centre", "spread", "metric", "centres", "weights", "linear", "bias"
+    ),
+    "noise model": _record(NoiseModel, "basis", "level", "mixture"),
+    "global noise": _record(GlobalNoise, "model", "novelty_threshold"),
+    "symmetric quantiles": _record(Symmetric, "scaled"),
+    "sharp quantiles": _record(Sharp, "basis", "median", "gaps"),
+    "sharp gp quantiles": _record(SharpGP, "thetas", "betas"),
+    "calibration": _record(Calibration, "pooled", "novelty_threshold", "by", "labels", "groups"),
+    "scores": _record(Scores, "count", "ranks", "values", "std_scale"),
+    # Only in checkpoints, which are never migrated
+    "metric": _record(Metric, "matrix", "embedding", "sensitivity", "solves"),
+    "round": _record(Round, "metric", "alpha", "outer", "error"),
+    "refined metric": _record(Refined, "embedding", "ridge"),
+}
+
+_TAGS = {record.kind: tag for tag, record in RECORDS.items()}
+
+
+def tagged(value: Any) -> tuple[str, dict[str, Any]] | None:
+    """A record's tag, and its fields by theirs. None for anything else."""
+    tag = _TAGS.get(type(value))
+    if tag is None:
+        return None
+    return tag, {field: getattr(value, attribute) for field, attribute in RECORDS[tag].attributes.items()}
+
+
+def build(tag: str, fields: dict[str, Any]) -> Any:
+    """The inverse of `tagged`."""
+    kind, attributes = RECORDS[tag]
+    return kind(**{attributes[field]: value for field, value in fields.items()})

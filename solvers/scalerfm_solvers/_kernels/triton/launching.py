@@ -1,0 +1,41 @@
+"""Importing and launching the Triton kernels. Triton comes with CUDA builds of torch, and nothing else needs it."""
+
+import importlib
+import importlib.util
+import threading
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+
+_launching = threading.Lock()  # the interpreter has one state for all threads, and a real launch returns at once
+
+
+class TritonError(OSError):
+    """Triton is missing, or cannot compile or run here."""
+
+
+def triton_installed() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def kernels() -> Any:
+    return importlib.import_module("scalerfm_solvers._kernels.triton.kernels")
+
+
+def interpreted() -> bool:
+    """Whether ``TRITON_INTERPRET=1`` has made the kernels NumPy code, which runs on any device, slowly."""
+    return not isinstance(kernels().matmul, importlib.import_module("triton").JITFunction)
+
+
+def has_tensor_cores(device: torch.device) -> bool:
+    """Triton makes no code for those of a card below capability 8.0."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def launch(name: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """On the first argument's device. The kernels let a distance overflow, which the interpreter would warn of."""
+    x = arguments[0]
+    with _launching, torch.cuda.device(x.device) if x.is_cuda else nullcontext(), np.errstate(over="ignore"):
+        getattr(kernels(), name)[grid](*arguments, **constants, enable_fp_fusion=True)

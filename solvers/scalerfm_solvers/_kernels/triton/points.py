@@ -1,0 +1,64 @@
+"""Points as the Triton kernels read them, and the tiles in which they do."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from scalerfm_solvers._kernels.triton.launching import has_tensor_cores, interpreted
+
+_WIDEST_STRIP = 32  # coordinates in one tensor-core product. At 64, the kernels spill registers
+_FURTHEST = 1e4  # of a coordinate from the origin: well inside float16, and well beyond what the kernels trust
+_ORIGIN_ROWS = 1_024  # arbitrary
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    width: int  # of a strip of coordinates on tensor cores, or 0 for differences
+    wide: bool  # whether there are several strips
+
+    @classmethod
+    def of(cls, points: Tensor, on_cores: bool = True) -> "Tiling":
+        """64 × 64 was the fastest tile on an H200. The interpreter's time goes by the number of tiles."""
+        d, single = points.shape[1], points.dtype == torch.float32
+        on_cores = on_cores and single and has_tensor_cores(points.device)
+        width = 0 if not on_cores else 16 if d <= 16 else _WIDEST_STRIP
+        rows, columns = (256, 256) if interpreted() else (64, 64) if single else (64, 32)
+        return cls(rows, columns, width, on_cores and d > width)
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        shape = {"ROWS": self.rows, "COLUMNS": self.columns, "WIDTH": self.width, "WIDE": self.wide}
+        return shape | {"num_warps": self.rows // 16}  # a warp's tensor cores take 16 rows
+
+    def padded(self, values: Tensor) -> Tensor:
+        """With zeros, up to a whole number of tiles along the first axis."""
+        padding = (0, 0) * (values.ndim - 1) + (0, -len(values) % max(self.rows, self.columns))
+        return torch.nn.functional.pad(values, padding).contiguous()
+
+
+class Points(NamedTuple):
+    coordinates: Tensor  # (d + 1, n) as they were given, and then the squared norms of `halves`
+    halves: Tensor  # (strips, 2, n, width) float16 high and low halves of the centred coordinates
+    n: int  # with the padding
+
+    @classmethod
+    def of(cls, x: Tensor, tiling: Tiling, origin: Tensor, scale: Tensor | float = 1.0) -> "Points":
+        """Tensor cores see (x - origin) · scale, to 22 bits."""
+        raw = tiling.padded(x)
+        if not tiling.width:
+            coordinates = raw.T.contiguous()
+            return cls(coordinates, coordinates, len(raw))
+        centred = tiling.padded(((x - origin) * scale).clamp_(-_FURTHEST, _FURTHEST))
+        centred = torch.nn.functional.pad(centred, (0, -x.shape[1] % tiling.width))
+        high = centred.half()
+        low = (centred - high).half()
+        norms = (high.float() + low).square_().sum(1)
+        halves = torch.stack([high, low]).view(2, len(raw), -1, tiling.width).permute(2, 0, 1, 3)
+        return cls(torch.cat([raw.T, norms[None]]).contiguous(), halves.contiguous(), len(raw))
+
+
+def central_point(x: Tensor) -> Tensor:
+    """A median, since one absurd row would drag a mean far from all the others."""
+    return x[:: 1 + len(x) // _ORIGIN_ROWS].median(0).values

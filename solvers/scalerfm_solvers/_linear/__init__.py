@@ -1,0 +1,38 @@
+"""Linear solves with kernel matrices: Cholesky, conjugate gradients, FALKON and EigenPro."""
+
+from scalerfm_solvers._linear.cg import Operator
+from scalerfm_solvers._linear.direct import cholesky, noisy_kernel, solve_direct
+from scalerfm_solvers._linear.eigenpro import solve_eigenpro
+from scalerfm_solvers._linear.falkon import import_falkon, solve_falkon
+from scalerfm_solvers._linear.nystrom import (
+    NystromFactors,
+    choose_centres,
+    extend_nystrom,
+    nystrom_factors,
+    solve_nystrom,
+)
+from scalerfm_solvers._linear.preconditioners import PRECONDITIONERS, lazy_rank, preconditioner
+from scalerfm_solvers._linear.solution import Solution
+from scalerfm_solvers._linear.system import KernelSystem, solve_cg, solve_errors
+
+__all__ = [
+    "PRECONDITIONERS",
+    "KernelSystem",
+    "NystromFactors",
+    "Operator",
+    "Solution",
+    "cholesky",
+    "choose_centres",
+    "extend_nystrom",
+    "import_falkon",
+    "lazy_rank",
+    "noisy_kernel",
+    "nystrom_factors",
+    "preconditioner",
+    "solve_cg",
+    "solve_direct",
+    "solve_eigenpro",
+    "solve_errors",
+    "solve_falkon",
+    "solve_nystrom",
+]

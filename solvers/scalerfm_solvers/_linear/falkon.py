@@ -1,0 +1,64 @@
+"""The Nyström solve of `_nystrom`, done by the Falkon package (Meanti, Carratino, Rosasco and Rudi, 2020)."""
+
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scalerfm_solvers._kernels import Products
+from scalerfm_solvers._linear.nystrom import JITTER, NystromFactors, nystrom_residual
+from scalerfm_solvers._linear.solution import Solution
+from scalerfm_solvers._machine import HOST, moved
+from scalerfm_solvers._neighbours import assign
+from scalerfm_solvers._shards import Rows, in_blocks
+
+_FIRST_STEPS = 10
+
+
+def import_falkon() -> Any:
+    try:
+        return importlib.import_module("falkon")
+    except ImportError as error:
+        raise ImportError(
+            f"solver='falkon' needs the Falkon package, which cannot be imported ({error}). It is not on PyPI: see "
+            "https://falkonml.github.io/falkon/install.html, or use solver='nystrom', which solves the same problem."
+        ) from error
+
+
+def solve_falkon(products: Products, rows: Rows, factors: NystromFactors, tolerance: float, max_steps: int) -> Solution:
+    """Falkon stops without a word, so it runs in ever longer legs and the residual is measured between them.
+
+    It works in float64, since its float32 jitter would change the problem. Its penalty is the ridge a row.
+    """
+    rows, factors = moved(rows, HOST), factors.on(HOST)  # Falkon streams to the card by itself
+    falkon, centres = import_falkon(), factors.centres.double()
+    options = falkon.FalkonOptions(
+        use_cpu=products.device == HOST,
+        keops_active="no",
+        never_store_kernel=True,
+        cg_tolerance=0.0,
+        cg_epsilon_64=1e-300,
+        pc_epsilon_64=JITTER / len(centres),
+    )
+    kernel = {
+        "laplace": lambda: falkon.kernels.LaplacianKernel(1.0, options),
+        "matern32": lambda: falkon.kernels.MaternKernel(1.0, 1.5, options),
+        "matern52": lambda: falkon.kernels.MaternKernel(1.0, 2.5, options),
+        "rbf": lambda: falkon.kernels.GaussianKernel(1.0, options),
+    }[products.kernel]()
+
+    def weights(y: Tensor, x: Tensor, places: Tensor) -> Tensor:
+        return rows.weight[places, None]
+
+    selector = falkon.center_selection.FixedSelector(centres, idx_centers=assign(centres, rows.x))
+    weighted = None if rows.weight.eq(1).all() else weights
+    model = falkon.Falkon(
+        kernel, factors.ridge / len(rows), len(centres), selector, weight_fn=weighted, options=options
+    )
+    steps, residual, x, y = 0, torch.inf, rows.x.double().contiguous(), rows.y[:, None].contiguous()
+    while residual > tolerance and steps < max_steps:
+        model.maxiter = min(max(steps, _FIRST_STEPS), max_steps - steps)
+        alpha = model.fit(x, y, warm_start=model.beta_).alpha_[:, 0].cpu().clone()
+        steps, residual = steps + model.maxiter, nystrom_residual(products, in_blocks(rows), factors, alpha)
+    return Solution(alpha, "converged" if residual <= tolerance else "max_steps", steps, residual)

@@ -1,0 +1,248 @@
+"""A 64-byte vector type for Numba: 16 float32 or 8 float64 lanes that live in registers.
+
+LLVM lowers it to whatever the processor has (one AVX-512 register, two AVX2, four NEON), so a loop written
+with it is vectorised by construction and not at the optimiser's discretion. Vectors take ``+ - * /`` with
+each other and with scalars. Indices are never checked.
+
+Numba's disk cache watches only a function's own file: after editing this one, delete ``__pycache__``.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+from numpy.typing import NDArray
+from torch import Tensor
+
+from scalerfm_solvers._machine.threads import over_chunks
+
+BYTES = 64
+_TILES_PER_TASK = 4_096  # arbitrary
+
+Array: TypeAlias = NDArray[Any]
+Vector: TypeAlias = Any
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def compiled(function: F) -> F:
+    """Compile on first use, cache on disk, and run without the GIL."""
+    return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+
+
+def inlined(function: F) -> F:
+    """Compile into each caller, for the helpers of an inner loop."""
+    return cast(F, numba.njit(forceinline=True, error_model="numpy")(function))
+
+
+def _intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+    return cast(Callable[..., Any], extending.intrinsic(definition))
+
+
+class _Lanes(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        self.count = 8 * BYTES // dtype.bitwidth
+        super().__init__(f"Lanes({dtype})")
+
+
+@extending.register_model(_Lanes)
+class _LanesModel(extending.models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, lanes: _Lanes) -> None:
+        element = manager.lookup(lanes.dtype).get_value_type()
+        super().__init__(manager, lanes, ir.VectorType(element, lanes.count))
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    array_type, index_type = signature.args[:2]
+    array = context.make_array(array_type)(context, builder, args[0])
+    index = [
+        context.cast(builder, value, kind, types.intp)
+        for value, kind in zip(cgutils.unpack_tuple(builder, args[1]), index_type, strict=True)
+    ]
+    pointer = cgutils.get_item_pointer(context, builder, array_type, array, index)
+    return builder.bitcast(pointer, context.get_value_type(_Lanes(array_type.dtype)).as_pointer())
+
+
+def _broadcast(context: Any, builder: Any, value: Any, kind: Any, lanes: _Lanes) -> Any:
+    if isinstance(kind, _Lanes):
+        return value
+    empty = ir.Constant(context.get_value_type(lanes), ir.Undefined)
+    first = builder.insert_element(empty, context.cast(builder, value, kind, lanes.dtype), ir.IntType(32)(0))
+    return builder.shuffle_vector(first, empty, ir.VectorType(ir.IntType(32), lanes.count)(None))
+
+
+def _call(builder: Any, name: str, lanes: _Lanes, result: Any, *args: Any, flags: tuple[str, ...] = ()) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    full_name = f"llvm.{name}.v{lanes.count}f{lanes.dtype.bitwidth}"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, full_name), args, fastmath=flags)
+
+
+@_intrinsic
+def load(typer: Any, array: Any, index: Any) -> Any:
+    """``load(array, (i, j))``: the vector that starts at ``array[i, j]``."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, signature, args), align=4)
+
+    return _Lanes(array.dtype)(array, index), emit
+
+
+@_intrinsic
+def store(typer: Any, array: Any, index: Any, vector: Any) -> Any:
+    """``store(array, (i, j), vector)``: write a vector from ``array[i, j]`` on."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _address(context, builder, signature, args), align=4)
+
+    return (types.void(array, index, vector), emit) if vector == _Lanes(array.dtype) else None
+
+
+@_intrinsic
+def zeros(typer: Any, like: Any) -> Any:
+    """A vector of zeros with the dtype of an array or of another vector."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.get_value_type(signature.return_type)(None)
+
+    return _Lanes(like.dtype)(like), emit
+
+
+@_intrinsic
+def total(typer: Any, vector: Any) -> Any:
+    """The sum of the lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        element = args[0].type.element
+        return _call(builder, "vector.reduce.fadd", vector, element, element(0.0), args[0], flags=("reassoc",))
+
+    return vector.dtype(vector), emit
+
+
+@_intrinsic
+def any_at_most(typer: Any, vector: Any, bound: Any) -> Any:
+    """Whether any lane is at most a scalar, or is NaN."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        mask = builder.fcmp_unordered("<=", args[0], _broadcast(context, builder, args[1], bound, vector))
+        bits = builder.bitcast(mask, ir.IntType(vector.count))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    return types.boolean(vector, bound), emit
+
+
+@_intrinsic
+def where_positive(typer: Any, test: Any, then: Any, otherwise: Any) -> Any:
+    """``then`` in the lanes where ``test > 0``, and ``otherwise`` in the rest. Either may be a scalar."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        choices = (
+            _broadcast(context, builder, args[1], then, test),
+            _broadcast(context, builder, args[2], otherwise, test),
+        )
+        return builder.select(builder.fcmp_ordered(">", args[0], args[0].type(None)), *choices)
+
+    return test(test, then, otherwise), emit
+
+
+@_intrinsic
+def sqrt(typer: Any, vector: Any) -> Any:
+    """The square root of each lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _call(builder, "sqrt", vector, args[0].type, args[0])
+
+    return vector(vector), emit
+
+
+@_intrinsic
+def decay(typer: Any, vector: Any) -> Any:
+    """exp(-r) for r ≥ 0, as 2ⁿ exp(f) with n = round(-r / ln 2) and a Taylor polynomial in |f| ≤ ln 2 / 2.
+
+    Results below a cut-off are exactly zero, since subnormal numbers would slow every later product.
+    """
+    bits = vector.dtype.bitwidth
+    mantissa, bias, degree, cutoff = (23, 127, 6, 60.0) if bits == 32 else (52, 1023, 12, 300.0)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        r = args[0]
+        integers = ir.VectorType(ir.IntType(bits), vector.count)
+
+        def full(value: float) -> Any:
+            return r.type([value] * vector.count)
+
+        def fma(a: Any, b: Any, c: Any) -> Any:
+            return _call(builder, "fmuladd", vector, r.type, a, b, c)
+
+        # Adding 1.5 × 2^mantissa rounds to an integer, and leaves n + bias in the low bits.
+        magic = full(1.5 * 2.0**mantissa + bias)
+        shifted = fma(r, full(-1 / math.log(2)), magic)
+        f = fma(builder.fsub(shifted, magic), full(-math.log(2)), builder.fneg(r))
+        # Horner's rule in f², since one chain through every power would leave the processor waiting.
+        squared, terms = builder.fmul(f, f), [full(1 / math.factorial(power)) for power in range(degree + 1)]
+        polynomial = terms[degree]
+        for power in reversed(range(0, degree, 2)):
+            polynomial = fma(polynomial, squared, fma(terms[power + 1], f, terms[power]))
+        scale = builder.shl(builder.bitcast(shifted, integers), integers([mantissa] * vector.count))
+        value = builder.fmul(polynomial, builder.bitcast(scale, r.type))
+        return builder.select(builder.fcmp_ordered(">", r, full(cutoff)), full(0.0), value)
+
+    return vector(vector), emit
+
+
+def _define_operator(instruction: str, *operators: Any) -> None:
+    @_intrinsic
+    def apply(typer: Any, left: Any, right: Any) -> Any:
+        lanes = left if isinstance(left, _Lanes) else right
+
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            a = _broadcast(context, builder, args[0], left, lanes)
+            b = _broadcast(context, builder, args[1], right, lanes)
+            return getattr(builder, instruction)(a, b, flags=("contract",))
+
+        return lanes(left, right), emit
+
+    def choose(left: Any, right: Any) -> Any:
+        if isinstance(left, _Lanes) or isinstance(right, _Lanes):
+            return lambda left, right: apply(left, right)
+        return None
+
+    for each in operators:
+        extending.overload(each, strict=False, jit_options={"forceinline": True})(choose)
+
+
+_define_operator("fadd", operator.add, operator.iadd)
+_define_operator("fsub", operator.sub, operator.isub)
+_define_operator("fmul", operator.mul, operator.imul)
+_define_operator("fdiv", operator.truediv)
+
+
+def as_array(tensor: Tensor) -> Array:
+    return np.ascontiguousarray(tensor.detach().numpy())
+
+
+def to_tiles(rows: Array, spare_columns: int = 0) -> Array:
+    """Lay (n, d) rows out as zero-padded (n / lanes, d, lanes) tiles: one load takes a column of a tile."""
+    (n, d), lanes = rows.shape, BYTES // rows.itemsize
+    shape = (-(-n // lanes), d + spare_columns, lanes)
+    # A vector that straddles two cache lines costs two loads.
+    buffer = np.zeros(math.prod(shape) + lanes, rows.dtype)
+    skip = -buffer.ctypes.data % BYTES // rows.itemsize
+    tiles = buffer[skip : skip + math.prod(shape)].reshape(shape)
+    over_chunks(lambda part: _transpose_into(rows[part.start * lanes :], tiles[part]), len(tiles), _TILES_PER_TASK)
+    return tiles
+
+
+@compiled
+def _transpose_into(rows: Array, tiles: Array) -> None:
+    lanes = tiles.shape[2]
+    for t in range(len(tiles)):
+        block = rows[t * lanes : (t + 1) * lanes]
+        for c in range(rows.shape[1]):
+            for lane in range(len(block)):
+                tiles[t, c, lane] = block[lane, c]

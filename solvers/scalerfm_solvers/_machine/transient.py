@@ -1,0 +1,27 @@
+"""Records whose caches stay behind when they are pickled."""
+
+import dataclasses
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+
+from scalerfm_solvers._machine.devices import moved
+
+
+class Transient:
+    """For a dataclass with cached properties, which may be huge or lie on another process's device."""
+
+    def __getstate__(self: Any) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def on(self, device: torch.device) -> Self:
+        """This record with its tensors on a device. It is copied there once, and not at all if it is there already."""
+        if device not in self._copies:
+            copy = moved(self, device)
+            self._copies[device] = None if copy is self else copy  # a cycle would delay the freeing of its memory
+        return self if (copy := self._copies[device]) is None else copy
+
+    @cached_property
+    def _copies(self) -> dict[torch.device, Any]:
+        return {}

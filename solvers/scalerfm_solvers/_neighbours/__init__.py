@@ -1,0 +1,22 @@
+"""Each query's nearest rows, and the local GP on them."""
+
+from scalerfm_solvers._neighbours.beam_search import Layer
+from scalerfm_solvers._neighbours.building import assign, build_index, build_search
+from scalerfm_solvers._neighbours.index import Neighbours
+from scalerfm_solvers._neighbours.local import Local, neighbour_noise, solve_local
+from scalerfm_solvers._neighbours.records import RecordFile, sharing_files
+from scalerfm_solvers._neighbours.triton_search import TritonSearcher
+
+__all__ = [
+    "Layer",
+    "Local",
+    "Neighbours",
+    "RecordFile",
+    "TritonSearcher",
+    "assign",
+    "build_index",
+    "build_search",
+    "neighbour_noise",
+    "sharing_files",
+    "solve_local",
+]

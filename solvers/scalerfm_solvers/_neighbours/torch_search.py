@@ -1,0 +1,77 @@
+"""The exact search of rows that lie on one device: what it is asked, and its form in torch operations."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from scalerfm_solvers._machine import over_blocks
+from scalerfm_solvers._shards import Rows
+
+_QUERIES_ON_HOST = 256  # arbitrary: the host searches densely only in a list with cards
+
+
+class Queries(NamedTuple):
+    z: Tensor  # (q, d) float32
+    outside: Tensor | None  # (q,) a group for each query, whose rows it may not use
+    before: Tensor | None  # (q,) a time for each query, which its neighbours must precede
+
+    def part(self, rows: Tensor | slice) -> "Queries":
+        return Queries(self.z[rows], *(None if limit is None else limit[rows] for limit in self[1:]))
+
+    def barring(self, squared: Tensor, group: Tensor, time: Tensor) -> Tensor:
+        """Make the (q, n) squared distances of ineligible rows infinite, in place."""
+        if self.outside is not None:
+            squared.masked_fill_(group == self.outside[:, None], torch.inf)
+        if self.before is not None:
+            squared.masked_fill_(time >= self.before[:, None], torch.inf)
+        return squared
+
+
+class Nearest(NamedTuple):
+    """Each of shape (q, k), nearest first."""
+
+    squared: Tensor  # float32 distances, which are infinite where too few rows are eligible
+    places: Tensor
+
+
+class Searcher(Protocol):
+    def __call__(self, queries: Queries, k: int) -> Nearest:
+        """For a k of at most the number of rows. Costs n d a query."""
+
+
+def nearest_among(rows: Rows, candidates: Tensor, queries: Queries, k: int) -> Nearest:
+    """The nearest of each query's (q, c) candidates, by direct differences. Places past the last row are ignored."""
+    places = candidates.clamp_max(len(rows) - 1)
+    squared = rows.x[places].sub_(queries.z[:, None]).square_().sum(2)
+    squared = queries.barring(squared, rows.group[places], rows.time[places])
+    squared, order = squared.masked_fill_(candidates >= len(rows), torch.inf).topk(k, largest=False)
+    return Nearest(squared, places.gather(1, order))
+
+
+def over_queries(search: Searcher, queries: Queries, k: int, query_bytes: int) -> Nearest:
+    """Search for as many queries at a time as the device has room for."""
+    n, device = len(queries.z), queries.z.device
+    parts = over_blocks(lambda rows: search(queries.part(rows), k), n, device, query_bytes, _QUERIES_ON_HOST)
+    return Nearest(*map(torch.cat, zip(*parts, strict=True)))
+
+
+class TorchSearcher:
+    """Ranks the rows by |x|² - 2x'z in float64, which has digits to spare for float32 coordinates."""
+
+    exact_rows = 1_000_000  # on one card. `cdist` and `topk` reach 50,000 queries a second there
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+        self._origin = rows.x.mean(0).double()
+        self._centred = rows.x - self._origin
+        self._norms = self._centred.square().sum(1)
+
+    def __call__(self, queries: Queries, k: int) -> Nearest:
+        n, d = self._centred.shape
+        return over_queries(self._search, queries, k, query_bytes=16 * n + 8 * k * d)
+
+    def _search(self, queries: Queries, k: int) -> Nearest:
+        ranks = torch.addmm(self._norms, queries.z - self._origin, self._centred.T, alpha=-2)
+        ranks = queries.barring(ranks, self._rows.group, self._rows.time)
+        return nearest_among(self._rows, ranks.topk(k, largest=False, sorted=False).indices, queries, k)

@@ -1,0 +1,84 @@
+"""An exact search on tensor cores, without an index.
+
+The rows fall into small bundles. A kernel finds each bundle's least distance to each query, and the k nearest rows
+must lie in the k bundles where that is least. Only those rows are then ranked, by direct differences.
+
+Tensor cores only approximate the distances, so a few more bundles are taken, and the answer is checked: the k-th
+row must be nearer than the first bundle left out could be. A query that fails is searched again by differences.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from scalerfm_solvers._kernels import Points, Tiling, central_point, launch
+from scalerfm_solvers._neighbours.torch_search import Nearest, Queries, nearest_among, over_queries
+from scalerfm_solvers._shards import Rows
+
+_QUERIES_A_TILE = 128  # as timed on an H200
+_SPARE_BUNDLES = 16  # arbitrary
+_ERROR = 4e-6  # bounds the error of a scaled r², over |query|² + r² + 1: the roundings of 22-bit points, summed
+_REACH = 1_024  # of the scaled rows from their centre, which leaves float16 room for queries beyond them
+_PAIRS_FOR_CORES = 1 << 28  # under about a millisecond of differences, the wait for the check would cost more
+
+
+class TritonSearcher:
+    exact_rows = 10_000_000  # on one card. An H200 still takes about 100,000 queries a second there
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+        tiling = Tiling.of(rows.x)
+        self._tiling = tiling._replace(rows=max(tiling.rows, _QUERIES_A_TILE))
+        self._origin = central_point(rows.x)
+        self._scale = _REACH / (rows.x - self._origin).abs().max().clamp_min(1e-12)
+        self._points = Points.of(rows.x, self._tiling, self._origin, self._scale)
+        self._group = self._tiling.padded(rows.group)
+        self._time = self._tiling.padded(rows.time)
+
+    def __call__(self, queries: Queries, k: int) -> Nearest:
+        n, d = self._rows.x.shape
+        size = self._bundle_size(k)
+        query_bytes = 12 * n // size + (k + _SPARE_BUNDLES) * size * (4 * d + 64)
+        return over_queries(self._search, queries, k, query_bytes)
+
+    def _bundle_size(self, k: int) -> int:
+        """Balances the ranking of n / size bundles against that of k · size rows of d coordinates."""
+        n, d = self._rows.x.shape
+        return math.ceil(math.sqrt(n / (k * d)))
+
+    def _search(self, queries: Queries, k: int) -> Nearest:
+        if not self._tiling.width or len(queries.z) * len(self._rows) < _PAIRS_FOR_CORES:
+            return self._by_differences(queries, k)
+        found, left_out = self._in_nearest_bundles(queries, k, self._tiling)
+        norms = ((queries.z - self._origin) * self._scale).square().sum(1)
+        nearest_left_out = (1 - _ERROR) * left_out - _ERROR * (norms + 1)
+        proven = found.squared[:, -1] * self._scale.square() <= nearest_left_out
+        if len(doubtful := (~proven).nonzero()[:, 0]):
+            found.squared[doubtful], found.places[doubtful] = self._by_differences(queries.part(doubtful), k)
+        return found
+
+    def _by_differences(self, queries: Queries, k: int) -> Nearest:
+        return self._in_nearest_bundles(queries, k, self._tiling._replace(width=0, wide=False))[0]
+
+    def _in_nearest_bundles(self, queries: Queries, k: int, tiling: Tiling) -> tuple[Nearest, Tensor]:
+        """Also the least squared distance of any bundle that was left out, as the kernel found it."""
+        size, lanes = self._bundle_size(k), tiling.columns
+        least = self._minima(queries, size * lanes, tiling)
+        least, bundles = least.topk(min(k + _SPARE_BUNDLES, least.shape[1]), largest=False)
+        firsts = bundles // lanes * (size * lanes) + bundles % lanes
+        members = firsts[..., None] + lanes * torch.arange(size, device=firsts.device)
+        return nearest_among(self._rows, members.flatten(1), queries, k), least[:, -1]
+
+    def _minima(self, queries: Queries, span: int, tiling: Tiling) -> Tensor:
+        """(q, bundles). A bundle is one column of the tiles in a span of rows."""
+        points = Points.of(queries.z, tiling, self._origin, self._scale)
+        outside = self._group if queries.outside is None else tiling.padded(queries.outside)  # unread if it is None
+        before = self._time if queries.before is None else tiling.padded(queries.before)
+        masks = {"BY_GROUP": queries.outside is not None, "BY_TIME": queries.before is not None}
+        spans = math.ceil(self._points.n / span)
+        out = queries.z.new_empty(points.n, spans * tiling.columns)
+        given = *points, outside, before, *self._points, self._group, self._time, len(self._rows)
+        grid = points.n // tiling.rows, spans
+        launch("minima", grid, *given, out, queries.z.shape[1], span, **tiling.constants, **masks)
+        return out[: len(queries.z)]

@@ -1,0 +1,56 @@
+"""Putting shards on cards: whether they stay there, in what blocks, and what a pass sends them."""
+
+import itertools
+import operator
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+from scalerfm_solvers._machine import HOST, find_devices, moved, spare_bytes, tensor_bytes
+from scalerfm_solvers._shards.cards import Cards
+from scalerfm_solvers._shards.rows import Rows
+from scalerfm_solvers._shards.shards import Shards
+
+# Of the cards' free memory. As much again goes to the rows' embedded copy, and to the search, and the rest to work.
+_RESIDENT_SHARE = 0.25
+_JOINED_BLOCKS = 32  # 2 million rows: against 2,000 centres, several milliseconds of the fastest card
+
+B = TypeVar("B")
+T = TypeVar("T")
+
+
+def placed(shards: Shards[B], device_names: tuple[str, ...]) -> Shards[B]:
+    """The shards on these devices: uploaded now and for good if they fit there, and otherwise on every pass."""
+    streamed = shards.on_cards(Cards(device_names, resident=False))
+    if shards.runner.remote:  # any worker may get any block, and has devices of its own
+        return streamed
+    devices = find_devices(device_names)
+    if devices[0] == HOST:
+        return shards
+    room = _RESIDENT_SHARE * len(devices) * min(map(spare_bytes, devices))
+    if shards.reduce(tensor_bytes) <= room:
+        with suppress(torch.cuda.OutOfMemoryError):
+            return shards.on_cards(Cards(device_names, resident=True)).cache()
+    return streamed
+
+
+def cached_for_passes(shards: Shards[Rows]) -> Shards[Rows]:
+    """As `Shards.cache`. Blocks that stay on a card are joined, or their launches would take longer than their work."""
+    if shards.cards is None or not shards.cards.resident:
+        return shards.cache()
+    n_cards, blocks, large = len(shards.cards.devices), iter(shards), list[Rows]()
+    while group := list(itertools.islice(blocks, n_cards * _JOINED_BLOCKS)):
+        large += [Rows.concatenate(group[card::n_cards]) for card in range(min(n_cards, len(group)))]
+    return replace(Shards.of(large, shards.runner), cards=shards.cards)
+
+
+def reduce_with(
+    shards: Shards[Rows], shared: B, function: Callable[[Rows, B], T], combine: Callable[[T, T], T] = operator.add
+) -> T:
+    """Reduce ``function(block, shared)``. Each card is sent its copy of ``shared`` once, before any starts."""
+    devices = () if shards.cards is None or shards.runner.remote else shards.cards.devices
+    copies = {device: moved(shared, device) for device in devices}
+    return shards.reduce(lambda rows: function(rows, copies.get(rows.device, shared)), combine)

@@ -1,0 +1,110 @@
+import datetime
+import decimal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import torch
+
+from scalerfm import RFMGPRegressor, RFMRegressor
+from scalerfm._encoding import TrainingTable
+from scalerfm._runtime import Workspace
+from scalerfm._tables import Roles, open_source, read_batches
+from scalerfm_solvers._shards import Runner, gather
+from synthetic import PLAIN, rmse
+
+
+def encoder_for(table, **parameters):
+    job = TrainingTable.open(
+        table, np.zeros(len(table)), None, None, RFMRegressor(**parameters)._settings(), Workspace()
+    )
+    return job.fit_encoder(job.hold_out(0, tune=False))
+
+
+def encode(encoder, table):
+    (batch,) = read_batches(open_source(table, Workspace()), encoder.inputs, Roles(), Runner())
+    return pd.DataFrame(encoder.encode(batch).x.numpy(), columns=[name for name, _ in encoder.outputs])
+
+
+def test_a_small_spread_about_a_huge_value_survives():
+    values = np.linspace(-1, 1, 101)
+    table = pa.table({"a": 1e9 + 1e-3 * values})
+    np.testing.assert_allclose(
+        encode(encoder_for(table, tame_outliers=False), table).a, values / values.std(), atol=1e-3
+    )
+
+
+def test_one_absurd_value_does_not_flatten_the_rest():
+    table = pa.table({"a": np.append(np.linspace(0, 1, 2_000), 1e300)})
+    encoded = encode(encoder_for(table), table).a
+    assert 0.8 < encoded[:-1].std() < 1.1
+    assert encoded[:-1].max() < encoded.iloc[-1] < 50
+
+
+def test_nulls_are_filled_and_flagged_and_idle_columns_vanish():
+    table = pa.table({"a": [1.0, 2.0, None, np.nan, 9.0], "same": [3] * 5, "word": ["w"] * 5, "void": [None] * 5})
+    encoded = encode(encoder_for(table), table)
+    assert list(encoded) == ["a", "a is null"]
+    assert encoded.a[1] == encoded.a[2] == encoded.a[3]
+    assert encoded["a is null"].tolist() == [0, 0, 1, 1, 0]
+    assert encode(encoder_for(table), table.set_column(3, "void", [list("abcde")])).equals(encoded)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([0, 0, 1], pa.uint8()),
+        pa.array([False, False, True]),
+        pa.array(map(decimal.Decimal, ["1.5", "1.5", "2.5"])),
+        pa.array([0, 0, 7], pa.duration("ms")),
+        pa.array([0, 0, 7], pa.time32("s")),
+        pa.array([0, 0, 1], pa.date32()),
+    ],
+)
+def test_anything_ordered_is_standardised(column):
+    table = pa.table({"a": column})
+    np.testing.assert_allclose(
+        encode(encoder_for(table, tame_outliers=False), table).a, [-(0.5**0.5)] * 2 + [2**0.5], 1e-6
+    )
+
+
+def test_the_calendar_follows_the_training_zone_in_any_unit():
+    local = pd.date_range("2024-03-01", periods=24 * 30, freq="h", tz="America/New_York")  # across a clock change
+    encoder = encoder_for(pd.DataFrame({"t": local}))
+    encoded = encode(encoder, pd.DataFrame({"t": local.tz_convert("Asia/Tokyo").as_unit("s")}))
+    np.testing.assert_allclose(encoded["t hour sin"], np.sin(2 * np.pi * local.hour / 24), atol=1e-6)
+    np.testing.assert_array_equal(encoded["t weekend"], local.day_of_week >= 5)
+    with pytest.raises(TypeError, match="time zone of column 't' is None"):
+        encode(encoder, pd.DataFrame({"t": [datetime.datetime(2024, 3, 1)]}))
+
+
+def test_a_code_is_one_level_however_it_is_stored():
+    encoder = encoder_for(pa.table({"c": [7, 7, 7, 8, 8, None]}), categorical_features=["c"])
+    for column in [8.0, np.nan, 7.0, 99.0], ["8", None, "7", "99"], pd.Categorical([8, None, 7, 99]):
+        encoded = encode(encoder, pd.DataFrame({"c": column}))
+        assert list(encoded) == ["c=7", "c=8", "c=null"]
+        assert encoded.to_numpy().tolist() == [[0, 1, 0], [0, 0, 1], [1, 0, 0], [0, 0, 0]]
+
+
+def test_target_means_never_hold_a_rows_own_target():
+    rng = np.random.default_rng(0)
+    table = pa.table({"c": rng.integers(1_000, size=5_000).astype(str), "d": rng.integers(30, size=5_000).astype(str)})
+    job = TrainingTable.open(
+        table, rng.normal(size=5_000), None, None, RFMRegressor(random_state=0)._settings(), Workspace()
+    )
+    split = job.hold_out(0, tune=True)
+    encoder, training = job.prepare(split, job.fit_encoder(split), job.fit_target(split))
+    assert [name for name, _ in encoder.outputs][-3:] == [f"target mean by {c}" for c in ("c", "d", "c and d")]
+    rows = gather(training.everything)
+    assert torch.corrcoef(torch.cat([rows.y[None], rows.x.T[-3:]]))[0, 1:].abs().max() < 0.05
+
+
+def test_a_category_of_100_000_levels_is_learned():
+    rng = np.random.default_rng(0)
+    effect, level = rng.normal(size=100_000), rng.permutation(600_000) % 100_000
+    table = pa.table({"user": level, "y": effect[level] + 0.3 * rng.normal(size=len(level))})
+    caps = {"posterior": "nystrom", "n_centres": 30, "max_tuning_rows": 1_000, "max_calibration_rows": 1_000}
+    model = RFMGPRegressor(**PLAIN | caps, categorical_features="user").fit(table, "y")
+    assert rmse(model.predict(table[:5_000]), effect[level[:5_000]]) < 0.2
+    assert abs(model.predict(pa.table({"user": [-1]}))[0]) < 0.1

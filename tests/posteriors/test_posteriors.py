@@ -1,0 +1,174 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import oracles
+from oracles import normal
+from scalerfm import ExtrapolationWarning, RFMGPRegressor
+from scalerfm._metric import Embedding
+from scalerfm._posteriors import ExactPosterior, NystromPosterior, VecchiaPosterior
+from scalerfm._posteriors.vecchia import _index
+from scalerfm_solvers._learning import Hyperparameters
+from scalerfm_solvers._shards import Rows, in_blocks
+from synthetic import PLAIN, QUICK, covered, rising_noise, rmse, wave
+
+POSTERIORS = ["exact", "nystrom", "vecchia"]
+FORMS = [*POSTERIORS, "solved", "bound"]  # the last two are the exact posterior without its matrix
+FITTED = Hyperparameters(mean=0.3, scale=2.0, lengthscale=1.0, ridge=0.05)
+
+
+def sample_rows():
+    """Weighted, and the first five are repeated with other targets."""
+    x = normal(80, 3, seed=0, dtype=torch.float32)
+    x[5:10] = x[:5]
+    rows, identity = (Rows.of(x, normal(80, seed=1), normal(80, seed=2).exp()), x.unique(dim=0, return_inverse=True)[1])
+    return replace(rows, identity=identity, group=identity)
+
+
+def lossless(kind, rows, kernel, backend):
+    """With every row a centre or a neighbour, each posterior is the exact GP."""
+    settings = RFMGPRegressor(kernel=kernel, backend=backend, tolerance=1e-7, random_state=0)._settings()
+    shards, embedding = in_blocks(rows, 33), Embedding(torch.eye(3).double())
+    nystrom = NystromPosterior.fit(shards, embedding, FITTED, settings)
+    if kind == "vecchia":
+        index = _index(shards, embedding, nystrom, settings)
+        return settings, VecchiaPosterior(embedding, index, 80, FITTED.ridge, nystrom, FITTED.scale)
+    exact = {
+        "exact": {},
+        "solved": {"solver": "cg", "n_neighbours": 5},
+        "bound": {"variance": "bound", "n_neighbours": 80},
+    }
+    settings = replace(settings, posterior="exact", **exact.get(kind, {}))
+    return settings, nystrom if kind == "nystrom" else ExactPosterior.fit(shards, embedding, FITTED, settings)
+
+
+def expected(kernel, rows, queries):
+    mean, variance = oracles.gp(kernel, rows.x, rows.y - FITTED.mean, FITTED.ridge / rows.weight, queries)
+    return FITTED.mean + mean, FITTED.scale * variance
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("kernel", oracles.PROFILES)
+@pytest.mark.parametrize("kind", FORMS)
+def test_without_approximation_each_posterior_is_the_exact_gp(kind, kernel, backend):
+    rows, queries = sample_rows(), normal(25, 3, seed=3, dtype=torch.float32)
+    settings, posterior = lossless(kind, rows, kernel, backend)
+    moments = posterior.predict(settings.products, Rows.of(queries, torch.zeros(25)))
+    torch.testing.assert_close((moments.mean, moments.variance), expected(kernel, rows, queries), atol=1e-4, rtol=0)
+    assert moments.noise.eq(FITTED.scale * FITTED.ridge).all()
+    covariance = FITTED.scale * oracles.gp_covariance(kernel, rows.x, FITTED.ridge / rows.weight, queries)
+    actual = posterior.covariance(settings.products, Rows.of(queries, torch.zeros(25)))
+    torch.testing.assert_close(actual, covariance, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", FORMS)
+def test_adding_rows_gives_the_gp_on_all_of_them(kind):
+    rows, queries = sample_rows(), normal(25, 3, seed=3, dtype=torch.float32)
+    settings, posterior = lossless(kind, rows[:7], "laplace", "cpu")
+    for part in rows[7:50], rows[50:]:  # the first has repeats of earlier rows
+        posterior = posterior.extend(in_blocks(part, 20), settings)
+    moments = posterior.predict(settings.products, Rows.of(queries, torch.zeros(25)))
+    torch.testing.assert_close((moments.mean, moments.variance), expected("laplace", rows, queries), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "grouped"),
+    [*((kind, False) for kind in (*POSTERIORS, "bound")), ("exact", True), ("vecchia", True), ("bound", True)],
+)
+def test_a_rehearsal_equals_refitting_without_the_row_or_its_group(kind, grouped):
+    rows = sample_rows()
+    left_out = rows.position % 7 if grouped else rows.position
+    rows = replace(rows, group=left_out, identity=rows.position + 99) if grouped else rows
+    settings, posterior = lossless(kind, rows, "laplace", "cpu")
+    moments = posterior.leave_one_out(settings.products, rows[:20], None)
+    refits = [expected("laplace", rows[left_out != left_out[i]], rows.x[i : i + 1]) for i in range(20)]
+    torch.testing.assert_close(
+        (moments.mean, moments.variance), tuple(map(torch.cat, zip(*refits, strict=True))), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize(("rows", "kind"), [(300, "exact"), (2_500, "vecchia")])
+def test_auto_chooses_by_size(rows, kind):
+    assert RFMGPRegressor(**PLAIN).fit(*wave(rows, seed=0)[:2]).posterior_ == kind
+
+
+@pytest.mark.parametrize("kernel", ["matern32", "matern52", "rbf"])
+@pytest.mark.parametrize("kind", POSTERIORS)
+def test_smooth_kernels_fit_a_function_without_noise(kind, kernel):
+    (x, _, y, _), (x_test, _, y_test, _) = wave(600, seed=0), wave(300, seed=1)
+    model = RFMGPRegressor(**PLAIN | {"refine": True}, posterior=kind, kernel=kernel).fit(x, y)
+    assert rmse(model.predict(x_test), y_test) < 0.02
+
+
+def test_refinement_finds_detail_that_the_agop_cannot_see():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, (9_000, 4))
+    y = 3 * x[:, 1:].sum(1) + np.sin(25 * x[:, 0]) + 0.05 * rng.normal(size=len(x))
+    plain, refined = (RFMGPRegressor(**PLAIN | {"refine": on}).fit(x[:8_000], y[:8_000]) for on in (False, True))
+    assert rmse(refined.predict(x[8_000:]), y[8_000:]) < 0.5 * rmse(plain.predict(x[8_000:]), y[8_000:])
+
+
+@pytest.mark.parametrize("kind", POSTERIORS)
+def test_the_noise_and_the_functions_error_are_told_apart(kind):
+    x, y, *_ = wave(3_000 if kind == "exact" else 8_000, seed=0, noise=rising_noise)
+    queries, _, truth, noise = wave(2_000, seed=1, noise=rising_noise)
+    model = RFMGPRegressor(**QUICK, posterior=kind).fit(x, y)
+    mean, total = model.predict(queries, return_std=True)
+    _, function = model.predict(queries, return_std=True, include_noise=False)
+    ratio = np.sqrt(total**2 - function**2) / noise
+    assert (np.abs(np.log(np.quantile(ratio, [0.1, 0.5, 0.9]))) < [0.35, 0.2, 0.35]).all()
+    # The Laplace kernel expects a rougher function than this one, so it errs towards caution.
+    assert 0.25 < np.sqrt(np.mean(((mean - truth) / function) ** 2)) < 1.2
+
+
+@pytest.mark.parametrize("kind", POSTERIORS)
+def test_away_from_the_data_the_std_rises_to_the_priors(kind):
+    x, y, *_ = wave(1_500, seed=0)
+    model = RFMGPRegressor(**QUICK, posterior=kind, tame_outliers=False, calibration_fraction=0).fit(x, y)
+    _, std = model.predict(np.outer([0, 3, 6, 20, 1e5], [1, 1, 0]), return_std=True)
+    posterior = model._model.posterior
+    prior = getattr(posterior, "fallback", getattr(posterior, "engine", posterior)).fitted
+    assert (np.diff(std) > 0).all()
+    assert std[-1] == pytest.approx(y.std() * np.sqrt(prior.scale * (1 + prior.ridge)))
+    with pytest.warns(ExtrapolationWarning, match="calibrate.*order_by") as caught:
+        model.predict(x + 5)
+    assert len(caught) == 1
+
+
+def test_beyond_the_local_gps_reach_the_noise_still_varies():
+    """Each day has a shock that only its own rows reveal, and the noise grows with the mean."""
+    rng, day = np.random.default_rng(0), np.arange(330).repeat(30)
+    level = rng.uniform(1, 10, len(day))
+    x, y = np.c_[day, level], level * (1 + 0.1 * rng.normal(size=330)[day] + 0.01 * rng.normal(size=len(day)))
+    model = RFMGPRegressor(**QUICK).fit(x[day < 300], y[day < 300])
+    soon = (day >= 300) & (day < 310)  # further on, the global model hands over to the prior in its turn
+    with pytest.warns(ExtrapolationWarning):
+        _, std = model.predict(x[soon], return_std=True)
+    assert std[level[soon] > 8].mean() > 2 * std[level[soon] < 3].mean()
+
+
+def test_groups_keep_an_entitys_rows_from_vouching_for_each_other():
+    def entities(count, seed):
+        x, y, *_ = wave(count, seed, noise=lambda x: 0.5 + 0 * x[:, 0])
+        jitter = 0.01 * np.random.default_rng(seed).normal(size=(5 * count, 4))
+        return x.repeat(5, 0) + jitter[:, :3], y.repeat(5) + jitter[:, 3], np.arange(count).repeat(5)
+
+    (x, y, groups), (x_new, y_new, _) = entities(1_500, seed=0), entities(1_000, seed=1)
+    model = RFMGPRegressor(**QUICK, calibration_fraction=0.25)
+    assert covered(model.fit(x, y, groups=groups).predict_interval(x_new, 0.9), y_new).mean() == pytest.approx(
+        0.9, abs=0.05
+    )
+    with pytest.warns(ExtrapolationWarning):
+        model.fit(x, y).predict(x_new)
+
+
+def test_heavier_rows_pull_harder():
+    x, y, truth, _ = wave(1_500, seed=0)
+    trusted = np.arange(len(x)) % 2 == 0
+    y = np.where(trusted, y, y + 3 * np.random.default_rng(1).normal(size=len(x)))
+    for kind in POSTERIORS:
+        model = RFMGPRegressor(**PLAIN, posterior=kind)
+        weighted = rmse(model.fit(x, y, sample_weight=np.where(trusted, 900, 1)).predict(x), truth)
+        assert weighted < 0.4 * rmse(model.fit(x, y).predict(x), truth)

@@ -1,0 +1,79 @@
+"""What earlier releases offered still holds: their interface, their saved models and their pickles."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import interface
+from scalerfm import Report, RFMGPRegressor, RFMRegressor, load
+from scalerfm._store import FORMAT
+from synthetic import trips
+
+SAVED = Path(__file__).parents[1] / "saved"
+GPS = ["exact", "iterative", "nystrom", "vecchia"]
+
+every_format = pytest.mark.parametrize("version", range(1, FORMAT + 1))
+saved_or_pickled = pytest.mark.parametrize("pickled", [False, True], ids=["saved", "pickled"])
+# GPyTorch's import says so.
+with_gpytorch = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+
+
+def fixture(version, pickled, name):
+    """What was kept under this name, and a table with the predictions that were made then."""
+    folder = SAVED / (f"format-{version}-pickles" if pickled else f"format-{version}")
+    kept = pickle.loads((folder / f"{name}.pickle").read_bytes()) if pickled else load(folder / name)
+    return kept, pd.read_parquet(folder / "expected.parquet")
+
+
+@with_gpytorch
+def test_nothing_has_left_the_interface():
+    released = {fact for file in SAVED.glob("interface-*.txt") for fact in file.read_text().splitlines()}
+    assert "scalerfm.RFMGPRegressor.fit takes groups in place 3" in released
+    assert released - set(interface.facts()) == set()
+
+
+@pytest.mark.parametrize("name", [*GPS, "point"])
+@saved_or_pickled
+@every_format
+def test_models_from_every_format_still_predict_the_same(version, pickled, name):
+    model, table = fixture(version, pickled, name)
+    assert type(model) is (RFMRegressor if name == "point" else RFMGPRegressor)
+    assert model.get_params()["n_centres"] == 20
+    np.testing.assert_allclose(model.predict(table), table[f"{name} mean"], rtol=1e-6)
+    if name != "point":
+        actual = np.c_[model.predict(table, return_std=True)[1], model.predict_interval(table, 0.8)]
+        np.testing.assert_allclose(actual, table[[f"{name} {part}" for part in ("std", "lower", "upper")]], rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", GPS)
+@saved_or_pickled
+@every_format
+def test_models_from_every_format_can_be_updated_calibrated_and_kept_again(version, pickled, name, tmp_path):
+    model, _ = fixture(version, pickled, name)
+    later = trips(60, seed=4).assign(minutes=lambda table: table.minutes + 8)
+    error_before = np.mean(later.minutes - model.predict(later))
+    model.update(later)
+    assert np.mean(later.minutes - model.predict(later)) < error_before - 0.5
+
+    model.calibrate(trips(100, seed=5)).save(tmp_path)
+    assert model.n_calibration_rows_ == 100
+    for again in load(tmp_path), pickle.loads(pickle.dumps(model)):
+        np.testing.assert_array_equal(again.predict_interval(later), model.predict_interval(later))
+
+
+@with_gpytorch
+@every_format
+def test_other_pickled_results_open(version):
+    results, table = fixture(version, True, "results")
+    model, _ = fixture(version, True, "exact")
+    assert results["unfitted"].get_params() == RFMGPRegressor(kernel="rbf").get_params()
+    assert isinstance(results["report"], Report)
+    assert results["report"].rmse == pytest.approx(model.evaluate(table).rmse)
+    assert sum(subset["rows"] for subset in results["report"].to_dict()["by_group"].values()) == len(table)
+    assert "posterior    exact" in str(results["plan"])
+    assert results["solves"] == model.solves_
+    torch.testing.assert_close(results["gp"].inputs(table), results["gp inputs"])

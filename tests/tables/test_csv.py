@@ -1,0 +1,154 @@
+"""CSV as people and spreadsheets save it: the clean file's values, or a message that names the doubt."""
+
+import csv
+import datetime
+import gzip
+import unicodedata
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from scalerfm import RFMGPRegressor
+from scalerfm._cli import main
+from scalerfm._runtime import Workspace
+from scalerfm._tables import open_source
+from synthetic import PLAIN
+
+CLEAN = "town,km,fare,day\nZürich,1.5,1200.25,2024-03-14\nNA,,-3,2024-04-01\nBâle,20,0.5,2024-12-31\n"
+VALUES = {
+    "town": ["Zürich", "NA", "Bâle"],
+    "km": [1.5, None, 20],
+    "fare": [1200.25, -3, 0.5],
+    "day": [datetime.datetime(2024, *day) for day in ((3, 14), (4, 1), (12, 31))],
+}
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="table.csv", columns=None, labels=()):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        with Workspace() as workspace:
+            source = open_source(tmp_path / name, workspace).with_labels(labels)
+            return pa.concat_tables(
+                each for _, each in source.read(columns or source.names, workspace.runner)
+            ).to_pydict()
+
+    return read
+
+
+def dated(*days):
+    return CLEAN.replace("2024-03-14", days[0]).replace("2024-04-01", days[1]).replace("2024-12-31", days[2])
+
+
+VARIANTS = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "spaces": CLEAN.replace(",", " , "),
+    "decimal commas": EUROPEAN,
+    "thousands": CLEAN.replace("1200.25", '"1,200.25"'),
+    "European thousands": EUROPEAN.replace("1200", "1.200"),
+    "French thousands and minus": EUROPEAN.replace("1200", "1\u202f200").replace(";-3", ";−3"),
+    "Excel's hint": "sep=;\n" + EUROPEAN,
+    "BOM": CLEAN.encode("utf-8-sig"),
+    "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "UTF-16 without a BOM": CLEAN.encode("utf-16-le"),
+    "separate accents": unicodedata.normalize("NFD", CLEAN),
+    "Windows line ends": CLEAN.replace("\n", "\r\n"),
+    "old Mac line ends": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN.strip(),
+    "empty rows": "\n" + CLEAN.replace("\n", "\n,,,\n \n\n"),
+    "title": "Trips, by town\n\n" + CLEAN,
+    "padded title": "Trips;;;\nExported;today;;\n;;;\n" + EUROPEAN,
+    "empty last column": CLEAN.replace("\n", ",\n"),
+    "index": "".join(f"{number or ''},{line}\n" for number, line in enumerate(CLEAN.splitlines())),
+    "marked nulls": CLEAN.replace(",,", ",#N/A,"),
+    "day first": dated("14.03.2024", "1.4.2024", "31.12.2024"),
+    "month first": dated("3/14/24", "4/1/24", "12/31/24"),
+    "named months": dated("14-Mar-24", "1-Apr-24", "31-Dec-24"),
+    "long dates": dated('"March 14, 2024"', '"April 1st, 2024"', '"December 31, 2024"'),
+    "midnight": dated("2024/03/14 12:00 AM", "2024/04/01 00:00:00.000", "2024-12-31T00:00"),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_variant_gives_the_clean_values(variant, read):
+    assert read(VARIANTS[variant]) == VALUES
+
+
+def test_compression_and_a_windows_encoding(read):
+    assert read(gzip.compress(CLEAN.encode()), "table.csv.gz") == VALUES
+    with pytest.warns(UserWarning, match="read as Windows-1252"):
+        assert read(CLEAN.encode("cp1252")) == VALUES
+
+
+def test_other_kinds_of_column(read):
+    table = read(
+        'zip,ok,at,took,note\n01234,TRUE,2024-01-01T12:00+02:00,1:30 PM,"a,\nb"\n'
+        "99501,false,2024-01-01 09:00Z,0:05:01,\n"
+    )
+    assert table["zip"] == ["01234", "99501"]
+    assert table["ok"] == [True, False]
+    assert table["at"] == [datetime.datetime(2024, 1, 1, hour, tzinfo=datetime.UTC) for hour in (10, 9)]
+    assert [each.total_seconds() for each in table["took"]] == [13.5 * 3_600, 301]
+    assert table["note"] == ["a,\nb", None]
+    assert read("a;b\n1.234;0,5\n") == {"a": [1234], "b": [0.5]}
+    assert read("a,b\n1.234,2\n") == {"a": [1.234], "b": [2]}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (dated("03/04/2024", "01/04/2024", "05/05/2024"), "'day' is ambiguous: '03/04/2024' in data row 1.*day first"),
+        ("a;b\n1.234;7\n", "'a' is ambiguous: '1.234'.*decimal point.*decimal comma"),
+        ('a,b\n"1,234",7\n', "'a' is ambiguous: '1,234'"),
+        (CLEAN.replace(",-3", ",free"), "'fare' looks like numbers.*'free' in data row 2"),
+        ("a,b\n$5,1\n$6,2\n", r"'a' looks like numbers.*'\$5'"),
+        (CLEAN.replace("04-01", "02-30"), "'2024-02-30' in data row 2"),
+        (CLEAN.replace("1.5", "1,5"), "has 5 cells where the others have 4"),
+        (CLEAN.partition("\n")[2].replace(",,", ",1,"), "should be its header"),
+        (CLEAN.replace("fare", "km"), "several columns called 'km'"),
+        (CLEAN + "Total,21.5,1197.75,\n", "looks like a summary"),
+        ("a,b\n" + '1,"x\n' + "2,y\n" * 99, "Close the quote"),
+        ("a,b\n", "no rows"),
+        (b"\x81\x8d\x00\xff" * 9 + b"a" * 99, "is not text"),
+    ],
+)
+def test_a_doubt_is_named(content, message, read):
+    with pytest.raises(ValueError, match=message):
+        read(content)
+
+
+def test_a_doubt_matters_only_in_a_column_that_is_read_as_a_number(read):
+    doubtful = CLEAN.replace(",-3", ",free")
+    assert read(doubtful, columns=["km"]) == {"km": VALUES["km"]}
+    assert read(doubtful, labels=["fare"])["fare"] == ["1200.25", "free", "0.5"]
+
+
+def test_the_last_block_can_change_how_the_first_is_read(read):
+    table = read("a;b\n" + "1.234;1\n" * 400_000 + "1.234,5;0,5\n")
+    assert (table["a"][0], table["a"][-1], table["b"][-1]) == (1234, 1234.5, 0.5)
+
+
+def test_csv_gives_the_frames_model_and_its_output_holds_no_formula(train, test, tmp_path):
+    train, test = train[:300], test[:5].assign(note=["=1+1", "@cmd", "-2", "\tx", " +a"]).rename(columns={"note": "=n"})
+    train.to_csv(tmp_path / "train.csv", sep=";", decimal=",", date_format="%d.%m.%Y %H:%M:%S")
+    test.to_csv(tmp_path / "test.tsv", sep="\t", index=False)
+    model = RFMGPRegressor(**PLAIN).fit(tmp_path / "train.csv", "minutes")
+    expected = RFMGPRegressor(**PLAIN).fit(train, "minutes").predict(test)
+    np.testing.assert_array_equal(model.predict(tmp_path / "test.tsv"), expected)
+
+    model.save(tmp_path / "model")
+    assert main(f"predict {tmp_path}/model {tmp_path}/test.tsv --out {tmp_path}/a.csv --keep =n".split()) == 0
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "a.csv")["mean"], expected)
+    model.predict_parquet(test, tmp_path / "b.csv", keep=["=n"])
+    with (tmp_path / "b.csv").open(newline="") as file:
+        assert [row[0] for row in csv.reader(file)] == ["'=n", "'=1+1", "'@cmd", "-2", "'\tx", "' +a"]
+
+
+def test_a_numeric_feature_can_also_be_the_group(train, tmp_path):
+    train[:400].assign(band=train.km.astype(int) // 4).to_csv(path := tmp_path / "train.csv", index=False)
+    model = RFMGPRegressor(**PLAIN).fit(path, "minutes").calibrate(path, by="band")
+    assert list(model.evaluate(path, by="band").by_group) == ["0", "1"]
