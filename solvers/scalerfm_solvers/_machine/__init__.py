@@ -15,7 +15,6 @@ from scalerfm_solvers._machine.devices import (
     find_devices,
     map_tensors,
     moved,
-    plain_torch,
     tensor_bytes,
 )
 from scalerfm_solvers._machine.simd import (
@@ -42,7 +41,9 @@ from scalerfm_solvers._machine.threads import (
     map_together,
     over_chunks,
     own_threads,
+    thread_count,
 )
+from scalerfm_solvers._machine.torch_settings import plain_torch
 from scalerfm_solvers._machine.transient import Transient
 from scalerfm_solvers._machine.warnings import Notice, held_warnings, warn
 
@@ -82,6 +83,7 @@ __all__ = [
     "sqrt",
     "store",
     "tensor_bytes",
+    "thread_count",
     "to_tiles",
     "total",
     "triangle_gram",

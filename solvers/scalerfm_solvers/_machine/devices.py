@@ -1,11 +1,10 @@
-"""Devices: finding them, moving tensors and records between them, and torch's settings on them."""
+"""Devices: finding them, and moving tensors and records between them."""
 
 import dataclasses
 import functools
 import operator
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -93,38 +92,3 @@ def map_tensors(value: T, function: Callable[[Tensor], Tensor]) -> T:
         after = map_tensors(before, function)
         return value if after is before else cast(T, type(value)(*after))
     return value
-
-
-@contextmanager
-def plain_torch() -> Iterator[None]:
-    """Set aside whatever a notebook has left on: inference mode, autocast, TF32, another default dtype or device."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        for kind in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
-            stack.enter_context(torch.autocast(kind, enabled=False))
-        if torch.get_default_device() != HOST:
-            stack.enter_context(HOST)
-        if (dtype := torch.get_default_dtype()) != torch.float32:
-            stack.callback(torch.set_default_dtype, dtype)
-            torch.set_default_dtype(torch.float32)
-        _restore_precision(stack)
-        yield
-
-
-def _restore_precision(stack: ExitStack) -> None:
-    """torch 2.9 replaced one switch by one for each back end, and refuses to read the old after a use of the new."""
-    if not hasattr(torch.backends, "fp32_precision"):
-        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        torch.set_float32_matmul_precision("highest")
-        return
-    backends: Any = torch.backends
-    if all(each.matmul.fp32_precision in ("none", "ieee") for each in (backends.cuda, backends.mkldnn)):
-        return
-    before = [(each.matmul, each.matmul.fp32_precision) for each in (backends.cuda, backends.mkldnn)]
-    for switch, precision in before:
-        stack.callback(setattr, switch, "fp32_precision", precision)
-        switch.fp32_precision = "ieee"
-    # Both interfaces must agree, or a CUDA product raises.
-    stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-    torch.set_float32_matmul_precision("highest")
