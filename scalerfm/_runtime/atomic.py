@@ -9,15 +9,16 @@ from pathlib import Path
 
 
 def check_parent(path: Path) -> None:
+    problem = f"Cannot write {path}: the folder {path.parent}"
     if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: the folder {path.parent} does not exist. Create it first.")
+        raise FileNotFoundError(f"{problem} does not exist. Create it first.")
     if not os.access(path.parent, os.W_OK):
-        raise PermissionError(f"Cannot write {path}: the folder {path.parent} is read-only. Choose another.")
+        raise PermissionError(f"{problem} is read-only. Choose another.")
 
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """Yield a hidden sibling to write, which takes the place of ``path`` only if the block succeeds."""
+    """Yield a hidden sibling to write, which replaces ``path`` only if the block succeeds."""
     stage = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield stage
@@ -32,12 +33,14 @@ def staged(path: Path) -> Iterator[Path]:
 
 def flush(path: Path) -> None:
     """Push a file, or all the files in a folder, to the disk."""
-    for file in filter(Path.is_file, [path, *path.rglob("*")] if path.is_dir() else [path]):
-        with file.open("rb+") as handle:
+    entries = path.rglob("*") if path.is_dir() else [path]
+    for file in filter(Path.is_file, entries):
+        with file.open("rb+") as handle:  # Windows syncs only a file that is open for writing
             os.fsync(handle.fileno())
 
 
 def remove(path: Path) -> None:
+    """A file, or as much of a folder as will go. It need not exist."""
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -45,7 +48,7 @@ def remove(path: Path) -> None:
 
 
 def _swap_folders(new: Path, path: Path) -> None:
-    """No rename can replace a folder, so the old one steps aside, and returns if the new one does not arrive."""
+    """No rename replaces a folder, so the old one steps aside, and returns if the new one fails."""
     old = new.with_suffix(".previous")
     try:
         path.rename(old)

@@ -1,8 +1,11 @@
 """Documents: records as plain data, which names no class. Folders and pickles both hold one.
 
-    a record    {"record": tag, "fields": {tag: node}}      an array    {"array": array}
-    a dict      {"dict": {key: node}}                       a tensor    {"tensor": array}, or {"scalar": number}
-    a tuple     {"tuple": [node]}                           a timedelta {"seconds": number}
+    a record       {"record": tag, "fields": {tag: node}}
+    a dict         {"dict": {key: node}}
+    a tuple        {"tuple": [node]}
+    an array       {"array": array}
+    a tensor       {"tensor": array}, or {"scalar": number}
+    a timedelta    {"seconds": number}
 
 Lists, text, numbers and None stand for themselves.
 """
@@ -30,7 +33,8 @@ def encode(value: Any, describe: Callable[[Any], Tagged | None] = tagged) -> Nod
         return {"array": value}
     if (record := describe(value)) is not None:
         tag, fields = record
-        return {"record": tag, "fields": {name: encode(item, describe) for name, item in fields.items()}}
+        encoded = {name: encode(item, describe) for name, item in fields.items()}
+        return {"record": tag, "fields": encoded}
     if isinstance(value, dict):
         return {"dict": {key: encode(item, describe) for key, item in value.items()}}
     if isinstance(value, list):
@@ -41,11 +45,16 @@ def encode(value: Any, describe: Callable[[Any], Tagged | None] = tagged) -> Nod
         return {"seconds": float(np.timedelta64(value) / np.timedelta64(1, "s"))}
     if isinstance(value, Tensor):  # a checkpoint is written while the fit is on its device
         return {"scalar": value.item()} if value.ndim == 0 else {"tensor": value.cpu().numpy()}
-    array = np.asarray(list(value) if isinstance(value, set | frozenset | range) else value)
-    return {"array": array} if array.ndim and array.dtype.kind in "biuf" else array.tolist()
+    if isinstance(value, set | frozenset | range):
+        value = list(value)
+    array = np.asarray(value)
+    if array.ndim and array.dtype.kind in "biuf":
+        return {"array": array}
+    return array.tolist()  # NumPy's scalars and arrays of text, as Python's
 
 
 def decode(node: Node) -> Any:
+    """The inverse of `encode`. It builds no class but those in `tags`."""
     match node:
         case list():
             return list(map(decode, node))
@@ -67,12 +76,13 @@ def decode(node: Node) -> Any:
 
 
 def rewrite(node: Node, change: Callable[[dict[str, Any]], Node]) -> Node:
-    """A copy in which each record and each array has gone through ``change``, the innermost first."""
+    """A copy in which each record and array has gone through ``change``, the innermost first."""
     match node:
         case list():
             return [rewrite(item, change) for item in node]
         case {"record": tag, "fields": fields}:
-            return change({"record": tag, "fields": {name: rewrite(item, change) for name, item in fields.items()}})
+            rewritten = {name: rewrite(item, change) for name, item in fields.items()}
+            return change({"record": tag, "fields": rewritten})
         case {"dict": items}:
             return {"dict": {key: rewrite(item, change) for key, item in items.items()}}
         case {"tuple": items}:

@@ -1,7 +1,7 @@
-"""A document on disk: a folder with `model.json` and NumPy arrays, each with a checksum. Nothing is pickled.
+"""A document on disk: a folder with a manifest in JSON, and a file for each array.
 
-Each save puts its arrays in a new subfolder and then replaces `model.json` in one rename, so that at every
-moment the folder holds one whole document.
+In the manifest, an array is its file's name and checksum, and the content has a checksum too.
+`versions` says how the folder stays whole while it is saved over.
 """
 
 import itertools
@@ -12,54 +12,93 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-import numpy as np
-
-from scalerfm._runtime import LIBRARY_BYTES, flush, remove, staged
+from scalerfm._runtime import LIBRARY_BYTES, remove
+from scalerfm._store.arrays import MAPPED_BYTES, as_record_file, load_array, save_array
 from scalerfm._store.documents import Node, decode, encode, rewrite
 from scalerfm._store.migrations import FORMAT, check_format, migrate
-from scalerfm_solvers._neighbours import RecordFile
-from scalerfm_solvers._shards import BLOCK_ROWS
+from scalerfm._store.versions import (
+    MANIFEST,
+    can_take_document,
+    keep_version,
+    new_version,
+    read_manifest,
+)
 
-MANIFEST = "model.json"
-# Smaller arrays are read. Each mapping holds a file descriptor, and a calibration by group has thousands of arrays.
-_MAPPED_BYTES = 1 << 18
+Budget: TypeAlias = Callable[[dict[str, Any]], float]  # bytes, given the undecoded content
+
 _INDEX_SHARE = 1 / 4  # of the budget, beyond which an index stays on disk: arbitrary
-
-
-def holds_document(folder: Path) -> bool:
-    if not (folder / MANIFEST).is_file():
-        return False
-    with (folder / MANIFEST).open("rb") as manifest:
-        return b'"scalerfm_format"' in manifest.read(64)
+_SIGNS_OF_DAMAGE = (ValueError, KeyError, TypeError, AttributeError, EOFError, FileNotFoundError)
 
 
 def write_document(folder: Path, content: dict[str, Any]) -> None:
-    if holds_document(folder):
+    """A new folder appears whole or not at all. One that exists is written in place."""
+    if folder.exists() or not _create(folder, content):
         _write_into(folder, content)
-    else:
-        with staged(folder) as stage:
-            stage.mkdir()
-            _write_into(stage, content)
 
 
-def read_document(folder: Path, budget: Callable[[dict[str, Any]], float]) -> dict[str, Any]:
-    """An index that would crowd the ``budget``, which is a function of the undecoded content, stays on disk."""
+def read_document(folder: Path, budget: Budget) -> dict[str, Any]:
+    """An index that would crowd the budget stays on disk."""
     with _naming_damage(folder):
-        manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
-        version = int(manifest["scalerfm_format"])
-    check_format(version, folder)
+        manifest = read_manifest(folder)
+    while True:
+        try:
+            return _read_version(folder, manifest, budget)
+        except (ValueError, OSError):
+            with _naming_damage(folder):
+                latest = read_manifest(folder)
+            if latest == manifest:
+                raise
+            manifest = latest  # a save has removed the arrays that were being read
+
+
+def _create(folder: Path, content: dict[str, Any]) -> bool:
+    """False if another save created the folder first."""
+    stage = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        stage.mkdir()
+        _write_into(stage, content)
+        stage.rename(folder)  # which never replaces a folder that holds anything
+    except OSError:
+        if can_take_document(folder):
+            return False
+        raise
+    finally:
+        remove(stage)
+    return True
+
+
+def _write_into(folder: Path, content: dict[str, Any]) -> None:
+    with new_version(folder) as version:
+        files = (version / f"{number}.npy" for number in itertools.count())
+        encoded = rewrite(encode(content), partial(_to_file, files))["dict"]
+        manifest = {
+            "scalerfm_format": FORMAT,
+            "arrays": version.name,
+            "crc32": _checksum(encoded),
+            "content": encoded,
+        }
+        (version / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
+
+
+def _read_version(folder: Path, manifest_json: bytes, budget: Budget) -> dict[str, Any]:
+    with _naming_damage(folder):
+        manifest = json.loads(manifest_json)
+        saved_format = int(manifest["scalerfm_format"])
+    check_format(saved_format, folder)
 
     with _naming_damage(folder):
         content = manifest["content"]
-        if _content_checksum(content) != manifest["crc32"]:
+        if _checksum(content) != manifest["crc32"]:
             raise ValueError(f"{MANIFEST} has been altered")
-        arrays = folder / Path(manifest["arrays"]).name
-        most_index_bytes = max(_INDEX_SHARE * (budget(content) - LIBRARY_BYTES), _MAPPED_BYTES)
-        document = rewrite({"dict": content}, partial(_load_array, arrays))
-        document = migrate(document, version)
-        document = rewrite(document, partial(_leave_index_on_disk, most_index_bytes))
+        version = folder.resolve() / Path(manifest["arrays"]).name
+        spare_bytes = budget(content) - LIBRARY_BYTES
+        most_index_bytes = max(_INDEX_SHARE * spare_bytes, MAPPED_BYTES)
+
+        document = rewrite({"dict": content}, partial(_from_file, version))
+        document = migrate(document, saved_format)
+        document = rewrite(document, partial(_leave_index_on_disk, version, most_index_bytes))
         return dict(decode(document))
 
 
@@ -67,76 +106,35 @@ def read_document(folder: Path, budget: Callable[[dict[str, Any]], float]) -> di
 def _naming_damage(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (ValueError, KeyError, TypeError, AttributeError, EOFError, FileNotFoundError) as error:
-        raise ValueError(f"{folder} is damaged ({error!r}). Copy or save the model again.") from error
+    except _SIGNS_OF_DAMAGE as error:
+        message = f"{folder} is damaged ({error!r}). Copy or save the model again."
+        raise ValueError(message) from error
 
 
-def _write_into(folder: Path, content: dict[str, Any]) -> None:
-    stale = list(folder.glob("arrays-" + "[0-9a-f]" * 12))
-    arrays = folder / f"arrays-{uuid.uuid4().hex[:12]}"
-    paths = (arrays / f"{number}.npy" for number in itertools.count())
-    try:
-        arrays.mkdir()
-        encoded = rewrite(encode(content), partial(_save_array, paths))["dict"]
-        flush(arrays)
-        header = {"scalerfm_format": FORMAT, "arrays": arrays.name, "crc32": _content_checksum(encoded)}
-        with staged(folder / MANIFEST) as stage:
-            stage.write_text(json.dumps(header | {"content": encoded}), encoding="utf-8")
-    finally:
-        # The manifest says which set is in use, wherever an interruption came.
-        arrived = holds_document(folder) and arrays.name in (folder / MANIFEST).read_text(encoding="utf-8")
-        for unused in stale if arrived else [arrays]:
-            remove(unused)
-
-
-def _save_array(paths: Iterator[Path], node: dict[str, Any]) -> Node:
-    """Replace an array by the name of its file. Its order in memory is kept, which decides how a product rounds."""
+def _to_file(files: Iterator[Path], node: dict[str, Any]) -> Node:
     if "record" in node:
         return node
     ((kind, array),) = node.items()
-    path = next(paths)
-    if isinstance(array, RecordFile):
-        _copy_records(array, path)
-    else:
-        np.save(path, array, allow_pickle=False)
-    return {kind: path.name, "crc32": _file_checksum(path)}
+    file = next(files)
+    return {kind: file.name, "crc32": save_array(array, file)}
 
 
-def _copy_records(records: RecordFile, path: Path) -> None:
-    with path.open("wb") as file:
-        header = {"descr": "<i8", "fortran_order": False, "shape": records.shape}
-        np.lib.format.write_array_header_1_0(file, header)
-        for start in range(0, len(records), BLOCK_ROWS):
-            file.write(records[start : start + BLOCK_ROWS].data)
-
-
-def _load_array(arrays: Path, node: dict[str, Any]) -> Node:
+def _from_file(version: Path, node: dict[str, Any]) -> Node:
     if "record" in node:
         return node
     kind = "tensor" if "tensor" in node else "array"
-    file = arrays / Path(node[kind]).name
-    if _file_checksum(file) != node["crc32"]:
-        raise ValueError(f"{file.name} has been cut short or altered")
-    mapped = file.stat().st_size > _MAPPED_BYTES
-    return {kind: np.asarray(np.load(file, mmap_mode="c" if mapped else None, allow_pickle=False))}
+    file = version / Path(node[kind]).name  # a manifest cannot point outside its folder
+    return {kind: load_array(file, node["crc32"])}
 
 
-def _leave_index_on_disk(most_bytes: float, node: dict[str, Any]) -> Node:
+def _leave_index_on_disk(version: Path, most_bytes: float, node: dict[str, Any]) -> Node:
     if node.get("record") == "neighbour index":
-        stored = node["fields"]["records"]
-        if stored["array"].nbytes > most_bytes:
-            mapping = stored["array"].base
-            stored["array"] = RecordFile(Path(mapping.filename), mapping.offset, mapping.shape)
+        records = node["fields"]["records"]
+        if records["array"].nbytes > most_bytes:
+            records["array"] = as_record_file(records["array"])
+            keep_version(version, user=records["array"])
     return node
 
 
-def _content_checksum(content: dict[str, Any]) -> int:
+def _checksum(content: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content).encode())
-
-
-def _file_checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum

@@ -1,45 +1,73 @@
 """An estimator on disk: its parameters and its fitted model, as one document."""
 
 import os
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from scalerfm._predict import Model, PointModel
 from scalerfm._runtime import budget, check_parent, parse_size
-from scalerfm._store.folders import MANIFEST, holds_document, read_document, write_document
+from scalerfm._store.folders import read_document, write_document
+from scalerfm._store.versions import MANIFEST, can_take_document, is_version, manifest_header
+
+Location: TypeAlias = str | os.PathLike[str]
 
 # These name parts of the machine that did the fit.
 _NOT_SAVED = {"device": "auto", "client": None, "scratch_dir": None, "checkpoint_dir": None}
+# A model's content begins with its parameters, and that of a checkpoint's stage does not.
+_OTHER_CONTENT = re.compile(rb'"content": \{"(?!parameters")\w+"')
 
 
-def check_destination(path: str | os.PathLike[str]) -> Path:
+def check_destination(path: Location) -> Path:
     """A model may go to a new path, an empty folder, or over another model."""
     folder = Path(path).expanduser().resolve()
+    if any(map(is_version, [folder, *folder.parents])):
+        problem = f"{path} is among the arrays of another model, whose next save would remove it."
+        raise ValueError(f"{problem} Choose another path.")
     if not folder.exists():
         check_parent(folder)
-    elif not folder.is_dir() or (any(folder.iterdir()) and not holds_document(folder)):
-        raise FileExistsError(f"{path} exists and is not a scalerfm model, so it is left alone. Choose another path.")
+    elif not can_take_document(folder) or _OTHER_CONTENT.search(manifest_header(folder)):
+        problem = f"{path} exists and is not a scalerfm model, so it is left alone."
+        raise FileExistsError(f"{problem} Choose another path.")
+    else:
+        check_parent(folder / MANIFEST)
     return folder
 
 
-def write_model(path: str | os.PathLike[str], parameters: dict[str, Any], model: Model | PointModel) -> None:
-    parameters = parameters | _NOT_SAVED
-    if parameters["backend"] == "triton":  # which names the machine too, since it cannot run without a card
-        parameters["backend"] = "auto"
-    if isinstance(parameters["random_state"], np.random.RandomState):
-        parameters["random_state"] = None
-    write_document(check_destination(path), {"parameters": parameters, "model": model})
+def write_model(path: Location, parameters: dict[str, Any], model: Model | PointModel) -> None:
+    folder = check_destination(path)
+    write_document(folder, {"parameters": _portable(parameters), "model": model})
 
 
 def read_model(
-    path: str | os.PathLike[str], memory_limit: str | int | None
+    path: Location,
+    memory_limit: str | int | None,
 ) -> tuple[dict[str, Any], Model | PointModel]:
+    """The parameters and the model. A ``memory_limit`` takes the place of the saved one."""
     folder = Path(path).expanduser()
     if not (folder / MANIFEST).is_file():
         cause = f"has no {MANIFEST}" if folder.exists() else "does not exist"
-        raise FileNotFoundError(f"{path} {cause}. Give the folder that save() or `scalerfm fit` wrote.")
-    parse_size(memory_limit)
-    document = read_document(folder, lambda raw: budget(memory_limit or raw["parameters"]["dict"]["memory_limit"]))
-    return document["parameters"] | ({"memory_limit": memory_limit} if memory_limit else {}), document["model"]
+        remedy = "Give the folder that save() or `scalerfm fit` wrote."
+        raise FileNotFoundError(f"{path} {cause}. {remedy}")
+    parse_size(memory_limit)  # or a bad limit would be reported as damage
+
+    def budget_bytes(content: dict[str, Any]) -> float:
+        return budget(memory_limit or content["parameters"]["dict"]["memory_limit"])
+
+    document = read_document(folder, budget_bytes)
+    parameters = document["parameters"]
+    if memory_limit:
+        parameters["memory_limit"] = memory_limit
+    return parameters, document["model"]
+
+
+def _portable(parameters: dict[str, Any]) -> dict[str, Any]:
+    """The parameters, without what belongs to this machine or this process."""
+    parameters = parameters | _NOT_SAVED
+    if parameters["backend"] == "triton":  # which cannot run without a card
+        parameters["backend"] = "auto"
+    if isinstance(parameters["random_state"], np.random.RandomState):
+        parameters["random_state"] = None
+    return parameters

@@ -15,5 +15,6 @@ def from_pickle(state: Any) -> Any:
     """From what `to_pickle` gave, or from a record as 0.1.0 pickled it."""
     if not isinstance(state, dict):
         state = {"scalerfm_format": 1, "content": encode(state, legacy_record)}
-    check_format(state["scalerfm_format"], "The pickle")
-    return decode(migrate(state["content"], state["scalerfm_format"]))
+    saved_format = state["scalerfm_format"]
+    check_format(saved_format, "The pickle")
+    return decode(migrate(state["content"], saved_format))
