@@ -1,5 +1,6 @@
 """The fitted model, and what is asked of it: predictions, joint laws, reports and output files."""
 
+from scalerfm._predict.destination import check_output
 from scalerfm._predict.joint import MOST_JOINT_ROWS, Joint
 from scalerfm._predict.model import Model, PointModel, Prediction, scored
 from scalerfm._predict.output import prediction_columns, prediction_table, write_tables
@@ -17,6 +18,7 @@ __all__ = [
     "Report",
     "Schema",
     "Totals",
+    "check_output",
     "evaluate",
     "prediction_columns",
     "prediction_table",

@@ -1,8 +1,8 @@
 """Streaming predictions to Parquet or CSV."""
 
+import itertools
 import os
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,83 +11,96 @@ import pyarrow.compute as pc
 import pyarrow.csv as csv
 import pyarrow.parquet as pq
 
+from scalerfm._predict.destination import DELIMITERS, check_output
 from scalerfm._predict.model import Prediction
-from scalerfm._runtime import check_parent, staged
+from scalerfm._runtime import staged
 from scalerfm._tables import is_label, listed
 from scalerfm_solvers._machine import Array
 
-_BLOCKS_PER_FILE = 4
-_DELIMITERS = {".csv": ",", ".tsv": "\t"}
-_FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r])"
-_NUMBER = r"^[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?$"
-_PART = re.compile(r"part-\d{6}\.parquet")
+_BLOCKS_PER_FILE = 4  # arbitrary
+_FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r])"  # how a cell begins that a spreadsheet would run
+_NUMBER = r"^[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?$"  # which is harmless, though it may begin so
 
 
 def prediction_columns(keep: Sequence[str], quantiles: Array) -> list[str]:
-    names = [*keep, "mean", "std", "lower", "upper", *(f"q{level}" for level in quantiles.tolist()), "extrapolating"]
+    """`destination` knows predictions by these names, so it must learn of any change to them."""
+    quantile_names = [f"q{level}" for level in quantiles.tolist()]
+    names = [*keep, "mean", "std", "lower", "upper", *quantile_names, "extrapolating"]
     if repeated := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
-        raise ValueError(f"The output would have two columns called {listed(repeated)}. Change `keep` or `quantiles`.")
+        problem = f"The output would have two columns called {listed(repeated)}."
+        raise ValueError(f"{problem} Change `keep` or `quantiles`.")
     return names
 
 
-def prediction_table(kept: pa.Table, prediction: Prediction, levels: Array, names: list[str]) -> pa.Table:
+def prediction_table(
+    kept: pa.Table,
+    prediction: Prediction,
+    levels: Array,
+    names: list[str],
+) -> pa.Table:
+    """One block's output. ``levels`` are those of the interval's ends, and then the quantiles'."""
+    # Copies, since a slice would pickle the whole column that it came from.
+    copies = [column.take(np.arange(len(column))) for column in kept.columns]
     quantiles = np.ascontiguousarray(prediction.quantiles(levels).T)
-    columns = [column.take(np.arange(len(column))) for column in kept.columns]  # a slice would pickle its whole column
-    return pa.table([*columns, prediction.mean, prediction.std, *quantiles, prediction.extrapolating], names=names)
+    columns = [*copies, prediction.mean, prediction.std, *quantiles, prediction.extrapolating]
+    return pa.table(columns, names=names)
 
 
 def write_tables(
     tables: Iterable[pa.Table], out: str | os.PathLike[str], overwrite: bool, inputs: Sequence[str]
 ) -> None:
-    """One file, or numbered parts where ``out`` is a folder or has no suffix."""
-    path = Path(out).expanduser().resolve()
-    as_folder = path.is_dir() or (not path.exists() and (not path.suffix or str(out).endswith(("/", os.sep))))
-    _check_destination(path, overwrite, inputs)
-    delimiter = None if as_folder else _DELIMITERS.get(path.suffix.lower())
+    """One file, or numbered parts where ``out`` is a folder or has no suffix.
+
+    There must be at least one table, which gives the columns, but it need have no rows.
+    """
+    path = check_output(out, overwrite, list(inputs))
+    named_as_folder = not path.suffix or str(out).endswith(("/", os.sep))
+    as_folder = path.is_dir() if path.exists() else named_as_folder
+    delimiter = DELIMITERS.get(path.suffix.lower())
     with staged(path) as stage:
         if as_folder:
-            stage.mkdir()
-        writer = None
-        try:
-            for block, table in enumerate(tables):
-                if delimiter is not None:
-                    table = _inert(table)
-                    writer = writer or csv.CSVWriter(
-                        stage, table.schema, write_options=csv.WriteOptions(delimiter=delimiter)
-                    )
-                elif writer is None or (as_folder and block % _BLOCKS_PER_FILE == 0):
-                    if writer is not None:
-                        writer.close()
-                    file = stage / f"part-{block // _BLOCKS_PER_FILE:06}.parquet" if as_folder else stage
-                    writer = pq.ParquetWriter(file, table.schema)
-                writer.write_table(table)
-        finally:
-            if writer is not None:
-                writer.close()
+            _write_parts(iter(tables), stage)
+        elif delimiter is None:
+            _write_parquet(iter(tables), stage)
+        else:
+            _write_text(iter(tables), stage, delimiter)
+        check_output(out, overwrite)  # something else may have been put there during the work
 
 
-def _inert(table: pa.Table) -> pa.Table:
+def _write_parts(tables: Iterator[pa.Table], folder: Path) -> None:
+    folder.mkdir()
+    for number, first in enumerate(tables):
+        others = itertools.islice(tables, _BLOCKS_PER_FILE - 1)
+        _write_parquet(itertools.chain([first], others), folder / f"part-{number:06}.parquet")
+
+
+def _write_parquet(tables: Iterator[pa.Table], file: Path) -> None:
+    first = next(tables)
+    with pq.ParquetWriter(file, first.schema) as writer:
+        for table in itertools.chain([first], tables):
+            writer.write_table(table)
+
+
+def _write_text(tables: Iterator[pa.Table], file: Path, delimiter: str) -> None:
+    tables = map(_without_formulas, tables)
+    first = next(tables)
+    options = csv.WriteOptions(delimiter=delimiter)
+    # The file is opened here, so that it is certain to be closed before it is renamed.
+    with file.open("wb") as raw, csv.CSVWriter(raw, first.schema, write_options=options) as writer:
+        for table in itertools.chain([first], tables):
+            writer.write_table(table)
+
+
+def _without_formulas(table: pa.Table) -> pa.Table:
+    names = _escaped(pa.array(table.column_names)).to_pylist()
+    return pa.table([_escaped(column) for column in table.columns], names=names)
+
+
+def _escaped(column: pa.Array) -> pa.Array:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-
-    def quoted(column: pa.Array) -> pa.Array:
-        if not (is_label(column.type) or pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)):
-            return column
-        text = column.cast(pa.large_string())
-        return pc.if_else(
-            pc.match_substring_regex(text, _NUMBER), text, pc.replace_substring_regex(text, _FORMULA, r"'\1")
-        )
-
-    return pa.table(list(map(quoted, table.columns)), quoted(pa.array(table.column_names)).to_pylist())
-
-
-def _check_destination(path: Path, overwrite: bool, inputs: Sequence[str]) -> None:
-    check_parent(path)
-    if any(Path(file).resolve().is_relative_to(path) for file in inputs):
-        raise ValueError(f"Writing to {path} would destroy the input. Choose another path.")
-    contents = list(path.iterdir()) if path.is_dir() else []
-    if not all(_PART.fullmatch(file.name) for file in contents):
-        raise FileExistsError(f"{path} holds files that are not predictions, so it is left alone. Choose another path.")
-    if (contents or path.is_file()) and not overwrite:
-        raise FileExistsError(
-            f"{path} exists. Choose another path, or allow it to be replaced (overwrite=True, --overwrite)."
-        )
+    is_bytes = pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)
+    if not (is_label(column.type) or is_bytes):
+        return column
+    text = column.cast(pa.large_string())
+    is_number = pc.match_substring_regex(text, _NUMBER)
+    return pc.if_else(is_number, text, pc.replace_substring_regex(text, _FORMULA, r"'\1"))
