@@ -16,7 +16,7 @@ from scalerfm._calibration import Scores
 from scalerfm._encoding import TrainingTable
 from scalerfm._encoding.columns import ONE_HOT_LEVELS
 from scalerfm._fit import Plan
-from scalerfm._predict.report import CRPS_LEVELS, gaussian_nll, interval_score, pinball
+from scalerfm._predict.scoring import CRPS_LEVELS, gaussian_nll, interval_score, pinball
 from scalerfm._runtime import Workspace
 
 # CatBoost's default combinations of categories double its time on a large table.

@@ -1,8 +1,10 @@
-"""The conformal step: for each level, an order statistic of the scores of rows that nothing else has seen.
+"""Split conformal calibration: for each level, an order statistic of the scores of unseen rows.
 
-With N scores, level δ takes rank ⌈(N + 1) δ⌉ from the median up and ⌊(N + 1) δ⌋ below it. If a new row is
-exchangeable with those N, each tail is then missed with probability at most its nominal one (Vovk, Gammerman
-and Shafer, 2005).
+With N scores, level δ takes rank ⌈(N + 1) δ⌉ from the median up and ⌊(N + 1) δ⌋ below it. If a new
+row is exchangeable with those N, each tail is then missed with probability at most its nominal one
+(Vovk, Gammerman and Shafer, 2005). Calibration by group does the same within each group.
+
+A fit costs N log N, in memory that does not grow with N. A query is a binary search.
 """
 
 import math
@@ -18,12 +20,20 @@ import numpy as np
 from scalerfm._calibration.selection import SortedRuns
 from scalerfm_solvers._machine import Array
 
-LEAST_GROUP_ROWS = 100
-MOST_GROUPS = 10_000
-_LEVELS_KEPT = 2_000  # beyond `_ALL_KEPT` scores: the ranks of every multiple of 1 / this, and finer tails
-_ALL_KEPT, _ALL_KEPT_IN_GROUP = 1 << 16, 1 << 12
+LEAST_GROUP_ROWS = 100  # a round number above the 39 that a 95% interval needs
+MOST_GROUPS = 10_000  # arbitrary: it stops a column of identifiers from filling memory
+
+# These three bound the size of a saved model. Their values are arbitrary.
+_ALL_KEPT = 1 << 16  # up to this many scores, every one is kept
+_ALL_KEPT_IN_GROUP = 1 << 12  # the same for each group
+_LEVELS_KEPT = 2_000  # beyond: the ranks of every multiple of 1 / this, and finer tails
+
+# Both are far above float64's rounding, and otherwise arbitrary.
 _RANK_SLACK = 1e-7  # (1 - 0.95) / 2 is not exactly 0.025
 _TIE_SLACK = 1e-9  # rounding must not push a row whose score ties with the quantile outside it
+
+# One sort orders several series of values, which are numbered like this.
+_NOVELTY, _POOLED, _FIRST_GROUP = range(3)
 
 Labels = tuple[list[str | None], Array]  # the distinct labels, and each row's place among them
 
@@ -40,106 +50,119 @@ class Scored:
 
 @dataclass(frozen=True)
 class Scores:
-    """Some or all of the order statistics of `count` scores. A rank that was not kept rounds outwards."""
+    """Some or all order statistics of `count` scores. A rank that was not kept rounds outwards."""
 
     count: int
     ranks: Array  # from 1, increasing, with the first and the last
     values: Array
-    std_scale: float
+    std_scale: float  # the root mean square of the rows' z
 
     def supports(self, levels: Array) -> Array:
+        """Whether there are enough scores to guarantee each level."""
         rank = _rank(self.count, levels)
         return np.asarray((rank >= 1) & (rank <= self.count))
 
     def at(self, levels: Array) -> Array:
-        """A level that the scores cannot support gets the most extreme of them."""
-        rank, lower = _rank(self.count, levels).clip(1, self.count), levels < 0.5
-        value = self.values[np.where(lower, self.ranks.searchsorted(rank, "right") - 1, self.ranks.searchsorted(rank))]
-        return np.asarray(value + np.where(lower, -_TIE_SLACK, _TIE_SLACK) * (1 + np.abs(value)))
+        """The score of each level. One that is not supported gets the most extreme score."""
+        rank = _rank(self.count, levels).clip(1, self.count)
+        kept_below = self.ranks.searchsorted(rank, "right") - 1
+        kept_above = self.ranks.searchsorted(rank)
+        lower_tail = levels < 0.5
+        value = self.values[np.where(lower_tail, kept_below, kept_above)]
+        outwards = np.where(lower_tail, -_TIE_SLACK, _TIE_SLACK)
+        return np.asarray(value + outwards * (1 + np.abs(value)))
 
     def level(self, scores: Array) -> Array:
-        """The largest level whose score is at most each of these."""
-        reached = (self.values - 2 * _TIE_SLACK * (1 + np.abs(self.values))).searchsorted(scores, "right")
-        ranks = np.concatenate([[0], self.ranks, [self.count + 1]]) / (self.count + 1)
-        below_next = np.minimum(ranks[reached + 1], 0.5) - 10 * _RANK_SLACK / (self.count + 1)
-        return np.where(ranks[reached] >= 0.5, ranks[reached], np.where(reached > 0, below_next, 0.0))
+        """The inverse of `at`: the largest level whose score is at most each of these."""
+        lowered = self.values - 2 * _TIE_SLACK * (1 + np.abs(self.values))
+        reached = lowered.searchsorted(scores, "right")
+        levels = np.concatenate([[0], self.ranks, [self.count + 1]]) / (self.count + 1)
+        # Below the median ranks round down, so a score serves every level short of the next one's.
+        below_next = np.minimum(levels[reached + 1], 0.5) - 10 * _RANK_SLACK / (self.count + 1)
+        in_lower_tail = np.where(reached > 0, below_next, 0.0)
+        return np.where(levels[reached] >= 0.5, levels[reached], in_lower_tail)
 
 
 @dataclass(frozen=True)
 class Calibration:
+    """The map from levels to scores, for all the rows together and for each large group."""
+
     pooled: Scores
-    novelty_threshold: float
-    by: str | None = None
+    novelty_threshold: float  # the novelty that 99% of the calibration rows stay within
+    by: str | None = None  # the column that holds the groups
     labels: tuple[str | None, ...] = ()  # the groups that were large enough to stand alone
     groups: tuple[Scores, ...] = ()
 
     @classmethod
     def fit(cls, blocks: Iterable[Scored], by: str | None = None, scratch_dir: Any = None) -> Self:
-        """One pass over the rows, in memory that does not grow with them. Scratch disk takes 48 bytes a row."""
-        # Series 0 is the novelty, 1 the pooled scores, and the groups follow.
-        series: dict[str | None, int] = {}
-        sums: defaultdict[int, Array] = defaultdict(lambda: np.zeros(2))  # rows, and Σ z²
+        """One pass over the rows. Scratch disk takes 32 bytes a row, or 48 with groups."""
         with tempfile.TemporaryFile(dir=scratch_dir and Path(scratch_dir).expanduser()) as scratch:
             runs = SortedRuns(scratch)
-            for block in blocks:
-                n = len(block.score)
-                ids, values = [np.zeros(n, np.int64), np.ones(n, np.int64)], [block.novelty, block.score]
-                if block.labels is not None:
-                    numbers = [series.setdefault(label, len(series) + 2) for label in block.labels[0]]
-                    ids, values = [*ids, np.array(numbers)[block.labels[1]]], [*values, block.score]
-                if len(series) > MOST_GROUPS:
-                    raise ValueError(f"by={by!r} has more than {MOST_GROUPS:,} groups. Use a coarser column.")
-                runs.add(np.concatenate(ids), np.concatenate(values))
-                for each in ids:
-                    counts, squares = np.bincount(each), np.bincount(each, block.z**2)
-                    for number in np.flatnonzero(counts).tolist():
-                        sums[number] += counts[number], squares[number]
-            _, pooled, *groups = scores = _select(runs, [sums[number] for number in range(len(series) + 2)])
+            labels, sums = _write_series(blocks, runs, by)
+            novelty, pooled, *groups = _order_statistics(runs, sums)
 
-        novelty = scores[0].values[0]
-        large = [(label, group) for label, group in zip(series, groups, strict=True) if group.count >= LEAST_GROUP_ROWS]
-        return cls(pooled, float(novelty), by, tuple(label for label, _ in large), tuple(group for _, group in large))
+        by_label = zip(labels, groups, strict=True)
+        large = {label: group for label, group in by_label if group.count >= LEAST_GROUP_ROWS}
+        return cls(pooled, float(novelty.values[0]), by, tuple(large), tuple(large.values()))
 
     def require(self, levels: Array, asked: str) -> None:
-        if len(unsupported := levels[~self.pooled.supports(levels)]):
-            needed = math.ceil(1 / np.minimum(unsupported, 1 - unsupported).min() - 1 - _RANK_SLACK)
+        """Refuse levels that need more rows than there were. ``asked`` names the user's request."""
+        unsupported = levels[~self.pooled.supports(levels)]
+        if len(unsupported):
+            thinnest_tail = np.minimum(unsupported, 1 - unsupported).min()
+            needed = math.ceil(1 / thinnest_tail - 1 - _RANK_SLACK)
             raise ValueError(
-                f"{asked} needs at least {needed:,} calibration rows, but the model has {self.pooled.count:,}. "
+                f"{asked} needs at least {needed:,} calibration rows, "
+                f"but the model has {self.pooled.count:,}. "
                 "Ask for less, call calibrate() on more rows, or raise calibration_fraction."
             )
 
     def place(self, labels: Labels) -> Array:
         """Each row's place in `groups`, with -1 for a small or unseen group."""
+        distinct, index = labels
         places = {label: place for place, label in enumerate(self.labels)}
-        return np.array([places.get(label, -1) for label in labels[0]], np.int64)[labels[1]]
+        return np.array([places.get(label, -1) for label in distinct], np.int64)[index]
 
     def std_scale(self, place: Array) -> Array:
-        return np.asarray(np.array([scores.std_scale for scores in (*self.groups, self.pooled)])[place])
+        """(n,) the factor on each row's std. Place -1 finds the pooled one."""
+        scales = np.array([scores.std_scale for scores in (*self.groups, self.pooled)])
+        return np.asarray(scales[place])
 
     def scores(self, levels: Array, place: Array) -> Array:
-        """(n, levels). Past its own extreme score, a group takes the pooled one if that is further out."""
+        """(n, levels). Past its own extreme, a group takes the pooled score if that is further."""
         pooled = self.pooled.at(levels)
         out: Array = np.tile(pooled, (len(place), 1))
         for each in np.unique(place[place >= 0]):
-            own = self.groups[each].at(levels)
+            group = self.groups[each]
+            own = group.at(levels)
             further = np.where(levels < 0.5, np.minimum(own, pooled), np.maximum(own, pooled))
-            out[place == each] = np.where(self.groups[each].supports(levels), own, further)
+            out[place == each] = np.where(group.supports(levels), own, further)
         return out
 
     def levels(self, scores: Array, place: Array) -> Array:
         """The inverse of `scores`, for one score a row."""
         out: Array = self.pooled.level(scores)
         for each in np.unique(place[place >= 0]):
-            group, rows = self.groups[each], place == each
-            own, edge = group.level(scores[rows]), 1 / (group.count + 1)
-            high = np.where(own > 1 - 1.5 * edge, np.maximum(own, out[rows]), own)
-            out[rows] = np.where(own == 0, np.minimum(out[rows], edge * (1 - 10 * _RANK_SLACK)), high)
+            group = self.groups[each]
+            rows = place == each
+            own = group.level(scores[rows])
+            pooled = out[rows]
+
+            one_rank = 1 / (group.count + 1)
+            above_all = own > 1 - 1.5 * one_rank  # halfway between the levels of the last two ranks
+            below_all = own == 0
+            own = np.where(above_all, np.maximum(own, pooled), own)
+            short_of_first = one_rank * (1 - 10 * _RANK_SLACK)
+            out[rows] = np.where(below_all, np.minimum(pooled, short_of_first), own)
         return out
 
 
 def _rank(count: int, levels: Array) -> Array:
+    """The conformal rank of each level, from 1. It lies outside 1..count if there are too few."""
     place = (count + 1) * levels
-    return np.asarray(np.where(levels < 0.5, np.floor(place + _RANK_SLACK), np.ceil(place - _RANK_SLACK)), np.int64)
+    rounded_down = np.floor(place + _RANK_SLACK)
+    rounded_up = np.ceil(place - _RANK_SLACK)
+    return np.asarray(np.where(levels < 0.5, rounded_down, rounded_up), np.int64)
 
 
 def _ranks_to_keep(count: int, all_up_to: int) -> Array:
@@ -151,12 +174,47 @@ def _ranks_to_keep(count: int, all_up_to: int) -> Array:
     return np.unique(_rank(count, levels).clip(1, count))
 
 
-def _select(runs: SortedRuns, sums: list[Array]) -> list[Scores]:
+def _write_series(
+    blocks: Iterable[Scored],
+    runs: SortedRuns,
+    by: str | None,
+) -> tuple[list[str | None], list[Array]]:
+    """Add each block as a run. Return the groups' labels, and each series' count and Σ z²."""
+    series_of: dict[str | None, int] = {}
+    sums: defaultdict[int, Array] = defaultdict(lambda: np.zeros(2))
+    for block in blocks:
+        n = len(block.score)
+        series = [np.full(n, _NOVELTY), np.full(n, _POOLED)]
+        values = [block.novelty, block.score]
+        if block.labels is not None:
+            distinct, index = block.labels
+            for label in distinct:
+                series_of.setdefault(label, _FIRST_GROUP + len(series_of))
+            series.append(np.array([series_of[label] for label in distinct])[index])
+            values.append(block.score)
+        if len(series_of) > MOST_GROUPS:
+            raise ValueError(f"by={by!r} has more than {MOST_GROUPS:,} groups. Use a coarser column.")
+
+        runs.add(np.concatenate(series), np.concatenate(values))
+        for each in series:
+            counts = np.bincount(each)
+            squares = np.bincount(each, block.z**2)
+            for number in np.flatnonzero(counts).tolist():
+                sums[number] += counts[number], squares[number]
+    return list(series_of), [sums[number] for number in range(_FIRST_GROUP + len(series_of))]
+
+
+def _order_statistics(runs: SortedRuns, sums: list[Array]) -> list[Scores]:
+    """Those of each series, in one merge. Of the novelty, only the 99th percentile is kept."""
     counts = [int(count) for count, _ in sums]
-    ranks = [np.array([counts[0] - counts[0] // 100]), _ranks_to_keep(counts[1], _ALL_KEPT)]
-    ranks += [_ranks_to_keep(count, _ALL_KEPT_IN_GROUP) for count in counts[2:]]
+    n_rows = counts[_POOLED]
+    ranks = [np.array([n_rows - n_rows // 100]), _ranks_to_keep(n_rows, _ALL_KEPT)]
+    ranks += [_ranks_to_keep(count, _ALL_KEPT_IN_GROUP) for count in counts[_FIRST_GROUP:]]
+
     starts = np.cumsum([0, *counts[:-1]])
-    selected = runs.select(np.concatenate([start + each - 1 for start, each in zip(starts, ranks, strict=True)]))
+    places = [start + each - 1 for start, each in zip(starts, ranks, strict=True)]
+    selected = runs.select(np.concatenate(places))
     values = np.split(selected, np.cumsum([len(each) for each in ranks[:-1]]))
-    scales = [math.sqrt(squares / max(count, 1)) or 1.0 for count, squares in sums]
-    return list(map(Scores, counts, ranks, values, scales))
+
+    std_scales = [math.sqrt(squares / max(count, 1)) or 1.0 for count, squares in sums]
+    return list(map(Scores, counts, ranks, values, std_scales))

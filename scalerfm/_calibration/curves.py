@@ -1,8 +1,8 @@
 """Quantile curves: for each row, an increasing map from a score to the target.
 
-A curve is piecewise linear through its knots, and goes on straight beyond the outer ones, so its tails never
-saturate. Its inverse turns an observed target into a score. Calibration then picks one score for each level,
-the same for all rows, which is why quantiles cannot cross.
+A curve is piecewise linear through its knots, and goes on straight beyond the outer ones, so its
+tails never saturate. Its inverse turns an observed target into a score. Calibration then picks one
+score for each level, the same for all rows, which is why quantiles cannot cross.
 """
 
 import functools
@@ -32,7 +32,13 @@ class Curves:
 
 
 class Shape(Protocol):
-    def __call__(self, forecast: Forecast, posterior: Posterior, products: Products) -> Curves: ...
+    """A kind of calibration: it gives the shape of each row's distribution, as a quantile curve.
+
+    The conformal step makes any increasing curve valid. A better shape makes intervals narrower.
+    """
+
+    def __call__(self, forecast: Forecast, posterior: Posterior, products: Products) -> Curves:
+        """Knots in standardised units, on the forecast's device. The grid is the same each call."""
 
 
 @dataclass(frozen=True)
@@ -42,19 +48,23 @@ class Symmetric:
     scaled: bool
 
     def __call__(self, forecast: Forecast, posterior: Posterior, products: Products) -> Curves:
-        mean, half_width = forecast.moments.mean, forecast.sd if self.scaled else 1
-        return Curves(
-            torch.tensor([-1.0, 1.0], dtype=mean.dtype), torch.stack([mean - half_width, mean + half_width], 1)
-        )
+        mean = forecast.moments.mean
+        half_width = forecast.sd if self.scaled else 1
+        grid = torch.tensor([-1.0, 1.0], dtype=mean.dtype)
+        return Curves(grid, torch.stack([mean - half_width, mean + half_width], 1))
 
 
 @functools.cache
 @torch.inference_mode(False)  # a prediction may be the first to ask, and a fit the next
 def normal_scores(levels: tuple[float, ...]) -> Tensor:
+    """The standard normal's quantiles, on the host."""
     return torch.as_tensor(torch.special.ndtri(torch.tensor(levels, dtype=torch.float64)))
 
 
 def _interpolate(x: Tensor, xs: Tensor, ys: Tensor) -> Tensor:
+    """Each row's (s,) x through its own (g,) knots. The outer pieces go on without end."""
     right = torch.searchsorted(xs.contiguous(), x.contiguous()).clamp(1, xs.shape[1] - 1)
-    x0, x1, y0, y1 = (xs.gather(1, right - 1), xs.gather(1, right), ys.gather(1, right - 1), ys.gather(1, right))
+    left = right - 1
+    x0, x1 = xs.gather(1, left), xs.gather(1, right)
+    y0, y1 = ys.gather(1, left), ys.gather(1, right)
     return y0 + (x - x0) / (x1 - x0) * (y1 - y0)

@@ -1,8 +1,14 @@
 """Sharp quantiles: each level has parameters of its own, at one posterior solve a query.
 
-The quantile at level δ is mean + scale · z_δ(x). The z_δ start as the quantiles of the held-out z-scores. A
-kernel model then shifts the median and stretches each gap between levels, to minimise the pinball loss. So
-intervals can be skewed, and differently so from row to row, while the levels stay in order.
+The quantile at level δ is mean + scale · z_δ(x). The z_δ start as the quantiles of the held-out
+z-scores. A kernel model with outputs (s₁ ... s₈, t, c) then shifts the median and stretches the gap
+gⱼ between each pair of neighbouring levels:
+
+    z_median(x) = median + t(x) · (the mean of the two middle gaps)
+    zⱼ₊₁(x) - zⱼ(x) = gⱼ exp(sⱼ(x) + c(x))
+
+It is trained on the pinball loss (Koenker and Bassett, 1978). So intervals can be skewed, and
+differently so from row to row, while the levels stay in order. The cost is that of `KernelBasis`.
 """
 
 import math
@@ -20,51 +26,84 @@ from scalerfm._posteriors import Posterior
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._machine import Array, compiled
 
+# The median, and the ends of the 50, 80, 95 and 99% intervals. Saved models depend on these.
 _LEVELS = (0.005, 0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975, 0.995)
-_MEDIAN = len(_LEVELS) // 2
-_MOST_STRETCH = 4.0  # in logarithms, either way
+_MEDIAN = len(_LEVELS) // 2  # its place among them
+_MOST_STRETCH = 4.0  # in logarithms, either way. Arbitrary: it keeps a gap finite and above zero
+
+# The values of these four are arbitrary.
+_NORMAL_ROWS = 200  # the normal's gaps count as this many rows in the starting gaps
+_LEAST_NORMAL_SHARE = 0.02  # however many rows there are, which keeps tied quantiles apart
+_TAIL_EMPHASIS = 0.75  # a level's loss is divided by this power of the normal density there
+_LOSS_SCALE = 2.5  # sets the loss against the basis's prior
 
 
 @dataclass(frozen=True)
 class Sharp:
-    basis: KernelBasis  # outputs: the log stretch of each gap, the shift, and a log stretch of all the gaps
-    median: float
-    gaps: Tensor
+    basis: KernelBasis  # outputs: each gap's log stretch, the shift, and a log stretch of all gaps
+    median: float  # of the held-out z-scores
+    gaps: Tensor  # (levels - 1,) between their quantiles
 
     @classmethod
-    def fit(cls, rehearsal: LeaveOneOut, start: KernelBasis | None, generator: torch.Generator) -> Self:
-        forecast, grid = rehearsal.forecast, normal_scores(_LEVELS).to(rehearsal.forecast.sd)
-        inputs, z = forecast.inputs.float(), forecast.z.float()
+    def fit(cls, held_out: LeaveOneOut, start: KernelBasis | None, generator: torch.Generator) -> Self:
+        """``start`` is a trained basis, such as the noise model's, whose metric is a head start."""
+        forecast = held_out.forecast
+        grid = normal_scores(_LEVELS).to(forecast.sd)
+        inputs = forecast.inputs.float()
+        z = forecast.z.float()
         levels = z.new_tensor(_LEVELS)
-        quantiles = z.quantile(levels).double()
-        # Few rows say little about the tails, so they lean on the normal's. That also keeps ties apart.
-        gaps = quantiles.diff().lerp(grid.diff() * (z.std() + 1e-6), max(0.02, 200 / (200 + len(z))))
-        median = float(quantiles[_MEDIAN])
+        median, gaps = _starting_knots(z, levels, grid)
 
-        # Dividing by a power of the normal density makes the tails count. A row counts by the root of its scale:
-        # between the target's own units, which a few wide rows would rule, and none.
-        level_weights = (grid.square() / 2).exp().float() ** 0.75 * 2.5 / len(_LEVELS)
-        row_weights = forecast.scale.float() ** 0.5
-        row_weights = row_weights / (row_weights * z.abs().clamp_min(1e-6)).mean()
-        objective = Pinball(z - median, row_weights, levels, level_weights, gaps.float(), median)
-
-        outputs = len(_LEVELS) + 1
-        basis = KernelBasis.start(inputs, outputs, generator) if start is None else start.with_outputs(outputs)
-        return cls(basis.fit(inputs, rehearsal.n_tuning, objective, generator), median, gaps)
+        objective = Pinball(
+            z=z - median,
+            row_weights=_row_weights(z, forecast.scale),
+            levels=levels,
+            level_weights=_level_weights(grid),
+            gaps=gaps.float(),
+            median=median,
+        )
+        outputs = len(gaps) + 2
+        if start is None:
+            start = KernelBasis.start(inputs, outputs, generator)
+        basis = start.with_outputs(outputs).fit(inputs, held_out.n_tuning, objective, generator)
+        return cls(basis, median, gaps)
 
     def __call__(self, forecast: Forecast, posterior: Posterior, products: Products) -> Curves:
-        trust, grid = forecast.trust[:, None], normal_scores(_LEVELS)
-        knots = self.median + _deviations(self.basis(forecast.inputs).T, self.gaps.to(trust)).T
-        z = torch.lerp(grid.to(trust), knots, trust)
+        """Beyond the data the knots fade to the normal's."""
+        grid = normal_scores(_LEVELS)
+        trust = forecast.trust[:, None]
+        out = self.basis(forecast.inputs).T
+        learned = self.median + _deviations(out, self.gaps.to(trust)).T
+        z = torch.lerp(grid.to(trust), learned, trust)
         return Curves(grid, forecast.moments.mean[:, None] + forecast.scale[:, None] * z)
+
+
+def _starting_knots(z: Tensor, levels: Tensor, grid: Tensor) -> tuple[float, Tensor]:
+    """The median of z, and its quantiles' gaps. With few rows those lean on a normal's."""
+    quantiles = z.quantile(levels).double()
+    normal_gaps = grid.diff() * (z.std() + 1e-6)
+    normal_share = max(_LEAST_NORMAL_SHARE, _NORMAL_ROWS / (_NORMAL_ROWS + len(z)))
+    return float(quantiles[_MEDIAN]), quantiles.diff().lerp(normal_gaps, normal_share)
+
+
+def _level_weights(grid: Tensor) -> Tensor:
+    """The pinball loss of a tail is small, and unweighted would hardly count."""
+    inverse_density = (grid.square() / 2).exp().float()
+    return inverse_density**_TAIL_EMPHASIS * _LOSS_SCALE / len(_LEVELS)
+
+
+def _row_weights(z: Tensor, scale: Tensor) -> Tensor:
+    """The scale's root: between no units and the target's, where a few wide rows would rule."""
+    weights = scale.float() ** 0.5
+    return weights / (weights * z.abs().clamp_min(1e-6)).mean()
 
 
 def _deviations(out: Tensor, gaps: Tensor) -> Tensor:
     """(levels, n): each knot less the common median, from the model's (outputs, n)."""
     stretches, shift, common = out.split([len(gaps), 1, 1])
     widths = gaps[:, None] * (stretches + common).clamp(-_MOST_STRETCH, _MOST_STRETCH).exp()
-    steps = torch.nn.functional.pad(widths.cumsum(0), (0, 0, 1, 0))
-    return torch.addcmul(steps - steps[_MEDIAN], shift, _shift_unit(gaps))
+    from_lowest = torch.nn.functional.pad(widths.cumsum(0), (0, 0, 1, 0))
+    return torch.addcmul(from_lowest - from_lowest[_MEDIAN], shift, _shift_unit(gaps))
 
 
 def _shift_unit(gaps: Tensor) -> Tensor:
@@ -73,72 +112,103 @@ def _shift_unit(gaps: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Pinball:
-    """The weighted pinball loss of each row's knots."""
+    """An `Objective`. With e = zᵢ - knot_δ, row i's loss is wᵢ Σ_δ v_δ max(δ e, (δ - 1) e)."""
 
     z: Tensor  # (n,) less the median
-    row_weights: Tensor
-    levels: Tensor
-    level_weights: Tensor
+    row_weights: Tensor  # (n,) w
+    levels: Tensor  # δ
+    level_weights: Tensor  # v
     gaps: Tensor
     median: float
 
     def losses(self, rows: Tensor | slice, out: Tensor, sizes: Tensor | float = 1.0) -> Tensor:
-        error = self.z[rows] + self.median - (self.median + _deviations(out, self.gaps)) * sizes
+        """With every knot multiplied by each of ``sizes``."""
+        knots = (self.median + _deviations(out, self.gaps)) * sizes
+        error = self.z[rows] + self.median - knots
         slopes = self.levels[:, None] - (error < 0).to(error)
         return self.level_weights @ (slopes * error) * self.row_weights[rows]
 
-    def slopes(self, rows: Tensor, out: Tensor) -> Tensor:
-        """The knots are linear in the gaps' widths and the shift, through `_to_knots`."""
-        stretches, shift, common = out.split([len(self.gaps), 1, 1])
+    def gradient(self, rows: Tensor, out: Tensor) -> Tensor:
+        n_gaps = len(self.gaps)
+        stretches, shift, common = out.split([n_gaps, 1, 1])
         stretches = stretches + common
-        held = stretches.clamp(-_MOST_STRETCH, _MOST_STRETCH)
-        factors = held.exp()
-        above = self._to_knots @ torch.cat([factors, shift]) > self.z.index_select(0, rows)
-        at_knots = torch.where(above, *self._pulls).mul_(self.row_weights.index_select(0, rows))
-        at_factors, at_shift = (self._to_knots.T @ at_knots).split([len(self.gaps), 1])
-        at_stretches = at_factors * factors * (held == stretches)
-        return torch.cat([at_stretches, at_shift, at_stretches.sum(0, keepdim=True)])
+        clamped = stretches.clamp(-_MOST_STRETCH, _MOST_STRETCH)
+        factors = clamped.exp()
+        knots = self._to_knots @ torch.cat([factors, shift])
 
-    def slopes_on_host(self, rows: Array, out: Array) -> Array:
-        return _pinball_slopes(rows, out, *self._arrays)
+        above = knots > self.z.index_select(0, rows)
+        d_knots = torch.where(above, *self._slopes).mul_(self.row_weights.index_select(0, rows))
+        d_factors, d_shift = (self._to_knots.T @ d_knots).split([n_gaps, 1])
+        d_stretches = d_factors * factors * (clamped == stretches)
+        d_common = d_stretches.sum(0, keepdim=True)
+        return torch.cat([d_stretches, d_shift, d_common])
 
-    def judge(self, out: Tensor) -> Tensor:
-        sizes = torch.logspace(-0.1, 0.3, 9, device=out.device)[:, None, None]
-        return self.losses(slice(out.shape[1]), out, sizes).mean(1).min()
+    def gradient_on_host(self, rows: Array, out: Array) -> Array:
+        return _pinball_gradient(rows, out, *self._arrays)
+
+    def tuning_loss(self, out: Tensor) -> Tensor:
+        sizes = torch.logspace(-0.1, 0.3, 9, device=out.device)  # an arbitrary grid, 0.8 to 2
+        return self.losses(slice(out.shape[1]), out, sizes[:, None, None]).mean(1).min()
 
     @cached_property
     def _to_knots(self) -> Tensor:
-        """(levels, gaps + 1): from the gaps' factors and the shift to the deviations."""
-        below = self.gaps.expand(len(self.levels), -1).tril(-1)
-        return torch.cat([below - below[_MEDIAN], _shift_unit(self.gaps).expand(len(below), 1)], 1)
+        """(levels, gaps + 1): `_deviations` as a matrix, from the gaps' factors and the shift.
+
+        The gradient needs the map's transpose, and as a matrix each direction is one product.
+        Predictions keep the running sum, whose rounding cannot put the knots out of order or depend
+        on the rest of the batch. The two round differently, so neither can stand in for the other
+        without changing what a seed gives.
+        """
+        gaps_below = self.gaps.expand(len(self.levels), -1).tril(-1)
+        shift = _shift_unit(self.gaps).expand(len(gaps_below), 1)
+        return torch.cat([gaps_below - gaps_below[_MEDIAN], shift], 1)
 
     @cached_property
-    def _pulls(self) -> tuple[Tensor, Tensor]:
-        """(levels, 1) the slopes of the loss in a knot that is above its row, and in one that is not."""
-        return ((1 - self.levels) * self.level_weights)[:, None], (-self.levels * self.level_weights)[:, None]
+    def _slopes(self) -> tuple[Tensor, Tensor]:
+        """(levels, 1) the loss's slope in a knot that is above its row, and in one that is not."""
+        above = (1 - self.levels) * self.level_weights
+        below = -self.levels * self.level_weights
+        return above[:, None], below[:, None]
 
     @cached_property
     def _arrays(self) -> list[Array]:
-        return [each.numpy() for each in (self.z, self.row_weights, self._to_knots, torch.cat(self._pulls, 1))]
+        slopes = torch.cat(self._slopes, 1)
+        return [each.numpy() for each in (self.z, self.row_weights, self._to_knots, slopes)]
 
 
 @compiled
-def _pinball_slopes(rows: Array, out: Array, z: Array, row_weights: Array, to_knots: Array, pulls: Array) -> Array:
-    n_gaps, slopes = len(out) - 2, np.zeros_like(out)
-    terms = np.zeros((n_gaps + 1, out.shape[1]), np.float32)
+def _pinball_gradient(
+    rows: Array,
+    out: Array,
+    z: Array,
+    row_weights: Array,
+    to_knots: Array,
+    slopes: Array,
+) -> Array:
+    """`Pinball.gradient`. Columns of ``out`` past ``rows`` are padding, and get zeros."""
+    n_gaps = len(out) - 2
+    shift = n_gaps  # the places of the last two outputs
+    common = n_gaps + 1
+
+    terms = np.zeros((n_gaps + 1, out.shape[1]), np.float32)  # the gaps' factors, and the shift
     for i in range(len(rows)):
-        terms[n_gaps, i] = out[n_gaps, i]
+        terms[shift, i] = out[shift, i]
         for gap in range(n_gaps):
-            terms[gap, i] = math.exp(min(max(out[gap, i] + out[-1, i], -_MOST_STRETCH), _MOST_STRETCH))
-    at_knots = np.dot(to_knots, terms)  # the knots themselves, until they are overwritten
-    for level in range(len(at_knots)):
+            stretch = out[gap, i] + out[common, i]
+            terms[gap, i] = math.exp(min(max(stretch, -_MOST_STRETCH), _MOST_STRETCH))
+
+    d_knots = np.dot(to_knots, terms)  # the knots themselves, until they are overwritten
+    for level in range(len(d_knots)):
         for i, row in enumerate(rows):
-            at_knots[level, i] = pulls[level, int(at_knots[level, i] <= z[row])] * row_weights[row]
-    at_terms = np.dot(to_knots.T, at_knots)
+            side = int(d_knots[level, i] <= z[row])
+            d_knots[level, i] = slopes[level, side] * row_weights[row]
+
+    d_terms = np.dot(to_knots.T, d_knots)
+    d_out = np.zeros_like(out)
     for i in range(len(rows)):
-        slopes[n_gaps, i] = at_terms[n_gaps, i]
+        d_out[shift, i] = d_terms[shift, i]
         for gap in range(n_gaps):
-            if abs(out[gap, i] + out[-1, i]) <= _MOST_STRETCH:
-                slopes[gap, i] = at_terms[gap, i] * terms[gap, i]
-                slopes[-1, i] += slopes[gap, i]
-    return slopes
+            if abs(out[gap, i] + out[common, i]) <= _MOST_STRETCH:
+                d_out[gap, i] = d_terms[gap, i] * terms[gap, i]
+                d_out[common, i] += d_out[gap, i]
+    return d_out

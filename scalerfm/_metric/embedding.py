@@ -1,4 +1,10 @@
-"""The map from encoded rows into the space in which the kernel is isotropic."""
+"""The map from encoded rows into the space in which the kernel is isotropic.
+
+    z = warps(x) A + Σ offsets[level]
+
+x is (n, d), A is (d, r) and z is (n, r), at a cost of d r a row. The AGOP gives A, with M = A A'.
+Refinement adds the warps and the offsets.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,8 +17,9 @@ from scalerfm_solvers._learning import embedded_offsets, piecewise_linear
 from scalerfm_solvers._machine import Transient, map_rows
 from scalerfm_solvers._shards import Rows
 
-_ALWAYS_KEPT = 28  # directions
-_THREAD_ROWS = 2_048
+_ALWAYS_KEPT = 28  # directions that are never dropped for being narrow. Arbitrary
+_ROUNDING = 1e-12  # a share of the variance that float64's rounding alone could give
+_TASK_ROWS = 2_048  # for one thread. Arbitrary
 
 
 @dataclass(frozen=True)
@@ -25,10 +32,12 @@ class Warps(Transient):
 
     @classmethod
     def straight(cls, x: Tensor, n_knots: int) -> Self:
-        """The identity, with knots at the quantiles of each column that takes three values or more."""
+        """The identity, with knots at the quantiles of each column of three values or more."""
         ordered = x.sort(0).values
-        columns = ((ordered.diff(dim=0) > 0).sum(0) >= 2).nonzero()[:, 0]
-        knots = ordered[torch.arange(1, n_knots + 1, device=x.device) * len(x) // (n_knots + 1)][:, columns]
+        rises = (ordered.diff(dim=0) > 0).sum(0)
+        columns = (rises >= 2).nonzero()[:, 0]
+        ranks = torch.arange(1, n_knots + 1, device=x.device) * len(x) // (n_knots + 1)
+        knots = ordered[ranks][:, columns]
         return cls(columns, knots.T.contiguous(), x.new_ones(len(columns), n_knots + 1))
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -40,22 +49,23 @@ class Warps(Transient):
 
     @cached_property
     def _lines(self) -> Tensor:
-        """Continuity at each knot fixes the intercepts."""
-        intercepts = torch.nn.functional.pad((-self.slopes.double().diff(dim=1) * self.knots).cumsum(1), (1, 0))
+        """(w, K + 1, 2) each piece's intercept and slope. Continuity fixes the intercepts."""
+        jumps = -self.slopes.double().diff(dim=1) * self.knots
+        intercepts = torch.nn.functional.pad(jumps.cumsum(1), (1, 0))
         return torch.stack([intercepts, self.slopes], 2)
 
 
 @dataclass(frozen=True)
 class Embedding(Transient):
-    """z = warps(x) A + Σ offsets[level]. The AGOP gives A, with M = A A'; refinement adds the rest."""
-
-    factor: Tensor  # (d, r)
+    factor: Tensor  # (d, r) A
     warps: Warps | None = None
     offsets: tuple[Tensor, ...] = ()  # (levels + 1, r) for each many-level category
 
     def coordinates(self, x: Tensor, levels: Tensor) -> Tensor:
+        """z, in x's precision and on its device."""
         own = self.on(x.device)
-        z = torch.mm(x if own.warps is None else own.warps(x), own.factor.to(x.dtype))
+        warped = x if own.warps is None else own.warps(x)
+        z = torch.mm(warped, own.factor.to(x.dtype))
         for table, level in zip(own.offsets, levels.unbind(1), strict=False):
             z += torch.nn.functional.embedding(level, table)
         return z
@@ -66,16 +76,22 @@ class Embedding(Transient):
         def place(part: slice) -> Tensor:
             return self.coordinates(rows.x[part].double(), rows.levels[part]).float()
 
-        return rows.at(map_rows(place, len(rows), rows.device, 64 * len(self.factor), _THREAD_ROWS))
+        row_bytes = 64 * len(self.factor)
+        return rows.at(map_rows(place, len(rows), rows.device, row_bytes, _TASK_ROWS))
 
     def neighbour_offsets(self, x: Tensor, levels: Tensor, members: Tensor) -> Tensor:
-        """(q, k, r) in float32, for training. ``members`` has the places in x of each query and of its k neighbours."""
-        if not x.is_cpu:
-            z = self.coordinates(*(each.index_select(0, members.flatten()) for each in (x, levels)))
-            query, neighbours = z.view(*members.shape, -1).split([1, members.shape[1] - 1], 1)
-            return torch.sub(neighbours, query)
-        warps = self.warps or Warps.straight(x[:1], n_knots=1)
-        return embedded_offsets(x, levels, members, warps.pieces(x.dtype), self.factor.to(x.dtype), self.offsets)
+        """(q, k, r) each neighbour's z less its query's, in float32 and differentiable.
+
+        ``members`` is (q, 1 + k): the places in x of each query, and then of its neighbours.
+        """
+        if x.is_cpu:
+            warps = self.warps or Warps.straight(x[:1], n_knots=1)  # of one row: warps no column
+            factor = self.factor.to(x.dtype)
+            return embedded_offsets(x, levels, members, warps.pieces(x.dtype), factor, self.offsets)
+        places = members.flatten()
+        z = self.coordinates(x.index_select(0, places), levels.index_select(0, places))
+        query, neighbours = z.view(*members.shape, -1).split([1, members.shape[1] - 1], 1)
+        return torch.sub(neighbours, query)
 
     def times(self, matrix: Tensor) -> Self:
         """Followed by a linear map."""
@@ -84,18 +100,23 @@ class Embedding(Transient):
         return replace(self, factor=self.factor @ matrix, offsets=offsets)
 
     def scaled(self, by: float | Tensor) -> Self:
-        return replace(self, factor=self.factor * by, offsets=tuple(table * by for table in self.offsets))
+        offsets = tuple(table * by for table in self.offsets)
+        return replace(self, factor=self.factor * by, offsets=offsets)
 
     def principal(self, rows: Rows, slight: float = 0.0) -> Self:
-        """Rotated so that the rows' widest directions come first.
+        """Rotated to the rows' principal components, widest first. Costs n r² + r³.
 
-        Directions in which the rows do not vary are dropped. Past `_ALWAYS_KEPT`, so are the last ones that
-        together hold a share ``slight`` of the variance.
+        Directions in which the rows do not vary are dropped. Past `_ALWAYS_KEPT`, so are the last
+        ones that together hold a share ``slight`` of the variance.
         """
         z = self.coordinates(rows.x.double(), rows.levels)
         z = z - z.mean(0)
-        variances, directions = (each.flip(-1) for each in torch.linalg.eigh((z.T @ z).cpu()))
-        tails = variances.flip(0).cumsum(0).flip(0)
-        wanted = (tails > slight * tails[0]) | (torch.arange(len(tails)) < _ALWAYS_KEPT)
-        rank = max(1, int((wanted & (tails > 1e-12 * tails[0])).sum()))
-        return self.times(directions[:, :rank])
+        variances, directions = torch.linalg.eigh((z.T @ z).cpu())  # narrowest first
+        remaining = variances.cumsum(0).flip(0)  # in each direction and all the narrower ones
+        total = remaining[0]
+
+        varies = remaining > _ROUNDING * total
+        matters = remaining > slight * total
+        leading = torch.arange(len(remaining)) < _ALWAYS_KEPT
+        rank = max(1, int((varies & (matters | leading)).sum()))
+        return self.times(directions.flip(-1)[:, :rank])

@@ -1,9 +1,12 @@
-"""A small kernel model of anything that varies from row to row, trained by gradient steps.
+"""A small kernel model of anything that varies from row to row: a radial basis function network.
 
-    out(h) = B h + Σⱼ Wⱼ exp(-|h P - cⱼ|² / 2) + b
+    out(h) = h B + Σⱼ Wⱼ exp(-|h P - cⱼ|² / 2) + b
 
-The metric P and the centres c are learned along with the weights. The weights start at zero, so the model
-starts as no correction at all, and stays so unless the tuning rows find a later step better.
+h is a row's d standardised inputs. The metric P and the m centres c, which lie in r directions, are
+learned by Adam along with the weights. The weights start at zero, so the model starts as no
+correction at all, and stays so unless the tuning rows find a later step better.
+
+With t outputs, a row costs O((d + m) (r + t)). Training visits a bounded number of rows.
 """
 
 import math
@@ -19,115 +22,158 @@ from scalerfm._noise import basis_cpu
 from scalerfm_solvers._learning import Adam, Schedule
 from scalerfm_solvers._machine import Array, Transient, as_array, map_rows, over_chunks
 
-_DIRECTIONS, _CENTRES = 16, 96
-_EPOCHS, _MOST_VISITS = 20, 819_200  # of each row, and of all rows together
-_LEAST_BATCH, _MOST_BATCH, _LEAST_STEPS = 1_024, 4_096, 100
-_RATES = 0.01, 0.02, 0.01, 0.01, 0.01  # of the metric, the centres, the weights, the linear part and the bias
-_PRIOR_PRECISION = 20.0  # of the weights about zero, and of the metric about its start
-_CHECKS = 16
+# The model's size and its training. No measurement of these is on record: take them as arbitrary.
+_DIRECTIONS = 16  # r
+_CENTRES = 96  # m
+_EPOCHS = 20  # visits to each row
+_MOST_VISITS = 800 * 1_024  # to all the rows together, which bounds the cost on a long table
+_LEAST_BATCH = 1_024  # the batch that `_RATES` are for
+_MOST_BATCH = 4_096  # beyond which more visits become more steps
+_LEAST_STEPS = 100  # however few the rows
+_RATES = 0.01, 0.02, 0.01, 0.01, 0.01  # of P, c, W, B and b
+_PRIOR_PRECISION = 20.0  # of W and B about zero, and of P about its start
+_CHECKS = 16  # the steps that the tuning rows choose between, besides the start
+
+# Rows in a thread's task. Arbitrary, but the second fixes the order of a sum, and so the model.
+_PREDICTION_TASK_ROWS = 4_096
+_STEP_TASK_ROWS = 256  # the least batch makes four tasks
+
 _BITS = 0.5 / math.log(2)  # exp(-s / 2) = 2^(-_BITS s), and exp2 is the faster function
-_THREAD_ROWS, _TASK_ROWS = 4_096, 256  # of a prediction, and of a step
+_LEAST_EXPONENT = -40  # negligible in float32, and clear of subnormal numbers, which are slow
 
 
 class Objective(Protocol):
-    """A loss for each row. The model's outputs for some rows are (outputs, rows), as are the slopes."""
+    """A loss for each training row. ``out`` and its gradient are (outputs, rows)."""
 
-    def slopes(self, rows: Tensor, out: Tensor) -> Tensor:
-        """The gradient of each of these rows' losses, in its outputs."""
+    def gradient(self, rows: Tensor, out: Tensor) -> Tensor:
+        """Of each of these rows' losses, in its outputs."""
 
-    def slopes_on_host(self, rows: Array, out: Array) -> Array:
+    def gradient_on_host(self, rows: Array, out: Array) -> Array:
         """The same, compiled so that it runs without the GIL."""
 
-    def judge(self, out: Tensor) -> Tensor:
-        """The mean loss of the first rows, at the best overall size, which calibration will set anyway."""
+    def tuning_loss(self, out: Tensor) -> Tensor:
+        """The first rows' mean loss at the best overall size, which calibration will set anyway."""
 
 
 @dataclass(frozen=True)
 class KernelBasis(Transient):
-    low: Tensor  # the range of each input in training, beyond which the model is flat
+    low: Tensor  # (d,) the range of each input in training, beyond which the model is flat
     high: Tensor
-    centre: Tensor
+    centre: Tensor  # (d,) h = (input - centre) / spread
     spread: Tensor
-    metric: Tensor
-    centres: Tensor
-    weights: Tensor
-    linear: Tensor
-    bias: Tensor
+    metric: Tensor  # (d, r) P
+    centres: Tensor  # (m, r) c
+    weights: Tensor  # (m, t) W
+    linear: Tensor  # (d, t) B
+    bias: Tensor  # (t,) b
 
     @classmethod
     def start(cls, inputs: Tensor, outputs: int, generator: torch.Generator) -> Self:
+        """A random metric, centres at random rows of the (n, d) inputs, and outputs of zero."""
+        n, d = inputs.shape
         low, high = inputs.aminmax(dim=0)
+        centre = inputs.mean(0)
         # A rare indicator has a tiny standard deviation, and must not be blown up by it.
-        centre, spread = inputs.mean(0), torch.maximum(inputs.std(0, correction=0), (high - low) / 12) + 1e-6
-        d = inputs.shape[1]
-        metric = torch.randn(d, _DIRECTIONS, generator=generator).to(inputs) * math.sqrt(3 / (d * _DIRECTIONS))
-        chosen = inputs[torch.randint(len(inputs), (_CENTRES,), generator=generator).to(inputs.device)]
-        centres = (chosen - centre) / spread @ metric
+        spread = torch.maximum(inputs.std(0, correction=0), (high - low) / 12) + 1e-6
+
+        size = math.sqrt(3 / (d * _DIRECTIONS))  # |h P|² is then about 3, whatever the width
+        metric = torch.randn(d, _DIRECTIONS, generator=generator).to(inputs) * size
+        chosen = torch.randint(n, (_CENTRES,), generator=generator).to(inputs.device)
+        centres = (inputs[chosen] - centre) / spread @ metric
         return cls(low, high, centre, spread, metric, centres, *_zero_weights(metric, outputs))
 
     def with_outputs(self, outputs: int) -> Self:
-        """The same basis, with fresh weights."""
+        """The same metric and centres, with fresh weights."""
         return self._with([self.metric, self.centres, *_zero_weights(self.metric, outputs)])
 
     def standardise(self, inputs: Tensor) -> Tensor:
         return (inputs.clamp(self.low, self.high) - self.centre) / self.spread
 
     def __call__(self, inputs: Tensor) -> Tensor:
+        """(n, d) inputs -> (n, t) outputs, in the inputs' precision and on their device."""
         own = self.on(inputs.device)
-        own = own if inputs.dtype == own.metric.dtype else own._in_float64
+        if inputs.dtype != own.metric.dtype:
+            own = own._in_float64
 
         def outputs(rows: slice) -> Tensor:
-            return own._forward(own.standardise(inputs[rows]))[0].T
+            out, _, _ = own._forward(own.standardise(inputs[rows]))
+            return out.T
 
-        return map_rows(outputs, len(inputs), inputs.device, 32 * (inputs.shape[1] + _CENTRES), _THREAD_ROWS)
+        row_bytes = 32 * (inputs.shape[1] + _CENTRES)
+        return map_rows(outputs, len(inputs), inputs.device, row_bytes, _PREDICTION_TASK_ROWS)
 
     @torch.no_grad()
-    def fit(self, inputs: Tensor, n_tuning: int, objective: Objective, generator: torch.Generator) -> "KernelBasis":
-        """Train on all but the first ``n_tuning`` rows, on their device, and keep the step that those judge best."""
-        h, n = self.standardise(inputs), len(inputs) - n_tuning
-        visits = min(_EPOCHS * n, _MOST_VISITS)
-        steps, batch, pace = Schedule.of(max(_LEAST_STEPS, visits // _MOST_BATCH), visits, _LEAST_BATCH, n)
-        optimiser = Adam([(each, pace * rate) for each, rate in zip(self._parameters, _RATES, strict=True)], steps)
-        model = self._with(optimiser.unflatten(optimiser.values))
+    def fit(
+        self,
+        inputs: Tensor,
+        n_tuning: int,
+        objective: Objective,
+        generator: torch.Generator,
+    ) -> "KernelBasis":
+        """Train on all but the first ``n_tuning`` rows, and keep the step that is best on those."""
+        h = self.standardise(inputs)
+        n = len(inputs) - n_tuning
+        steps, batch, pace = _schedule(n)
+        rates = [pace * rate for rate in _RATES]
+        optimiser = Adam(list(zip(self._parameters, rates, strict=True)), steps)
+        model = self._with(optimiser.unflatten(optimiser.values))  # views, which the steps change
         gradient_of = model.gradient_on_host if h.is_cpu else model.gradient
 
         # The prior holds the metric near its start, and the weights and the linear part near zero.
-        candidates = [start := optimiser.values.clone()]
-        stiffness = torch.zeros_like(start)
-        metric, _, weights, linear, _ = optimiser.unflatten(stiffness)
-        for held in metric, weights, linear:
-            held.fill_(2 * _PRIOR_PRECISION / n)
+        start = optimiser.values.clone()
+        decay = torch.zeros_like(start)
+        metric, _, weights, linear, _ = optimiser.unflatten(decay)
+        for penalised in metric, weights, linear:
+            penalised.fill_(2 * _PRIOR_PRECISION / n)
 
+        snapshots = [start]
         batches = n_tuning + torch.randint(n, (steps, batch), generator=generator, dtype=torch.int32)
         for step, rows in enumerate(batches.to(h.device), 1):
             gradient = gradient_of(h, rows, objective).div_(batch)
-            optimiser.descend(gradient.addcmul_(stiffness, optimiser.values - start))
+            optimiser.descend(gradient.addcmul_(decay, optimiser.values - start))
             if step % (steps // _CHECKS) == 0:
-                candidates.append(optimiser.values.clone())
+                snapshots.append(optimiser.values.clone())
         optimiser.require_finite()
-        return _best([self._with(optimiser.unflatten(each)) for each in candidates], h[:n_tuning], objective)
+
+        candidates = [self._with(optimiser.unflatten(each)) for each in snapshots]
+        return _best(candidates, h[:n_tuning], objective)
 
     def gradient(self, h: Tensor, rows: Tensor, objective: Objective) -> Tensor:
-        """Of the sum of these rows' losses, in all the parameters end to end. By hand, in a third of the operations."""
+        """Of the sum of these rows' losses, in all the parameters end to end.
+
+        Written by hand, which takes a third of autograd's operations. ``d_x`` is the gradient in x.
+        """
         h = h.index_select(0, rows)
-        out, u, bumps = self._forward(h)
-        upstream = objective.slopes(rows, out)
-        pull = torch.mm(self.weights, upstream).mul_(bumps)
-        at_u = torch.mm(pull.T, self.centres).addcmul_(pull.sum(0)[:, None], u.T, value=-1)
-        at_centres = torch.mm(pull, u.T).addcmul_(pull.sum(1, keepdim=True), self.centres, value=-1)
-        at_metric, at_weights, at_linear = h.T @ at_u, bumps @ upstream.T, h.T @ upstream.T
-        return torch.cat([each.flatten() for each in (at_metric, at_centres, at_weights, at_linear, upstream.sum(1))])
+        out, u, activations = self._forward(h)
+        d_out = objective.gradient(rows, out)
+
+        # The exponent is -|u - c|² / 2. Its gradient is c - u in u, and u - c in c.
+        d_exponent = torch.mm(self.weights, d_out).mul_(activations)
+        d_u = torch.mm(d_exponent.T, self.centres)
+        d_u.addcmul_(d_exponent.sum(0)[:, None], u.T, value=-1)
+        d_centres = torch.mm(d_exponent, u.T)
+        d_centres.addcmul_(d_exponent.sum(1, keepdim=True), self.centres, value=-1)
+
+        d_metric = h.T @ d_u
+        d_weights = activations @ d_out.T
+        d_linear = h.T @ d_out.T
+        d_bias = d_out.sum(1)
+        parts = d_metric, d_centres, d_weights, d_linear, d_bias
+        return torch.cat([part.flatten() for part in parts])
 
     def gradient_on_host(self, h: Tensor, rows: Tensor, objective: Objective) -> Tensor:
-        """The same on every core. The chunks are fixed, so the sum does not depend on the number of threads."""
-        inputs, places, parameters = as_array(h), as_array(rows), self._arrays
+        """The same on every core. Chunks are fixed, so the sum does not depend on the threads."""
+        inputs = as_array(h)
+        places = as_array(rows)
+        parameters = self._arrays
+        _, centres, weights, _, _ = parameters
 
         def chunk(part: slice) -> Array:
-            out, *saved = basis_cpu.forward(inputs, places[part], *parameters)
-            upstream = objective.slopes_on_host(places[part], out)
-            return basis_cpu.backward(upstream, *saved, *parameters[1:3])
+            out, batch, u, activations = basis_cpu.forward(inputs, places[part], *parameters)
+            d_out = objective.gradient_on_host(places[part], out)
+            return basis_cpu.backward(d_out, batch, u, activations, centres, weights)
 
-        return torch.from_numpy(np.sum(over_chunks(chunk, len(places), _TASK_ROWS), 0))
+        return torch.from_numpy(np.sum(over_chunks(chunk, len(places), _STEP_TASK_ROWS), 0))
 
     @property
     def _parameters(self) -> list[Tensor]:
@@ -146,21 +192,38 @@ class KernelBasis(Transient):
         return type(self)(self.low, self.high, self.centre, self.spread, *parameters)
 
     def _forward(self, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The outputs, u = h P and the bumps. The rows go last, which is the faster way round for thin products."""
+        """(t, n) outputs, (r, n) u = h P and (m, n) activations: thin products favour rows last."""
         u = self.metric.T @ h.T
-        bumps = torch.addmm(self.centres.square().sum(1, keepdim=True), self.centres, u, beta=-_BITS, alpha=2 * _BITS)
-        bumps.sub_(u.square().sum(0), alpha=_BITS).clamp_min_(-40).exp2_()  # subnormal numbers would be slow
-        return torch.addmm(self.bias[:, None], self.linear.T, h.T).addmm_(self.weights.T, bumps), u, bumps
+
+        # -_BITS |u - c|², as -_BITS (|c|² - 2 c·u + |u|²)
+        centre_norms = self.centres.square().sum(1, keepdim=True)
+        exponent = torch.addmm(centre_norms, self.centres, u, beta=-_BITS, alpha=2 * _BITS)
+        exponent.sub_(u.square().sum(0), alpha=_BITS)
+        activations = exponent.clamp_min_(_LEAST_EXPONENT).exp2_()
+
+        out = torch.addmm(self.bias[:, None], self.linear.T, h.T)
+        out.addmm_(self.weights.T, activations)
+        return out, u, activations
 
 
 def _zero_weights(metric: Tensor, outputs: int) -> list[Tensor]:
-    return [metric.new_zeros(shape) for shape in ((_CENTRES, outputs), (len(metric), outputs), (outputs,))]
+    """W, B and b."""
+    shapes = (_CENTRES, outputs), (len(metric), outputs), (outputs,)
+    return [metric.new_zeros(shape) for shape in shapes]
+
+
+def _schedule(n_rows: int) -> Schedule:
+    visits = min(_EPOCHS * n_rows, _MOST_VISITS)
+    steps = max(_LEAST_STEPS, visits // _MOST_BATCH)
+    return Schedule.of(steps, visits, _LEAST_BATCH, n_rows)
 
 
 def _best(candidates: list[KernelBasis], h: Tensor, objective: Objective) -> KernelBasis:
     """The first of those with the least loss on these rows."""
 
-    def score(place: slice) -> Tensor:
-        return objective.judge(candidates[place.start]._forward(h)[0])
+    def loss(place: slice) -> Tensor:
+        out = candidates[place.start]._forward(h)[0]
+        return objective.tuning_loss(out)
 
-    return candidates[int(torch.stack(over_chunks(score, len(candidates), 1, alone=not h.is_cpu)).argmin())]
+    losses = over_chunks(loss, len(candidates), 1, alone=not h.is_cpu)
+    return candidates[int(torch.stack(losses).argmin())]

@@ -5,8 +5,9 @@ from scalerfm._predict.joint import MOST_JOINT_ROWS, Joint
 from scalerfm._predict.model import Model, PointModel, Prediction, scored
 from scalerfm._predict.output import prediction_columns, prediction_table, write_tables
 from scalerfm._predict.query import Query
-from scalerfm._predict.report import Report, Totals, evaluate
+from scalerfm._predict.report import Report
 from scalerfm._predict.schema import Schema
+from scalerfm._predict.scoring import Totals, evaluate
 
 __all__ = [
     "MOST_JOINT_ROWS",

@@ -1,23 +1,14 @@
-"""Scoring predictive distributions against the truth, in one streaming pass."""
+"""The report that `evaluate` returns, and how it shows in a terminal and in a notebook."""
 
-import functools
 import html
-import math
-import operator
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
+# In characters. A cell holds "-1.234e+05" and a space, and a name "nominal coverage" and two.
+_CELL_WIDTH = 11
+_NAME_WIDTH = 18  # or more, for a group's long label
 
-from scalerfm._calibration import MOST_GROUPS
-from scalerfm._predict.model import Prediction
-from scalerfm._tables import Batch, labels
-from scalerfm_solvers._machine import Array
-
-CRPS_LEVELS = (np.arange(100) + 0.5) / 100
-_ECE_LEVELS = np.arange(1, 26) / 26
-_WIDTH_BINS = 5
+_Table = list[list[str]]
 
 
 @dataclass(frozen=True)
@@ -58,137 +49,54 @@ class Report:
         return vars(self)[name]
 
     def __repr__(self) -> str:
-        summary, *others = self._tables()
-        first = max(18, *(len(row[0]) + 1 for table in others for row in table))
-        blocks = ["\n".join(f"{name:<18}{value}" for name, value in summary)]
-        blocks += [
-            "\n".join(f"{name:<{first}}" + "".join(f"{cell:>11}" for cell in cells) for name, *cells in table)
-            for table in others
-        ]
-        return "\n\n".join(blocks)
+        summary = [f"{name:<{_NAME_WIDTH}}{value}" for name, value in self._summary()]
+        tables = self._breakdowns()
+        longest_name = max((len(row[0]) for table in tables for row in table), default=0)
+        name_width = max(_NAME_WIDTH, longest_name + 1)
+        blocks = [summary, *([_text_row(row, name_width) for row in table] for table in tables)]
+        return "\n\n".join("\n".join(lines) for lines in blocks)
 
     def _repr_html_(self) -> str:
-        def row(cells: list[str], heads: int) -> str:
-            tags = ["th"] * heads + ["td"] * len(cells)
-            return (
-                "<tr>"
-                + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for tag, cell in zip(tags, cells, strict=False))
-                + "</tr>"
-            )
-
-        tables = [
-            [row(cells, len(cells) if number and not place else 1) for place, cells in enumerate(table)]
-            for number, table in enumerate(self._tables())
-        ]
+        tables = [[_html_row(row) for row in self._summary()]]
+        for header, *rows in self._breakdowns():
+            tables.append([_html_row(header, tag="th"), *map(_html_row, rows)])
+        body = "".join(f"<table>{''.join(rows)}</table>" for rows in tables)
         # The classes keep a notebook from setting a label with two $ signs as mathematics.
-        return (
-            '<div class="tex2jax_ignore mathjax_ignore">'
-            + "".join(f"<table>{''.join(rows)}</table>" for rows in tables)
-            + "</div>"
-        )
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
-    def _tables(self) -> list[list[list[str]]]:
-        """The summary, and then tables with a header. Labels are quoted, which escapes control characters."""
-        scores = [
-            [name.replace("_", " "), f"{value:.4g}"] for name, value in vars(self).items() if isinstance(value, float)
-        ]
-        by_width = {f"{place + 1} of {len(self.by_width)}": subset for place, subset in enumerate(self.by_width)}
-        by_group = {repr(label): subset for label, subset in self.by_group.items()}
-        tables = [[["rows", f"{self.rows:,}"], *scores]]
-        for title, subsets in ("by width", by_width), ("by group", by_group):
-            rows = [
-                [
-                    name,
-                    f"{s.rows:,}",
-                    f"{s.coverage:.3f}",
-                    *(f"{each:.4g}" for each in (s.width, s.interval_score, s.rmse)),
-                ]
-                for name, s in subsets.items()
-            ]
-            tables += [[[title, "rows", "coverage", "width", "score", "rmse"], *rows]] * bool(rows)
-        return tables
+    def _summary(self) -> _Table:
+        """A name and a value in each row."""
+        table = [["rows", f"{self.rows:,}"]]
+        for name, value in vars(self).items():
+            if isinstance(value, float):
+                table.append([name.replace("_", " "), f"{value:.4g}"])
+        return table
+
+    def _breakdowns(self) -> list[_Table]:
+        """The subsets by width, and those by group if there are any, each with a header row."""
+        count = len(self.by_width)
+        by_width = {f"{place} of {count}": each for place, each in enumerate(self.by_width, 1)}
+        # Quoting a label escapes its control characters.
+        by_group = {repr(label): each for label, each in self.by_group.items()}
+        titled = {"by width": by_width, "by group": by_group}
+        return [_subset_table(title, subsets) for title, subsets in titled.items() if subsets]
 
 
-def interval_score(y: Array, lower: Array, upper: Array, coverage: float) -> Array:
-    return np.asarray(upper - lower + 2 / (1 - coverage) * np.maximum(np.maximum(lower - y, y - upper), 0))
+def _subset_table(title: str, subsets: dict[str, Subset]) -> _Table:
+    table = [[title, "rows", "coverage", "width", "score", "rmse"]]
+    for name, subset in subsets.items():
+        scores = [f"{each:.4g}" for each in (subset.width, subset.interval_score, subset.rmse)]
+        table.append([name, f"{subset.rows:,}", f"{subset.coverage:.3f}", *scores])
+    return table
 
 
-def pinball(y: Array, quantiles: Array, levels: Array) -> Array:
-    """Twice its mean over `CRPS_LEVELS` is the CRPS."""
-    error = y[:, None] - quantiles
-    return np.asarray(np.maximum(levels * error, (levels - 1) * error))
+def _text_row(row: list[str], name_width: int) -> str:
+    name, *cells = row
+    return name.ljust(name_width) + "".join(cell.rjust(_CELL_WIDTH) for cell in cells)
 
 
-def gaussian_nll(y: Array, mean: Array, std: Array) -> Array:
-    return np.asarray(np.log(std * math.sqrt(2 * math.pi)) + ((y - mean) / std) ** 2 / 2)
-
-
-@dataclass(frozen=True)
-class Totals:
-    """Sums over some rows, which add up to those of more rows."""
-
-    scores: Array  # of the NLL, the CRPS and the extrapolating rows
-    below: Array  # the rows under each quantile of the ECE
-    widths: dict[Any, Array]  # the terms of a `Subset`, in bins 1% wide
-    groups: dict[Any, Array]
-
-    @classmethod
-    def of(cls, batch: Batch, prediction: Prediction, coverage: float) -> "Totals":
-        y, (lower, upper) = batch.y, prediction.quantiles(np.array([1 - coverage, 1 + coverage]) / 2).T
-        scores = np.array([gaussian_nll(y, prediction.mean, prediction.std).sum(), 0, prediction.extrapolating.sum()])
-        for levels in np.array_split(CRPS_LEVELS, 5):  # all at once, they would be most of a prediction's memory
-            scores[1] += pinball(y, prediction.quantiles(levels), levels).sum() * 2 / len(CRPS_LEVELS)
-        below = (y[:, None] <= prediction.quantiles(_ECE_LEVELS)).sum(0)
-        inside, score = (lower <= y) & (y <= upper), interval_score(y, lower, upper, coverage)
-        terms = [np.ones(len(y)), inside, upper - lower, score, (y - prediction.mean) ** 2]
-        bins, index = np.unique(np.floor(100 * np.log(upper - lower + 1e-300)), return_inverse=True)
-        groups = {} if batch.by is None else _by_key(*labels(batch.by, "by"), terms)
-        _check_groups(groups)
-        return cls(scores, below, _by_key(bins.tolist(), index, terms), groups)
-
-    def __add__(self, other: "Totals") -> "Totals":
-        widths, groups = _merged(self.widths, other.widths), _merged(self.groups, other.groups)
-        _check_groups(groups)
-        return Totals(self.scores + other.scores, self.below + other.below, widths, groups)
-
-
-def evaluate(blocks: Iterable[Totals], coverage: float) -> Report:
-    totals = functools.reduce(operator.add, blocks)
-    widths, groups, below = totals.widths, totals.groups, totals.below
-    ordered = np.array([widths[key] for key in sorted(widths)])
-    whole = _subset(ordered.sum(0))
-    fifth = (ordered[:, 0].cumsum() - ordered[:, 0] / 2) * _WIDTH_BINS // whole.rows
-    mean_nll, mean_crps, extrapolating = (totals.scores / whole.rows).tolist()
-    return Report(
-        rows=whole.rows,
-        rmse=whole.rmse,
-        nll=mean_nll,
-        crps=mean_crps,
-        nominal_coverage=float(coverage),
-        coverage=whole.coverage,
-        coverage_error=whole.coverage - coverage,
-        width=whole.width,
-        interval_score=whole.interval_score,
-        ece=float(((below / whole.rows - _ECE_LEVELS) ** 2).mean()),
-        extrapolating=extrapolating,
-        by_width=tuple(_subset(ordered[fifth == each].sum(0)) for each in np.unique(fifth)),
-        by_group={label: _subset(groups[label]) for label in sorted(groups, key=str)},
-    )
-
-
-def _by_key(keys: list[Any], index: Array, terms: list[Array]) -> dict[Any, Array]:
-    return dict(zip(keys, np.stack([np.bincount(index, term, len(keys)) for term in terms], 1), strict=True))
-
-
-def _merged(a: dict[Any, Array], b: dict[Any, Array]) -> dict[Any, Array]:
-    return a | {key: a.get(key, 0) + sums for key, sums in b.items()}
-
-
-def _check_groups(groups: dict[Any, Array]) -> None:
-    if len(groups) > MOST_GROUPS:
-        raise ValueError(f"`by` has more than {MOST_GROUPS:,} groups. Use a coarser column.")
-
-
-def _subset(sums: Array) -> Subset:
-    coverage, width, score, squared = (sums[1:] / sums[0]).tolist()
-    return Subset(int(sums[0]), coverage, width, score, math.sqrt(squared))
+def _html_row(row: list[str], tag: str = "td") -> str:
+    """The first cell is a heading, and the others have this tag."""
+    name, *cells = map(html.escape, row)
+    rest = "".join(f"<{tag}>{cell}</{tag}>" for cell in cells)
+    return f"<tr><th>{name}</th>{rest}</tr>"
