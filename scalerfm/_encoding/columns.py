@@ -67,6 +67,10 @@ class Number:
             out.append(3 * np.arcsinh(self.scaling(values) / 3) if self.tame else self.scaling(values))
         return [*out, np.isnan(values)] if self.flag_nulls else out
 
+    def unseen(self, column: Column) -> Array:
+        """The rows that are null, if training had none and the column matters."""
+        return _nulls(column, counted=bool(self.scaling.spread) and not self.flag_nulls)
+
 
 @dataclass(frozen=True)
 class Timestamp:
@@ -107,6 +111,10 @@ class Timestamp:
             out.append((days + 3) % 7 >= 5)  # day 0 was a Thursday
         return [*out, missing] if self.flag_nulls else out
 
+    def unseen(self, column: Column) -> Array:
+        """The rows that are null, if training had none and the column matters."""
+        return _nulls(column, counted=bool(self.scaling.spread) and not self.flag_nulls)
+
 
 @dataclass(frozen=True)
 class Category:
@@ -143,9 +151,19 @@ class Category:
         distinct, index = labels(column, f"column {self.name!r}")
         return np.array([self._codes.get(level, len(self.levels)) for level in distinct], np.int64)[index]
 
+    def unseen(self, column: Column) -> Array:
+        """The rows whose level is not among `levels`."""
+        return np.asarray(self.codes(column) == len(self.levels))
+
     def one_hot(self, codes: Array) -> list[Array]:
         return list(np.arange(self.n_hot)[:, None] == codes)
 
 
 def _some_null(values: Array) -> bool:
     return bool(0 < np.isnan(values).sum() < len(values))
+
+
+def _nulls(column: Column, counted: bool) -> Array:
+    if not counted:
+        return np.zeros(len(column), bool)
+    return np.asarray(column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False))

@@ -108,3 +108,13 @@ def test_a_category_of_100_000_levels_is_learned():
     model = RFMGPRegressor(**PLAIN | caps, categorical_features="user").fit(table, "y")
     assert rmse(model.predict(table[:5_000]), effect[level[:5_000]]) < 0.2
     assert abs(model.predict(pa.table({"user": [-1]}))[0]) < 0.1
+
+
+def test_each_column_tells_what_training_never_showed():
+    day = datetime.date(2024, 3, 1)
+    later = day + datetime.timedelta(9)
+    fitted = {"full": [1.0, 2.0], "gappy": [1.0, None], "same": [3, 3], "day": [day, later], "shop": ["a", "b"]}
+    new = {"full": [np.nan, 9], "gappy": [None, 9], "same": [None, 9], "day": [day, None], "shop": ["A", "b"]}
+    table = pa.table(new)
+    unseen = {each.name: each.unseen(table[each.name]).tolist() for each in encoder_for(pa.table(fitted)).columns}
+    assert unseen == {"full": [1, 0], "gappy": [0, 0], "same": [0, 0], "day": [0, 1], "shop": [1, 0]}
