@@ -1,4 +1,4 @@
-"""Calibration on generated rows whose noise varies with x: how narrow each kind is, and its memory at scale."""
+"""Calibration on generated rows with varying noise: each kind's width, and the memory at scale."""
 
 import tempfile
 import time
@@ -16,15 +16,25 @@ def table(n, seed):
     """The noise's sd runs from 0.05 to 0.8, along a column that the mean ignores."""
     rng = np.random.default_rng(seed)
     a, b, c = rng.uniform(-2, 2, (3, n))
-    return pa.table({"a": a, "b": b, "c": c, "y": np.sin(2 * a) + b / 2 + 0.2 * np.exp(0.7 * c) * rng.normal(size=n)})
+    noise_sd = 0.2 * np.exp(0.7 * c)
+    y = np.sin(2 * a) + b / 2 + noise_sd * rng.normal(size=n)
+    return pa.table({"a": a, "b": b, "c": c, "y": y})
 
 
 def widths():
+    """Returns the last model: varying noise, with sharp quantiles."""
     print("| noise | calibration | 95% coverage | width | interval score |\n|---|---|--:|--:|--:|")
     for noise in "constant", "varying":
         for calibration in "scaled", "sharp-gp", "sharp":
-            model = RFMGPRegressor(noise=noise, calibration=calibration, calibration_fraction=0, random_state=0)
-            report = model.fit(table(10_000, 0), "y").calibrate(table(50_000, 1)).evaluate(table(50_000, 2))
+            model = RFMGPRegressor(
+                noise=noise,
+                calibration=calibration,
+                calibration_fraction=0,
+                random_state=0,
+            )
+            model.fit(table(10_000, seed=0), "y")
+            model.calibrate(table(50_000, seed=1))
+            report = model.evaluate(table(50_000, seed=2))
             scores = (f"{report[name]:.3f} |" for name in ("coverage", "width", "interval_score"))
             print(f"| {noise} | {calibration} |", *scores)
     return model
@@ -38,7 +48,8 @@ def calibrate(folder):
 
 def main():
     with tempfile.TemporaryDirectory() as name:
-        widths().save((folder := Path(name)) / "model")
+        folder = Path(name)
+        widths().save(folder / "model")
         (folder / "rows").mkdir()
         print("\n| rows | seconds | peak GB |\n|--:|--:|--:|")
         for part in range(10):

@@ -1,7 +1,7 @@
-"""How the taxi fit and its predictions gain from a second thread, and what that projects for sixteen.
+"""What a second thread gains for the taxi fit and its predictions, and what sixteen would.
 
-A stage's serial share s follows from Amdahl's law, t₂ = t₁ (s + (1 - s) / 2). So it counts whatever stops the second
-thread from helping, such as a shared cache, and not only code that runs alone.
+A stage's serial share s follows from Amdahl's law, t₂ = t₁ (s + (1 - s) / 2). So it counts whatever
+stops the second thread from helping, such as a shared cache, and not only code that runs alone.
 """
 
 import argparse
@@ -16,40 +16,58 @@ import speed
 from harness import header, row, stage_times, warm_up
 from scalerfm import RFMGPRegressor
 
-PROJECTED = 16
+PROJECTED_CORES = 16  # arbitrary
 
 
 def measure(folder, threads):
-    model = RFMGPRegressor(categorical_features=speed.CODES, device="cpu", n_jobs=threads, random_state=0, verbose=0)
+    """The seconds of each stage of the fit, and those of predicting."""
+    model = RFMGPRegressor(
+        categorical_features=speed.CODES,
+        device="cpu",
+        n_jobs=threads,
+        random_state=0,
+        verbose=0,
+    )
     with stage_times() as seconds:
         model.fit(folder / "train", "target")
-    predict = partial(model.predict_parquet, folder / "test", folder / "out.parquet", overwrite=True)
+    out = folder / "out.parquet"
+    predict = partial(model.predict_parquet, folder / "test", out, overwrite=True)
     return seconds, timeit.timeit(predict, number=1)
 
 
 def projected(one, two):
+    """The serial share and the seconds on many cores, from the seconds on one and on two."""
     serial = min(max(2 * two / one - 1, 0), 1)
-    return serial, one * (serial + (1 - serial) / PROJECTED)
+    return serial, one * (serial + (1 - serial) / PROJECTED_CORES)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of tables")
-    parser.add_argument("--tries", type=int, default=3, help="of each number of threads, in turn. The quickest counts")
+    parser.add_argument(
+        "--tries",
+        type=int,
+        default=3,
+        help="of each number of threads, in turn. The quickest counts",
+    )
     options = parser.parse_args()
     warm_up()
     with tempfile.TemporaryDirectory() as name:
-        speed.write(options.data, folder := Path(name), datasets.TAXI)
+        folder = Path(name)
+        speed.write(options.data, folder, datasets.TAXI)
         tries = [[measure(folder, threads) for threads in (1, 2)] for _ in range(options.tries)]
     by_threads = list(zip(*tries, strict=True))
     one, two = (min((fit for fit, _ in runs), key=Counter.total) for runs in by_threads)
-    times = {stage: (one[stage], two[stage]) for stage in one} | {"The fit": (one.total(), two.total())}
+    times = {stage: (one[stage], two[stage]) for stage in one}
+    times["The fit"] = one.total(), two.total()
     times["Predicting"] = [min(predicting for _, predicting in runs) for runs in by_threads]
 
-    header("", "1 thread, s", "2 threads, s", "ratio", "serial share", f"{PROJECTED} cores, projected s")
+    projection = f"{PROJECTED_CORES} cores, projected s"
+    header("", "1 thread, s", "2 threads, s", "ratio", "serial share", projection)
     for stage, (alone, together) in times.items():
         serial, many = projected(alone, together)
-        row(stage, f"{alone:.1f}", f"{together:.1f}", f"{alone / together:.2f}", f"{serial:.0%}", f"{many:.1f}")
+        measured = f"{alone:.1f}", f"{together:.1f}", f"{alone / together:.2f}"
+        row(stage, *measured, f"{serial:.0%}", f"{many:.1f}")
 
 
 if __name__ == "__main__":

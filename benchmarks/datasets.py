@@ -1,14 +1,16 @@
-"""The benchmark tables and their splits. Each is a Parquet file whose target is called `target`."""
+"""The benchmark tables and their splits. Each is a Parquet file with a column called `target`."""
 
 import numpy as np
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 TAXI = "nyc-green-taxi"
-LARGE_ROWS = 100_000
-MOST_TEST_ROWS = 30_000
+LARGE_ROWS = 100_000  # beyond which a table gets one seed, and a tenth is tested: arbitrary
+MOST_TEST_ROWS = 30_000  # arbitrary
 UCI = ("concrete", "energy", "kin8nm", "naval", "power", "wine-red", "yacht")
-_MINUTES, _MILES = pc.field("target"), pc.field("trip_distance")
+_MINUTES = pc.field("target")
+_MILES = pc.field("trip_distance")
+# The bounds are arbitrary.
 ORDINARY_TRIP = (_MINUTES >= 1) & (_MINUTES <= 120) & (_MILES >= 0.01) & (_MILES <= 100)
 CODES = {TAXI: ["VendorID", "RatecodeID", "PULocationID", "DOLocationID", "payment_type"]}
 TIME = {
@@ -28,11 +30,16 @@ def sizes(folder):
 def load(folder, name, split="random", seed=0, most_test_rows=MOST_TEST_ROWS):
     """Training and test rows. The forward split tests on the last tenth in time."""
     table = pq.read_table(folder / f"{name}.parquet")
-    table = table.filter(ORDINARY_TRIP) if name == TAXI else table
-    n, rng = len(table), np.random.default_rng(seed)
-    held = int(n * (0.1 if name in UCI or n > LARGE_ROWS else 0.3))
+    if name == TAXI:
+        table = table.filter(ORDINARY_TRIP)
+    n = len(table)
+    rng = np.random.default_rng(seed)
+    test_share = 0.1 if name in UCI or n > LARGE_ROWS else 0.3
+    n_held = int(n * test_share)
     if split == "forward":
         order = pc.sort_indices(table, [(column, "descending") for column in TIME[name]]).to_numpy()
     else:
         order = rng.permutation(n)
-    return table.take(np.sort(order[held:])), table.take(rng.permutation(order[:held])[:most_test_rows])
+    train_rows = np.sort(order[n_held:])
+    test_rows = rng.permutation(order[:n_held])[:most_test_rows]
+    return table.take(train_rows), table.take(test_rows)

@@ -1,6 +1,6 @@
 """What a card does: each back end's products, the neighbour search, and a whole default fit.
 
-With `--device emulated`, the fit runs on the tests' emulated card, which gives counts instead of times.
+With `--device emulated`, the fit runs on the tests' emulated card, which gives counts, not times.
 """
 
 import argparse
@@ -23,12 +23,15 @@ from scalerfm_solvers._neighbours import build_search
 from scalerfm_solvers._shards import Rows, in_blocks, placed
 from scaling import table
 
-GENERATED_ROWS = 1_000_000
-WARM_UP_ROWS = 30_000  # enough to take every kernel and loop that a long table does, and so to compile them
+GENERATED_ROWS = 1_000_000  # arbitrary
+WARM_UP_ROWS = 30_000  # enough to take, and so to compile, every kernel and loop of a long table
 
 
 def rate(count, work):
-    """``work`` returns a tensor, which is read so that the card has finished. Its first call may compile."""
+    """The best of three tries, since the first may compile. None if the back end is unavailable.
+
+    ``work`` returns a tensor, which is read so that the card has finished.
+    """
     try:
         return count / min(timeit.repeat(lambda: float(work().sum()), number=1, repeat=3))
     except (KeopsError, TritonError):
@@ -42,9 +45,12 @@ def shown(value, unit=1, digits=0):
 def products(device, n):
     def pairs_a_second(backend, columns):
         x = torch.randn(2 * n // 5, columns, device=device) / columns**0.5
-        z, v = torch.randn(n // 16, columns, device=device) / columns**0.5, torch.randn(n // 16, 1, device=device)
-        x = x[: len(x) // 10] if backend == "torch" else x  # which is far slower
-        return rate(len(x) * len(z), lambda: Products("laplace", backend, (device,)).matmul(x, z, v))
+        z = torch.randn(n // 16, columns, device=device) / columns**0.5
+        v = torch.randn(n // 16, 1, device=device)
+        if backend == "torch":  # which is far slower
+            x = x[: len(x) // 10]
+        pairs = len(x) * len(z)
+        return rate(pairs, lambda: Products("laplace", backend, (device,)).matmul(x, z, v))
 
     header("Laplace K v, 10⁹ pairs a second", "8 columns", "32 columns")
     for backend in ("cpu", "torch") if device == "cpu" else ("triton", "torch", "keops"):
@@ -53,8 +59,10 @@ def products(device, n):
 
 def search(device, backend, n):
     def queries_a_second(columns):
-        x, products = torch.randn(n, columns), Products("laplace", backend, (device,))
-        index = build_search(products, placed(in_blocks(Rows.of(x, x[:, 0])), (device,)), seed=0)
+        x = torch.randn(n, columns)
+        products = Products("laplace", backend, (device,))
+        shards = placed(in_blocks(Rows.of(x, x[:, 0])), (device,))
+        index = build_search(products, shards, seed=0)
         queries = torch.randn(n // 16, columns, device=device)
         return rate(len(queries), lambda: index.query(products, queries, 64).y)
 
@@ -66,10 +74,13 @@ def load(options):
     """The rows to fit and to test, the target, and the columns of codes."""
     if options.table is None:
         n = options.rows or GENERATED_ROWS
-        return table(n, seed=0)[0], table(n // 8, seed=1)[0], "y", "auto"
+        train, _ = table(n, seed=0)
+        test, _ = table(n // 8, seed=1)
+        return train, test, "y", "auto"
     train, test = datasets.load(options.table.parent, options.table.stem, most_test_rows=None)
     if options.rows:
-        train = train.take(np.sort(np.random.default_rng(0).permutation(len(train))[: options.rows]))
+        sample = np.random.default_rng(0).permutation(len(train))[: options.rows]
+        train = train.take(np.sort(sample))
         test = test[: options.rows]
     return train, test, options.target, datasets.CODES.get(options.table.stem, "auto")
 
@@ -85,7 +96,8 @@ def timed_fit(model, train, test, target):
     model.predict_table(test[:100])  # which uploads the model
     start = time.perf_counter()
     model.predict_table(test)
-    speed, report = len(test) / (time.perf_counter() - start), model.evaluate(test)
+    speed = len(test) / (time.perf_counter() - start)
+    report = model.evaluate(test)
     header("fit, s", "rows predicted a second", "RMSE", "95% coverage")
     row(f"{seconds.total():.1f}", f"{speed:,.0f}", f"{report.rmse:.4g}", f"{report.coverage:.3f}")
 
@@ -102,7 +114,8 @@ def emulated_fit(model, train, test, target):
             cells = (f"{counts[name]:,}" for name in ("operations", "waits", "uploads"))
             row(stage, *cells, f"{counts['uploaded bytes'] / 1e6:.1f}")
         reports = {f"emulated card, {model.backend}": model.evaluate(test)}
-    reports["cores"] = model.set_params(device="cpu", backend="auto").fit(train, target).evaluate(test)
+    model.set_params(device="cpu", backend="auto").fit(train, target)
+    reports["cores"] = model.evaluate(test)
     header("", "RMSE", "95% coverage", "interval score")
     for where, report in reports.items():
         row(where, f"{report.rmse:.4g}", f"{report.coverage:.3f}", f"{report.interval_score:.4g}")
@@ -116,15 +129,22 @@ def main():
     parser.add_argument("--target", default="target", help="its column to predict")
     parser.add_argument("--rows", type=int, help="to fit. By default the whole table, or a million")
     options = parser.parse_args()
-    device, (*data, codes) = options.device, load(options)
-    model = RFMGPRegressor(categorical_features=codes, backend=options.backend, random_state=0, verbose=0)
+    device = options.device
+    train, test, target, codes = load(options)
+    model = RFMGPRegressor(
+        categorical_features=codes,
+        backend=options.backend,
+        random_state=0,
+        verbose=0,
+    )
     if device == "emulated":
-        emulated_fit(model, *data)
+        emulated_fit(model, train, test, target)
         return
-    print(torch.cuda.get_device_name(device) if device.startswith("cuda") else device, "with torch", torch.__version__)
+    name = torch.cuda.get_device_name(device) if device.startswith("cuda") else device
+    print(name, "with torch", torch.__version__)
     products(device, options.rows or GENERATED_ROWS)
     search(device, options.backend, options.rows or GENERATED_ROWS)
-    timed_fit(model.set_params(device=device), *data)
+    timed_fit(model.set_params(device=device), train, test, target)
 
 
 if __name__ == "__main__":

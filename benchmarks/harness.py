@@ -1,4 +1,4 @@
-"""Measuring one job in a process of its own, so that its time and its peak memory are its own."""
+"""Measuring a call in a process of its own, so that its time and its peak memory are its own."""
 
 import argparse
 import multiprocessing
@@ -12,8 +12,10 @@ from unittest.mock import patch
 
 
 def peak_gigabytes():
-    """Resident memory, mapped files included. Unlike getrusage, this does not inherit the parent's peak."""
-    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
+    """Resident memory, mapped files included. Unlike getrusage, it ignores the parent's peak."""
+    status = Path("/proc/self/status").read_text()
+    kibibytes = int(re.search(r"VmHWM:\s+(\d+)", status)[1])
+    return kibibytes * 1024 / 1e9
 
 
 def in_new_process(function, *arguments):
@@ -23,12 +25,14 @@ def in_new_process(function, *arguments):
 
 @contextmanager
 def stage_times():
-    """Yields the seconds of each of a fit's progress bars, and of the rest, which are filled in as the block runs."""
+    """Yields the seconds of each stage of a fit, and of the rest, filled in as the block runs."""
     import torch
 
     from scalerfm._runtime import Progress
 
-    seconds, stage, running = Counter(), Progress.stage, []
+    seconds = Counter()
+    running = []
+    stage = Progress.stage
 
     def now():
         if torch.cuda.is_initialized():
@@ -37,7 +41,8 @@ def stage_times():
 
     @contextmanager
     def timed(progress, name, *arguments, **options):
-        running.append(start := now())
+        start = now()
+        running.append(name)
         with stage(progress, name, *arguments, **options) as advance:
             yield advance
         running.pop()
@@ -73,5 +78,7 @@ def warm_up():
     from scalerfm import RFMGPRegressor
 
     x = np.random.default_rng(0).normal(size=(3_000, 3))
-    for options in {}, {"posterior": "exact", "solver": "cg", "calibration": None, "n_rounds": 0}:
-        RFMGPRegressor(n_centres=50, **options).fit(x, x[:, 0]).predict(x[:50], return_std=True)
+    iterative = {"posterior": "exact", "solver": "cg", "calibration": None, "n_rounds": 0}
+    for options in {}, iterative:
+        model = RFMGPRegressor(n_centres=50, **options).fit(x, x[:, 0])
+        model.predict(x[:50], return_std=True)

@@ -12,19 +12,26 @@ import pyarrow.parquet as pq
 
 from harness import header, in_new_process, peak_gigabytes, row, warm_up
 
-FILE_ROWS = 1_000_000
-EFFECTS = np.random.default_rng(0).normal(size=1_000)
+FILE_ROWS = 1_000_000  # so that --millions counts files
+EFFECTS = np.random.default_rng(0).normal(size=1_000)  # of the category's levels: arbitrary
 
 
 def table(n, seed):
-    """A rough function of five directions and a category of 1,000 levels. The noise's sd runs from 0.1 to 0.5."""
+    """The rows, and their true mean: a rough function of five directions and of 1,000 levels.
+
+    The noise's sd runs from 0.1 to 0.5.
+    """
     rng = np.random.default_rng([1, seed])
-    x, level = rng.uniform(-1, 1, (10, n)), rng.integers(1_000, size=n)
-    u, v, w, s = (x[0] + x[1]) / 2**0.5, (x[2] - x[3]) / 2**0.5, x[4], x[5]
-    truth = np.abs(np.sin(4 * u)) + np.sin(5 * v * w) + np.abs(s - u * x[6]) + 0.5 * np.sign(w + s) * np.sqrt(np.abs(v))
+    x = rng.uniform(-1, 1, (10, n))
+    level = rng.integers(1_000, size=n)
+    u = (x[0] + x[1]) / 2**0.5
+    v = (x[2] - x[3]) / 2**0.5
+    truth = np.abs(np.sin(4 * u)) + np.sin(5 * v * x[4]) + np.abs(x[5] - u * x[6])
+    truth += 0.5 * np.sign(x[4] + x[5]) * np.sqrt(np.abs(v))
     truth += 0.3 * EFFECTS[level]
     y = truth + (0.3 + 0.2 * x[7]) * rng.normal(size=n)
-    shop = pa.DictionaryArray.from_arrays(level.astype(np.int32), [f"shop {each}" for each in range(1_000)])
+    labels = [f"shop {number}" for number in range(1_000)]
+    shop = pa.DictionaryArray.from_arrays(level.astype(np.int32), labels)
     return pa.table({f"x{j}": x[j] for j in range(10)} | {"shop": shop, "y": y}), truth
 
 
@@ -41,27 +48,30 @@ def default_fit(paths):
 
     start = time.perf_counter()
     model = RFMGPRegressor(memory_limit="2GB", random_state=0).fit(paths, "y")
-    (test, truth), fitted = table(50_000, seed=999), time.perf_counter()
+    test, truth = table(50_000, seed=999)
+    fitted = time.perf_counter()
     predicted = model.predict_table(test, keep=["y"]).to_pandas()
-    rate, error = len(test) / (time.perf_counter() - fitted), np.sqrt(np.mean((predicted["mean"] - truth) ** 2))
+    rate = len(test) / (time.perf_counter() - fitted)
+    error = np.sqrt(np.mean((predicted["mean"] - truth) ** 2))
     coverage = predicted.y.between(predicted.lower, predicted.upper).mean()
-    peak, plan = peak_gigabytes(), model.plan(paths, "y")
-    costs = f"{fitted - start:.0f}", f"{plan.seconds:.0f}", f"{peak:.2f}", f"{plan.disk_bytes / 1e9:.1f}"
-    return *costs, f"{coverage:.3f}", f"{error:.4f}", f"{rate:,.0f}"
+    peak = peak_gigabytes()
+    plan = model.plan(paths, "y")
+    seconds = f"{fitted - start:.0f}", f"{plan.seconds:.0f}"
+    gigabytes = f"{peak:.2f}", f"{plan.disk_bytes / 1e9:.1f}"
+    return *seconds, *gigabytes, f"{coverage:.3f}", f"{error:.4f}", f"{rate:,.0f}"
 
 
 def beyond_memory(folder, sizes):
-    header(
-        "rows", "Parquet GB", "fit, s", "planned", "peak GB", "planned disk GB", "95% coverage", "error", "queries/s"
-    )
+    costs = "fit, s", "planned", "peak GB", "planned disk GB"
+    header("rows", "Parquet GB", *costs, "95% coverage", "error", "queries/s")
     for millions in sizes:
         paths = files(folder, 0, millions)
         size = sum(path.stat().st_size for path in paths) / 1e9
         row(f"{millions * FILE_ROWS:,}", f"{size:.1f}", *in_new_process(default_fit, paths))
 
 
-def every_row(paths, more, workers, rounds):
-    """With the most bytes that any one pass of the solver brought back to the driver."""
+def every_row(paths, calibration_rows, workers, rounds):
+    """A fit on all the rows, with the most bytes that a pass of the solver sent to the driver."""
     import pickle
 
     from scalerfm import RFMGPRegressor
@@ -69,10 +79,14 @@ def every_row(paths, more, workers, rounds):
     from scalerfm_dask._runner import DaskRunner
     from scalerfm_solvers._linear import nystrom
 
-    received, passes, fetch, normal = [], [0], DaskRunner._result, nystrom._normal
+    received = []
+    passes = [0]
+    fetch = DaskRunner._result
+    normal = nystrom._normal
 
     def counted_fetch(runner, future):
-        received.append(len(pickle.dumps(blocks := fetch(runner, future))))
+        blocks = fetch(runner, future)
+        received.append(len(pickle.dumps(blocks)))
         return blocks
 
     def counted_pass(*arguments):
@@ -81,30 +95,46 @@ def every_row(paths, more, workers, rounds):
         passes.append(sum(received))
         return result
 
-    DaskRunner._result, nystrom._normal = counted_fetch, counted_pass
+    DaskRunner._result = counted_fetch
+    nystrom._normal = counted_pass
     with local_client(workers, threads=1) if workers else nullcontext() as client:
         start = time.perf_counter()
-        options = {"posterior": "nystrom", "max_round_rows": None, "calibration_fraction": 0, "n_rounds": rounds}
-        options["n_centres"] = 1_000
-        model = RFMGPRegressor(**options, client=client, random_state=0).fit(paths, "y")
+        model = RFMGPRegressor(
+            posterior="nystrom",
+            max_round_rows=None,
+            calibration_fraction=0,
+            n_rounds=rounds,
+            n_centres=1_000,
+            client=client,
+            random_state=0,
+        )
+        model.fit(paths, "y")
         fitted = time.perf_counter()
-        model.calibrate(more)
-        seconds = fitted - start, time.perf_counter() - fitted, time.perf_counter() - start
+        model.calibrate(calibration_rows)
+        calibrated = time.perf_counter()
     report = model.evaluate(table(50_000, seed=999)[0])
-    return *(f"{each:.0f}" for each in seconds), f"{max(passes):,}", f"{report.rmse:.6f}", f"{report.coverage:.3f}"
+    seconds = [f"{span:.0f}" for span in (fitted - start, calibrated - fitted, calibrated - start)]
+    return *seconds, f"{max(passes):,}", f"{report.rmse:.6f}", f"{report.coverage:.3f}"
 
 
 def on_workers(folder, sizes):
     """The first run is there to show whether the traffic depends on the rows."""
-    header("where", "rows", "fit, s", "calibrate, s", "total, s", "bytes to the driver a pass", "RMSE", "95% coverage")
-    pq.write_table(table(200_000, seed=998)[0], small := folder / "small.parquet")
-    large = files(folder, 0, sizes[0]), files(folder, 100, 2)
-    for paths, workers, rounds in (([small], table(10_000, seed=997)[0]), 2, 0), (large, 2, 5), (large, 0, 5):
-        where, rows = (
-            f"{workers} workers" if workers else "1 process",
-            sum(pq.read_metadata(p).num_rows for p in paths[0]),
-        )
-        row(where, f"{rows:,}", *in_new_process(every_row, *paths, workers, rounds))
+    costs = "fit, s", "calibrate, s", "total, s", "bytes to the driver a pass"
+    header("where", "rows", *costs, "RMSE", "95% coverage")
+
+    def run(paths, calibration_rows, workers, rounds):
+        where = f"{workers} workers" if workers else "1 process"
+        rows = sum(pq.read_metadata(path).num_rows for path in paths)
+        cells = in_new_process(every_row, paths, calibration_rows, workers, rounds)
+        row(where, f"{rows:,}", *cells)
+
+    small = folder / "small.parquet"
+    pq.write_table(table(200_000, seed=998)[0], small)
+    large = files(folder, 0, sizes[0])
+    calibration_files = files(folder, 100, 2)
+    run([small], table(10_000, seed=997)[0], workers=2, rounds=0)
+    run(large, calibration_files, workers=2, rounds=5)
+    run(large, calibration_files, workers=0, rounds=5)
 
 
 def main():
@@ -112,7 +142,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--millions", nargs="+", type=int, default=[5, 50])
-    parser.add_argument("--folder", type=Path, help="keep the generated files here, for the next run")
+    parser.add_argument("--folder", type=Path, help="keep the generated files here")
     options = parser.parse_args()
     in_new_process(warm_up)
     with nullcontext(options.folder) if options.folder else tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,7 @@
 """Whole fits beside the peers, and the speed of prediction.
 
-Each fit runs in a fresh process, from the Parquet file to a calibrated model, so its peak memory is its own.
+Each fit runs in a fresh process, from the Parquet file to a calibrated model, so its peak memory is
+its own.
 """
 
 import importlib.util
@@ -22,12 +23,17 @@ CODES = datasets.CODES[datasets.TAXI]
 PACKAGES = {"SVGP": "gpytorch"}  # where it is not the peer's name
 
 
+def package_of(peer):
+    return PACKAGES.get(peer, peer.lower())
+
+
 def ours(folder, codes, name="train"):
     from scalerfm import RFMGPRegressor
 
     start = time.perf_counter()
     model = RFMGPRegressor(categorical_features=codes, random_state=0).fit(folder / name, "target")
-    seconds, report = time.perf_counter() - start, model.evaluate(folder / "test")
+    seconds = time.perf_counter() - start
+    report = model.evaluate(folder / "test")
     scores = {"seconds": seconds, "peak": peak_gigabytes()} | report.to_dict()
     if name == "train" and codes != "auto":
         model.save(folder / "model")
@@ -38,29 +44,35 @@ def theirs(folder, codes, method):
     import rivals
     from scalerfm import RFMGPRegressor
 
-    importlib.import_module(PACKAGES.get(method, method.lower()))  # imports are timed for nobody
+    importlib.import_module(package_of(method))  # imports are timed for nobody
     start = time.perf_counter()
-    train, test = pq.read_table(folder / "train"), pq.read_table(folder / "test")
-    reading, splits = time.perf_counter() - start, RFMGPRegressor(categorical_features=codes, random_state=0)
-    scores = rivals.run(method, splits, train, test, codes)
+    train = pq.read_table(folder / "train")
+    test = pq.read_table(folder / "test")
+    reading = time.perf_counter() - start
+    estimator = RFMGPRegressor(categorical_features=codes, random_state=0)  # for its splits
+    scores = rivals.run(method, estimator, train, test, codes)
     return scores | {"seconds": reading + scores["seconds"], "peak": peak_gigabytes()}
 
 
 def compare(folder, codes, peers, variants=()):
     """Peers that are not installed are left out."""
     runs = {"scalerfm": partial(ours, folder, codes), **dict(variants)}
-    runs |= {
-        peer: partial(theirs, folder, codes, peer)
-        for peer in peers
-        if importlib.util.find_spec(PACKAGES.get(peer, peer.lower()))
-    }
+    installed = [peer for peer in peers if importlib.util.find_spec(package_of(peer))]
+    runs |= {peer: partial(theirs, folder, codes, peer) for peer in installed}
     header("", "fit, s", "times scalerfm's", "peak GB", "RMSE", "95% coverage", "interval score")
     results = {}
     for label, run in runs.items():
         scores = results[label] = in_new_process(run)
-        costs = f"{scores['seconds']:.1f}", f"{scores['seconds'] / results['scalerfm']['seconds']:.2f}"
-        quality = f"{scores['rmse']:.4g}", f"{scores['coverage']:.3f}", f"{scores['interval_score']:.4g}"
-        row(label, *costs, f"{scores['peak']:.2f}", *quality)
+        ratio = scores["seconds"] / results["scalerfm"]["seconds"]
+        row(
+            label,
+            f"{scores['seconds']:.1f}",
+            f"{ratio:.2f}",
+            f"{scores['peak']:.2f}",
+            f"{scores['rmse']:.4g}",
+            f"{scores['coverage']:.3f}",
+            f"{scores['interval_score']:.4g}",
+        )
     return {label: scores for label, scores in results.items() if label not in dict(variants)}
 
 
@@ -89,41 +101,46 @@ def small(data, _):
     from scalerfm import RFMGPRegressor
 
     frame = pq.read_table(data / "concrete.parquet").to_pandas()
-    x, y = frame.drop(columns="target").to_numpy(), frame["target"].to_numpy()
-    header("", "fit, s")
-    for label, model in {
+    x = frame.drop(columns="target").to_numpy()
+    y = frame["target"].to_numpy()
+    ngboost = NGBRegressor(random_state=0, verbose=False)
+    models = {
         "scalerfm": RFMGPRegressor(random_state=0),
-        "NGBoost, one uncalibrated fit with its defaults": NGBRegressor(random_state=0, verbose=False),
-    }.items():
+        "NGBoost, one uncalibrated fit with its defaults": ngboost,
+    }
+    header("", "fit, s")
+    for label, model in models.items():
         tries = timeit.repeat(lambda model=model: clone(model).fit(x, y), number=1, repeat=2)
         row(label, f"{min(tries):.1f}")
 
 
 def prediction(folder):
-    """In bulk, from Parquet to Parquet; for one row, the median over 300 rows. The best of three tries."""
+    """The best of three tries: in bulk, from Parquet to Parquet; for one row, the median of 300."""
     import scalerfm
 
-    model, test = scalerfm.load(folder / "model"), pq.read_table(folder / "test").drop_columns("target")
+    model = scalerfm.load(folder / "model")
+    test = pq.read_table(folder / "test").drop_columns("target")
 
     def bulk(threads):
         start = time.perf_counter()
-        model.set_params(n_jobs=threads).predict_parquet(folder / "test", folder / "out.parquet", overwrite=True)
+        model.set_params(n_jobs=threads)
+        model.predict_parquet(folder / "test", folder / "out.parquet", overwrite=True)
         return len(test) / (time.perf_counter() - start)
 
     def one_row(call, rows):
-        return 1e3 * np.median([timeit.timeit(lambda each=each: call(each), number=1) for each in rows])
+        seconds = [timeit.timeit(partial(call, each), number=1) for each in rows]
+        return 1e3 * np.median(seconds)
 
     one, two = np.max([(bulk(1), bulk(2)) for _ in range(3)], 0)
     header("mean, std and interval", "1 thread", "2 threads", "ratio")
     row("rows a second", f"{one:,.0f}", f"{two:,.0f}", f"{two / one:.2f}")
     header("one row, ms", "Arrow", "pandas")
     tables = [test.slice(place, 1) for place in range(300)]
-    kinds = tables, [table.to_pandas() for table in tables]
-    for label, call in {
-        "`predict_table`": model.predict_table,
-        "`predict_interval`": model.predict_interval,
-    }.items():
-        row(label, *(f"{min(one_row(call, rows) for _ in range(3)):.1f}" for rows in kinds))
+    frames = [table.to_pandas() for table in tables]
+    calls = {"`predict_table`": model.predict_table, "`predict_interval`": model.predict_interval}
+    for label, call in calls.items():
+        best = [min(one_row(call, rows) for _ in range(3)) for rows in (tables, frames)]
+        row(label, *(f"{milliseconds:.1f}" for milliseconds in best))
 
 
 def write(data, folder, name):
@@ -138,14 +155,15 @@ def draw(results, picture):
     from matplotlib.ticker import LogLocator, NullFormatter
 
     figure = Figure((4.5 * len(results), 3.6), layout="constrained")
-    for ax, (table, runs) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True):
+    panels = figure.subplots(1, len(results), squeeze=False)[0]
+    for ax, (table, runs) in zip(panels, results.items(), strict=True):
         for label, scores in runs.items():
             point = scores["seconds"], scores["interval_score"]
             ax.plot(*point, "o", color="C3" if label == "scalerfm" else "C0")
-            ax.annotate(
-                label, point, xytext=(0, -14 if label == "CatBoost" else 6), textcoords="offset points", ha="center"
-            )
-        ax.set(title=table, xscale="log", xlabel="seconds to fit and calibrate", ylabel="95% interval score")
+            offset = (0, -14 if label == "CatBoost" else 6)
+            ax.annotate(label, point, xytext=offset, textcoords="offset points", ha="center")
+        ax.set(title=table, xscale="log")
+        ax.set(xlabel="seconds to fit and calibrate", ylabel="95% interval score")
         ax.margins(0.15)
         ax.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
         ax.xaxis.set_major_formatter("{x:g}")

@@ -23,6 +23,7 @@ import summary
 from scalerfm import ExtrapolationWarning, RFMGPRegressor
 from summary import ABLATION_TABLES, COVERAGES, PAPER_TABLES, SHARP_TABLES
 
+# As docs/method.md describes it.
 PAPER_RECIPE = {
     "posterior": "exact",
     "refine": False,
@@ -48,42 +49,57 @@ ABLATIONS = [
     ("calibration", "residual"),
     ("calibration", None),
 ]
-SMALL_ROWS = 2_000
+SMALL_ROWS = 2_000  # up to which NGBoost and GPyTorch run too: arbitrary
+SCORES = ("rmse", "nll", "crps", "coverage", "width", "interval_score")
 
 
 def runs(folder):
     """Every (table, split, seed, method), with scalerfm's parameters for it."""
     for table, rows in datasets.sizes(folder).items():
-        methods = {"scalerfm": {}, "CatBoost": {}, "LightGBM": {}}
-        if rows <= SMALL_ROWS:
-            methods |= {"NGBoost": {}, "GPyTorch": {}}
-        for seed in range(1 if rows > datasets.LARGE_ROWS else 3):
-            yield from (((table, "random", seed, method), parameters) for method, parameters in methods.items())
-            yield (table, "random", seed, "Linear"), {}
-        if table in PAPER_TABLES:  # with the paper's own 20 seeds where a test set is a mere hundred rows
-            seeds = range(20 if rows <= SMALL_ROWS else 3)
-            yield from (((table, "random", seed, "paper recipe"), PAPER_RECIPE) for seed in seeds)
-        if table in SHARP_TABLES:
-            for calibration in "scaled", "sharp-gp":
-                parameters = {"noise": "constant", "refine": False, "calibration": calibration}
-                yield from (((table, "random", seed, f"plain {calibration}"), parameters) for seed in range(3))
-        if table in ABLATION_TABLES:
-            yield from (((table, "random", 0, f"{name}={value}"), {name: value}) for name, value in ABLATIONS)
-        if table in datasets.TIME:
-            forward = {name: {"order_by": datasets.TIME[table]} for name in methods}
-            forward |= {"no order_by": {}, "no order_by, nystrom": {"posterior": "nystrom"}}
-            yield from (((table, "forward", 0, method), parameters) for method, parameters in forward.items())
+        for split, seed, method, parameters in runs_on(table, rows):
+            yield (table, split, seed, method), parameters
+
+
+def runs_on(table, rows):
+    methods = ["scalerfm", "CatBoost", "LightGBM"]
+    if rows <= SMALL_ROWS:
+        methods += ["NGBoost", "GPyTorch"]
+    for seed in range(1 if rows > datasets.LARGE_ROWS else 3):
+        for method in [*methods, "Linear"]:
+            yield "random", seed, method, {}
+    if table in PAPER_TABLES:
+        # With the paper's own 20 seeds where a test set is a mere hundred rows.
+        for seed in range(20 if rows <= SMALL_ROWS else 3):
+            yield "random", seed, "paper recipe", PAPER_RECIPE
+    if table in SHARP_TABLES:
+        for calibration in "scaled", "sharp-gp":
+            parameters = {"noise": "constant", "refine": False, "calibration": calibration}
+            for seed in range(3):
+                yield "random", seed, f"plain {calibration}", parameters
+    if table in ABLATION_TABLES:
+        for name, value in ABLATIONS:
+            yield "random", 0, f"{name}={value}", {name: value}
+    if table in datasets.TIME:
+        for method in methods:
+            yield "forward", 0, method, {"order_by": datasets.TIME[table]}
+        yield "forward", 0, "no order_by", {}
+        yield "forward", 0, "no order_by, nystrom", {"posterior": "nystrom"}
 
 
 def ours(estimator, train, test):
     with tempfile.TemporaryDirectory() as folder:
-        pq.write_table(train, path := Path(folder) / "train.parquet")
-        model, y = estimator.fit(path, "target"), test["target"].to_numpy()
+        path = Path(folder) / "train.parquet"
+        pq.write_table(train, path)
+        model = estimator.fit(path, "target")
+    report = model.evaluate(test)
+    y = test["target"].to_numpy()
     tails = [(1 + sign * coverage) / 2 for coverage in COVERAGES for sign in (-1, 1)]
-    report, bounds = model.evaluate(test), model.predict_quantiles(test, tails)
+    bounds = model.predict_quantiles(test, tails)
     inside = (bounds[:, 0::2] <= y[:, None]) & (y[:, None] <= bounds[:, 1::2])
-    scores = {name: report[name] for name in ("rmse", "nll", "crps", "coverage", "width", "interval_score")}
-    return scores | {"coverages": inside.mean(0).tolist(), "calibration_rows": model.n_calibration_rows_}
+    scores = {name: report[name] for name in SCORES}
+    scores["coverages"] = inside.mean(0).tolist()
+    scores["calibration_rows"] = model.n_calibration_rows_
+    return scores
 
 
 def label(key):
@@ -94,29 +110,42 @@ def measure(folder, run):
     warnings.simplefilter("ignore", ExtrapolationWarning)  # the forward splits mean to
     key, parameters = run
     table, split, seed, method = key
-    (train, test), codes = datasets.load(folder, table, split, seed), datasets.CODES.get(table, [])
-    estimator = RFMGPRegressor(categorical_features=codes, random_state=seed, verbose=0, **parameters)
+    train, test = datasets.load(folder, table, split, seed)
+    codes = datasets.CODES.get(table, [])
+    estimator = RFMGPRegressor(
+        categorical_features=codes,
+        random_state=seed,
+        verbose=0,
+        **parameters,
+    )
     start = time.perf_counter()
-    rival = method in rivals.RIVALS
-    scores = rivals.run(method, estimator, train, test, codes) if rival else ours(estimator, train, test)
+    if method in rivals.RIVALS:
+        scores = rivals.run(method, estimator, train, test, codes)
+    else:
+        scores = ours(estimator, train, test)
     y = train["target"].to_numpy()
     facts = {"rows": len(train), "test_rows": len(test), "tied": len(np.unique(y)) < len(y) / 2}
-    return dict(zip(summary.KEY, key, strict=True)) | scores | facts | {"seconds": time.perf_counter() - start}
+    facts["seconds"] = time.perf_counter() - start
+    return dict(zip(summary.KEY, key, strict=True)) | scores | facts
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of tables, with paper.csv")
     parser.add_argument("--results", type=Path, default=Path("results/tables.jsonl"))
-    parser.add_argument("--only", default="", help="a regular expression over 'table/split/seed/method'")
-    parser.add_argument("--workers", type=int, default=1, help="runs at a time, which share the cores")
+    parser.add_argument("--only", default="", help="a regex over 'table/split/seed/method'")
+    parser.add_argument("--workers", type=int, default=1, help="runs at a time, sharing the cores")
     options = parser.parse_args()
 
     options.results.parent.mkdir(parents=True, exist_ok=True)
     options.results.touch()
     results = [json.loads(line) for line in options.results.read_text().splitlines()]
     done = {tuple(result[name] for name in summary.KEY) for result in results}
-    wanted = [run for run in runs(options.data) if run[0] not in done and re.search(options.only, label(run[0]))]
+    wanted = [
+        (key, parameters)
+        for key, parameters in runs(options.data)
+        if key not in done and re.search(options.only, label(key))
+    ]
     os.environ["OMP_NUM_THREADS"] = str(max(1, os.cpu_count() // options.workers))
     with multiprocessing.get_context("spawn").Pool(options.workers) as pool:
         for result in pool.imap_unordered(functools.partial(measure, options.data), wanted):
@@ -124,7 +153,8 @@ def main():
             with options.results.open("a") as file:
                 print(json.dumps(result), file=file)
             name = label(result[part] for part in summary.KEY)
-            print(f"{name}: interval score {result['interval_score']:.4g}, {result['seconds']:.0f} s", flush=True)
+            outcome = f"interval score {result['interval_score']:.4g}, {result['seconds']:.0f} s"
+            print(f"{name}: {outcome}", flush=True)
     summary.show(results, options.data)
 
 

@@ -1,4 +1,4 @@
-"""Draw the full and the diagonal feature matrix that a table teaches, as the GP-RFM paper does for kin8nm."""
+"""Draw a table's full and diagonal feature matrices, as the GP-RFM paper does for kin8nm."""
 
 import argparse
 
@@ -16,9 +16,11 @@ def main():
 
     figure, panels = plt.subplots(1, 2, figsize=(11, 5), layout="constrained")
     for panel, form in zip(panels, ("full", "diagonal"), strict=True):
-        model = RFMRegressor(feature_matrix=form, random_state=0).fit(options.table, options.target)
+        model = RFMRegressor(feature_matrix=form, random_state=0)
+        model.fit(options.table, options.target)
         plot.feature_matrix(model, ax=panel).set_title(f"{form} M")
-        print(f"{form}: the most important column is {model.feature_names_in_[model.feature_importances_.argmax()]}")
+        most_important = model.feature_names_in_[model.feature_importances_.argmax()]
+        print(f"{form}: the most important column is {most_important}")
     figure.savefig(options.out)
 
 

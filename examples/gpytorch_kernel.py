@@ -1,4 +1,4 @@
-"""The learned metric as one term of a GPyTorch kernel. A periodic term carries a season beyond the data."""
+"""The learned metric as one term of a GPyTorch kernel. A periodic term extrapolates a season."""
 
 import gpytorch
 import numpy as np
@@ -20,23 +20,24 @@ class GP(gpytorch.models.ExactGP):
 
 def predict(kernel, x, y, queries):
     gp = GP(x, y, kernel).double()
-    likelihood, optimiser = (
-        gpytorch.ExactMarginalLogLikelihood(gp.likelihood, gp),
-        torch.optim.Adam(gp.parameters(), 0.2),
-    )
+    log_likelihood = gpytorch.ExactMarginalLogLikelihood(gp.likelihood, gp)
+    optimiser = torch.optim.Adam(gp.parameters(), lr=0.2)
     for _ in range(40):
         optimiser.zero_grad()
-        (-likelihood(gp(x), y)).backward()
+        loss = -log_likelihood(gp(x), y)
+        loss.backward()
         optimiser.step()
     with torch.no_grad():
         return gp.eval()(queries).mean.numpy()
 
 
 def main():
-    rng, years = np.random.default_rng(0), np.linspace(0, 6, 600)
+    rng = np.random.default_rng(0)
+    years = np.linspace(0, 6, 600)
     x = rng.normal(size=(600, 5))
     truth = np.tanh(x[:, 0] + x[:, 1]) + 0.5 * np.sin(2 * np.pi * years)
-    y, past = truth + 0.05 * rng.normal(size=600), years < 4
+    y = truth + 0.05 * rng.normal(size=600)
+    past = years < 4
 
     rfm = RFMRegressor(random_state=0).fit(x[past], y[past])
     inputs = torch.tensor(np.c_[rfm.encode(x), years])
@@ -46,13 +47,15 @@ def main():
 
     season = PeriodicKernel(active_dims=[5]).initialize(period_length=1.0)
     season.raw_period_length.requires_grad_(False)
-    print(f"{'kernel':<28}RMSE over the next two years")
-    for name, kernel in {
+    kernels = {
         "learned metric": learned(),
         "learned metric + periodic": learned() + ScaleKernel(season),
-    }.items():
+    }
+    print(f"{'kernel':<28}RMSE over the next two years")
+    for name, kernel in kernels.items():
         mean = predict(kernel, inputs[past], torch.tensor(y[past]), inputs[~past])
-        print(f"{name:<28}{np.sqrt(np.mean((mean - truth[~past]) ** 2)):.3f}")
+        rmse = np.sqrt(np.mean((mean - truth[~past]) ** 2))
+        print(f"{name:<28}{rmse:.3f}")
 
 
 if __name__ == "__main__":

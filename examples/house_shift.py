@@ -1,7 +1,8 @@
 """Label and covariate shift on a table of house prices, after the GP-RFM paper.
 
-Each model learns from rows on one side of a threshold, and is tested on both sides. Coverage is guaranteed only
-on the side that it knows. Calibrating on some shifted rows restores it on the other.
+Each model learns from rows on one side of a threshold, and is tested on both sides. Coverage is
+guaranteed only on the side that it knows. Calibrating on some shifted rows restores it on the
+other.
 """
 
 import argparse
@@ -14,7 +15,8 @@ from scalerfm import RFMGPRegressor
 
 def experiment(name, houses, shifted, target):
     rng = np.random.default_rng(0)
-    held, spare = rng.random(len(houses)) < 0.2, rng.random(len(houses)) < 0.5
+    held = rng.random(len(houses)) < 0.2
+    spare = rng.random(len(houses)) < 0.5
     model = RFMGPRegressor(random_state=0).fit(houses[~shifted & ~held], target)
     show(f"{name}: familiar rows", model.evaluate(houses[~shifted & held]))
     show(f"{name}: shifted rows", model.evaluate(houses[shifted & ~spare]))
@@ -30,14 +32,16 @@ def show(name, report):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", help="a Parquet file")
-    parser.add_argument("--covariate", required=True, help="the column to shift along, such as the latitude")
+    parser.add_argument("--covariate", required=True, help="a column to shift along, like latitude")
     parser.add_argument("--target", default="target")
     options = parser.parse_args()
 
     houses = pd.read_parquet(options.table)
-    print(" " * 40, *(f"{name:>13}" for name in ("RMSE", "NLL", "coverage", "width", "extrapolating")))
+    headings = "RMSE", "NLL", "coverage", "width", "extrapolating"
+    print(" " * 40, *(f"{heading:>13}" for heading in headings))
     for name, column in ("label shift", options.target), ("covariate shift", options.covariate):
-        experiment(name, houses, (houses[column] > houses[column].quantile(0.8)).to_numpy(), options.target)
+        shifted = houses[column] > houses[column].quantile(0.8)
+        experiment(name, houses, shifted.to_numpy(), options.target)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A fit on Dask workers, and lazy intervals for a Dask DataFrame. Any other `distributed.Client` works the same."""
+"""A fit on Dask workers, and lazy intervals for a Dask DataFrame. Any Dask client will do."""
 
 import argparse
 import tempfile
@@ -18,11 +18,13 @@ def main():
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as name, local_client(options.workers) as client:
-        train, test = write_table(Path(name) / "train", options.rows), write_table(Path(name) / "test", 5_000, seed=1)
+        train = write_table(Path(name) / "train", options.rows)
+        test = write_table(Path(name) / "test", 5_000, seed=1)
         model = RFMGPRegressor(client=client, random_state=0).fit(train, "y")
 
         frame = dd.read_parquet(test)
-        intervals, y = model.predict_interval(frame), frame.y.to_dask_array()
+        intervals = model.predict_interval(frame)
+        y = frame.y.to_dask_array()
         coverage = ((intervals[:, 0] <= y) & (y <= intervals[:, 1])).mean()
         print(f"95% coverage of the lazy intervals: {coverage.compute():.3f}")
 

@@ -16,8 +16,13 @@ def main():
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        train, test = write_table(folder / "train", options.rows), write_table(folder / "test", 5_000, seed=1)
-        model = RFMGPRegressor(memory_limit=options.memory_limit, checkpoint_dir=folder / "checkpoint", random_state=0)
+        train = write_table(folder / "train", options.rows)
+        test = write_table(folder / "test", 5_000, seed=1)
+        model = RFMGPRegressor(
+            memory_limit=options.memory_limit,
+            checkpoint_dir=folder / "checkpoint",
+            random_state=0,
+        )
         print(model.plan(train, "y"), end="\n\n")
         model.fit(train, "y").save(folder / "model")
 

@@ -1,7 +1,8 @@
-"""The GP-RFM paper's toy problem: y = (x₁ + ... + x₁₀)² among up to 500 uniform columns, with 20 rows a column.
+"""The GP-RFM paper's toy problem: y = (x₁ + ... + x₁₀)² among up to 500 uniform columns.
 
-The target varies along one direction that no single column has. A full feature matrix finds it, and a
-diagonal one can only pick out the ten columns. Prints the errors, and draws both matrices.
+There are 20 rows for each column. The target varies along one direction that no single column has.
+A full feature matrix finds it, and a diagonal one can only pick out the ten columns. Prints the
+errors, and draws both matrices.
 """
 
 import argparse
@@ -12,6 +13,8 @@ import numpy as np
 from scalerfm import RFMGPRegressor
 
 FORMS = ("full", "diagonal", "identity")
+# Without the later stages, the errors show what each form of matrix does alone.
+PLAIN_GP = {"refine": False, "noise": "constant", "calibration": None, "random_state": 0}
 
 
 def toy(rows, columns, rng):
@@ -23,17 +26,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--columns", type=int, nargs="+", default=[20, 50, 100, 200, 500])
     parser.add_argument("--out", default="toy_problem.png")
-    options, rng = parser.parse_args(), np.random.default_rng(0)
+    options = parser.parse_args()
+    rng = np.random.default_rng(0)
 
     print(f"{'columns':>8}", *(f"{form + ' RMSE':>14}{'NLL':>7}" for form in FORMS))
-    errors, matrices = [], {}
+    errors = []
+    matrices = {}
     for columns in options.columns:
-        train, test = toy(20 * columns, columns, rng), toy(2_000, columns, rng)
+        train = toy(20 * columns, columns, rng)
+        test = toy(2_000, columns, rng)
         reports = []
         for form in FORMS:
-            model = RFMGPRegressor(
-                feature_matrix=form, refine=False, noise="constant", calibration=None, random_state=0
-            ).fit(*train)
+            model = RFMGPRegressor(feature_matrix=form, **PLAIN_GP).fit(*train)
             reports.append(model.evaluate(*test))
             matrices.setdefault(form, model.feature_matrix_)
         errors.append([report.rmse for report in reports])
