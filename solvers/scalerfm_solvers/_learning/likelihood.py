@@ -1,7 +1,12 @@
 """A GP's hyperparameters by maximum marginal likelihood.
 
-The model is y ~ N(mean, scale · (K(z / lengthscale) + ridge · W⁻¹)). The mean and the scale have closed
-forms, which leaves a search in two variables by L-BFGS. Each evaluation costs n³.
+The model is y ~ N(mean, scale · A), with A = K(z / lengthscale) + ridge · W⁻¹. The mean and the
+scale have closed forms,
+
+    mean = 1'A⁻¹y / 1'A⁻¹1,    scale = (y - mean)'α / n,    where α = A⁻¹(y - mean).
+
+That leaves log(scale) + log|A| / n to minimise in two variables, by L-BFGS. Its derivative is
+tr((A⁻¹ - α α' / scale) dA) / n (Rasmussen and Williams, 2006, chapter 5). An evaluation costs n³.
 """
 
 import math
@@ -17,11 +22,13 @@ from scalerfm_solvers._linear import cholesky, noisy_kernel
 from scalerfm_solvers._machine import Array, cholesky_inverse, moved
 from scalerfm_solvers._shards import Rows
 
-RIDGES = (1e-7, 1e3)
-# In units of the rows' RMS distance. The Laplace likelihood often rises without end towards long
-# lengthscales, where predictions stop changing and only the conditioning gets worse.
+RIDGES = (1e-7, 1e3)  # arbitrary bounds: from nearly no noise to nearly nothing else
+# In units of the rows' RMS distance, and arbitrary. The Laplace likelihood often rises without end
+# towards long lengthscales, where predictions stop changing and only the conditioning gets worse.
 _LENGTHSCALES = (1e-2, 20.0)
-_STEP = 1e-3
+_START = (2.0, 0.01)  # a lengthscale and a ridge. Arbitrary
+_STOPPING = {"ftol": 1e-4, "gtol": 2e-3, "maxfun": 40}  # arbitrary, and loose since a trial is dear
+_STEP = 1e-3  # in the log lengthscale. A central difference errs by about its square
 
 
 @dataclass(frozen=True)
@@ -38,36 +45,52 @@ def rms_distance(z: Tensor) -> float:
 
 
 def fit_likelihood(products: Products, rows: Rows) -> Hyperparameters:
-    unit, seen, rows = rms_distance(rows.x), [], moved(rows, products.device)
+    """The best of all the trials, for rows whose x is already embedded."""
+    unit = rms_distance(rows.x)
+    rows = moved(rows, products.device)
+    trials: list[tuple[float, Hyperparameters]] = []
 
-    def objective(point: Array) -> tuple[float, Array]:
-        lengthscale, ridge = np.exp(point).tolist()
+    def objective(logarithms: Array) -> tuple[float, Array]:
+        lengthscale, ridge = np.exp(logarithms).tolist()
         loss, gradient, fitted = _profile(products, rows, lengthscale * unit, ridge)
-        seen.append((loss, fitted))
+        trials.append((loss, fitted))
         return loss, gradient
 
-    start, bounds = np.log([2.0, 0.01]), np.log([_LENGTHSCALES, RIDGES])
-    minimize(
-        objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-4, "gtol": 2e-3, "maxfun": 40}
-    )
-    return min(seen, key=lambda trial: trial[0])[1]
+    start = np.log(_START)
+    bounds = np.log([_LENGTHSCALES, RIDGES])
+    minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=_STOPPING)
+    _, best = min(trials, key=lambda trial: trial[0])
+    return best
 
 
-def _profile(products: Products, rows: Rows, lengthscale: float, ridge: float) -> tuple[float, Array, Hyperparameters]:
-    """Minus twice the log likelihood a row, and its gradient in the logarithms of lengthscale and ridge."""
-    n, z, noise = len(rows), rows.x.double() / lengthscale, ridge / rows.weight
+def _profile(
+    products: Products,
+    rows: Rows,
+    lengthscale: float,
+    ridge: float,
+) -> tuple[float, Array, Hyperparameters]:
+    """The loss, its gradient in the logarithms of lengthscale and ridge, and all four values.
+
+    The loss is minus twice the log likelihood a row, less a constant.
+    """
+    n = len(rows)
+    z = rows.x.double() / lengthscale
+    noise = ridge / rows.weight
     factor = cholesky(noisy_kernel(products, z, noise))
     inverse = cholesky_inverse(factor)
     mean = inverse.sum(0) @ rows.y / inverse.sum()
     alpha = inverse @ (rows.y - mean)
-    scale = (alpha @ (rows.y - mean) / n).clamp_min(1e-12)
+    scale = (alpha @ (rows.y - mean) / n).clamp_min(1e-12)  # a constant target would give zero
     loss = scale.log() + 2 * factor.diagonal().log().mean()
 
-    # The loss is linear in K to first order, so a central difference of K alone is accurate, and cheap.
+    # dA is a central difference of K alone, which needs no further factorisation.
     sensitivity = inverse.addr_(alpha / scale, alpha, alpha=-1)
-    longer, shorter = z * math.exp(-_STEP), z * math.exp(_STEP)
+    longer = z * math.exp(-_STEP)
+    shorter = z * math.exp(_STEP)
     change = products.matrix(longer, longer).sub_(products.matrix(shorter, shorter))
-    by_lengthscale = change.mul_(sensitivity).sum() / (2 * _STEP)
-    by_ridge = sensitivity.diagonal() @ noise
-    numbers = torch.stack([loss, by_lengthscale / n, by_ridge / n, mean, scale]).tolist()  # in one read
-    return numbers[0], np.array(numbers[1:3]), Hyperparameters(numbers[3], numbers[4], lengthscale, ridge)
+    d_lengthscale = change.mul_(sensitivity).sum() / (2 * _STEP) / n
+    d_ridge = sensitivity.diagonal() @ noise / n
+
+    results = torch.stack([loss, d_lengthscale, d_ridge, mean, scale])  # one read from a card
+    value, *gradient, best_mean, best_scale = results.tolist()
+    return value, np.array(gradient), Hyperparameters(best_mean, best_scale, lengthscale, ridge)

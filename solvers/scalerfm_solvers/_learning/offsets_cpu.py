@@ -1,9 +1,10 @@
-"""The embedded offsets of a batch's neighbours from their queries, with their gradient, on every core.
+"""The embedded offsets of a batch's neighbours from their queries, and their gradient, compiled.
 
     z = warps(x) A + Σ table[level],    offsets = z[neighbours] - z[query]
 
-This is half the work of a step of refinement. Each thread takes a fixed chunk of the queries, and the chunks'
-gradients are added in order, so the result does not depend on the number of threads.
+This is half the work of a step of refinement. Each thread takes a fixed chunk of the queries, and
+the chunks' gradients are added in order, so the result does not depend on the number of threads.
+``d_x`` is the gradient in x.
 """
 
 import itertools
@@ -28,7 +29,9 @@ def embedded_offsets(
     factor: Tensor,
     tables: Sequence[Tensor],
 ) -> Tensor:
-    """(q, k, r) in float32, and differentiable in the warps' lines, the factor and the tables. Costs q k d r.
+    """(q, k, r) in float32, differentiable in the warps' lines, the factor and the tables.
+
+    Costs q k d r.
 
     Args:
         x: (n, d) rows.
@@ -39,11 +42,13 @@ def embedded_offsets(
         tables: (levels, r) for each of those categories, or for none.
     """
     columns, knots, lines = warps
+    # The tables become one, and a level becomes its place there.
     table = torch.cat([factor[:0], *tables])
     firsts = np.array([0, *itertools.accumulate(map(len, tables))][:-1], np.int64)
-    places = as_array(levels).take(as_array(members), 0)[..., : len(tables)] + firsts  # (q, 1 + k, c) in the one table
+    places = as_array(levels).take(as_array(members), 0)[..., : len(tables)] + firsts
     fixed = as_array(x), as_array(members), places, as_array(columns), as_array(knots)
-    return torch.as_tensor(_Offsets.apply(fixed, lines, factor, table))  # type: ignore[no-untyped-call]
+    offsets = _Offsets.apply(fixed, lines, factor, table)  # type: ignore[no-untyped-call]
+    return torch.as_tensor(offsets)
 
 
 class _Offsets(torch.autograd.Function):
@@ -71,29 +76,43 @@ class _Offsets(torch.autograd.Function):
             )
 
         over_chunks(task, len(members), _QUERIES_PER_TASK)
-        context.saved = fixed, (lines, factor, table), warped, pieces
+        context.fixed = fixed
+        context.trained = lines, factor, table
+        context.intermediate = warped, pieces
         return torch.from_numpy(out)
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (x, members, levels, columns, _), (lines, factor, table), warped, pieces = context.saved
-        at_offsets, at_table = as_array(upstream[0]), np.zeros_like(table)
-        at_z = np.empty((*members.shape, factor.shape[1]), np.float32)
-        of_columns = np.ascontiguousarray(factor[columns].T)
+        x, members, levels, columns, _ = context.fixed
+        lines, factor, table = context.trained
+        warped, pieces = context.intermediate
+        d_offsets = as_array(upstream[0])
+        d_z = np.empty((*members.shape, factor.shape[1]), np.float32)
+        from_z = np.ascontiguousarray(factor[columns].T)  # takes d_z to the warped columns
 
         def task(part: slice) -> tuple[Array, Array]:
-            at_lines = np.zeros_like(lines)
-            saved = warped[part], pieces[part]
-            return at_lines, _pull(
-                x, members[part], columns, of_columns, *saved, at_offsets[part], at_z[part], at_lines
+            d_lines = np.zeros_like(lines)
+            d_factor = _backpropagate(
+                x,
+                members[part],
+                columns,
+                from_z,
+                warped[part],
+                pieces[part],
+                d_offsets[part],
+                d_z[part],
+                d_lines,
             )
+            return d_lines, d_factor
 
-        at_lines, at_factor = (
-            sum(parts) for parts in zip(*over_chunks(task, len(members), _QUERIES_PER_TASK), strict=True)
-        )
-        # The table can be far larger than a chunk's work, so it is shared by categories, whose places differ.
-        over_chunks(lambda part: _scatter(levels, part.start, at_z, at_table), levels.shape[2], 1)
-        return None, *map(torch.from_numpy, (at_lines, at_factor, at_table))
+        by_chunk = over_chunks(task, len(members), _QUERIES_PER_TASK)
+        d_lines, d_factor = (sum(parts) for parts in zip(*by_chunk, strict=True))
+
+        # The table can be far larger than a chunk's work, so no chunk has a copy. Instead each
+        # thread takes a category, whose rows of the table are its own.
+        d_table = np.zeros_like(table)
+        over_chunks(lambda part: _scatter(levels, part.start, d_z, d_table), levels.shape[2], 1)
+        return None, *map(torch.from_numpy, (d_lines, d_factor, d_table))
 
 
 @compiled
@@ -110,7 +129,9 @@ def _embed(
     pieces: Array,
     out: Array,
 ) -> None:
-    places, size = members.ravel(), members.shape[1]
+    """Write the offsets to ``out``. ``warped`` and ``pieces`` are written for the gradient."""
+    places = members.ravel()
+    size = members.shape[1]  # 1 + k
     flat = warped.reshape(len(places), x.shape[1])
     for i, place in enumerate(places):
         for c in range(x.shape[1]):
@@ -128,40 +149,41 @@ def _embed(
 
 
 @compiled
-def _pull(
+def _backpropagate(
     x: Array,
     members: Array,
     columns: Array,
-    of_columns: Array,
+    from_z: Array,
     warped: Array,
     pieces: Array,
-    at_offsets: Array,
-    at_z: Array,
-    at_lines: Array,
+    d_offsets: Array,
+    d_z: Array,
+    d_lines: Array,
 ) -> Array:
     """Write the gradients in z and in the lines, and return that in the factor."""
-    q, size, r = at_z.shape
+    q, size, r = d_z.shape
     for i in range(q):
-        at_z[i, 0] = 0
+        d_z[i, 0] = 0
         for j in range(1, size):
             for c in range(r):
-                at_z[i, j, c] = at_offsets[i, j - 1, c]
-                at_z[i, 0, c] -= at_offsets[i, j - 1, c]
-    flat = at_z.reshape(q * size, r)
+                d_z[i, j, c] = d_offsets[i, j - 1, c]
+                d_z[i, 0, c] -= d_offsets[i, j - 1, c]
+    flat = d_z.reshape(q * size, r)
     if len(columns):
-        at_warped = np.dot(flat, of_columns)
+        d_warped = np.dot(flat, from_z)
         for i, place in enumerate(members.ravel()):
             own = pieces[i // size, i % size]
             for j, column in enumerate(columns):
-                at_lines[j, own[j], 0] += at_warped[i, j]
-                at_lines[j, own[j], 1] += at_warped[i, j] * x[place, column]
+                d_lines[j, own[j], 0] += d_warped[i, j]
+                d_lines[j, own[j], 1] += d_warped[i, j] * x[place, column]
     return np.dot(warped.reshape(q * size, x.shape[1]).T, flat)  # type: ignore[no-any-return]
 
 
 @compiled
-def _scatter(levels: Array, category: int, at_z: Array, at_table: Array) -> None:
-    for i in range(at_z.shape[0]):
-        for j in range(at_z.shape[1]):
+def _scatter(levels: Array, category: int, d_z: Array, d_table: Array) -> None:
+    """Add each member's gradient in z to the row of its level of one category."""
+    for i in range(d_z.shape[0]):
+        for j in range(d_z.shape[1]):
             level = levels[i, j, category]
-            for c in range(at_z.shape[2]):
-                at_table[level, c] += at_z[i, j, c]
+            for c in range(d_z.shape[2]):
+                d_table[level, c] += d_z[i, j, c]

@@ -1,10 +1,15 @@
 """Preconditioned conjugate gradients (Hestenes and Stiefel, 1952), on a block of right-hand sides.
 
-The columns share each product, and nothing else: each has its own recurrence and stops by itself, so its
-answer does not depend on its block.
+With r = b - A x and a preconditioner P, a step along the direction p is
 
-Reading the residual stops a card until its work is done. So there the steps run in legs, with one read after each. A
-column that has converged stands still for the rest of its leg, so the answer does not depend on the legs either.
+    a = r'P⁻¹r / p'A p,    x ← x + a p,    r ← r - a A p,    p ← P⁻¹r + (new r'P⁻¹r / old) p.
+
+The columns share each product, and nothing else: each has its own recurrence and stops by itself,
+so its answer does not depend on its block.
+
+Reading the residual stops a card until its work is done, so there it is checked only after each
+``leg`` of a few steps. A column that has converged stands still for the rest of its leg, so the
+answer does not depend on the legs either.
 """
 
 from collections.abc import Callable
@@ -12,17 +17,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._linear.solution import Solution, require_finite
+from scalerfm_solvers._linear.solution import LEAST_NORM, Solution, require_finite, status_of
 from scalerfm_solvers._machine import HOST
 
-Operator = Callable[[Tensor], Tensor]
+Operator = Callable[[Tensor], Tensor]  # (n, t) -> (n, t)
 
-_LEG = 8  # steps: about a third of a usual solve
-_CHEAP_PAIRS = 1 << 30  # a millisecond of a card, beyond which a wasted step costs more than a read
+# Both are estimates: no measurement is on record.
+_LEG = 8  # steps: about a third of a typical solve
+_CHEAP_PAIRS = 1 << 30  # about a millisecond, beyond which a wasted step costs more than a check
 
 
 def leg_steps(device: torch.device, pairs: int) -> int:
-    """The steps between two reads, where a step evaluates this many kernel values."""
+    """The steps between two reads of the residual, if a step evaluates this many kernel values."""
     return _LEG if device != HOST and pairs <= _CHEAP_PAIRS else 1
 
 
@@ -35,24 +41,29 @@ def conjugate_gradient(
     start: Tensor | None = None,
     leg: int = 1,
 ) -> Solution:
-    """Solve A x = b for a positive definite A, to |b - A x| ≤ tolerance · |b| in each of the (n, t) columns.
+    """Solve A x = b for a positive definite A, to |b - A x| ≤ tolerance · |b| in each column.
 
-    One product a step, one to check the answer, and one for a ``start``, which is first scaled to fit best.
+    b is (n, t). The cost is one product a step, one to check the answer, and one for a ``start``,
+    which is first scaled to fit best.
     """
-    norms = b.norm(dim=0).clamp_min(1e-300)
-    x, residual = torch.zeros_like(b), b.clone()
-    if start is not None:
+    norms = b.norm(dim=0).clamp_min(LEAST_NORM)
+    if start is None:
+        x = torch.zeros_like(b)
+        residual = b.clone()
+    else:
         image = multiply(start)
         size = _ratio(_dots(start, b), _dots(start, image))
-        x, residual = size * start, b - size * image
+        x = size * start
+        residual = b - size * image
 
     def measure(r: Tensor, energy: Tensor) -> Tensor:
         return torch.as_tensor(r.norm(dim=0) / norms)
 
     history = iterate(multiply, precondition, x, residual, measure, tolerance, max_steps, leg)
     # The recurrence drifts from the truth when the products are rounded to float32.
-    error = require_finite(float(((b - multiply(x)).norm(dim=0) / norms).max()))
-    status = "converged" if error <= 1.1 * tolerance else "max_steps" if len(history) == max_steps else "stalled"
+    true_errors = (b - multiply(x)).norm(dim=0) / norms
+    error = require_finite(float(true_errors.max()))
+    status = status_of(error, tolerance, len(history), max_steps)
     return Solution(x, status, len(history), error, history)
 
 
@@ -66,30 +77,34 @@ def iterate(
     max_steps: int,
     leg: int,
 ) -> tuple[float, ...]:
-    """Improve x and its residual r in place, until each column's ``measure(r, r'P⁻¹r)`` is within the tolerance.
+    """Improve x and its residual r in place, and return the worst measure after each step.
 
-    Returns the worst measure after each step.
+    A column is live until its ``measure(r, energy)`` is within the tolerance. The energy is r'P⁻¹r.
     """
     direction = precondition(residual)
     energy = _dots(residual, direction)
     live = measure(residual, energy) > tolerance
 
     def step(columns: Tensor | slice) -> Tensor:
-        """The worst measure afterwards, and the columns that are still live."""
+        """Returns the worst measure afterwards, and the number of columns that are still live."""
         along = direction[:, columns]
         image = multiply(along)
         length = _ratio(energy[columns], _dots(along, image)) * live[columns]
         x[:, columns] += length * along
         residual[:, columns] -= image.mul_(length)
-        del image
-        smoothed, last = precondition(residual[:, columns]), energy[columns].clone()
-        energy[columns] = _dots(residual[:, columns], smoothed)
-        direction[:, columns] = smoothed.addcmul_(_ratio(energy[columns], last), along)
+        del image  # one (n, t) array fewer while the preconditioner works
+
+        preconditioned = precondition(residual[:, columns])
+        old_energy = energy[columns].clone()
+        energy[columns] = _dots(residual[:, columns], preconditioned)
+        direction[:, columns] = preconditioned.addcmul_(_ratio(energy[columns], old_energy), along)
+
         errors = measure(residual, energy)
         live[columns] = (errors[columns] > tolerance) & (length > 0)
         return torch.stack([errors.max(), live.sum()])
 
-    history, n_live = list[float](), int(live.sum())
+    history: list[float] = []
+    n_live = int(live.sum())
     while len(history) < max_steps and n_live:
         columns = slice(None) if n_live == len(live) else live.nonzero()[:, 0]
         outcomes = [step(columns) for _ in range(min(leg, max_steps - len(history)))]

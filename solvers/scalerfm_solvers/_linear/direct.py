@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from scalerfm_solvers._kernels import Products
-from scalerfm_solvers._linear.solution import Solution
+from scalerfm_solvers._linear.solution import LEAST_NORM, Solution
 from scalerfm_solvers._machine import moved, solve_lower, try_cholesky
 
 
@@ -27,8 +27,10 @@ def noisy_kernel(products: Products, z: Tensor, noise: Tensor | float) -> Tensor
 
 
 def solve_direct(products: Products, z: Tensor, y: Tensor, noise: Tensor) -> Solution:
-    """Solve (K + diag(noise)) α = y. Costs n³/3 time and 2n² memory."""
-    matrix, y = noisy_kernel(products, z, noise), y.to(products.device)
+    """Solve (K + diag(noise)) α = y, for y of shape (n,). Costs n³/3 time and 2n² memory."""
+    matrix = noisy_kernel(products, z, noise)
+    y = y.to(products.device)
     factor = cholesky(matrix)
     alpha = solve_lower(factor, solve_lower(factor, y), transpose=True)
-    return Solution(alpha.to(z.device), "converged", 0, float((matrix @ alpha - y).norm() / y.norm().clamp_min(1e-300)))
+    residual = (matrix @ alpha - y).norm() / y.norm().clamp_min(LEAST_NORM)
+    return Solution(alpha.to(z.device), "converged", 0, float(residual))

@@ -11,7 +11,7 @@ from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._learning import agop, fit_likelihood
 from scalerfm_solvers._linear import choose_centres, nystrom_factors, solve_direct, solve_nystrom
 from scalerfm_solvers._linear.cg import conjugate_gradient
-from scalerfm_solvers._linear.nystrom import JITTER
+from scalerfm_solvers._linear.nystrom_factorisation import JITTER
 from scalerfm_solvers._shards import Rows, in_blocks
 
 every_backend = pytest.mark.parametrize("backend", ["cpu", "torch"])
@@ -46,10 +46,15 @@ def test_a_singular_matrix_is_an_error_and_not_a_hidden_jitter(rows):
 @every_kernel
 @pytest.mark.parametrize("ridge", [1e-4, 0.5])
 def test_nystrom_mean_and_variance(rows, backend, kernel, ridge):
-    products, shards, queries = Products(kernel, backend), in_blocks(rows, 150), normal(30, 4, seed=3)
-    centres, total = choose_centres(shards, 60, seed=0), float(rows.weight.sum())
-    mean, variance = oracles.nystrom_gp(kernel, rows.x, rows.y, ridge / rows.weight, centres, JITTER, queries)
-    falkon, exact = (nystrom_factors(products, centres, ridge, total, gram) for gram in (None, shards))
+    products = Products(kernel, backend)
+    shards = in_blocks(rows, 150)
+    queries = normal(30, 4, seed=3)
+    centres = choose_centres(shards, 60, seed=0)
+    noise = ridge / rows.weight
+    mean, variance = oracles.nystrom_gp(kernel, rows.x, rows.y, noise, centres, JITTER, queries)
+    total = float(rows.weight.sum())
+    falkon = nystrom_factors(products, centres, ridge, total)
+    exact = nystrom_factors(products, centres, ridge, total, gram_rows=shards)
 
     assert len(centres.unique(dim=0)) == 60
     assert relative_error(exact.variance(products, queries), variance) < 1e-6
@@ -61,37 +66,46 @@ def test_nystrom_mean_and_variance(rows, backend, kernel, ridge):
 
 
 def test_the_nystrom_variance_of_many_centres_and_queries(rows):
-    products, queries, centres = Products("laplace"), normal(1_100, 4, seed=3), rows.x[40:340]
+    products = Products("laplace")
+    queries = normal(1_100, 4, seed=3)
+    centres = rows.x[40:340]
+    noise = 0.01 / rows.weight
     factors = nystrom_factors(products, centres, 0.01, float(rows.weight.sum()), in_blocks(rows))
-    _, expected = oracles.nystrom_gp("laplace", rows.x, rows.y, 0.01 / rows.weight, centres, JITTER, queries)
+    _, expected = oracles.nystrom_gp("laplace", rows.x, rows.y, noise, centres, JITTER, queries)
     assert relative_error(factors.variance(products, queries), expected) < 1e-6
     assert relative_error(sum(factors.variance_parts(products, queries)), expected) < 1e-6
 
 
 def test_a_long_tables_sample_preconditions_better_than_its_centres():
-    x, products = normal(80_000, 6, seed=0, dtype=torch.float32).exp() / 20, Products("laplace")
+    products = Products("laplace")
+    x = normal(80_000, 6, seed=0, dtype=torch.float32).exp() / 20
     shards = in_blocks(Rows.of(x, (9 * x[:, 0]).sin()))
     settings = RFMRegressor(n_centres=100, random_state=0)._settings()
     sampled = factorise(shards, 0.005, settings)
     plain = nystrom_factors(products, sampled.centres, 0.005, len(x))
     quick, slow = (solve_nystrom(products, shards, each, 1e-4, 200) for each in (sampled, plain))
     assert quick.steps < 0.75 * slow.steps
-    assert relative_error(*(oracles.kernel("laplace", x[:500], plain.centres) @ s.value for s in (quick, slow))) < 1e-3
+    cross = oracles.kernel("laplace", x[:500], plain.centres)
+    assert relative_error(cross @ quick.value, cross @ slow.value) < 1e-3
 
 
 def test_nystrom_reaches_a_tolerance_that_float32_cannot(rows):
-    products, rows = Products("laplace"), rows.at(rows.x / 1_000)
+    products = Products("laplace")
+    rows = rows.at(rows.x / 1_000)
     factors = nystrom_factors(products, rows.x[40:140], 1e-6, float(rows.weight.sum()))
-    assert solve_nystrom(products, in_blocks(rows), factors, tolerance=1e-7, max_steps=200).residual < 2e-7
+    solution = solve_nystrom(products, in_blocks(rows), factors, tolerance=1e-7, max_steps=200)
+    assert solution.residual < 2e-7
 
 
 def test_conjugate_gradient_reports_each_status_with_the_true_residual():
-    spectrum, b = torch.logspace(0, 4, 50, dtype=torch.float64)[:, None], normal(50, 1, seed=0)
+    spectrum = torch.logspace(0, 4, 50, dtype=torch.float64)[:, None]
+    b = normal(50, 1, seed=0)
     capped = conjugate_gradient(lambda v: spectrum * v, b, 1e-8, max_steps=3)
     assert (capped.status, capped.steps) == ("max_steps", 3)
     assert capped.residual == pytest.approx(relative_error(spectrum * capped.value, b))
     assert conjugate_gradient(lambda v: spectrum * v, b, 1e-8, 500).status == "converged"
-    assert conjugate_gradient(lambda v: (spectrum * v).float().double(), b, 1e-12, 5_000).status == "stalled"
+    rounded = conjugate_gradient(lambda v: (spectrum * v).float().double(), b, 1e-12, 5_000)
+    assert rounded.status == "stalled"
     with pytest.raises(FloatingPointError, match="not finite"):
         conjugate_gradient(lambda v: v * torch.nan, b, 1e-8, 5)
 
@@ -100,20 +114,25 @@ def test_conjugate_gradient_reports_each_status_with_the_true_residual():
 @every_kernel
 @pytest.mark.parametrize("centred", [False, True])
 def test_agop_matches_autograd_on_repeated_rows(rows, backend, kernel, centred):
-    alpha, free, share = (normal(400, seed=4), rows.x.double().requires_grad_(), rows.weight / rows.weight.sum())
+    alpha = normal(400, seed=4)
+    free = rows.x.double().requires_grad_()
+    share = rows.weight / rows.weight.sum()
     (gradient,) = torch.autograd.grad((oracles.kernel(kernel, free, rows.x) @ alpha).sum(), free)
-    gradient = gradient - centred * (share @ gradient)
+    if centred:
+        gradient = gradient - share @ gradient
     actual = agop(Products(kernel, backend), in_blocks(rows, 150), rows.x, alpha, centred)
     assert relative_error(actual, gradient.T * share @ gradient) < 1e-5
 
 
 @every_kernel
 def test_the_fitted_likelihood_beats_the_truth_and_its_own_neighbours(kernel):
-    x, weight = normal(400, 2, seed=0), normal(400, seed=1).exp()
+    x = normal(400, 2, seed=0)
+    weight = normal(400, seed=1).exp()
 
     def law(mean, scale, lengthscale, ridge):
-        covariance = oracles.kernel(kernel, x / lengthscale, x / lengthscale) + (ridge / weight).diag()
-        return torch.distributions.MultivariateNormal(torch.full_like(weight, mean), scale * covariance)
+        z = x / lengthscale
+        covariance = scale * (oracles.kernel(kernel, z, z) + (ridge / weight).diag())
+        return torch.distributions.MultivariateNormal(torch.full_like(weight, mean), covariance)
 
     truth = law(3.0, 2.0, 0.7, 0.05)
     y = truth.mean + truth.scale_tril @ normal(400, seed=2)
@@ -121,4 +140,5 @@ def test_the_fitted_likelihood_beats_the_truth_and_its_own_neighbours(kernel):
     best = law(**fitted).log_prob(y)
     assert best > truth.log_prob(y)
     for name, value in fitted.items():
-        assert all(best > law(**fitted | {name: value * factor}).log_prob(y) for factor in (0.8, 1.25))
+        for factor in 0.8, 1.25:
+            assert best > law(**fitted | {name: value * factor}).log_prob(y)
