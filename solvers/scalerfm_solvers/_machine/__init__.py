@@ -1,6 +1,7 @@
-"""The machine: devices and their memory, threads, the vector type, and dense algebra on every core."""
+"""The machine: devices, their memory, threads, the vector type, and dense algebra on every core."""
 
 from scalerfm_solvers._machine.card_memory import map_rows, naming_card_errors, over_blocks, spare_bytes
+from scalerfm_solvers._machine.compiling import Array, as_array, compiled, inlined
 from scalerfm_solvers._machine.dense_algebra import (
     add_lower_gram,
     cholesky_inverse,
@@ -19,17 +20,12 @@ from scalerfm_solvers._machine.devices import (
 )
 from scalerfm_solvers._machine.simd import (
     BYTES,
-    Array,
     Vector,
     any_at_most,
-    as_array,
-    compiled,
     decay,
-    inlined,
     load,
     sqrt,
     store,
-    to_tiles,
     total,
     where_positive,
     zeros,
@@ -43,6 +39,7 @@ from scalerfm_solvers._machine.threads import (
     own_threads,
     thread_count,
 )
+from scalerfm_solvers._machine.tiles import to_tiles
 from scalerfm_solvers._machine.torch_settings import plain_torch
 from scalerfm_solvers._machine.transient import Transient
 from scalerfm_solvers._machine.warnings import Notice, held_warnings, warn

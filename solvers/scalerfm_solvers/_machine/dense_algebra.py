@@ -1,6 +1,8 @@
-"""Dense float64 algebra on every core, in fixed strips, so that no bit depends on the number of threads.
+"""Dense float64 algebra on every core.
 
-On a card there are no strips, and torch does the work whole.
+On the host, each task takes a strip of fixed size, so that no bit depends on the number of threads.
+On a card there are no strips, and torch does the work whole. Costs count multiplications and
+additions, and L is an (n, n) lower triangle.
 """
 
 import torch
@@ -9,11 +11,17 @@ from torch import Tensor
 from scalerfm_solvers._machine.threads import over_chunks
 
 _STRIP = 128  # rows of a task: wide enough for BLAS to near its peak, and 16 tasks at 2,000 rows
-_PANEL = 256  # columns that a Cholesky factorisation eliminates at a time
+_PANEL = 256  # columns that a Cholesky factorisation eliminates at a time; arbitrary
 
 
 def try_cholesky(matrix: Tensor) -> Tensor | None:
-    """The lower factor, or None if the matrix is not positive definite. Left-looking, a panel at a time."""
+    """L with L L' = A, or None if A is not positive definite. Costs n³ / 3.
+
+    Blocked and left-looking. With p a panel's rows, b the rows below it, and e the earlier columns:
+
+        L[p, p] = cholesky(A[p, p] - L[p, e] L[p, e]')
+        L[b, p] = (A[b, p] - L[b, e] L[p, e]') L[p, p]⁻ᵀ
+    """
     if not matrix.is_cpu or len(matrix) <= _PANEL:
         factor, failure = torch.linalg.cholesky_ex(matrix)
         return None if failure else torch.as_tensor(factor)
@@ -21,7 +29,8 @@ def try_cholesky(matrix: Tensor) -> Tensor | None:
     for first in range(0, len(matrix), _PANEL):
         panel = slice(first, first + _PANEL)
         done = factor[panel, :first]
-        if (corner := try_cholesky(matrix[panel, panel].addmm(done, done.T, alpha=-1))) is None:
+        corner = try_cholesky(matrix[panel, panel].addmm(done, done.T, alpha=-1))
+        if corner is None:
             return None
         factor[panel, panel] = corner
         _eliminate(matrix[panel.stop :, panel], done, corner, factor[panel.stop :, : panel.stop])
@@ -29,38 +38,46 @@ def try_cholesky(matrix: Tensor) -> Tensor | None:
 
 
 def _eliminate(below: Tensor, done: Tensor, corner: Tensor, factor: Tensor) -> None:
-    """Fill the last columns of these rows of the factor, which lie under ``corner``."""
+    """Fill L[b, p], the last columns of ``factor``, from A[b, p], L[p, e] and L[p, p]."""
     first = done.shape[1]
 
     def strip(rows: slice) -> None:
         remainder = below[rows].addmm(factor[rows, :first], done.T, alpha=-1)
-        factor[rows, first:] = torch.linalg.solve_triangular(corner.T, remainder, upper=True, left=False)
+        solved = torch.linalg.solve_triangular(corner.T, remainder, upper=True, left=False)
+        factor[rows, first:] = solved
 
     over_chunks(strip, len(below), _STRIP)
 
 
 def solve_lower(factor: Tensor, b: Tensor, transpose: bool = False) -> Tensor:
-    """L⁻¹ b, or L⁻ᵀ b, for a vector or a matrix b."""
-    triangle, columns = factor.T if transpose else factor, b if b.ndim == 2 else b[:, None]
+    """L⁻¹ b, or L⁻ᵀ b, for b of shape (n,) or (n, t). Costs n² t."""
+    triangle = factor.T if transpose else factor
 
     def solve(part: Tensor) -> Tensor:
         return torch.as_tensor(torch.linalg.solve_triangular(triangle, part, upper=transpose))
 
-    if not b.is_cpu or columns.shape[1] <= _STRIP:
-        return solve(columns) if b.ndim == 2 else solve(columns)[:, 0]
-    out = b.new_empty(b.shape[::-1]).T
+    if b.ndim == 1:
+        return solve(b[:, None])[:, 0]
+    if not b.is_cpu or b.shape[1] <= _STRIP:
+        return solve(b)
+    out = b.new_empty(b.shape[::-1]).T  # by columns, as LAPACK returns it
     over_chunks(lambda part: out[:, part].copy_(solve(b[:, part])), b.shape[1], _STRIP)
     return out
 
 
 def add_lower_gram(out: Tensor, a: Tensor, triangular: bool = False) -> None:
-    """Add a'a to the lower triangle of ``out``, and anything to the rest. A lower ``triangular`` a saves two thirds."""
+    """Add a'a to the lower triangle of the (n, n) ``out``, and anything to the rest.
+
+    Costs m n² for a of shape (m, n), or n³ / 3 if a is lower ``triangular``.
+    """
     if not out.is_cpu:
         out.addmm_(a.T, a)
         return
 
     def strip(part: slice) -> None:
-        start, stop = len(out) - part.stop, len(out) - part.start  # the longest first
+        # From the bottom up, so that the longest strips start first.
+        start = len(out) - part.stop
+        stop = len(out) - part.start
         nonzero = a[start:] if triangular else a
         out[start:stop, :stop].addmm_(nonzero[:, start:stop].T, nonzero[:, :stop])
 
@@ -82,20 +99,22 @@ def mirrored(lower: Tensor) -> Tensor:
 
 
 def triangle_gram(factor: Tensor) -> Tensor:
-    """L'L."""
-    add_lower_gram(out := factor.new_zeros(factor.shape), factor, triangular=True)
+    """L'L. Costs n³ / 3."""
+    out = factor.new_zeros(factor.shape)
+    add_lower_gram(out, factor, triangular=True)
     return mirrored(out)
 
 
 def cholesky_inverse(factor: Tensor) -> Tensor:
-    """(L L')⁻¹."""
+    """(L L')⁻¹, as L⁻ᵀ L⁻¹. Costs 2 n³ / 3."""
     if not factor.is_cpu:
         return torch.cholesky_inverse(factor)
     inverse = torch.eye(len(factor), dtype=factor.dtype)
 
     def strip(part: slice) -> None:
         nonzero = inverse[part.start :, part]
-        nonzero.copy_(torch.linalg.solve_triangular(factor[part.start :, part.start :], nonzero, upper=False))
+        trailing = factor[part.start :, part.start :]
+        nonzero.copy_(torch.linalg.solve_triangular(trailing, nonzero, upper=False))
 
     over_chunks(strip, len(factor), _STRIP)
     return triangle_gram(inverse)

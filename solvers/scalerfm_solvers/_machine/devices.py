@@ -5,6 +5,7 @@ import functools
 import operator
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import torch
@@ -18,13 +19,14 @@ _first_use = threading.Lock()
 
 
 def device_names(device: Any) -> tuple[str, ...]:
-    """From "auto", a device, or a list of them. Whether they exist is checked in the process that uses them."""
-    given = list(device) if isinstance(device, Sequence) and not isinstance(device, str) else [device]
-    try:
+    """From "auto", a device, or a list of them. Whether they exist is checked on use."""
+    several = isinstance(device, Sequence) and not isinstance(device, str)
+    given = list(device) if several else [device]
+    with suppress(RuntimeError, TypeError):
+        if given == ["auto"]:
+            return ("auto",)
         if given:
-            return ("auto",) if given == ["auto"] else tuple(str(_named(each)) for each in given)
-    except (RuntimeError, TypeError):
-        pass
+            return tuple(str(_named(each)) for each in given)
     raise ValueError(
         f"device={device!r} is not valid. It must be 'auto', a device such as 'cuda:0', or a list of them."
     )
@@ -37,7 +39,8 @@ def _named(device: Any) -> torch.device:
 def find_devices(names: tuple[str, ...]) -> tuple[torch.device, ...]:
     """The devices, each with its number, and ready for several threads to use."""
     if "cuda" in names and torch.cuda.is_available():  # the current one, which can change
-        names = tuple(f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name for name in names)
+        current = f"cuda:{torch.cuda.current_device()}"
+        names = tuple(current if name == "cuda" else name for name in names)
     with _first_use:
         return _found(names)
 
@@ -50,14 +53,14 @@ def _found(names: tuple[str, ...]) -> tuple[torch.device, ...]:
 
 
 def _started(name: str) -> torch.device:
-    """torch loads CUDA's linear algebra at its first use, and fails if several threads make that use at once."""
+    """torch loads CUDA's linear algebra at its first use, which must be on one thread."""
     try:
         factor, _ = torch.linalg.cholesky_ex(torch.ones(1, 1, dtype=torch.float64, device=name))
         float(factor.sum())
     except (RuntimeError, TypeError, AssertionError, ImportError) as error:
         raise ValueError(
-            f"device={name!r} cannot be used: it must exist and compute in float64. Use device='cpu' or 'auto'. "
-            f"torch says: {str(error).splitlines()[0]}"
+            f"device={name!r} cannot be used: it must exist and compute in float64. "
+            f"Use device='cpu' or 'auto'. torch says: {str(error).splitlines()[0]}"
         ) from error
     return torch.device(factor.device)
 
@@ -68,6 +71,7 @@ def moved(value: T, device: torch.device) -> T:
 
 
 def tensor_bytes(value: object) -> int:
+    """Of a tensor, or of all those in a record."""
     sizes = []
 
     def count(tensor: Tensor) -> Tensor:
@@ -79,7 +83,10 @@ def tensor_bytes(value: object) -> int:
 
 
 def map_tensors(value: T, function: Callable[[Tensor], Tensor]) -> T:
-    """Through tuples, lists and dataclasses. One in which nothing changes is returned itself, with its caches."""
+    """Apply a function to each tensor inside tuples, lists and dataclasses.
+
+    One in which nothing changes is returned itself, with its caches.
+    """
     if isinstance(value, Tensor):
         return cast(T, function(value))
     if isinstance(value, tuple | list):

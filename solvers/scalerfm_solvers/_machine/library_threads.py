@@ -59,14 +59,14 @@ def using_torch_threads(count: int) -> Iterator[None]:
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """Limit the process-wide counts while any call is in here, and this thread's own while it is."""
+    """Limit the process-wide counts until the last call leaves, and this thread's until it does."""
     with _process_blas_limit, _blas().limit(limits=1):
         yield
 
 
 @contextmanager
 def _limit_process_blas() -> Iterator[None]:
-    """threadpoolctl 3.8 lets no other thread set OpenBLAS's count while the first to set it lives."""
+    """On new threads, as threadpoolctl 3.8 reserves OpenBLAS's count for the thread that set it."""
     libraries = _blas()
     limit = _on_new_thread(lambda: libraries.limit(limits=1))
     try:

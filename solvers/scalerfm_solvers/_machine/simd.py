@@ -1,43 +1,37 @@
 """A 64-byte vector type for Numba: 16 float32 or 8 float64 lanes that live in registers.
 
-LLVM lowers it to whatever the processor has (one AVX-512 register, two AVX2, four NEON), so a loop written
-with it is vectorised by construction and not at the optimiser's discretion. Vectors take ``+ - * /`` with
-each other and with scalars. Indices are never checked.
+LLVM lowers it to whatever the processor has (one AVX-512 register, two AVX2, four NEON), so a loop
+written with it is vectorised by construction and not at the optimiser's discretion. Vectors take
+``+ - * /`` with each other and with scalars. Indices are never checked.
 
-Numba's disk cache watches only a function's own file: after editing this one, delete ``__pycache__``.
+Numba's disk cache watches only a function's own file: after editing this, delete ``__pycache__``.
 """
 
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
-import numba
-import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
-from numpy.typing import NDArray
-from torch import Tensor
 
-from scalerfm_solvers._machine.threads import over_chunks
+BYTES = 64  # one AVX-512 register, and one cache line
 
-BYTES = 64
-_TILES_PER_TASK = 4_096  # arbitrary
-
-Array: TypeAlias = NDArray[Any]
 Vector: TypeAlias = Any
-F = TypeVar("F", bound=Callable[..., Any])
 
 
-def compiled(function: F) -> F:
-    """Compile on first use, cache on disk, and run without the GIL."""
-    return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+class _Exponential(NamedTuple):
+    """What `decay` needs to know of a floating-point format."""
+
+    mantissa_bits: int
+    exponent_bias: int
+    degree: int  # even, and such that the first term left out of the series is about ε
+    cutoff: float  # arbitrary, but exp(-cutoff) is far above the least normal number
 
 
-def inlined(function: F) -> F:
-    """Compile into each caller, for the helpers of an inner loop."""
-    return cast(F, numba.njit(forceinline=True, error_model="numpy")(function))
+# For IEEE 754's two widths.
+_EXPONENTIALS = {32: _Exponential(23, 127, 6, 60.0), 64: _Exponential(52, 1023, 12, 300.0)}
 
 
 def _intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
@@ -66,21 +60,24 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         for value, kind in zip(cgutils.unpack_tuple(builder, args[1]), index_type, strict=True)
     ]
     pointer = cgutils.get_item_pointer(context, builder, array_type, array, index)
-    return builder.bitcast(pointer, context.get_value_type(_Lanes(array_type.dtype)).as_pointer())
+    vector_type = context.get_value_type(_Lanes(array_type.dtype))
+    return builder.bitcast(pointer, vector_type.as_pointer())
 
 
 def _broadcast(context: Any, builder: Any, value: Any, kind: Any, lanes: _Lanes) -> Any:
     if isinstance(kind, _Lanes):
         return value
     empty = ir.Constant(context.get_value_type(lanes), ir.Undefined)
-    first = builder.insert_element(empty, context.cast(builder, value, kind, lanes.dtype), ir.IntType(32)(0))
+    scalar = context.cast(builder, value, kind, lanes.dtype)
+    first = builder.insert_element(empty, scalar, ir.IntType(32)(0))
     return builder.shuffle_vector(first, empty, ir.VectorType(ir.IntType(32), lanes.count)(None))
 
 
 def _call(builder: Any, name: str, lanes: _Lanes, result: Any, *args: Any, flags: tuple[str, ...] = ()) -> Any:
     kind = ir.FunctionType(result, [arg.type for arg in args])
     full_name = f"llvm.{name}.v{lanes.count}f{lanes.dtype.bitwidth}"
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, full_name), args, fastmath=flags)
+    function = cgutils.get_or_insert_function(builder.module, kind, full_name)
+    return builder.call(function, args, fastmath=flags)
 
 
 @_intrinsic
@@ -119,7 +116,8 @@ def total(typer: Any, vector: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         element = args[0].type.element
-        return _call(builder, "vector.reduce.fadd", vector, element, element(0.0), args[0], flags=("reassoc",))
+        operands = element(0.0), args[0]
+        return _call(builder, "vector.reduce.fadd", vector, element, *operands, flags=("reassoc",))
 
     return vector.dtype(vector), emit
 
@@ -129,7 +127,8 @@ def any_at_most(typer: Any, vector: Any, bound: Any) -> Any:
     """Whether any lane is at most a scalar, or is NaN."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        mask = builder.fcmp_unordered("<=", args[0], _broadcast(context, builder, args[1], bound, vector))
+        bounds = _broadcast(context, builder, args[1], bound, vector)
+        mask = builder.fcmp_unordered("<=", args[0], bounds)
         bits = builder.bitcast(mask, ir.IntType(vector.count))
         return builder.icmp_unsigned("!=", bits, bits.type(0))
 
@@ -138,7 +137,7 @@ def any_at_most(typer: Any, vector: Any, bound: Any) -> Any:
 
 @_intrinsic
 def where_positive(typer: Any, test: Any, then: Any, otherwise: Any) -> Any:
-    """``then`` in the lanes where ``test > 0``, and ``otherwise`` in the rest. Either may be a scalar."""
+    """``then`` in the lanes where ``test > 0``, else ``otherwise``. Either may be a scalar."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         choices = (
@@ -162,12 +161,13 @@ def sqrt(typer: Any, vector: Any) -> Any:
 
 @_intrinsic
 def decay(typer: Any, vector: Any) -> Any:
-    """exp(-r) for r ≥ 0, as 2ⁿ exp(f) with n = round(-r / ln 2) and a Taylor polynomial in |f| ≤ ln 2 / 2.
+    """exp(-r) in each lane, for r ≥ 0.
 
-    Results below a cut-off are exactly zero, since subnormal numbers would slow every later product.
+    exp(-r) = 2ⁿ exp(f), with n = round(-r / ln 2), and a Taylor polynomial in |f| ≤ ln 2 / 2.
+    Beyond a cut-off it is exactly zero, since subnormal numbers would slow every later product.
     """
     bits = vector.dtype.bitwidth
-    mantissa, bias, degree, cutoff = (23, 127, 6, 60.0) if bits == 32 else (52, 1023, 12, 300.0)
+    mantissa, bias, degree, cutoff = _EXPONENTIALS[bits]
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         r = args[0]
@@ -183,12 +183,15 @@ def decay(typer: Any, vector: Any) -> Any:
         magic = full(1.5 * 2.0**mantissa + bias)
         shifted = fma(r, full(-1 / math.log(2)), magic)
         f = fma(builder.fsub(shifted, magic), full(-math.log(2)), builder.fneg(r))
-        # Horner's rule in f², since one chain through every power would leave the processor waiting.
-        squared, terms = builder.fmul(f, f), [full(1 / math.factorial(power)) for power in range(degree + 1)]
+        # Horner's rule in f², since one chain through every power would stall the processor.
+        squared = builder.fmul(f, f)
+        terms = [full(1 / math.factorial(power)) for power in range(degree + 1)]
         polynomial = terms[degree]
         for power in reversed(range(0, degree, 2)):
             polynomial = fma(polynomial, squared, fma(terms[power + 1], f, terms[power]))
-        scale = builder.shl(builder.bitcast(shifted, integers), integers([mantissa] * vector.count))
+        # Moving n + bias into the exponent's bits gives 2ⁿ.
+        exponent = builder.bitcast(shifted, integers)
+        scale = builder.shl(exponent, integers([mantissa] * vector.count))
         value = builder.fmul(polynomial, builder.bitcast(scale, r.type))
         return builder.select(builder.fcmp_ordered(">", r, full(cutoff)), full(0.0), value)
 
@@ -220,29 +223,3 @@ _define_operator("fadd", operator.add, operator.iadd)
 _define_operator("fsub", operator.sub, operator.isub)
 _define_operator("fmul", operator.mul, operator.imul)
 _define_operator("fdiv", operator.truediv)
-
-
-def as_array(tensor: Tensor) -> Array:
-    return np.ascontiguousarray(tensor.detach().numpy())
-
-
-def to_tiles(rows: Array, spare_columns: int = 0) -> Array:
-    """Lay (n, d) rows out as zero-padded (n / lanes, d, lanes) tiles: one load takes a column of a tile."""
-    (n, d), lanes = rows.shape, BYTES // rows.itemsize
-    shape = (-(-n // lanes), d + spare_columns, lanes)
-    # A vector that straddles two cache lines costs two loads.
-    buffer = np.zeros(math.prod(shape) + lanes, rows.dtype)
-    skip = -buffer.ctypes.data % BYTES // rows.itemsize
-    tiles = buffer[skip : skip + math.prod(shape)].reshape(shape)
-    over_chunks(lambda part: _transpose_into(rows[part.start * lanes :], tiles[part]), len(tiles), _TILES_PER_TASK)
-    return tiles
-
-
-@compiled
-def _transpose_into(rows: Array, tiles: Array) -> None:
-    lanes = tiles.shape[2]
-    for t in range(len(tiles)):
-        block = rows[t * lanes : (t + 1) * lanes]
-        for c in range(rows.shape[1]):
-            for lane in range(len(block)):
-                tiles[t, c, lane] = block[lane, c]

@@ -51,7 +51,8 @@ def thread_count(n_jobs: int | None) -> int:
     if n_jobs is None:
         return available_threads()
     if not isinstance(n_jobs, numbers.Integral) or n_jobs == 0:
-        raise ValueError(f"n_jobs={n_jobs!r} is not valid. It must be None, a number of threads, or -1 for all.")
+        expected = "None, a number of threads, or -1 for all"
+        raise ValueError(f"n_jobs={n_jobs!r} is not valid. It must be {expected}.")
     return int(n_jobs) if n_jobs > 0 else max(1, _usable_cores() + 1 + int(n_jobs))
 
 
@@ -86,7 +87,7 @@ def over_chunks(work: Callable[[slice], T], n: int, chunk: int, alone: bool = Fa
     Args:
         work: May call this again, and then shares out only the threads that are left.
         n: The items.
-        chunk: The items of a slice. It must not depend on the threads if the rounding depends on it.
+        chunk: The items of a slice. Where it affects rounding, it must be a constant.
         alone: Whether to do it all on the calling thread.
     """
     slices = [slice(start, min(start + chunk, n)) for start in range(0, n, chunk)]
@@ -112,7 +113,7 @@ def over_chunks(work: Callable[[slice], T], n: int, chunk: int, alone: bool = Fa
         finally:
             waiting.clear()  # an error or Ctrl-C stops the other threads too
 
-    # The caller works too: it is already running, and a helper can take a millisecond to get a core.
+    # The caller works too: it is already running, and a helper can wait a millisecond for a core.
     helpers = _helpers(os.getpid())
     futures = [helpers.submit(copy_context().run, drain) for _ in range(n_workers - 1)]
     try:
@@ -140,7 +141,7 @@ def map_together(work: Callable[[B], T], items: Iterable[B], most: int, small: b
 def joined(parts: Sequence[Tensor]) -> Tensor:
     """`torch.cat`, for one dtype, except that a lone part is returned itself.
 
-    A large copy on the host is shared between threads, since the first touch of fresh memory is slow.
+    Threads share a large copy on the host, since the first touch of fresh memory is slow.
     """
     if len(parts) == 1:
         return parts[0]

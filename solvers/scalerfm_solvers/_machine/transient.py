@@ -10,16 +10,17 @@ from scalerfm_solvers._machine.devices import moved
 
 
 class Transient:
-    """For a dataclass with cached properties, which may be huge or lie on another process's device."""
+    """For a dataclass with cached properties, which may be huge or lie on this process's cards."""
 
     def __getstate__(self: Any) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def on(self, device: torch.device) -> Self:
-        """This record with its tensors on a device. It is copied there once, and not at all if it is there already."""
+        """This record on a device. It is copied there once, unless it is there already."""
         if device not in self._copies:
             copy = moved(self, device)
-            self._copies[device] = None if copy is self else copy  # a cycle would delay the freeing of its memory
+            # A reference to itself would be a cycle, and delay the freeing of its memory.
+            self._copies[device] = None if copy is self else copy
         return self if (copy := self._copies[device]) is None else copy
 
     @cached_property

@@ -12,18 +12,21 @@ _held: ContextVar[list[Notice] | None] = ContextVar("held warnings", default=Non
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the first line outside these packages, unless `held_warnings` is collecting."""
     if (held := _held.get()) is not None:
         held.append((message, category))
         return
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame is not None and frame.f_globals.get("__name__", "").startswith("scalerfm"):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, category, stacklevel=level)
 
 
 @contextmanager
 def held_warnings() -> Iterator[list[Notice]]:
-    """Collect this thread's warnings. `warnings.catch_warnings` would take those of every thread."""
+    """Collect this call's warnings. `warnings.catch_warnings` would take those of every thread."""
     held: list[Notice] = []
     token = _held.set(held)
     try:
