@@ -1,6 +1,7 @@
 """Rows packed side by side, so that one read fetches all of a row, from memory or from a file."""
 
 import os
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +17,9 @@ from torch import Tensor
 from scalerfm_solvers._machine import Array, compiled
 from scalerfm_solvers._shards import Folder, Rows
 
-# A record is these 8-byte fields, and then the float32 coordinates.
+_WORD_BYTES = 8  # an int64
+
+# A record is a word for each of these fields, and then the float32 coordinates, two to a word.
 _FIELDS = {
     "y": torch.float64,
     "weight": torch.float64,
@@ -31,11 +34,12 @@ _sharing_files = ContextVar("sharing files", default=False)
 
 
 def record_words(d: int) -> int:
+    """The width of a record with d coordinates."""
     return len(_FIELDS) + (d + 1) // 2
 
 
 def pack(rows: Rows) -> Tensor:
-    """(n, words) int64, on the rows' device. Levels are left out: they are already in the coordinates."""
+    """(n, words) int64, on the rows' device. Levels are left out: the coordinates hold them."""
     d = rows.x.shape[1]
     records = rows.position.new_zeros(len(rows), record_words(d))
     views = unpack(records, d)
@@ -47,18 +51,31 @@ def pack(rows: Rows) -> Tensor:
 def unpack(records: Array | Tensor, d: int) -> Rows:
     """Views of records of shape (..., words)."""
     words = records if isinstance(records, Tensor) else torch.from_numpy(records)
-    fields = {name: words.view(dtype)[..., place] for place, (name, dtype) in enumerate(_FIELDS.items())}
+    fields = {name: words.view(_FIELDS[name])[..., place] for place, name in enumerate(_FIELDS)}
     x = words.view(torch.float32)[..., 2 * len(_FIELDS) :][..., :d]
     return Rows(x=x, levels=x.new_empty(*x.shape[:-1], 0, dtype=torch.int32), **fields)
 
 
 class RecordFile:
-    """Records that stay on disk. They are read and not mapped, since mapped pages count as resident memory."""
+    """Records that stay on disk. They are read, since mapped pages would count as resident memory.
+
+    The file is held open, so that a model outlives the removal of its folder.
+
+    Args:
+        path: The file.
+        offset: The bytes before the first record.
+        shape: The records, and the words of each.
+        owner: A scratch folder that must last as long as this does.
+    """
 
     def __init__(self, path: Path, offset: int, shape: tuple[int, int], owner: Folder | None = None) -> None:
-        self.path, self.offset, self.shape, self._owner = path, offset, shape, owner
-        self._descriptor = os.open(path, os.O_RDONLY)  # held open, so that a model outlives the removal of its folder
-        weakref.finalize(self, os.close, self._descriptor)
+        self.path = path
+        self.offset = offset
+        self.shape = shape
+        self._owner = owner
+        self._file = Path(path).open("rb")  # noqa: SIM115
+        self._seeking = threading.Lock()
+        weakref.finalize(self, self._file.close)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -69,31 +86,57 @@ class RecordFile:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """An ordinary pickle may outlive the file, so it takes the records with it."""
-        return (RecordFile, (self.path, self.offset, self.shape)) if _sharing_files.get() else (np.asarray, (self[:],))
+        if _sharing_files.get():
+            return RecordFile, (self.path, self.offset, self.shape)
+        return np.asarray, (self[:],)
 
     def runs(self, starts: Array, ends: Array) -> Array:
-        """The records from each start to its end, one run after another."""
-        out, size = np.empty((int((ends - starts).sum()), self.shape[1]), np.int64), 8 * self.shape[1]
-        offsets, counts, free = self.offset + size * starts, size * (ends - starts), out.reshape(-1).view(np.uint8)
-        if _read(self._descriptor, offsets, counts, free) < len(free):
-            raise OSError(f"{self.path} has been cut short, or cannot be read. Copy the model, or fit it, again.")
-        return out
+        """The records from each start to its end, one run after another. One read a run."""
+        lengths = (ends - starts).astype(np.int64)
+        record_bytes = _WORD_BYTES * self.shape[1]
+        offsets = self.offset + record_bytes * starts.astype(np.int64)
+        records = np.empty((lengths.sum(), self.shape[1]), np.int64)
+        out = records.reshape(-1).view(np.uint8)
+        if hasattr(os, "pread"):
+            filled = _pread_runs(self._file.fileno(), offsets, record_bytes * lengths, out)
+        else:
+            filled = self._seek_runs(offsets, record_bytes * lengths, out)
+        if filled < len(out):
+            remedy = "Copy the model, or fit it, again."
+            raise OSError(f"{self.path} has been cut short, or cannot be read. {remedy}")
+        return records
+
+    def _seek_runs(self, offsets: Array, counts: Array, out: Array) -> int:
+        """As `_pread_runs`, for Windows. Threads share the file's position, so they take turns."""
+        filled = 0
+        with self._seeking:
+            for offset, count in zip(offsets.tolist(), counts.tolist(), strict=True):
+                self._file.seek(offset)
+                filled += self._file.readinto(out[filled : filled + count].data)
+        return filled
 
 
-_pread = types.ExternalFunction("pread", types.intp(types.intc, types.uintp, types.uintp, types.int64))
+# POSIX's pread(descriptor, buffer, count, offset). It is looked up only when a caller is compiled.
+_PREAD_SIGNATURE = types.intp(types.intc, types.uintp, types.uintp, types.int64)
+_pread = types.ExternalFunction("pread", _PREAD_SIGNATURE)
 
 
 @compiled
-def _read(descriptor: int, offsets: Array, counts: Array, out: Array) -> int:
-    """The bytes read before any failure. Compiled, since each query takes dozens of reads that would need the GIL."""
+def _pread_runs(descriptor: int, offsets: Array, counts: Array, out: Array) -> int:
+    """Fill ``out`` with the bytes at each offset, and return how many came before any failure.
+
+    Compiled, since each query takes dozens of reads, and in Python each would need the GIL.
+    """
     filled = 0
     for run in range(len(offsets)):
-        start, end = filled, filled + counts[run]
+        offset = offsets[run]
+        end = filled + counts[run]
         while filled < end:
-            read = _pread(descriptor, out[filled:].ctypes.data, end - filled, offsets[run] + filled - start)
+            read = _pread(descriptor, out[filled:].ctypes.data, end - filled, offset)
             if read <= 0:
                 return filled
             filled += read
+            offset += read
     return filled
 
 

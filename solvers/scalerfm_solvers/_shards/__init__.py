@@ -1,11 +1,13 @@
-"""Blocks of rows that can be read again and again, and the runners that make passes over them."""
+"""Blocks of rows that can be read again and again, and the runners that pass over them."""
 
 from scalerfm_solvers._shards.cards import upload
+from scalerfm_solvers._shards.hashing import scramble, uniform
 from scalerfm_solvers._shards.placement import cached_for_passes, placed, reduce_with
-from scalerfm_solvers._shards.rows import Rows, scramble, uniform
+from scalerfm_solvers._shards.rows import Rows
 from scalerfm_solvers._shards.runner import FAN_IN, IN_MEMORY, Part, Runner
+from scalerfm_solvers._shards.sampling import capped, sample, take, thinned
 from scalerfm_solvers._shards.scratch import Folder, Stored, naming_disk_errors
-from scalerfm_solvers._shards.shards import BLOCK_ROWS, Shards, capped, gather, in_blocks, sample, take, thinned
+from scalerfm_solvers._shards.shards import BLOCK_ROWS, Shards, gather, in_blocks
 
 __all__ = [
     "BLOCK_ROWS",

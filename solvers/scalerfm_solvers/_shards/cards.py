@@ -16,13 +16,14 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Cards:
-    """Block i is worked on by card i mod their number. This holds only names, so a worker finds its own cards.
+    """Block i is worked on by card i mod their number.
 
-    One thread serves them all, since launches return at once. But a copy between two cards waits for both, so they
-    work together only if what they need is sent before a pass, and their results are combined after it.
+    One thread serves them all, since launches return at once. But a copy between two cards waits
+    for both, so they work together only if what they need is sent before a pass, and their results
+    are combined after it.
     """
 
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # and not devices, so that a worker finds its own
     resident: bool  # whether blocks stay there between passes, or stream through on each
 
     @property
@@ -35,7 +36,8 @@ class Cards:
 
     def fold(self, results: Iterable[T], combine: Callable[[T, T], T]) -> T:
         """Each card combines its own blocks' results, and the first combines the cards'."""
-        devices, totals = self.devices, dict[int, T]()
+        devices = self.devices
+        totals: dict[int, T] = {}
         for card, result in zip(itertools.cycle(range(len(devices))), results):
             totals[card] = combine(totals[card], result) if card in totals else result
         return functools.reduce(combine, moved(list(totals.values()), devices[0]))
@@ -62,12 +64,13 @@ class _CopyStream:
                 return tensor.to(self._device)
             with torch.cuda.stream(self._stream):
                 there = tensor.contiguous().pin_memory().to(self._device, non_blocking=True)
-            there.record_stream(working)  # or its memory could go to the next block while it is still being read
+            # Otherwise its memory could go to the next block while it is still being read.
+            there.record_stream(working)
             return there
 
         if (uploaded := map_tensors(block, copy)) is block:
             return block
-        # The host stays at most two blocks ahead, or it would fill the card with blocks that wait their turn.
+        # The host stays at most two blocks ahead, or waiting blocks would fill the card.
         if self._earlier_work is not None:
             self._earlier_work.synchronize()
         self._earlier_work = working.record_event()

@@ -14,16 +14,16 @@ from scalerfm_solvers._shards.cards import Cards
 from scalerfm_solvers._shards.rows import Rows
 from scalerfm_solvers._shards.shards import Shards
 
-# Of the cards' free memory. As much again goes to the rows' embedded copy, and to the search, and the rest to work.
+# Of the cards' free memory. A quarter each is left for the embedded rows, the search and the work.
 _RESIDENT_SHARE = 0.25
-_JOINED_BLOCKS = 32  # 2 million rows: against 2,000 centres, several milliseconds of the fastest card
+_JOINED_BLOCKS = 32  # 2 million rows; arbitrary, but meant to be far more work than their launches
 
 B = TypeVar("B")
 T = TypeVar("T")
 
 
 def placed(shards: Shards[B], device_names: tuple[str, ...]) -> Shards[B]:
-    """The shards on these devices: uploaded now and for good if they fit there, and otherwise on every pass."""
+    """The shards on these devices: uploaded once if they fit there, and otherwise on every pass."""
     streamed = shards.on_cards(Cards(device_names, resident=False))
     if shards.runner.remote:  # any worker may get any block, and has devices of its own
         return streamed
@@ -38,19 +38,22 @@ def placed(shards: Shards[B], device_names: tuple[str, ...]) -> Shards[B]:
 
 
 def cached_for_passes(shards: Shards[Rows]) -> Shards[Rows]:
-    """As `Shards.cache`. Blocks that stay on a card are joined, or their launches would take longer than their work."""
+    """As `Shards.cache`. Blocks that stay on a card are joined, to save launches."""
     if shards.cards is None or not shards.cards.resident:
         return shards.cache()
-    n_cards, blocks, large = len(shards.cards.devices), iter(shards), list[Rows]()
+    n_cards = len(shards.cards.devices)
+    blocks = iter(shards)
+    large: list[Rows] = []
     while group := list(itertools.islice(blocks, n_cards * _JOINED_BLOCKS)):
-        large += [Rows.concatenate(group[card::n_cards]) for card in range(min(n_cards, len(group)))]
+        for card in range(min(n_cards, len(group))):
+            large.append(Rows.concatenate(group[card::n_cards]))
     return replace(Shards.of(large, shards.runner), cards=shards.cards)
 
 
 def reduce_with(
     shards: Shards[Rows], shared: B, function: Callable[[Rows, B], T], combine: Callable[[T, T], T] = operator.add
 ) -> T:
-    """Reduce ``function(block, shared)``. Each card is sent its copy of ``shared`` once, before any starts."""
+    """Reduce ``function(block, shared)``. Every card gets ``shared`` before any starts."""
     devices = () if shards.cards is None or shards.runner.remote else shards.cards.devices
     copies = {device: moved(shared, device) for device in devices}
     return shards.reduce(lambda rows: function(rows, copies.get(rows.device, shared)), combine)

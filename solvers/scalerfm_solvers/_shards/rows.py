@@ -1,4 +1,4 @@
-"""A block of numeric rows, and the hash that makes every random choice a function of row position."""
+"""A block of numeric rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -9,11 +9,7 @@ import torch
 from torch import Tensor
 
 from scalerfm_solvers._machine import Array, joined, moved
-
-# SplitMix64 (Steele, Lea and Flood, 2014): its increment, its two rounds of (shift, multiplier), and its last shift.
-_INCREMENT = 0x9E3779B97F4A7C15
-_ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)
-_LAST_SHIFT = 31
+from scalerfm_solvers._shards.hashing import uniform, uniform_on_card
 
 
 @dataclass(frozen=True)
@@ -33,9 +29,11 @@ class Rows:
     @classmethod
     def of(cls, x: Tensor, y: Tensor, weight: Tensor | None = None) -> Self:
         """Rows that are all distinct, and have no categories, groups or times."""
-        y, position = y.double(), torch.arange(len(x), device=x.device)
+        y = y.double()
+        position = torch.arange(len(x), device=x.device)
         weight = torch.ones_like(y) if weight is None else weight.double()
-        levels, zero = x.new_empty(len(x), 0, dtype=torch.int32), torch.zeros_like(y)
+        levels = x.new_empty(len(x), 0, dtype=torch.int32)
+        zero = torch.zeros_like(y)
         return cls(x, levels, y, weight, position, position, position, zero, zero)
 
     @classmethod
@@ -44,14 +42,18 @@ class Rows:
         if len(blocks) == 1:
             return blocks[0]
         blocks = moved(list(blocks), blocks[0].device)
-        return cls(*(joined([getattr(block, field.name) for block in blocks]) for field in fields(cls)))
+        by_field = zip(*(block._columns() for block in blocks), strict=True)
+        return cls(*map(joined, by_field))
+
+    def _columns(self) -> list[Tensor]:
+        return [getattr(self, field.name) for field in fields(self)]
 
     def __len__(self) -> int:
         return len(self.y)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As arrays: a pickled tensor is slow, and carries all of the storage that it is a slice of."""
-        return _from_arrays, tuple(getattr(self, field.name).cpu().numpy() for field in fields(self))
+        """As arrays: a pickled tensor is slow, and carries all the storage that it is a view of."""
+        return _from_arrays, tuple(column.cpu().numpy() for column in self._columns())
 
     @property
     def device(self) -> torch.device:
@@ -59,11 +61,11 @@ class Rows:
 
     @property
     def nbytes(self) -> int:
-        return sum(int(getattr(self, field.name).nbytes) for field in fields(self))
+        return sum(column.nbytes for column in self._columns())
 
     def __getitem__(self, index: Tensor | slice) -> Self:
         """Rows by slice, by mask, or by indices of any shape."""
-        columns = [getattr(self, field.name) for field in fields(self)]
+        columns = self._columns()
         if isinstance(index, slice):
             return type(self)(*(column[index] for column in columns))
         if index.dtype == torch.bool:
@@ -71,8 +73,8 @@ class Rows:
         index = index.to(self.device)
         if index.ndim == 1:
             return type(self)(*(column.index_select(0, index) for column in columns))
-        flat, shape = index.flatten(), index.shape
-        return type(self)(*(column.index_select(0, flat).view(*shape, *column.shape[1:]) for column in columns))
+        flat = self[index.flatten()]._columns()
+        return type(self)(*(column.view(*index.shape, *column.shape[1:]) for column in flat))
 
     @property
     def grouped(self) -> bool:
@@ -80,29 +82,27 @@ class Rows:
         return not torch.equal(self.group, self.identity)
 
     def draws(self, seed: int) -> Tensor:
-        """`uniform` of each row's position, on the rows' device. torch has no uint64, but int64 wraps alike."""
+        """`uniform` of each row's position, on the rows' device."""
         if self.position.is_cpu:
             return torch.from_numpy(uniform(self.position.numpy(), seed))
-        h = self.position + _signed((seed + 1) * _INCREMENT)
-        for shift, multiplier in _ROUNDS:
-            h = (h ^ _shifted(h, shift)) * _signed(multiplier)
-        return _shifted(h ^ _shifted(h, _LAST_SHIFT), 11).double() * 2.0**-53
+        return uniform_on_card(self.position, seed)
 
     def flatten(self) -> Self:
         """From fields of shape (q, k, ...) to q k rows."""
-        return type(self)(*(getattr(self, field.name).flatten(0, 1) for field in fields(self)))
+        return type(self)(*(column.flatten(0, 1) for column in self._columns()))
 
     def at(self, x: Tensor) -> Self:
         """The same rows at other coordinates."""
         return replace(self, x=x, levels=self.levels[:, :0])
 
     def merge_repeats(self) -> Self:
-        """Replace each set of repeated rows by its first, with their total weight and weighted mean of y."""
+        """Replace each set of repeated rows by its first, with weight Σ w and y = Σ w y / Σ w."""
         distinct, merged = self.identity.unique(return_inverse=True)
         if len(distinct) == len(self):
             return self
         order = torch.arange(len(self), device=merged.device)
-        first = torch.zeros_like(distinct).scatter_reduce_(0, merged, order, "amin", include_self=False)
+        first = torch.zeros_like(distinct)
+        first.scatter_reduce_(0, merged, order, "amin", include_self=False)
         weight = self.y.new_zeros(len(distinct)).index_add_(0, merged, self.weight)
         y = torch.zeros_like(weight).index_add_(0, merged, self.weight * self.y) / weight
         return replace(self[first], y=y, weight=weight)
@@ -110,25 +110,3 @@ class Rows:
 
 def _from_arrays(*arrays: Array) -> Rows:
     return Rows(*(torch.from_numpy(np.require(array, requirements="W")) for array in arrays))
-
-
-def scramble(keys: Array, seed: int = 0) -> Array:
-    """The SplitMix64 hash of 64-bit keys, as uint64. For one seed it is a bijection."""
-    h = keys.view(np.uint64) + np.uint64((seed + 1) * _INCREMENT % 2**64)
-    for shift, multiplier in _ROUNDS:
-        h = (h ^ (h >> np.uint64(shift))) * np.uint64(multiplier)
-    return np.asarray(h ^ (h >> np.uint64(_LAST_SHIFT)))
-
-
-def uniform(keys: Array, seed: int) -> Array:
-    """A draw from [0, 1) for each key, which depends on nothing but the key and the seed."""
-    return np.asarray((scramble(keys, seed) >> np.uint64(11)) * 2.0**-53)
-
-
-def _signed(word: int) -> int:
-    return (word + 2**63) % 2**64 - 2**63
-
-
-def _shifted(words: Tensor, bits: int) -> Tensor:
-    """Right, with zeros coming in."""
-    return (words >> bits) & ((1 << (64 - bits)) - 1)

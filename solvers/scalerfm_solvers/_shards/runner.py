@@ -1,23 +1,25 @@
-"""Where the passes over shards run, and where their blocks are kept. This runner is the calling process."""
+"""Where the passes over shards run, and where their blocks are kept."""
 
 import ctypes
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from scalerfm_solvers._machine import available_threads
 from scalerfm_solvers._shards.scratch import Folder
 
-FAN_IN = 8  # of the tree in which results are combined
-_BYTES_A_BLOCK = 5e8
+FAN_IN = 8  # of the tree in which results are combined; arbitrary, but sums round by it
+_BYTES_A_BLOCK = 5e8  # allowed for the work on one block, temporaries included; arbitrary
+_BLOCKS_A_RELEASE = 8  # between calls of `release_freed_memory`; arbitrary
 
 T = TypeVar("T")
 
 
 class Part(NamedTuple):
-    """Consecutive blocks that are best read together. Loading is pure, so it can be repeated anywhere."""
+    """Consecutive blocks that are best read together. Loading can be repeated anywhere."""
 
     load: Callable[[], Iterable[Any]]
     n_blocks: int
@@ -25,15 +27,22 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Runner:
+    """Makes passes in the calling process. A subclass makes them elsewhere, with the same results.
+
+    It need only `stream` blocks in order, and `fold` results in the order of `fold_tree`.
+    """
+
     scratch: Folder | None = None  # None keeps blocks in memory
     spare_bytes: float = 1e9  # what a task may take, where it has the choice
 
     @property
     def remote(self) -> bool:
+        """Whether parts are pickled, and loaded by other processes."""
         return False
 
     @property
     def cores(self) -> int:
+        """The threads that work on a pass, in all processes together."""
         return available_threads()
 
     @property
@@ -43,13 +52,15 @@ class Runner:
 
     def stream(self, parts: Sequence[Part], advance: Callable[[int], object]) -> Iterator[Any]:
         """Every block, in order. ``advance`` is told of those that are done."""
-        for number, block in enumerate(block for part in parts for block in part.load()):
+        blocks = (block for part in parts for block in part.load())
+        for done, block in enumerate(blocks, 1):
             yield block
             advance(1)
-            if self.scratch is not None and number % FAN_IN == FAN_IN - 1:
+            if self.scratch is not None and done % _BLOCKS_A_RELEASE == 0:
                 release_freed_memory()
 
     def fold(self, parts: Sequence[Part], combine: Callable[[T, T], T], advance: Callable[[int], object]) -> T:
+        """Combine every block into one."""
         results: Iterator[T] = self.stream(parts, advance)
         return fold_tree(results, combine)
 
@@ -62,27 +73,36 @@ class Runner:
 IN_MEMORY = Runner()
 
 
+@dataclass
+class _Node(Generic[T]):
+    """The fold of the children that a node of the tree has had so far."""
+
+    level: int
+    children: int
+    value: T
+
+
 def fold_tree(values: Iterable[T], combine: Callable[[T, T], T]) -> T:
     """Fold each `FAN_IN` values from the left, then each `FAN_IN` of those results, and so on.
 
-    Every runner combines in this one order, so they all round alike. Only one result a level is held.
+    Every runner combines in this one order, so they all round alike. For n values it combines
+    n - 1 times, and holds one result for each of the O(log n) levels.
     """
-    pending: list[tuple[int, int, T]] = []  # (level, members, their fold), with the highest level first
+    unfinished: list[_Node[T]] = []  # with the highest level first
     for value in values:
-        level = 0
-        while True:
-            members = 1
-            if pending and pending[-1][0] == level:
-                _, earlier, folded = pending.pop()
-                members, value = earlier + 1, combine(folded, value)
-            if members < FAN_IN:
+        for level in itertools.count():
+            children = 1
+            if unfinished and unfinished[-1].level == level:
+                children += unfinished[-1].children
+                value = combine(unfinished.pop().value, value)
+            if children < FAN_IN:
+                unfinished.append(_Node(level, children, value))
                 break
-            level += 1
-        pending.append((level, members, value))
-    return functools.reduce(lambda right, left: combine(left, right), (entry[2] for entry in reversed(pending)))
+    lowest_first = (node.value for node in reversed(unfinished))
+    return functools.reduce(lambda right, left: combine(left, right), lowest_first)
 
 
 def release_freed_memory() -> None:
     """glibc keeps what earlier blocks and stages have freed, and that counts as resident memory."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
-        trim(0)
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):  # not in musl
+        libc.malloc_trim(0)

@@ -7,14 +7,14 @@ import tempfile
 import uuid
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-_OFFSET = np.dtype("<i8")
+_OFFSET = np.dtype("<i8")  # a file is the offset of each item, and then their pickles
 
 
 class Folder:
@@ -24,17 +24,19 @@ class Folder:
 
     def __init__(self, parent: "Folder | str | os.PathLike[str] | None") -> None:
         self._parent = parent  # which must outlive this one
-        place = parent.path if isinstance(parent, Folder) else Path(parent or tempfile.gettempdir()).expanduser()
+        given = parent.path if isinstance(parent, Folder) else parent
+        place = Path(given or _temporary_folder()).expanduser()
         with naming_disk_errors(place):
             self.path = Path(tempfile.mkdtemp(prefix="scalerfm-", dir=place)).resolve()
-        self.remove = weakref.finalize(self, _remove, self.path, os.getpid())
+        self.remove = weakref.finalize(self, _remove_if_owner, self.path, os.getpid())
 
     def __getstate__(self) -> dict[str, Path]:
         return {"path": self.path}
 
     def write(self, items: Sequence[Any]) -> "Stored":
-        """One file, of which each item can be read alone. A task that runs twice writes two files."""
-        stored, offsets = Stored(self, uuid.uuid4().hex), np.zeros(len(items), _OFFSET)
+        """One file, of which each item can be read alone. A task that runs twice writes two."""
+        stored = Stored(self, uuid.uuid4().hex)
+        offsets = np.zeros(len(items), _OFFSET)
         with naming_disk_errors(self.path), stored.path.open("wb") as file:
             file.seek(offsets.nbytes)
             for place, item in enumerate(items):
@@ -51,11 +53,13 @@ class Folder:
             return
         for child in self.path.iterdir():
             if not but.is_relative_to(child):
-                _remove(child, os.getpid()) if child.is_dir() else child.unlink()
+                _remove(child)
 
 
 @dataclass(frozen=True)
 class Stored:
+    """A file that `Folder.write` made. It keeps its folder alive."""
+
     folder: Folder
     name: str
 
@@ -69,19 +73,38 @@ class Stored:
             file.seek(int.from_bytes(file.read(_OFFSET.itemsize), "little"))
             return pickle.load(file)
 
+    def remove(self) -> None:
+        _remove(self.path)
+
 
 @contextmanager
 def naming_disk_errors(folder: str | os.PathLike[str]) -> Iterator[None]:
+    """Add the folder and a remedy to an error in writing there."""
     try:
         yield
     except OSError as error:
-        message = (
-            f"Cannot write scratch files in {folder}: {error.strerror or error}. Free space, or set `scratch_dir`."
-        )
-        raise OSError(error.errno, message) from error
+        cause = f"Cannot write scratch files in {folder}: {error.strerror or error}."
+        raise OSError(error.errno, f"{cause} Free space, or set `scratch_dir`.") from error
 
 
-def _remove(path: Path, owner: int) -> None:
-    """The rename comes first, so that a task which is still running cannot add a file meanwhile."""
-    if os.getpid() == owner and path.exists():  # a forked child owns nothing
-        shutil.rmtree(path.rename(path.with_suffix(".removed")), ignore_errors=True)
+def _temporary_folder() -> str:
+    """A container whose root is read-only may have none."""
+    with naming_disk_errors("a temporary folder"):
+        return tempfile.gettempdir()
+
+
+def _remove_if_owner(path: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child owns nothing
+        _remove(path)
+
+
+def _remove(path: Path) -> None:
+    """A file or a folder, as far as can be: Windows neither renames nor removes what is open."""
+    if not path.is_dir():
+        with suppress(FileNotFoundError, PermissionError):
+            path.unlink()
+        return
+    # The rename comes first, so that a task which is still running cannot add a file meanwhile.
+    with suppress(PermissionError):
+        path = path.rename(path.with_suffix(".removed"))
+    shutil.rmtree(path, ignore_errors=True)
