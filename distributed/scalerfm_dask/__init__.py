@@ -1,4 +1,4 @@
-"""scalerfm on Dask. An estimator takes any cluster through ``client=``, and these helpers start local ones."""
+"""scalerfm on Dask. An estimator takes any cluster as ``client=``, and these start local ones."""
 
 from scalerfm_dask._cluster import gpu_client, local_client
 

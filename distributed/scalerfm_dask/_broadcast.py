@@ -1,7 +1,7 @@
 """Sending one large object to many tasks.
 
-It travels as a file in the shared scratch folder. Scattered data would die with its worker, and an object in the
-task graph would pass through the scheduler once for each task.
+It travels as a file in the shared scratch folder. Scattered data would die with its worker, and an
+object in the task graph would pass through the scheduler once for each task.
 """
 
 import functools
@@ -20,12 +20,15 @@ from scalerfm_solvers._shards import Folder, Stored
 
 @dataclass(frozen=True)
 class Broadcast:
+    """A small handle on the pickled object, which tasks take as an argument."""
+
     stored: Stored
 
     @classmethod
     def of(cls, content: object, folder: Folder) -> Self:
+        buffer = io.BytesIO()
         with sharing_files():
-            _HostPickler(buffer := io.BytesIO()).dump(content)
+            _HostPickler(buffer).dump(content)
         return cls(folder.write([buffer.getvalue()]))
 
     def open(self) -> Any:
@@ -48,6 +51,6 @@ class _HostPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=2)  # each may hold a whole model; two lets two callers share a worker
 def _opened(broadcast: Broadcast) -> Any:
     return pickle.loads(broadcast.stored.read())

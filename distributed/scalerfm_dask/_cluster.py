@@ -1,27 +1,32 @@
 """Clusters on this machine, which listen on loopback only."""
 
-import asyncio
 import logging
 import math
+import numbers
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import dask.system
 import torch
 from distributed.system import MEMORY_LIMIT
 
-from distributed import Client, Nanny, Scheduler, SpecCluster
+from distributed import Client, Scheduler, SpecCluster
+from scalerfm_dask._nanny import EnvironmentNanny
+from scalerfm_solvers._machine import thread_count
 
-_LOOPBACK = "127.0.0.1"
+_LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}  # or it binds every interface
 _CARDS = "CUDA_VISIBLE_DEVICES"
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_PAUSE_SHARE = 0.8  # of its memory limit, at which Dask by default pauses a worker
 
 
 @contextmanager
 def local_client(workers: int, threads: int | None = None) -> Iterator[Client]:
-    """Start worker processes, each of which runs one task at a time on ``threads`` cores (by default, its share).
+    """Start worker processes, each of which runs one task at a time on ``threads`` cores.
+
+    By default, or with -1, the workers share the cores that this process's affinity and its
+    container's CPU quota allow. With -2 they share all but one, and so on.
 
     Use it in a ``with`` block and, in a script, under ``if __name__ == "__main__"``.
     """
@@ -35,81 +40,60 @@ def local_client(workers: int, threads: int | None = None) -> Iterator[Client]:
 def gpu_client(gpus: Sequence[int | str] | None = None, threads: int | None = None) -> Iterator[Client]:
     """As `local_client`, with one worker for each GPU, which it sees as ``cuda:0``.
 
-    ``gpus`` are entries for ``CUDA_VISIBLE_DEVICES``. By default they are all that this process can see.
+    ``gpus`` are entries for ``CUDA_VISIBLE_DEVICES``: by default, all that this process can see.
     """
     if gpus is None:
-        visible = os.environ.get(_CARDS)
-        gpus = range(torch.cuda.device_count()) if visible is None else [each for each in visible.split(",") if each]
+        gpus = _visible_gpus()
     if not gpus or "-1" in gpus:
-        raise ValueError("No GPU is visible. Check CUDA_VISIBLE_DEVICES and torch's build, or use local_client.")
+        remedy = "Check CUDA_VISIBLE_DEVICES and torch's build, or use local_client."
+        raise ValueError(f"No GPU is visible. {remedy}")
     with _client([{_CARDS: str(gpu).strip()} for gpu in gpus], threads) as client:
         yield client
 
 
+def _visible_gpus() -> Sequence[int | str]:
+    if _CARDS in os.environ:
+        return [gpu for gpu in os.environ[_CARDS].split(",") if gpu]
+    return range(torch.cuda.device_count())
+
+
 def worker_budget(client: Client) -> float:
-    """The bytes that one task may count on. Dask pauses a worker at 80% of its limit."""
-    workers = client.run(_limits).values()
-    return float(min((0.8 * limit / tasks for limit, tasks in workers if limit), default=math.inf))
+    """The bytes that one task may count on, on any of the workers."""
+    return float(min(client.run(_task_bytes).values(), default=math.inf))
 
 
-def _limits(dask_worker: Any) -> tuple[int | None, int]:
-    return dask_worker.memory_manager.memory_limit, dask_worker.state.nthreads
+def _task_bytes(dask_worker: Any) -> float:
+    limit = dask_worker.memory_manager.memory_limit or math.inf
+    return float(_PAUSE_SHARE * limit / dask_worker.state.nthreads)
 
 
-class _CardNanny(Nanny):  # type: ignore[misc]
-    """A nanny whose worker is born with its CUDA_VISIBLE_DEVICES, after a restart too.
-
-    Dask sets a worker's variables only once it has imported the user's script, which may have started CUDA by then.
-    A child inherits this process's environment, so the nannies of one cluster take turns to lend it theirs.
-    """
-
-    def __init__(self, *arguments: Any, turn: asyncio.Lock, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._turn = turn
-
-    async def instantiate(self) -> Any:
-        async with self._turn:
-            with _restoring(_CARDS):
-                os.environ[_CARDS] = self.env[_CARDS]
-                starting = asyncio.ensure_future(super().instantiate())
-                while not (starting.done() or self.is_alive()):
-                    await asyncio.sleep(0.01)
-        return await starting
-
-
-@contextmanager
-def _restoring(name: str) -> Iterator[None]:
-    before = os.environ.get(name)
-    try:
-        yield
-    finally:
-        os.environ.pop(name, None)
-        if before is not None:
-            os.environ[name] = before
+def _threads_each(threads: int | None, workers: int) -> int:
+    if threads is not None and not isinstance(threads, numbers.Integral):
+        expected = "None, each worker's threads, or -1 to share all the cores"
+        raise ValueError(f"threads={threads!r} is not valid. It must be {expected}.")
+    if threads is not None and threads > 0:
+        return threads
+    return max(1, thread_count(threads or -1) // workers)
 
 
 @contextmanager
 def _client(environments: list[dict[str, str]], threads: int | None) -> Iterator[Client]:
-    cores = str(threads or max(1, dask.system.CPU_COUNT // len(environments)))
-    shared = {"nthreads": 1, "host": _LOOPBACK, "dashboard_address": f"{_LOOPBACK}:0"}
-    shared |= {"memory_limit": MEMORY_LIMIT // len(environments), "silence_logs": logging.ERROR}
-    nanny = _CardNanny if _CARDS in environments[0] else Nanny
-    shared |= {"turn": asyncio.Lock()} if nanny is _CardNanny else {}
+    """A cluster with a worker for each environment, and an equal share of the memory for each."""
+    n_workers = len(environments)
+    thread_limits = dict.fromkeys(_THREAD_VARIABLES, str(_threads_each(threads, n_workers)))
+    options = _LOOPBACK | {
+        "nthreads": 1,
+        "memory_limit": MEMORY_LIMIT // n_workers,
+        "silence_logs": logging.ERROR,
+    }
     workers = {
-        number: {"cls": nanny, "options": shared | {"env": own | dict.fromkeys(_THREAD_VARIABLES, cores)}}
+        number: {"cls": EnvironmentNanny, "options": options | {"env": own | thread_limits}}
         for number, own in enumerate(environments)
     }
-    scheduler = {"cls": Scheduler, "options": {"host": _LOOPBACK, "dashboard_address": f"{_LOOPBACK}:0"}}
-    before = dict(os.environ)
-    try:
-        # A nanny sets these in this process too, for its worker to inherit.
-        with (
-            dask.config.set({f"distributed.nanny.pre-spawn-environ.{name}": cores for name in _THREAD_VARIABLES}),
-            SpecCluster(workers, scheduler, silence_logs=logging.ERROR) as cluster,
-            Client(cluster) as client,
-        ):
-            client.wait_for_workers(len(workers))
-            yield client
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
+    scheduler = {"cls": Scheduler, "options": dict(_LOOPBACK)}
+    with (
+        SpecCluster(workers, scheduler, silence_logs=logging.ERROR) as cluster,
+        Client(cluster) as client,
+    ):
+        client.wait_for_workers(n_workers)
+        yield client

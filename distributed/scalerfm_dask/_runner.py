@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import os
 import time
 import uuid
@@ -13,13 +14,13 @@ from typing import Any, Self, TypeVar
 
 import dask.config
 import dask.utils
-import torch
 
 from distributed import Client, Future, KilledWorker
 from scalerfm_dask._broadcast import Broadcast
 from scalerfm_solvers._machine import (
     HOST,
     Notice,
+    available_threads,
     held_warnings,
     moved,
     naming_card_errors,
@@ -33,21 +34,33 @@ T = TypeVar("T")
 
 # What a task returns: its blocks or results, and its warnings.
 _Result = tuple[list[Any], list[Notice]]
+# A node of a fold: its task, and the place of its value in what that returns.
+_Node = tuple[Future, int]
+
+_TASKS_AHEAD = 2  # for each of the workers' threads: one that runs, and one ready to follow it
+_RESULT_POLL_SECONDS = 1  # between checks that there still are workers; arbitrary
+_WORKER_POLL_SECONDS = 0.2  # arbitrary
 
 
 @dataclass(frozen=True, kw_only=True)
 class DaskRunner(Runner):
+    """One task for each part, whose functions and data reach the workers as a `Broadcast`."""
+
     client: Client
 
     @classmethod
     def connect(cls, client: Client, scratch: Folder) -> Self:
+        """A runner, once the cluster has workers and they can all write to the scratch folder."""
         runner = cls(scratch, client=client)
         runner._await_workers()
-        if blind := [name for name, seen in client.run(os.access, str(scratch.path), os.W_OK).items() if not seen]:
-            raise OSError(
-                f"The worker {blind[0]} cannot write to {scratch.path.parent}. Set `scratch_dir` to a folder that "
-                "the driver and all the workers share, under the same path and the same user."
-            )
+        can_write = client.run(os.access, str(scratch.path), os.W_OK)
+        for worker, allowed in can_write.items():
+            if not allowed:
+                raise OSError(
+                    f"The worker {worker} cannot write to {scratch.path.parent}. Set `scratch_dir` "
+                    "to a folder that the driver and all the workers share, under the same path "
+                    "and the same user."
+                )
         return runner
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,14 +73,16 @@ class DaskRunner(Runner):
 
     @property
     def cores(self) -> int:
-        threads = self.client.run(_worker_threads)
-        return sum(tasks * threads.get(name, 1) for name, tasks in self.client.nthreads().items())
+        threads = self.client.run(available_threads)
+        tasks_at_once = self.client.nthreads()
+        return sum(tasks * threads.get(worker, 1) for worker, tasks in tasks_at_once.items())
 
     def stream(self, parts: Sequence[Part], advance: Callable[[int], object]) -> Iterator[Any]:
-        """Only a few tasks run ahead of the consumer, which bounds the results that wait for it."""
+        """Only a few tasks run ahead of the consumer, which bounds the results that wait."""
         with self._pass(parts) as submit:
             waiting = (submit(_load, place) for place in range(len(parts)))
-            running = deque(itertools.islice(waiting, 2 * sum(self.client.nthreads().values()) + 1))
+            ahead = _TASKS_AHEAD * sum(self.client.nthreads().values()) + 1
+            running = deque(itertools.islice(waiting, ahead))
             while running:
                 blocks = self._result(running.popleft())
                 running.extend(itertools.islice(waiting, 1))
@@ -75,50 +90,60 @@ class DaskRunner(Runner):
                 yield from blocks
 
     def fold(self, parts: Sequence[Part], combine: Callable[[T, T], T], advance: Callable[[int], object]) -> T:
-        """The tree of `fold_tree`, so that one result reaches the driver however many blocks there are."""
+        """The tree of `fold_tree`, as tasks, so that only its root reaches the driver.
+
+        The levels are chained generators, so a node is submitted right after its children, and so
+        runs ahead of later leaves.
+        """
         with self._pass(parts, combine) as submit:
 
-            def folded(nodes: Iterator[tuple[Future, int]], count: int) -> Iterator[tuple[Future, int]]:
-                for _ in range(0, count, FAN_IN):
-                    group = list(itertools.islice(nodes, FAN_IN))
-                    yield submit(_fold, [place for _, place in group], *(task for task, _ in group)), 0
-
-            def leaves() -> Iterator[tuple[Future, int]]:
+            def leaves() -> Iterator[_Node]:
                 for place, part in enumerate(parts):
-                    (task := submit(_load, place)).add_done_callback(lambda _, n=part.n_blocks: advance(n))
-                    yield from zip(itertools.repeat(task), range(part.n_blocks))
+                    task = submit(_load, place)
+                    task.add_done_callback(lambda _, n_blocks=part.n_blocks: advance(n_blocks))
+                    yield from ((task, block) for block in range(part.n_blocks))
 
-            nodes, count = leaves(), sum(part.n_blocks for part in parts)
-            while count > 1:
-                nodes, count = folded(nodes, count), -(-count // FAN_IN)
-            ((root, _),) = nodes
+            def parents(nodes: Iterator[_Node]) -> Iterator[_Node]:
+                while children := list(itertools.islice(nodes, FAN_IN)):
+                    tasks, places = zip(*children, strict=True)
+                    yield submit(_fold, list(places), *tasks), 0
+
+            level = leaves()
+            width = sum(part.n_blocks for part in parts)
+            while width > 1:
+                level = parents(level)
+                width = math.ceil(width / FAN_IN)
+            ((root, _),) = level
             results: list[T] = self._result(root)
             return results[0]
 
     @contextmanager
     def _pass(self, parts: Sequence[Part], combine: object = None) -> Iterator[Callable[..., Future]]:
-        """Yield a way to submit tasks. Removing their broadcast makes any that are left end at once."""
+        """Yield a way to submit tasks. Any that are left end at once, as their broadcast goes."""
         assert self.scratch is not None
-        broadcast, numbers, name = Broadcast.of((parts, combine), self.scratch), itertools.count(), uuid.uuid4().hex
+        broadcast = Broadcast.of((parts, combine), self.scratch)
+        name = uuid.uuid4().hex
+        numbers = itertools.count()
 
         def submit(task: Callable[..., _Result], *arguments: Any) -> Future:
             number = next(numbers)
             key = f"scalerfm{task.__name__}-{name}", number
-            # Earlier tasks go first, so that results are combined as they come and do not pile up.
+            # Earlier tasks go first, so that results are combined before they pile up.
             return self.client.submit(task, broadcast, *arguments, key=key, priority=-number)
 
         try:
             yield submit
         finally:
-            broadcast.stored.path.unlink(missing_ok=True)
+            broadcast.stored.remove()
 
     def _result(self, future: Future) -> list[Any]:
+        """Wait for a task's blocks, and raise its warnings here."""
         while True:
             try:
-                blocks, notices = future.result(timeout=1)
+                blocks, notices = future.result(timeout=_RESULT_POLL_SECONDS)
                 break
             except TimeoutError:
-                if future.status == "error":
+                if future.status == "error":  # the task's own
                     raise
                 self._await_workers()
             except KilledWorker as error:
@@ -127,49 +152,46 @@ class DaskRunner(Runner):
                     "Give the workers more memory or fewer threads, or lower `memory_limit`."
                 ) from error
         if not blocks:
-            raise OSError(
-                f"A worker could not find its task in {self.scratch and self.scratch.path}. Share `scratch_dir`."
-            )
+            assert self.scratch is not None
+            cause = f"A worker could not find its task in {self.scratch.path}."
+            raise OSError(f"{cause} Share `scratch_dir`.")
         for notice in dict.fromkeys(notices):
             warn(*notice)
         return list(blocks)
 
     def _await_workers(self) -> None:
-        """Dask would wait for ever. A nanny or an autoscaler gets as long as any connection does to bring one."""
-        patience = dask.utils.parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+        """Dask would wait for ever. A nanny or autoscaler gets as long as a connection does."""
+        timeout = dask.config.get("distributed.comm.timeouts.connect")
+        patience = dask.utils.parse_timedelta(timeout)
         deadline = time.monotonic() + patience
         while self.client.status == "running" and time.monotonic() < deadline:
             with suppress(OSError):
                 if self.client.nthreads():
                     return
-            time.sleep(0.2)
+            time.sleep(_WORKER_POLL_SECONDS)
         if self.client.status != "running":
-            raise ConnectionError(
-                "The Dask client is closed, or has lost its scheduler. Give a running client, or None."
-            )
+            cause = "The Dask client is closed, or has lost its scheduler."
+            raise ConnectionError(f"{cause} Give a running client, or None.")
         raise ConnectionError(
             f"The Dask cluster has had no workers for {patience:g} s. Start some and run again: "
             "with `checkpoint_dir`, a fit resumes from its last finished stage."
         )
 
 
-@functools.cache
-def _worker_threads() -> int:
-    """Read once, before any task has changed it."""
-    return torch.get_num_threads()
-
-
 def _load(broadcast: Broadcast, place: int) -> _Result:
+    """The task that computes one part's blocks."""
     if not broadcast.stored.path.exists():  # the pass was abandoned
         return [], []
-    with own_threads(_worker_threads()), plain_torch(), naming_card_errors(), held_warnings() as notices:
+    with own_threads(), plain_torch(), naming_card_errors(), held_warnings() as notices:
         parts, _ = broadcast.open()
         return [moved(block, HOST) for block in parts[place].load()], notices
 
 
 def _fold(broadcast: Broadcast, places: list[int], *results: _Result) -> _Result:
+    """The task that combines one value, at its place, from each of the results."""
     if not broadcast.stored.path.exists():  # the pass was abandoned
         return [], []
     _, combine = broadcast.open()
     values = (blocks[place] for (blocks, _), place in zip(results, places, strict=True))
-    return [functools.reduce(combine, values)], list(dict.fromkeys(each for _, notices in results for each in notices))
+    distinct_notices = dict.fromkeys(notice for _, notices in results for notice in notices)
+    return [functools.reduce(combine, values)], list(distinct_notices)
