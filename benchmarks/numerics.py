@@ -11,9 +11,10 @@ import torch
 import datasets
 from harness import header, parser_of, row
 from scalerfm import RFMRegressor
-from scalerfm._metric import factorise, solve_on_centres
+from scalerfm._metric import SolverOptions, factorise, solve_on_centres
+from scalerfm._runtime import Context
 from scalerfm_solvers import kernel_matmul
-from scalerfm_solvers._kernels import ON_HOST
+from scalerfm_solvers._kernels import ON_HOST, Products
 from scalerfm_solvers._learning import rms_distance
 from scalerfm_solvers._machine import own_threads
 from scalerfm_solvers._neighbours import build_index
@@ -95,10 +96,12 @@ def nystrom(data, n_centres=2_000, ridge=0.005):
         row(label, steps, f"{seconds:.1f}", f"{error.square().mean().sqrt():.4f}")
 
     def ours(tolerance):
-        settings = RFMRegressor(n_centres=n_centres, tolerance=tolerance, random_state=0)._settings()
+        options = SolverOptions("nystrom", "auto", n_centres, tolerance, max_steps=200)
+        context = Context(Products("laplace"))
         with own_threads():
-            factors = factorise(shards := in_blocks(Rows.of(x, y)), ridge, settings)
-            return factors.centres, solve_on_centres("nystrom", shards, factors, settings)
+            shards = in_blocks(Rows.of(x, y))
+            factors = factorise(shards, ridge, n_centres, context)
+            return factors.centres, solve_on_centres(shards, factors, options, context)
 
     header(f"{x.shape[1]} coordinates", "steps", "seconds", "test RMSE")
     for tolerance in 0.1, 0.03, 0.003:

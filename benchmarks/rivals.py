@@ -13,11 +13,9 @@ import torch
 
 from datasets import LARGE_ROWS
 from scalerfm._calibration import Scores
-from scalerfm._encoding import TrainingTable
 from scalerfm._encoding.columns import ONE_HOT_LEVELS
 from scalerfm._fit import Plan
 from scalerfm._predict.scoring import CRPS_LEVELS, gaussian_nll, interval_score, pinball
-from scalerfm._runtime import Workspace
 
 # CatBoost's default combinations of categories double its time on a large table.
 QUICK_CATEGORIES = {"one_hot_max_size": 16, "max_ctr_complexity": 2}
@@ -225,12 +223,15 @@ RIVALS = {
 
 def run(method, estimator, train, test, codes):
     """The rival's scores on the test rows, and the seconds that it took to fit and to calibrate."""
-    job = TrainingTable.open(train, "target", None, None, estimator._settings(), Workspace())
-    plan, fit, start = Plan.of(job), RIVALS[method], time.perf_counter()
-    (x, x_test), y = frames(train, test, codes), train["target"].to_numpy()
+    with estimator._training(train, y="target") as (table, options, *_):
+        plan = Plan.of(table, options)
+    fit = RIVALS[method]
+    start = time.perf_counter()
+    x, x_test = frames(train, test, codes)
+    y = train["target"].to_numpy()
 
     def fit_on(split):
-        tunes, calibrates = (np.concatenate(list(job.batches.map(part))) for part in (split.tunes, split.calibrates))
+        tunes, calibrates = (np.concatenate(list(table.batches.map(part))) for part in (split.tunes, split.calibrates))
         trains = ~tunes & ~calibrates
         return *fit(x[trains], y[trains], (x[tunes], y[tunes]), estimator.random_state), calibrates
 

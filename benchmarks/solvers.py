@@ -3,7 +3,6 @@
 import tempfile
 import time
 import warnings
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -91,7 +90,7 @@ def large_fit(folder, name, parameters, queries):
     test, fitted = pq.read_table(folder / "test"), time.perf_counter()
     model.predict(test[:queries], return_std=True)
     seconds = fitted - start, time.perf_counter() - fitted
-    model._model = replace(model._model, posterior=model._model.posterior_for_means)
+    model._model = model._model.for_means
     report = model.evaluate(test)
     return (
         model.solves_[-1].steps,

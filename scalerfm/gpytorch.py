@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalerfm._posteriors import Cholesky, ExactPosterior, Iterative
+from scalerfm._metric import check_matrix
+from scalerfm._posteriors import ExactGP
 from scalerfm._predict import Model, Schema
-from scalerfm._runtime import Workspace, check_matrix
+from scalerfm._runtime import Workspace
 from scalerfm._store import from_pickle, to_pickle
 from scalerfm._tables import Roles, read_batches
 from scalerfm_solvers._kernels import KERNELS, distances, own_cache, value
@@ -55,38 +56,33 @@ class RFMKernel(gpytorch.kernels.Kernel):  # type: ignore[misc]
 
 
 def _export(model: Model) -> "_FittedGP":
-    if not isinstance(model.posterior, ExactPosterior):
+    gp = model.posterior.as_exact_gp()
+    if gp is None:
         raise ValueError(
             f"to_gpytorch needs posterior='exact', and this model's is {model.posterior_name!r}. "
             "Fit with that, or use its feature_matrix_ in scalerfm.gpytorch.RFMKernel."
         )
-    return _FittedGP(model.schema, model.kernel, model.posterior.engine)
+    return _FittedGP(model.schema, model.kernel, gp)
 
 
 class _FittedGP(gpytorch.models.ExactGP):  # type: ignore[misc]
     """What `to_gpytorch` returns."""
 
-    def __init__(self, schema: Schema, kernel: str, engine: Cholesky | Iterative) -> None:
-        rows, hyperparameters, target = engine.rows, engine.hyperparameters, schema.target
-        z, y, weight = rows.x.double(), target.centre + target.spread * rows.y, rows.weight
-        mean, scale = target.centre + target.spread * hyperparameters.mean, target.spread**2 * hyperparameters.scale
-        noise = scale * hyperparameters.ridge
-        positive = gpytorch.constraints.Positive(torch.exp, torch.log)
-        if weight.eq(1).all():
-            likelihood = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=positive).double()
-            likelihood.raw_noise.data.fill_(math.log(noise))
-        else:
-            with gpytorch.settings.min_fixed_noise(double_value=0.0):
-                likelihood = gpytorch.likelihoods.FixedNoiseGaussianLikelihood(noise / weight)
-        super().__init__(z, y, likelihood)
-        self._schema, self._embedding = schema, engine.embedding
+    def __init__(self, schema: Schema, kernel: str, gp: ExactGP) -> None:
+        target = schema.target
+        z = gp.rows.x.double()
+        y = target.centre + target.spread * gp.rows.y
+        scale = target.spread**2 * gp.hyperparameters.scale
+        super().__init__(z, y, _likelihood(scale * gp.hyperparameters.ridge, gp.rows.weight))
+        self._schema = schema
+        self._embedding = gp.embedding
+
         self.mean_module = gpytorch.means.ConstantMean().double()
-        self.covar_module = gpytorch.kernels.ScaleKernel(RFMKernel(np.eye(z.shape[1]), kernel)).double()
-        self.mean_module.constant = y.new_tensor(mean)
-        self.covar_module.outputscale, self.covar_module.base_kernel.lengthscale = (
-            y.new_tensor(scale),
-            y.new_tensor(1.0),
-        )
+        self.mean_module.constant = y.new_tensor(target.centre + target.spread * gp.hyperparameters.mean)
+        isotropic = RFMKernel(np.eye(z.shape[1]), kernel)
+        self.covar_module = gpytorch.kernels.ScaleKernel(isotropic).double()
+        self.covar_module.outputscale = y.new_tensor(scale)
+        isotropic.lengthscale = y.new_tensor(1.0)
         self.eval()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -97,9 +93,23 @@ class _FittedGP(gpytorch.models.ExactGP):  # type: ignore[misc]
 
     def inputs(self, X: Any) -> Tensor:
         """A table's rows as the points that this GP takes: encoded, and mapped by the learned metric."""
-        encoder, workspace = self._schema.encoder, Workspace()
-        batches = read_batches(self._schema.open(X, "the GP", workspace), encoder.inputs, Roles(), workspace.runner)
-        return torch.cat([self._embedding(encoder.encode(batch)).x for batch in batches]).to(self.train_inputs[0])
+        encoder = self._schema.encoder
+        with Workspace() as workspace:
+            source = self._schema.open(X, "the GP", workspace)
+            batches = read_batches(source, encoder.inputs, Roles(), workspace.runner)
+            points = [self._embedding(encoder.encode(batch)).x for batch in batches]
+        return torch.cat(points).to(self.train_inputs[0])
 
     def forward(self, z: Tensor) -> Any:
         return gpytorch.distributions.MultivariateNormal(self.mean_module(z), self.covar_module(z))
+
+
+def _likelihood(noise: float, weight: Tensor) -> Any:
+    """Without GPyTorch's floor on the noise, which would change the GP."""
+    if not weight.eq(1).all():
+        with gpytorch.settings.min_fixed_noise(double_value=0.0):
+            return gpytorch.likelihoods.FixedNoiseGaussianLikelihood(noise / weight)
+    positive = gpytorch.constraints.Positive(torch.exp, torch.log)
+    likelihood = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=positive).double()
+    likelihood.raw_noise.data.fill_(math.log(noise))
+    return likelihood

@@ -1,17 +1,45 @@
 """Which rows train, which tune and which calibrate.
 
-Every row has a key: a hash of its group (or position), or under ``order_by`` minus its time. The rows with
-the smallest keys are held out. So a row's part depends on that row alone, and a group is never divided.
+Every row has a key: a hash of its group (or position), or under ``order_by`` minus its time. The
+rows with the smallest keys are held out. So a row's part depends on that row alone, and a group is
+never divided.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
+from torch import Tensor
 
+from scalerfm._runtime import Context
 from scalerfm._tables import Batch
 from scalerfm_solvers._machine import Array, warn
-from scalerfm_solvers._shards import Shards, uniform
+from scalerfm_solvers._shards import BLOCK_ROWS, Rows, Shards, uniform
+
+_TUNING_SHARE = 0.1  # arbitrary, as is the next
+_LEAST_ROWS_TO_TUNE = 100
+
+
+@dataclass(frozen=True)
+class SplitOptions:
+    order_by: tuple[str, ...]
+    horizon: float | None  # in the time's own units, which for timestamps are seconds
+    horizon_is_duration: bool  # so that the time must be a timestamp
+    max_tuning_rows: int | None
+    max_calibration_rows: int | None
+
+
+@dataclass(frozen=True)
+class Horizon:
+    """How far ahead of its data a model is asked to predict."""
+
+    span: float
+    seed: int
+
+    def cutoffs(self, rows: Rows) -> Tensor:
+        """For each row, a moment up to one span before it. It is predicted from what was known then."""
+        return rows.time - self.span * rows.draws(self.seed)
 
 
 @dataclass(frozen=True)
@@ -21,14 +49,17 @@ class Split:
     calibration: tuple[float, float] = (math.inf, math.inf)  # a closed range of keys
     tuning_up_to: float = -math.inf
 
-    def keys(self, group: Array, time: Array) -> Array:
-        return -time if self.by_time else uniform(group, self.seed)
+    def keys(self, batch: Batch) -> Array:
+        return -batch.time if self.by_time else uniform(batch.group, self.seed)
 
     def calibrates(self, batch: Batch) -> Array:
-        return _within(self.keys(batch.group, batch.time), self.calibration)
+        return _within(self.keys(batch), self.calibration)
 
     def tunes(self, batch: Batch) -> Array:
-        return (self.keys(batch.group, batch.time) <= self.tuning_up_to) & ~self.calibrates(batch)
+        return (self.keys(batch) <= self.tuning_up_to) & ~self.calibrates(batch)
+
+    def without_calibration_rows(self, batch: Batch) -> Batch:
+        return batch.where(~self.calibrates(batch))
 
 
 @dataclass(frozen=True)
@@ -48,54 +79,91 @@ class Census:
             return distinct[:keys_to_keep], np.bincount(index, counts)[:keys_to_keep]
 
         def count(batch: Batch) -> Census:
-            used = batch.usable()
-            keys = tally(split.keys(used.group, used.time), np.ones(len(used)))
-            return cls(len(used), int(np.isnan(batch.y).sum()), float(used.weight.sum()), *keys)
+            usable = batch.usable()
+            unlabelled = int(np.isnan(batch.y).sum())
+            keys, counts = tally(split.keys(usable), np.ones(len(usable)))
+            return cls(len(usable), unlabelled, float(usable.weight.sum()), keys, counts)
 
         def add(a: Census, b: Census) -> Census:
-            keys = tally(np.concatenate([a.keys, b.keys]), np.concatenate([a.counts, b.counts]))
-            return cls(a.rows + b.rows, a.unlabelled + b.unlabelled, a.weight + b.weight, *keys)
+            keys, counts = tally(np.r_[a.keys, b.keys], np.r_[a.counts, b.counts])
+            unlabelled = a.unlabelled + b.unlabelled
+            return cls(a.rows + b.rows, unlabelled, a.weight + b.weight, keys, counts)
 
         return batches.reduce_on_threads(count, add)
 
-    def key_at(self, row: int) -> float:
+    def key_at(self, rank: int) -> float:
         """The key of the row with this rank, from 0."""
-        return float(self.keys[self.counts.cumsum().searchsorted(row, "right")])
+        return float(self.keys[self.counts.cumsum().searchsorted(rank, "right")])
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """Draws the splits of one table. Whole groups go together, and one at least trains."""
+
+    options: SplitOptions
+    census: Census
+    unsplit: Split  # in which every row trains
+    horizon: Horizon | None
+
+    @classmethod
+    def of(cls, targets: Shards[Batch], n_rows: int, options: SplitOptions, context: Context) -> Self:
+        """One pass. Only the keys that may be held out are kept, with a block's worth to spare."""
+        unsplit = Split(context.seed("split"), by_time=bool(options.order_by))
+        most_held_out = (options.max_tuning_rows or n_rows) + (options.max_calibration_rows or n_rows)
+        census = Census.take(targets, unsplit, n_rows if unsplit.by_time else most_held_out + BLOCK_ROWS)
+        check_labelled(census.rows, census.unlabelled)
+        if not unsplit.by_time:
+            return cls(options, census, unsplit, None)
+        latest_tenth = census.key_at(census.rows // 10) - census.key_at(0)
+        horizon = Horizon(float(options.horizon or latest_tenth), context.seed("horizon"))
+        return cls(options, census, unsplit, horizon)
+
+    def hold_out(self, calibration_share: float, tune: bool) -> Split:
+        rows = self._rows(calibration_share, self.options.max_calibration_rows)
+        if rows == 0:
+            return self._split(self.unsplit.calibration, tune)
+        self._require_two_keys()
+        return self._split((-math.inf, _reach(self.census.keys, self.census.counts, rows)), tune)
+
+    def folds(self, count: int, tune: bool) -> list[Split]:
+        """Splits in which every row calibrates once. The census must have kept every key."""
+        self._require_two_keys()
+        keys = self.census.keys
+        folds = np.array_split(keys, min(count, len(keys)))
+        return [self._split((float(fold[0]), float(fold[-1])), tune) for fold in folds]
 
     def calibration_rows(self, split: Split) -> int:
-        return int(self.counts[_within(self.keys, split.calibration)].sum())
+        return int(self.census.counts[_within(self.census.keys, split.calibration)].sum())
 
-    def hold_out(self, base: Split, calibration_rows: int, tuning_rows: int) -> Split:
-        """About this many rows for each part. Whole groups go together, and one at least trains."""
-        if calibration_rows == 0:
-            return self._with_tuning(base, base.calibration, tuning_rows)
-        self._require_two_keys(base)
-        return self._with_tuning(base, (-math.inf, _reach(self.keys, self.counts, calibration_rows)), tuning_rows)
+    def _split(self, calibration: tuple[float, float], tune: bool) -> Split:
+        split = replace(self.unsplit, calibration=calibration)
+        if not tune or self.census.rows < _LEAST_ROWS_TO_TUNE:
+            return split
+        rows = self._rows(_TUNING_SHARE, self.options.max_tuning_rows)
+        free = ~_within(self.census.keys, calibration)
+        return replace(split, tuning_up_to=_reach(self.census.keys[free], self.census.counts[free], rows))
 
-    def folds(self, base: Split, count: int, tuning_rows: int) -> list[Split]:
-        """Splits in which every row calibrates once. The census must have kept every key."""
-        self._require_two_keys(base)
-        folds = np.array_split(self.keys, min(count, len(self.keys)))
-        return [self._with_tuning(base, (float(fold[0]), float(fold[-1])), tuning_rows) for fold in folds]
+    def _rows(self, share: float, cap: int | None) -> int:
+        """A window in time is never cut short, but sampled later."""
+        rows = math.ceil(share * self.census.rows)
+        return rows if cap is None or self.unsplit.by_time else min(rows, cap)
 
-    def _require_two_keys(self, base: Split) -> None:
-        if len(self.keys) < 2:
-            unit = "time" if base.by_time else "sample" if self.rows == 1 else "group"
-            raise ValueError(
-                f"The data has only 1 {unit}, so nothing can be held out to calibrate on. "
-                "Give more, or set calibration=None."
-            )
-
-    def _with_tuning(self, base: Split, calibration: tuple[float, float], rows: int) -> Split:
-        free = ~_within(self.keys, calibration)
-        return Split(base.seed, base.by_time, calibration, _reach(self.keys[free], self.counts[free], rows))
+    def _require_two_keys(self) -> None:
+        if len(self.census.keys) >= 2:
+            return
+        unit = "time" if self.unsplit.by_time else "sample" if self.census.rows == 1 else "group"
+        raise ValueError(
+            f"The data has only 1 {unit}, so nothing can be held out to calibrate on. "
+            "Give more, or set calibration=None."
+        )
 
 
 def _reach(keys: Array, counts: Array, rows: int) -> float:
     """The key up to which there are this many rows, stopping short of the last key."""
-    if rows == 0 or len(keys) < 2:
+    if len(keys) < 2:
         return -math.inf
-    return float(keys[min(int(counts.cumsum().searchsorted(rows)), len(keys) - 2)])
+    place = int(counts.cumsum().searchsorted(rows))
+    return float(keys[min(place, len(keys) - 2)])
 
 
 def _within(keys: Array, bounds: tuple[float, float]) -> Array:
@@ -105,7 +173,9 @@ def _within(keys: Array, bounds: tuple[float, float]) -> Array:
 def check_labelled(usable: int, unlabelled: int) -> None:
     """Refuse a table with nothing to learn from, and count the rows that lack a target."""
     if usable == 0:
-        cause = f"all {unlabelled:,} lack a target" if unlabelled else "it is empty, or every weight is zero"
+        cause = "it is empty, or every weight is zero"
+        if unlabelled:
+            cause = f"all {unlabelled:,} lack a target"
         raise ValueError(f"The data has no rows to use: {cause}. Check the table, and any filter on it.")
     if unlabelled:
         warn(f"Dropped {unlabelled:,} of {usable + unlabelled:,} rows that have no target.")

@@ -39,6 +39,16 @@ class Target:
         low, high = self.fences or (-np.inf, np.inf)
         return np.asarray((self._transformed(y) < low) | (self._transformed(y) > high))
 
+    def plausible(self, batch: Batch) -> Batch:
+        """The rows that may be learned from."""
+        return batch.where(~self.absurd(batch.y))
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The bounds, with infinities for those that are not given."""
+        low, high = self.bounds
+        return -np.inf if low is None else low, np.inf if high is None else high
+
     def fit(self, batches: Shards[Batch]) -> Self:
         """Find the transformed target's mean and standard deviation, merging blocks as Chan et al. do."""
 
@@ -100,8 +110,7 @@ class Target:
             return np.asarray(np.log(y.clip(min=0)) if self.transform == "log" else np.log1p(y.clip(min=-1)))
 
     def clipped(self, y: Array) -> Array:
-        low, high = self.bounds
-        return np.asarray(y.clip(-np.inf if low is None else low, np.inf if high is None else high))
+        return np.asarray(y.clip(*self.limits))
 
 
 def _fences(y: Array) -> tuple[float, float] | None:

@@ -4,21 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from scalerfm._encoding.splits import Horizon
 from scalerfm_solvers._shards import Rows, Shards
 
-LEAST_TUNING_ROWS = 10  # fewer cannot choose between models
-
-
-@dataclass(frozen=True)
-class Horizon:
-    """How far ahead of its data a model is asked to predict."""
-
-    span: float
-    seed: int
-
-    def cutoffs(self, rows: Rows) -> Tensor:
-        """For each row, a moment up to one span before it: the row is predicted from what was known then."""
-        return rows.time - self.span * rows.draws(self.seed)
+_LEAST_TUNING_ROWS = 10  # arbitrary: fewer cannot choose between models
 
 
 @dataclass(frozen=True)
@@ -27,13 +16,13 @@ class Training:
     tuning: Rows  # and every choice between models is made on a sample of the others
     everything: Shards[Rows]  # both: a posterior is conditioned on all
     n_rows: int
-    mean_weight: float  # by which the user's weights were divided
-    horizon: Horizon | None
-    n_levels: tuple[int, ...]  # of each column of Rows.levels
+    mean_weight: float = 1.0  # by which the user's weights were divided
+    horizon: Horizon | None = None
+    n_levels: tuple[int, ...] = ()  # of each column of Rows.levels
 
     @property
     def can_tune(self) -> bool:
-        return len(self.tuning) >= LEAST_TUNING_ROWS
+        return len(self.tuning) >= _LEAST_TUNING_ROWS
 
     def cutoffs(self, rows: Rows) -> Tensor | None:
         return None if self.horizon is None else self.horizon.cutoffs(rows)

@@ -13,17 +13,21 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 
 from scalerfm._encoding import TrainingTable
-from scalerfm._fit import Estimate, Plan, saved_seed
+from scalerfm._estimators.parameters import fit_options
+from scalerfm._fit import Estimate, FitOptions, estimate, saved_seed
 from scalerfm._metric import Solve
 from scalerfm._predict import Model, PointModel, Query
-from scalerfm._runtime import Progress, Settings, Workspace
+from scalerfm._runtime import Context, Progress, Workspace
 from scalerfm._store import from_pickle, to_pickle, write_model
 from scalerfm._tables import Roles, is_dask, is_dask_frame
 from scalerfm_solvers._kernels import Products
+from scalerfm_solvers._linear import import_falkon
 from scalerfm_solvers._machine import HOST, Array, device_names, moved, naming_card_errors, own_threads, plain_torch
 from scalerfm_solvers._shards import BLOCK_ROWS, Folder
 
 M = TypeVar("M", Model, PointModel)
+
+_LATER_PARAMETERS = {"encoding": None}  # that older pickles lack, with the values that they imply
 
 
 class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc]
@@ -68,16 +72,15 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
             sample_weight: A weight of w stands for w observations of the row, and divides its noise.
             groups: Rows of one group stay on one side of every split, and never vouch for each other.
         """
-        with self._running(self.client) as workspace:
-            model = self._fit(TrainingTable.open(X, y, sample_weight, groups, self._settings(), workspace))
+        with self._training(X, y=y, sample_weight=sample_weight, groups=groups) as training:
+            model = self._fit(*training)
             self._model = moved(model, HOST)  # at rest, a model is the same wherever it was fitted
         return self
 
     def plan(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Estimate:
         """What `fit` would do, and its memory, disk and time. This reads and checks the table, but fits nothing."""
-        with self._running(self.client) as workspace:
-            plan = self._plan(job := TrainingTable.open(X, y, sample_weight, groups, self._settings(), workspace))
-            return Estimate.of(job, plan, len(job.fit_encoder(plan.split).outputs))
+        with self._training(X, y=y, sample_weight=sample_weight, groups=groups) as training:
+            return estimate(*training)
 
     def encode(self, X: Any) -> Array:
         """The rows' coordinates, which `encoded_feature_names_` names and `feature_matrix_` measures."""
@@ -102,16 +105,24 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
 
     def __sklearn_clone__(self) -> Self:
         """A client is a connection, so clones share it."""
-        parameters = self.get_params(deep=False)
-        return type(self)(**copy.deepcopy(parameters | {"client": None}) | {"client": self.client})
+        unconnected = copy.copy(self)
+        unconnected.client = None
+        clone: Self = super(Estimator, unconnected).__sklearn_clone__()
+        clone.client = self.client
+        return clone
 
     def __getstate__(self) -> dict[str, Any]:
         """The fitted model goes as a document, so that the pickle names none of its classes."""
         state = dict(super().__getstate__()) | {"client": None}
-        return state | {"_model": to_pickle(state["_model"])} if "_model" in state else state
+        if "_model" in state:
+            state["_model"] = to_pickle(state["_model"])
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_model": from_pickle(state["_model"])} if "_model" in state else state)
+        state = _LATER_PARAMETERS | state
+        if "_model" in state:
+            state["_model"] = from_pickle(state["_model"])
+        super().__setstate__(state)
 
     def __copy__(self) -> Self:
         """A fitted model never changes, so copies share it."""
@@ -119,10 +130,7 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
         twin.__dict__.update(self.__dict__)
         return twin
 
-    def _fit(self, job: TrainingTable) -> M:
-        raise NotImplementedError
-
-    def _plan(self, job: TrainingTable) -> Plan:
+    def _fit(self, table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace) -> M:
         raise NotImplementedError
 
     def _fitted(self) -> M:
@@ -130,12 +138,19 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
         return self._model
 
-    def _settings(self) -> Settings:
-        parameters = self.get_params(deep=False)
-        del parameters["client"]
-        seed = saved_seed(self.checkpoint_dir) if self.random_state is None else None
-        seed = int(check_random_state(self.random_state).randint(2**31 - 1)) if seed is None else seed
-        return Settings(**parameters | {"random_state": seed})
+    def _configuration(self) -> tuple[FitOptions, Context]:
+        """The parameters, checked and frozen for the length of one call."""
+        seed = self._seed()
+        parameters = self.get_params(deep=False) | {"random_state": seed}
+        options = fit_options(parameters, type(self).__name__)
+        products = Products(self.kernel, self.backend, device_names(self.device))
+        return options, Context(products, seed, Progress(self.verbose))
+
+    def _seed(self) -> int:
+        resumes = self.random_state is None and isinstance(self.checkpoint_dir, str | os.PathLike)
+        if resumes and (seed := saved_seed(self.checkpoint_dir)) is not None:
+            return seed
+        return int(check_random_state(self.random_state).randint(2**31 - 1))
 
     @property
     def _products(self) -> Products:
@@ -148,10 +163,20 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
             raise ValueError(f"n_jobs={jobs!r} is not valid. It must be None, a number of threads, or -1 for all.")
         if client is not None and not hasattr(client, "nthreads"):
             raise TypeError(f"client={client!r} is not valid. It must be None or a distributed.Client.")
-        threads = None if jobs is None else int(jobs) if jobs > 0 else max(1, (os.cpu_count() or 1) + 1 + int(jobs))
-        workspace = Workspace(client, self.scratch_dir, self.memory_limit)
-        with own_threads(threads), plain_torch(), naming_card_errors(), workspace:
+        workspace = Workspace(client, self.scratch_dir, self.memory_limit, self.encoding)
+        with own_threads(None if jobs is None else int(jobs)), plain_torch(), naming_card_errors(), workspace:
             yield workspace
+
+    @contextmanager
+    def _training(self, data: Any, **given: Any) -> Iterator[tuple[TrainingTable, FitOptions, Context, Workspace]]:
+        """All that can fail before any work is done fails here."""
+        with self._running(self.client) as workspace:
+            options, context = self._configuration()
+            if options.metric.solver.name == "falkon":
+                import_falkon()
+            context = context.running_on(workspace.runner)
+            table = TrainingTable.open(data, given, options.encoding, options.split, context, workspace)
+            yield table, options, context, workspace
 
     @contextmanager
     def _querying(self, data: Any) -> Iterator[Query]:
@@ -166,12 +191,15 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
 
     def _collect(self, data: Any, blocks: Callable[[M, Query], Iterator[Array]], shape: tuple[int, ...]) -> Array:
         """An array with ``shape`` for each row, which for a Dask DataFrame is lazy."""
-        model, name, products = self._fitted(), type(self).__name__, self._products
+        model = self._fitted()
         if not is_dask_frame(data):
             with self._querying(data) as query:
                 return np.concatenate(list(blocks(model, query)))
 
         from scalerfm_dask._frames import map_model
+
+        name = type(self).__name__
+        products = self._products
 
         def partition(model: M, frame: Any) -> Array:
             query = Query(model.schema.open(frame, name, Workspace()), products, Workspace(), Progress(0))

@@ -9,8 +9,9 @@ import numpy as np
 
 from scalerfm._encoding import TrainingTable
 from scalerfm._estimators.base import Estimator
-from scalerfm._fit import Plan, fit_point_model
+from scalerfm._fit import FitOptions, fit_point_model
 from scalerfm._predict import PointModel, Query
+from scalerfm._runtime import Context, Workspace
 from scalerfm._tables import Roles
 from scalerfm_solvers._machine import Array
 
@@ -54,6 +55,7 @@ class RFMRegressor(Estimator[PointModel]):
         n_jobs: int | None = None,
         random_state: int | np.random.RandomState | None = None,
         verbose: int | None = None,
+        encoding: str | None = None,
     ) -> None:
         self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
 
@@ -64,8 +66,5 @@ class RFMRegressor(Estimator[PointModel]):
 
         return self._collect(X, means, ())
 
-    def _fit(self, job: TrainingTable) -> PointModel:
-        return fit_point_model(job)
-
-    def _plan(self, job: TrainingTable) -> Plan:
-        return Plan.of_point_model(job)
+    def _fit(self, table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace) -> PointModel:
+        return fit_point_model(table, options, context, workspace)

@@ -15,7 +15,7 @@ from sklearn.utils import check_random_state
 from scalerfm._calibration import Calibration, Scored
 from scalerfm._encoding import TrainingTable
 from scalerfm._estimators.base import Estimator
-from scalerfm._fit import Plan, fit_model, update_model
+from scalerfm._fit import FitOptions, fit_model, update_model
 from scalerfm._predict import (
     MOST_JOINT_ROWS,
     Joint,
@@ -24,12 +24,13 @@ from scalerfm._predict import (
     Query,
     Report,
     Totals,
+    check_output,
     evaluate,
     prediction_columns,
     prediction_table,
-    scored,
     write_tables,
 )
+from scalerfm._runtime import Context, Workspace
 from scalerfm._tables import Batch, Roles, attach_lazy_values, is_dask
 from scalerfm_solvers._machine import Array
 
@@ -54,7 +55,7 @@ class RFMGPRegressor(Estimator[Model]):
         calibration_fraction: The share of rows held out to calibrate. "auto" is a tenth, or cross-fitting on
             small tables. With 0, call `calibrate` afterwards.
         order_by: The time column, or (year, month, ...) columns, of a table whose future is to be predicted.
-        horizon: How far ahead that is: a timedelta, or a number in the time column's units.
+        horizon: How far ahead that is: a timedelta, text such as "7d", or a number in the time column's units.
         target_transform: None, "log" or "log1p".
         target_bounds: (low, high), either of which may be None.
         n_rounds: The number of AGOP updates.
@@ -81,6 +82,7 @@ class RFMGPRegressor(Estimator[Model]):
         n_jobs: Threads. By default torch's setting, which is all the cores.
         random_state: As in scikit-learn.
         verbose: Show progress bars. By default, only in a terminal or a notebook.
+        encoding: Of CSV files, such as "shift_jis". By default, UTF-8, UTF-16 or Windows-1252.
     """
 
     __module__ = "scalerfm"  # which is what a pickle names
@@ -102,7 +104,7 @@ class RFMGPRegressor(Estimator[Model]):
         calibration: str | None = "sharp",
         calibration_fraction: float | str = "auto",
         order_by: str | Sequence[str] | None = None,
-        horizon: float | datetime.timedelta | None = None,
+        horizon: float | str | datetime.timedelta | None = None,
         target_transform: str | None = None,
         target_bounds: tuple[float | None, float | None] | None = None,
         n_rounds: int = 5,
@@ -129,6 +131,7 @@ class RFMGPRegressor(Estimator[Model]):
         n_jobs: int | None = None,
         random_state: int | np.random.RandomState | None = None,
         verbose: int | None = None,
+        encoding: str | None = None,
     ) -> None:
         self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
 
@@ -162,7 +165,7 @@ class RFMGPRegressor(Estimator[Model]):
             return both[:, 0].copy(), both[:, 1].copy()
 
         def means(model: Model, query: Query) -> Iterator[Array]:
-            return query.predict(replace(model, posterior=model.posterior_for_means), lambda _, p: p.mean, Roles())
+            return query.predict(model.for_means, lambda _, p: p.mean, Roles())
 
         return self._collect(X, means, ())
 
@@ -220,6 +223,7 @@ class RFMGPRegressor(Estimator[Model]):
         The columns are those in ``keep``, then mean, std, lower, upper, one such as "q0.9" for each quantile,
         and extrapolating. A failure leaves ``out`` as it was.
         """
+        check_output(out, overwrite, data)
         with self._tables(data, coverage, quantiles, keep) as (tables, inputs):
             write_tables(tables, out, overwrite, inputs)
 
@@ -237,7 +241,7 @@ class RFMGPRegressor(Estimator[Model]):
         bare, products = replace(self._fitted(), calibration=None), self._products
 
         def score(batch: Batch) -> Scored:
-            return scored(bare.predict(bare.schema.target.check(batch), products), batch)
+            return bare.predict(bare.schema.target.check(batch), products).scored(batch)
 
         with self._labelled(data, y, by=by) as (query, roles):
             calibration = Calibration.fit(
@@ -253,7 +257,9 @@ class RFMGPRegressor(Estimator[Model]):
         `calibrate` is called again, on rows that the model has not seen.
         """
         with self._labelled(data, y, sample_weight=sample_weight) as (query, roles):
-            self._model = update_model(self._fitted(), query.source, roles, self._settings(), query.workspace)
+            options, context = self._configuration()
+            context = replace(context, products=query.products)  # with the kernel of the fit
+            self._model = update_model(self._fitted(), query, roles, options, context)
         return self
 
     def evaluate(self, data: Any, y: Any = None, by: Any = None, coverage: float = 0.95) -> Report:
@@ -276,11 +282,8 @@ class RFMGPRegressor(Estimator[Model]):
 
         return _export(self._fitted())
 
-    def _fit(self, job: TrainingTable) -> Model:
-        return fit_model(job)
-
-    def _plan(self, job: TrainingTable) -> Plan:
-        return Plan.of(job)
+    def _fit(self, table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace) -> Model:
+        return fit_model(table, options, context, workspace)
 
     def _each(
         self, data: Any, extract: Callable[[Batch, Prediction], Array], shape: tuple[int, ...], y: Any = None

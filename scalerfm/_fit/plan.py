@@ -1,38 +1,49 @@
 """What "auto" means for a table of a given size."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from scalerfm._encoding import Split, TrainingTable
+from scalerfm._fit.options import FitOptions
+from scalerfm._posteriors import PosteriorOptions
 
-_SMALL_ROWS = 2_000  # up to here the posterior is exact, and calibration is by cross-fitting
-_FOLDS = 5
+_SMALL_ROWS = 2_000  # up to here, six exact fits take seconds, and no row can be spared
+_FOLDS = 5  # arbitrary, as is the next
 _CALIBRATION_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Plan:
-    posterior: str | None  # None is stage 1 alone
+    posterior: PosteriorOptions | None  # whose name is never "auto"
     split: Split
     calibrates: bool
     folds: list[Split]  # for cross-fitting, and otherwise empty
 
     @classmethod
-    def of(cls, job: TrainingTable) -> Self:
-        settings, small = job.settings, job.census.rows <= _SMALL_ROWS
-        posterior = ("exact" if small else "vecchia") if settings.posterior == "auto" else settings.posterior
-        tune = (
-            (settings.form != "fixed" and (settings.select_round or settings.refine))
-            or posterior == "vecchia"
-            or settings.noise == "varying"
-            or settings.calibration in ("sharp", "sharp-gp")
-        )
-        fraction = 0 if settings.calibration is None else settings.calibration_fraction
-        if fraction == "auto" and small and not job.roles.order_by:
-            return cls(posterior, job.hold_out(0, tune), True, job.folds(_FOLDS, tune))
-        share = _CALIBRATION_SHARE if fraction == "auto" else float(fraction)
-        return cls(posterior, job.hold_out(share, tune), share > 0, [])
+    def of(cls, table: TrainingTable, options: FitOptions) -> Self:
+        small = table.n_rows <= _SMALL_ROWS
+        posterior = options.posterior
+        if posterior is not None and posterior.name == "auto":
+            posterior = replace(posterior, name="exact" if small else "vecchia")
 
-    @classmethod
-    def of_point_model(cls, job: TrainingTable) -> Self:
-        return cls(None, job.hold_out(0, tune=job.settings.select_round and job.settings.form != "fixed"), False, [])
+        splitter = table.splitter
+        tune = _has_choices(options, posterior)
+        share = options.calibration_share
+        if share is None and small and not table.roles.order_by:
+            return cls(posterior, splitter.hold_out(0, tune), True, splitter.folds(_FOLDS, tune))
+        if share is None:
+            share = _CALIBRATION_SHARE
+        return cls(posterior, splitter.hold_out(share, tune), share > 0, [])
+
+    @property
+    def posterior_name(self) -> str | None:
+        return None if self.posterior is None else self.posterior.name
+
+
+def _has_choices(options: FitOptions, posterior: PosteriorOptions | None) -> bool:
+    """Whether any stage would use tuning rows."""
+    selects_round = options.metric.form != "fixed" and options.metric.select_round
+    if posterior is None:
+        return selects_round
+    refines = posterior.refinement.form != "fixed"
+    return selects_round or refines or posterior.name == "vecchia" or options.spread.learns

@@ -1,19 +1,20 @@
 """Stage 1: the kernel's metric, from AGOP rounds and then from refinement."""
 
 from scalerfm._metric.embedding import Embedding, Warps
-from scalerfm._metric.refinement import Refined, refine
+from scalerfm._metric.options import MetricOptions, RefinementOptions, SolverOptions, check_matrix
+from scalerfm._metric.parameters import Refined
+from scalerfm._metric.refinement import refine
 from scalerfm._metric.ridge import (
     DIRECT_ROWS,
     ON_CENTRES,
     KernelRidge,
     factorise,
-    fit_ridge,
     residuals,
     ridge_solver,
     solve_in_full,
     solve_on_centres,
 )
-from scalerfm._metric.rounds import Metric, Round, final_hyperparameters, learn_metric
+from scalerfm._metric.rounds import Metric, Round, fit_function, learn_metric
 from scalerfm._metric.solves import Solve
 
 __all__ = [
@@ -22,13 +23,16 @@ __all__ = [
     "Embedding",
     "KernelRidge",
     "Metric",
+    "MetricOptions",
     "Refined",
+    "RefinementOptions",
     "Round",
     "Solve",
+    "SolverOptions",
     "Warps",
+    "check_matrix",
     "factorise",
-    "final_hyperparameters",
-    "fit_ridge",
+    "fit_function",
     "learn_metric",
     "refine",
     "residuals",

@@ -1,29 +1,37 @@
-"""Stage 1: learn the kernel's metric M (GP-RFM, Algorithm 1).
+"""Learning the kernel's metric M from the average gradient outer product (GP-RFM, Algorithm 1).
 
-Each round fits kernel ridge regression in the current metric, and replaces M by the average outer product
-of that function's gradients, plus a ridge.
+Each round fits kernel ridge regression f in the current metric, and sets
+
+    M ← mean(∇f ∇f') + λ I        (d, d)
+
+A round costs one solve, and one product with the kernel's gradient.
 """
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from scalerfm._encoding import Training
 from scalerfm._metric.embedding import Embedding
+from scalerfm._metric.options import MetricOptions, SolverOptions
 from scalerfm._metric.ridge import ON_CENTRES, KernelRidge, fit_ridge, ridge_solver
 from scalerfm._metric.solves import Solve
-from scalerfm._runtime import Settings
+from scalerfm._runtime import Context
+from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._learning import Hyperparameters, agop, fit_likelihood, rms_distance
 from scalerfm_solvers._shards import Rows, Shards, capped, sample
 
-_GRADIENT_ROWS = 8_192  # a d × d average needs few rows
-_PROBE_ROWS = 4_096
-_LIKELIHOOD_ROWS = 1_000
-_LENGTHSCALE, _RIDGE = 3.0, 0.005  # the first in RMS distances between rows
-_SLIGHT = 0.02  # a wide table's last directions, with this share of the variance, are not worth their time
+# Arbitrary sample sizes. A d × d average, a mean distance and four numbers each need few rows.
+_GRADIENT_ROWS = 8_192  # for the AGOP
+_PROBE_ROWS = 4_096  # for the lengthscale
+_LIKELIHOOD_ROWS = 1_000  # for the kept function's hyperparameters
+# Rules of thumb, since the gradients' directions hardly depend on them.
+_LENGTHSCALE = 3.0  # in RMS distances between rows
+_RIDGE = 0.005  # for a target of unit variance
+_SLIGHT = 0.02  # arbitrary: a wide table's last directions, with this share of variance, are dropped
 
 
 @dataclass(frozen=True)
@@ -42,25 +50,40 @@ class Round:
     error: float  # on the tuning rows
 
 
-def learn_metric(training: Training, settings: Settings) -> Metric:
-    lesson, rounds = _RoundRows.of(training, settings), list[Round]()
-    n_fits = 1 if settings.form == "fixed" else settings.n_rounds + 1
-    solver = ridge_solver(settings, lesson.shards.reduce(len))
-    # Gradients need a rougher fit than predictions do. The full kernel's solvers are held to the direct answer.
-    rough = replace(settings, n_centres=(settings.n_centres + 1) // 2, tolerance=min(5 * settings.tolerance, 0.5))
-    used = rough if solver in ON_CENTRES else settings
-    shared = settings.max_round_rows is None or solver == "cg"
+def learn_metric(training: Training, options: MetricOptions, context: Context) -> Metric:
+    """The metric of the round with the least error on the tuning rows, or else of the last."""
+    rows = _RoundRows.of(training, options.max_rows, context)
+    solver = ridge_solver(options.solver, rows.shards.reduce(len), context.rates)
+    if solver in ON_CENTRES:  # the full kernel's solvers are held to the direct answer
+        options = replace(options, solver=_rougher(options.solver))
+    on_all_workers = options.max_rows is None or solver == "cg"
 
-    with settings.progress.stage("Learning the metric", n_fits) as advance:
+    rounds: list[Round] = []
+    n_fits = 1 if options.form == "fixed" else options.n_rounds + 1
+    with context.progress.stage("Learning the metric", n_fits) as advance:
         for number in range(n_fits):
-            work = partial(lesson.fit, f"round {number}", rounds[-1] if rounds else None)
-            rounds.append(
-                settings.resume(f"round {number}", partial(work, used) if shared else partial(used.on_a_worker, work))
-            )
+            stage = f"round {number}"
+            fit = partial(_fit_round, stage, rows, rounds[-1] if rounds else None, options)
+            run = partial(fit, context) if on_all_workers else partial(context.on_a_worker, fit)
+            rounds.append(context.resume(stage, run))
             advance(1)
 
-    best = min(rounds, key=lambda each: each.error) if training.can_tune and settings.select_round else rounds[-1]
-    return replace(best.metric, solves=tuple(solve for each in rounds for solve in each.metric.solves))
+    kept = rounds[-1]
+    if training.can_tune and options.select_round:
+        kept = min(rounds, key=lambda each: each.error)
+    solves = tuple(solve for each in rounds for solve in each.metric.solves)
+    return replace(kept.metric, solves=solves)
+
+
+def fit_function(training: Training, embedding: Embedding, options: MetricOptions, context: Context) -> KernelRidge:
+    """Kernel ridge regression on every row, by likelihood unless the lengthscale or ridge is given."""
+    with context.progress.stage("Fitting every row", 1):
+        probe = embedding(sample(training.everything, _LIKELIHOOD_ROWS, context.seed("likelihood")))
+        if options.lengthscale is None and options.ridge is None:
+            hyperparameters = context.on_a_worker(lambda own: fit_likelihood(own.products, probe))
+        else:
+            hyperparameters = _by_rule_of_thumb(probe, training.mean_weight, options)
+        return fit_ridge(training.everything, embedding, hyperparameters, options.solver, context, "function")
 
 
 @dataclass(frozen=True)
@@ -68,86 +91,90 @@ class _RoundRows:
     """The rows that every round sees."""
 
     shards: Shards[Rows]  # for the solve
-    probed: Shards[Rows]  # for the gradients
+    for_gradients: Shards[Rows]
     probe: Rows  # for the lengthscale
     variances: Tensor  # of the probe's coordinates, on the host
     tuning: Rows
     mean_weight: float
 
     @classmethod
-    def of(cls, training: Training, settings: Settings) -> "_RoundRows":
-        shards = capped(training.shards, settings.max_round_rows, settings.seed("rounds"))
-        probed = capped(shards, settings.max_round_rows and _GRADIENT_ROWS, settings.seed("gradients"))
-        probe = sample(shards, _PROBE_ROWS, settings.seed("probe"))
-        return cls(shards, probed, probe, probe.x.var(0, correction=0).cpu(), training.tuning, training.mean_weight)
-
-    def fit(self, stage: str, last: Round | None, settings: Settings) -> Round:
-        matrix = _first_matrix(settings, self.probe) if last is None else _next_matrix(last.outer, settings)
-        embedding = _factor(matrix)
-        if last is not None and settings.form == "full" and settings.lengthscale == "auto":
-            embedding = embedding.principal(self.probe, slight=_SLIGHT)
-        hyperparameters = _round_hyperparameters(embedding(self.probe), self.mean_weight, settings)
-        function = fit_ridge(
-            self.shards, embedding, hyperparameters, settings, stage, None if last is None else last.alpha
-        )
-        outer = _outer_product(function, self.probed, settings)
-        metric = Metric(matrix, embedding, outer.diagonal() * self.variances, (function.solve,))
-        return Round(metric, function.alpha, outer, _rmse(function, self.tuning, settings) if len(self.tuning) else 0.0)
+    def of(cls, training: Training, max_rows: int | None, context: Context) -> Self:
+        shards = capped(training.shards, max_rows, context.seed("rounds"))
+        gradient_rows = None if max_rows is None else _GRADIENT_ROWS
+        for_gradients = capped(shards, gradient_rows, context.seed("gradients"))
+        probe = sample(shards, _PROBE_ROWS, context.seed("probe"))
+        variances = probe.x.var(0, correction=0).cpu()
+        return cls(shards, for_gradients, probe, variances, training.tuning, training.mean_weight)
 
 
-def final_hyperparameters(training: Training, embedding: Embedding, settings: Settings) -> Hyperparameters:
-    """For a function that is kept: by likelihood, unless the user fixed the lengthscale or the ridge."""
-    probe = embedding(sample(training.everything, _LIKELIHOOD_ROWS, settings.seed("likelihood")))
-    if settings.lengthscale == "auto" and settings.ridge == "auto":
-        return settings.on_a_worker(lambda own: fit_likelihood(own.products, probe))
-    return _round_hyperparameters(probe, training.mean_weight, settings)
+def _fit_round(stage: str, rows: _RoundRows, last: Round | None, options: MetricOptions, context: Context) -> Round:
+    if last is None:
+        matrix = _first_matrix(options, width=rows.probe.x.shape[1])
+    else:
+        matrix = _next_matrix(last.outer, options)
+    embedding = _factor(matrix)
+    if last is not None and options.form == "full" and options.lengthscale is None:
+        embedding = embedding.principal(rows.probe, slight=_SLIGHT)
+
+    hyperparameters = _by_rule_of_thumb(embedding(rows.probe), rows.mean_weight, options)
+    start = None if last is None else last.alpha
+    function = fit_ridge(rows.shards, embedding, hyperparameters, options.solver, context, stage, start)
+
+    outer = _outer_product(context.products, function, rows.for_gradients, options.centre_gradients)
+    metric = Metric(matrix, embedding, outer.diagonal() * rows.variances, (function.solve,))
+    error = _rmse(context.products, function, rows.tuning) if len(rows.tuning) else 0.0
+    return Round(metric, function.alpha, outer, error)
 
 
-def _round_hyperparameters(embedded: Rows, mean_weight: float, settings: Settings) -> Hyperparameters:
-    """A rule of thumb serves: the gradients' directions hardly depend on these."""
-    lengthscale = (
-        _LENGTHSCALE * rms_distance(embedded.x) if settings.lengthscale == "auto" else float(settings.lengthscale)
-    )
-    ridge = _RIDGE if settings.ridge == "auto" else float(settings.ridge) / mean_weight
-    return Hyperparameters(0.0, 1.0, lengthscale, ridge)
+def _rougher(solver: SolverOptions) -> SolverOptions:
+    """Gradients need a rougher fit than predictions do."""
+    n_centres = (solver.n_centres + 1) // 2
+    return replace(solver, n_centres=n_centres, tolerance=min(5 * solver.tolerance, 0.5))
 
 
-def _first_matrix(settings: Settings, probe: Rows) -> Tensor:
-    d = probe.x.shape[1]
-    if isinstance(settings.feature_matrix, str):
-        return torch.eye(d, dtype=torch.float64)
-    matrix = torch.tensor(np.asarray(settings.feature_matrix, np.float64))
-    if len(matrix) != d:
+def _by_rule_of_thumb(embedded: Rows, mean_weight: float, options: MetricOptions) -> Hyperparameters:
+    lengthscale = options.lengthscale or _LENGTHSCALE * rms_distance(embedded.x)
+    ridge = _RIDGE if options.ridge is None else options.ridge / mean_weight
+    return Hyperparameters(mean=0.0, scale=1.0, lengthscale=lengthscale, ridge=ridge)
+
+
+def _first_matrix(options: MetricOptions, width: int) -> Tensor:
+    if options.matrix is None:
+        return torch.eye(width, dtype=torch.float64)
+    if (given := len(options.matrix)) != width:
         raise ValueError(
-            f"feature_matrix is {len(matrix)} × {len(matrix)}, but this data encodes to {d} coordinates. Use a "
-            "matrix learned on the same columns and levels (see encoded_feature_names_), or feature_matrix='full'."
+            f"feature_matrix is {given} × {given}, but this data encodes to {width} coordinates. "
+            "Use a matrix learned on the same columns and levels (see encoded_feature_names_), "
+            "or feature_matrix='full'."
         )
-    return matrix
+    return torch.tensor(options.matrix)
+
+
+def _next_matrix(outer: Tensor, options: MetricOptions) -> Tensor:
+    identity = torch.eye(len(outer), dtype=outer.dtype)
+    if outer.trace() < 1e-30:  # a flat function prefers no direction
+        return identity
+    matrix = outer * identity if options.form == "diagonal" else (outer + outer.T) / 2
+    if options.lengthscale is None:
+        matrix = matrix / matrix.diagonal().mean()
+    return matrix + options.metric_ridge * identity
 
 
 def _factor(matrix: Tensor) -> Embedding:
+    """A with M = A A', whose widest direction comes first."""
     values, vectors = torch.linalg.eigh(matrix)
     kept = values > 1e-9 * values[-1]
     return Embedding((vectors[:, kept] * values[kept].sqrt()).flip(1))
 
 
-def _outer_product(function: KernelRidge, shards: Shards[Rows], settings: Settings) -> Tensor:
+def _outer_product(products: Products, function: KernelRidge, shards: Shards[Rows], centred: bool) -> Tensor:
     """The AGOP in the encoded coordinates, by the chain rule from the kernel's own."""
-    embedded, factor = shards.map(function.embedding), function.embedding.factor
-    inner = agop(settings.products, embedded, function.centres, function.alpha, settings.centre_gradients)
+    embedded = shards.map(function.embedding)
+    inner = agop(products, embedded, function.centres, function.alpha, centred)
+    factor = function.embedding.factor
     return factor @ inner @ factor.T
 
 
-def _next_matrix(outer: Tensor, settings: Settings) -> Tensor:
-    identity = torch.eye(len(outer), dtype=outer.dtype)
-    if outer.trace() < 1e-30:  # a flat function prefers no direction
-        return identity
-    matrix = outer * identity if settings.form == "diagonal" else (outer + outer.T) / 2
-    if settings.lengthscale == "auto":
-        matrix = matrix / matrix.diagonal().mean()
-    return matrix + settings.metric_ridge * identity
-
-
-def _rmse(function: KernelRidge, rows: Rows, settings: Settings) -> float:
-    squared = (function.predict(settings.products, rows, rough=True) - rows.y).square()
+def _rmse(products: Products, function: KernelRidge, rows: Rows) -> float:
+    squared = (function.predict(products, rows, rough=True) - rows.y).square()
     return float((squared @ rows.weight / rows.weight.sum()).sqrt())

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from scalerfm._encoding import Training
 from scalerfm._posteriors import ByRow, Moments, Posterior, novelty_threshold_of, over_shared_queries, trust
-from scalerfm._runtime import Settings
+from scalerfm._runtime import Context
 from scalerfm_solvers._shards import Rows, sample
 
 
@@ -22,15 +22,20 @@ class Forecast(ByRow):
     # Both are the posterior's sd of a new observation, until a noise model replaces them.
     sd: Tensor
     scale: Tensor  # of the bulk of the errors: under heavy tails, well below the sd
-    inputs: Tensor  # what the noise model and the quantiles may depend on
+    inputs: Tensor  # (n, f) what the noise model and the quantiles may depend on
 
     @classmethod
-    def of(cls, rows: Rows, moments: Moments, novelty_threshold: float, blind: bool) -> Self:
-        """A ``blind`` one leaves out the row's coordinates, by which a model of the spread would memorise the past."""
-        total, mean = moments.total, moments.mean
-        summary = torch.stack([total.log(), (moments.novelty + 1e-9).log(), mean, (3 * mean).asinh()], 1)
-        inputs, sd = torch.cat([summary, moments.error_features, rows.x[:, : 0 if blind else None]], 1), total.sqrt()
-        return cls(rows, moments, trust(moments.novelty, novelty_threshold), sd, sd, inputs)
+    def of(cls, rows: Rows, moments: Moments, novelty_threshold: float, with_coordinates: bool) -> Self:
+        """By the rows' coordinates, a model of the spread can memorise episodes of the past."""
+        total = moments.total
+        log_novelty = (moments.novelty + 1e-9).log()
+        summary = torch.stack([total.log(), log_novelty, moments.mean, (3 * moments.mean).asinh()], 1)
+        inputs = [summary, moments.error_features]
+        if with_coordinates:
+            inputs.append(rows.x)
+        sd = total.sqrt()
+        trusted = trust(moments.novelty, novelty_threshold)
+        return cls(rows, moments, trusted, sd, sd, torch.cat(inputs, 1))
 
     @property
     def z(self) -> Tensor:
@@ -39,22 +44,20 @@ class Forecast(ByRow):
 
 @dataclass(frozen=True)
 class LeaveOneOut:
-    """Leave-one-out forecasts of the tuning rows, followed by those of a sample of the training rows."""
+    """Forecasts of rows from all the others: of the tuning rows, then of some training rows."""
 
     forecast: Forecast
     n_tuning: int
-    before: Tensor | None
+    before: Tensor | None  # each row's cutoff in time
     novelty_threshold: float
 
     @classmethod
-    def run(cls, posterior: Posterior, training: Training, n_rows: int, settings: Settings) -> Self:
-        rows = Rows.concatenate([training.tuning, sample(training.shards, n_rows, settings.seed("rehearsal"))])
-        moments = over_shared_queries(posterior, rows, training.horizon, posterior.leave_one_out, settings)
-        before = training.cutoffs(rows)
-        novelty_threshold = novelty_threshold_of(moments.novelty)
-        return cls(
-            Forecast.of(rows, moments, novelty_threshold, settings.blind_spread),
-            len(training.tuning),
-            before,
-            novelty_threshold,
-        )
+    def run(
+        cls, posterior: Posterior, training: Training, n_rows: int, with_coordinates: bool, context: Context
+    ) -> Self:
+        sampled = sample(training.shards, n_rows, context.seed("rehearsal"))
+        rows = Rows.concatenate([training.tuning, sampled])
+        moments = over_shared_queries(posterior, rows, training.horizon, posterior.leave_one_out, context)
+        threshold = novelty_threshold_of(moments.novelty)
+        forecast = Forecast.of(rows, moments, threshold, with_coordinates)
+        return cls(forecast, len(training.tuning), training.cutoffs(rows), threshold)

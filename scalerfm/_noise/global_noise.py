@@ -1,4 +1,4 @@
-"""Varying noise for the global model. The local GP's noise model says nothing of rows without near neighbours."""
+"""Varying noise for the global model. The local GP's says nothing of rows far from the others."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -6,11 +6,11 @@ from typing import Self
 from scalerfm._noise.forecast import Forecast, LeaveOneOut
 from scalerfm._noise.model import NoiseModel
 from scalerfm._posteriors import Moments, Posterior, novelty_threshold_of, over_queries
-from scalerfm._runtime import Settings
+from scalerfm._runtime import Context
 from scalerfm_solvers._machine import moved
 from scalerfm_solvers._shards import Rows
 
-_MOST_ROWS = 8_192
+_MOST_ROWS = 8_192  # arbitrary. Each costs m² for its variance
 
 
 @dataclass(frozen=True)
@@ -19,17 +19,21 @@ class GlobalNoise:
     novelty_threshold: float
 
     @classmethod
-    def fit(cls, posterior: Posterior, unseen: Rows, settings: Settings) -> Self:
-        """From its errors on rows that it was not fitted to, of which a quarter decide when to stop."""
-        products, rows = settings.products, moved(unseen[:_MOST_ROWS], settings.products.device)
-        parts = over_queries(posterior, products, len(rows), lambda part: posterior.predict(products, rows[part]))
-        moments = Moments.concatenate(parts)
-        novelty_threshold = novelty_threshold_of(moments.novelty)
-        rehearsal = LeaveOneOut(
-            Forecast.of(rows, moments, novelty_threshold, blind=True), len(rows) // 4, None, novelty_threshold
-        )
-        return cls(NoiseModel.fit(rehearsal, settings.generator("global noise")), novelty_threshold)
+    def fit(cls, posterior: Posterior, unseen: Rows, context: Context) -> Self:
+        """From its errors on rows that it was not fitted to. A quarter decide when to stop."""
+        products = context.products
+        rows = moved(unseen[:_MOST_ROWS], products.device)
+
+        def predict(part: slice) -> Moments:
+            return posterior.predict(products, rows[part])
+
+        moments = Moments.concatenate(over_queries(posterior, products, len(rows), predict))
+        threshold = novelty_threshold_of(moments.novelty)
+        forecast = Forecast.of(rows, moments, threshold, with_coordinates=False)
+        held_out = LeaveOneOut(forecast, len(rows) // 4, None, threshold)
+        return cls(NoiseModel.fit(held_out, context.generator("global noise")), threshold)
 
     def __call__(self, rows: Rows, moments: Moments) -> Moments:
-        factor = self.model(Forecast.of(rows, moments, self.novelty_threshold, blind=True)).sd.square() / moments.total
+        forecast = Forecast.of(rows, moments, self.novelty_threshold, with_coordinates=False)
+        factor = self.model(forecast).sd.square() / moments.total
         return replace(moments, variance=factor * moments.variance, noise=factor * moments.noise)

@@ -1,13 +1,16 @@
 """What the posteriors have in common."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
-from typing import Protocol, Self
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from scalerfm._metric import Embedding, Solve
-from scalerfm._runtime import Settings
+from scalerfm._posteriors.options import PosteriorOptions
+from scalerfm._runtime import Context
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._learning import Hyperparameters
 from scalerfm_solvers._neighbours import Neighbours
@@ -23,7 +26,8 @@ class ByRow:
 
     @classmethod
     def concatenate(cls, parts: list[Self]) -> Self:
-        return cls(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+        names = [field.name for field in fields(cls)]
+        return cls(*(torch.cat([getattr(part, name) for part in parts]) for name in names))
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Moments(ByRow):
     variance: Tensor  # of the function
     noise: Tensor  # the variance that a new observation adds
     novelty: Tensor  # from 0 on a training row to 1 far from all of them
-    error_features: Tensor  # (n, c) whatever else the posterior knows about the size and the skew of its error
+    error_features: Tensor  # (n, c) what else the posterior knows of its error's size and skew
 
     @property
     def total(self) -> Tensor:
@@ -43,43 +47,97 @@ class Moments(ByRow):
     @classmethod
     def of_gp(cls, mean: Tensor, novelty: Tensor, hyperparameters: Hyperparameters) -> Self:
         """From a stationary GP's mean, and its variance at unit output scale."""
-        novelty, noise = novelty.clamp(0, 1), torch.full_like(mean, hyperparameters.scale * hyperparameters.ridge)
-        return cls(mean, hyperparameters.scale * novelty, noise, novelty, mean.new_empty(len(mean), 0))
+        scale = hyperparameters.scale
+        novelty = novelty.clamp(0, 1)
+        noise = torch.full_like(mean, scale * hyperparameters.ridge)
+        return cls(mean, scale * novelty, noise, novelty, mean.new_empty(len(mean), 0))
 
 
-class Posterior(Protocol):
-    """Queries lie on the products' first device, and so do the answers."""
+class Support(NamedTuple):
+    """What a local GP needs, to stand in for a posterior's variance."""
 
+    embedding: Embedding
+    neighbours: Neighbours  # the points that the variance depends on
+    ridge: float
+
+
+class ExactGP(NamedTuple):
+    """All that defines a textbook GP."""
+
+    embedding: Embedding
+    hyperparameters: Hyperparameters
+    rows: Rows  # embedded
+
+
+class Posterior(ABC):
+    """A GP conditioned on rows. Queries lie on the products' first device, and so do the answers.
+
+    A new posterior writes the abstract methods. The others have defaults that are always right.
+    """
+
+    @abstractmethod
     def predict(self, products: Products, rows: Rows) -> Moments:
         """For as many new rows as `over_queries` gives at a time."""
 
+    @abstractmethod
     def leave_one_out(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
-        """For as many rows that the posterior holds, each as if it did not, and where it can, from the past alone."""
+        """For rows that it holds, each as if it did not and, where it can, from the past alone."""
 
+    @abstractmethod
     def covariance(self, products: Products, rows: Rows) -> Tensor:
-        """Of the function at new rows. Up to varying noise, its diagonal is the variance that `predict` gives."""
+        """(n, n) of the function. Up to varying noise, its diagonal is the variance of `predict`."""
 
-    def extend(self, shards: Shards[Rows], settings: Settings) -> "Posterior":
+    @abstractmethod
+    def extend(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
         """Conditioned on more rows as well, with the same hyperparameters."""
 
-    def refit(self, shards: Shards[Rows], settings: Settings) -> "Posterior":
+    @abstractmethod
+    def refit(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
         """Conditioned on other rows, with the same hyperparameters."""
 
     @property
+    @abstractmethod
     def solves(self) -> tuple[Solve, ...]: ...
 
     @property
-    def support(self) -> tuple[Embedding, Neighbours, float]:
-        """The points that the variance depends on, the map into their space, and the ridge."""
+    @abstractmethod
+    def support(self) -> Support: ...
+
+    @property
+    def solves_for_queries(self) -> bool:
+        """Whether `predict` runs a solver, which keeps every thread busy by itself."""
+        return False
+
+    @property
+    def index_file(self) -> Path | None:
+        """A file that must last as long as the posterior."""
+        return None
+
+    def for_means(self) -> Self:
+        """With the same means, and variances that may be rougher and cheaper."""
+        return self
+
+    def locality(self, rows: Rows) -> Tensor | None:
+        """A key for each row, if rows with close keys are quicker to predict together."""
+        return None
+
+    def rolling(self, shards: Shards[Rows], context: Context) -> Self | None:
+        """Over these rows, if `leave_one_out` can then predict each of them from its past alone."""
+        return None
+
+    def as_exact_gp(self) -> ExactGP | None:
+        return None
 
 
 def novelty_threshold_of(novelty: Tensor) -> float:
     """The novelty that 99% of held-out rows stay within."""
-    return max(float(novelty.kthvalue(len(novelty) - len(novelty) // 100).values), 1e-12)
+    rank = len(novelty) - len(novelty) // 100
+    return max(float(novelty.kthvalue(rank).values), 1e-12)
 
 
-def trust(novelty: Tensor, novelty_threshold: float) -> Tensor:
-    """1 among the data, and falling to 0 beyond it: the weight of whatever was learned from held-out rows."""
-    beyond = (novelty - novelty_threshold).clamp_min(0)
-    # The second factor matters where rows are so sparse that the usual novelty is itself near 1.
-    return (1 - beyond / max(1 - novelty_threshold, 1e-12)).clamp_min(0) / (1 + beyond / novelty_threshold).square()
+def trust(novelty: Tensor, threshold: float) -> Tensor:
+    """The weight of whatever was learned from held-out rows: 1 among the data, and 0 far beyond."""
+    beyond = (novelty - threshold).clamp_min(0)
+    # This matters where rows are so sparse that the threshold is itself near 1.
+    room_left = (1 - beyond / max(1 - threshold, 1e-12)).clamp_min(0)
+    return room_left / (1 + beyond / threshold).square()

@@ -1,7 +1,7 @@
 """The GP on m centres: a compact model that holds no other row.
 
-The variance is the m × m posterior's plus what the centres cannot represent (the DTC approximation of
-Quiñonero-Candela and Rasmussen, 2005).
+The variance is the m × m posterior's plus what the centres cannot represent (the DTC approximation
+of Quiñonero-Candela and Rasmussen, 2005). That is n m² to fit, and m² for each query.
 """
 
 import math
@@ -12,18 +12,21 @@ from typing import Self
 from torch import Tensor
 
 from scalerfm._metric import Embedding, KernelRidge, Solve, factorise, residuals, solve_on_centres
-from scalerfm._posteriors.base import Moments
-from scalerfm._runtime import Settings
+from scalerfm._posteriors.base import Moments, Posterior, Support
+from scalerfm._posteriors.options import PosteriorOptions
+from scalerfm._runtime import Context
 from scalerfm_solvers._kernels import ON_HOST, Products
 from scalerfm_solvers._learning import Hyperparameters
 from scalerfm_solvers._linear import NystromFactors, choose_centres, extend_nystrom
 from scalerfm_solvers._machine import Transient
-from scalerfm_solvers._neighbours import Neighbours, assign, build_index
+from scalerfm_solvers._neighbours import assign, build_index
 from scalerfm_solvers._shards import Rows, Shards, capped, in_blocks
+
+_LEAST_FLOAT32_RIDGE = 1e-4  # with less noise, a float32 solve stalls
 
 
 @dataclass(frozen=True)
-class NystromPosterior(Transient):
+class NystromPosterior(Transient, Posterior):
     function: KernelRidge
     factors: NystromFactors
     hyperparameters: Hyperparameters
@@ -35,57 +38,67 @@ class NystromPosterior(Transient):
         shards: Shards[Rows],
         embedding: Embedding,
         hyperparameters: Hyperparameters,
-        settings: Settings,
+        options: PosteriorOptions,
+        context: Context,
         gram_rows: int | None = None,
     ) -> Self:
+        solver = replace(options.solver, name="nystrom")
         embedding = embedding.scaled(1 / hyperparameters.lengthscale)
         embedded = residuals(shards, embedding, hyperparameters.mean)
-        sample = capped(embedded, gram_rows, settings.seed("gram"))
-        with settings.progress.over("Fitting the centres", sample, passes=1.2) as watched:
-            factors = factorise(embedded, hyperparameters.ridge, settings, watched)
-            # With every row's Gram matrix, the steps are too few for float32 to pay. With little noise, it stalls.
-            if gram_rows is None or hyperparameters.ridge < 1e-4:
+        sample = capped(embedded, gram_rows, context.seed("gram"))
+        with context.progress.over("Fitting the centres", sample, passes=1.2) as watched:
+            factors = factorise(embedded, hyperparameters.ridge, solver.n_centres, context, watched)
+            # With every row's Gram matrix, the steps are too few for float32 to pay.
+            if gram_rows is None or hyperparameters.ridge < _LEAST_FLOAT32_RIDGE:
                 factors = replace(factors, centres=factors.centres.double())
-            solution = solve_on_centres("nystrom", embedded, factors, settings)
-        solve = Solve.of("global model" if gram_rows else "posterior", "nystrom", solution, settings.tolerance)
+            solution = solve_on_centres(embedded, factors, solver, context)
+
+        stage = "global model" if gram_rows else "posterior"
+        solve = Solve.of(stage, solver.name, solution, solver.tolerance)
         function = KernelRidge(embedding, factors.centres, solution.value, hyperparameters.mean, solve)
         return cls(function, factors, replace(hyperparameters, lengthscale=1.0), gram_rows)
 
-    def refit(self, shards: Shards[Rows], settings: Settings) -> Self:
-        return self.fit(shards, self.function.embedding, self.hyperparameters, settings, self.gram_rows)
+    def refit(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
+        embedding = self.function.embedding
+        return self.fit(shards, embedding, self.hyperparameters, options, context, self.gram_rows)
 
-    def extend(self, shards: Shards[Rows], settings: Settings) -> Self:
+    def extend(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
         """New rows become centres too, until there are `n_centres`."""
         embedded = residuals(shards, self.function.embedding, self.hyperparameters.mean)
-        centres = self.factors.centres.to(settings.products.device)
+        centres = self.factors.centres.to(context.products.device)
         added = centres[:0].float()
-        if (room := settings.n_centres - len(centres)) > 0:
-            added = choose_centres(embedded, room, settings.seed("centres"))
-            added = added[(added != centres[assign(added, centres)]).any(1)]
-        factors, alpha = extend_nystrom(settings.products, self.factors, self.function.alpha, embedded, added)
-        return replace(self, function=replace(self.function, centres=factors.centres, alpha=alpha), factors=factors)
-
-    def covariance(self, products: Products, rows: Rows) -> Tensor:
-        return self.hyperparameters.scale * self.factors.covariance(products, self.function.embedding(rows).x)
-
-    @property
-    def solves(self) -> tuple[Solve, ...]:
-        return (self.function.solve,)
+        if (room := options.solver.n_centres - len(centres)) > 0:
+            added = choose_centres(embedded, room, context.seed("centres"))
+            nearest = centres[assign(added, centres)]
+            added = added[(added != nearest).any(1)]
+        factors, alpha = extend_nystrom(context.products, self.factors, self.function.alpha, embedded, added)
+        function = replace(self.function, centres=factors.centres, alpha=alpha)
+        return replace(self, function=function, factors=factors)
 
     def predict(self, products: Products, rows: Rows) -> Moments:
         variance = self.factors.variance(products, self.function.embedding(rows).x)
         return Moments.of_gp(self.function.predict(products, rows), variance, self.hyperparameters)
 
     def leave_one_out(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
-        """Leaving out a row of leverage h divides its residual by 1 - h. Centres and groups stay in."""
-        residual, posterior = self.factors.variance_parts(products, self.function.embedding(rows).x)
-        remaining = (1 - rows.weight * posterior / self.hyperparameters.ridge).clamp_min(1e-9)
+        """Leaving out a row of leverage h divides its residual by 1 - h. Centres and groups stay."""
+        z = self.function.embedding(rows).x
+        unrepresented, variance = self.factors.variance_parts(products, z)
+        remaining = (1 - rows.weight * variance / self.hyperparameters.ridge).clamp_min(1e-9)
         mean = rows.y - (rows.y - self.function.predict(products, rows)) / remaining
-        return Moments.of_gp(mean, residual + posterior / remaining, self.hyperparameters)
+        return Moments.of_gp(mean, unrepresented + variance / remaining, self.hyperparameters)
+
+    def covariance(self, products: Products, rows: Rows) -> Tensor:
+        z = self.function.embedding(rows).x
+        return self.hyperparameters.scale * self.factors.covariance(products, z)
+
+    @property
+    def solves(self) -> tuple[Solve, ...]:
+        return (self.function.solve,)
 
     @cached_property
-    def support(self) -> tuple[Embedding, Neighbours, float]:
+    def support(self) -> Support:
         centres = self.factors.centres.float().cpu()
         rows = Rows.of(centres, centres.new_zeros(len(centres)))
         timeless = replace(rows, time=rows.time - math.inf)
-        return self.function.embedding, build_index(ON_HOST, in_blocks(timeless), seed=0), self.hyperparameters.ridge
+        index = build_index(ON_HOST, in_blocks(timeless), seed=0)
+        return Support(self.function.embedding, index, self.hyperparameters.ridge)

@@ -2,8 +2,9 @@
 
 from scalerfm._predict.destination import check_output
 from scalerfm._predict.joint import MOST_JOINT_ROWS, Joint
-from scalerfm._predict.model import Model, PointModel, Prediction, scored
+from scalerfm._predict.model import Model, PointModel
 from scalerfm._predict.output import prediction_columns, prediction_table, write_tables
+from scalerfm._predict.prediction import Prediction
 from scalerfm._predict.query import Query
 from scalerfm._predict.report import Report
 from scalerfm._predict.schema import Schema
@@ -23,6 +24,5 @@ __all__ = [
     "evaluate",
     "prediction_columns",
     "prediction_table",
-    "scored",
     "write_tables",
 ]

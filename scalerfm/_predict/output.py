@@ -12,7 +12,7 @@ import pyarrow.csv as csv
 import pyarrow.parquet as pq
 
 from scalerfm._predict.destination import DELIMITERS, check_output
-from scalerfm._predict.model import Prediction
+from scalerfm._predict.prediction import Prediction
 from scalerfm._runtime import staged
 from scalerfm._tables import is_label, listed
 from scalerfm_solvers._machine import Array

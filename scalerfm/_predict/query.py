@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from scalerfm._encoding import check_labelled
-from scalerfm._predict.model import Model, Prediction
-from scalerfm._runtime import ExtrapolationWarning, Progress, Workspace
+from scalerfm._predict.doubts import Doubts
+from scalerfm._predict.model import Model
+from scalerfm._predict.prediction import Prediction
+from scalerfm._runtime import Progress, Workspace
 from scalerfm._tables import Batch, Roles, Source, read_batches
 from scalerfm_solvers._kernels import Products
-from scalerfm_solvers._machine import warn
 
 T = TypeVar("T")
 
@@ -30,30 +31,27 @@ class Query:
     def predict(
         self, model: Model, extract: Callable[[Batch, Prediction], T], roles: Roles, keep: Sequence[str] = ()
     ) -> Iterator[T]:
-        """What ``extract`` takes from each block's prediction. Warns if much of the table is far out."""
-        products, beyond = self.products, 0
+        """What ``extract`` takes from each block's prediction. Any warning comes once, at the end."""
+        products = self.products
 
-        def work(batch: Batch) -> tuple[T, int]:
+        def work(batch: Batch) -> tuple[T, Doubts]:
             prediction = model.predict(batch, products)
-            return extract(batch, prediction), int(prediction.extrapolating.sum())
+            return extract(batch, prediction), Doubts.of(prediction)
 
-        copied = replace(self, source=self.source.as_written(set(keep) - set(model.columns)))
-        for result, count in copied.map("Predicting", [*model.columns, *keep], roles, work):
-            beyond += count
+        only_copied = set(keep) - set(model.columns)
+        query = replace(self, source=self.source.as_written(only_copied))
+        all_doubts = Doubts()
+        for result, doubts in query.map("Predicting", [*model.columns, *keep], roles, work):
+            all_doubts += doubts
             yield result
-        if beyond >= max(20, self.source.n_rows / 5):
-            # The text is constant so that Python shows it once.
-            warn(
-                "Over a fifth of these rows lie further out than the calibration rows did, so their coverage is not "
-                "guaranteed. Call calibrate() on rows like them or, if they come later in time, fit with order_by.",
-                ExtrapolationWarning,
-            )
+        all_doubts.warn()
 
     def labelled(self, stage: str, columns: Sequence[str], roles: Roles, work: Callable[[Batch], T]) -> Iterator[T]:
         """As `map`, on the rows that have a target."""
 
         def counted(batch: Batch) -> list[tuple[T, int]]:
-            return [(work(usable), len(usable))] if len(usable := batch.usable()) else []
+            usable = batch.usable()
+            return [(work(usable), len(usable))] if len(usable) else []
 
         used = 0
         for results in self.map(stage, columns, roles, counted):

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from scalerfm._calibration import MOST_GROUPS
-from scalerfm._predict.model import Prediction
+from scalerfm._predict.prediction import Prediction
 from scalerfm._predict.report import Report, Subset
 from scalerfm._tables import Batch, labels
 from scalerfm_solvers._machine import Array

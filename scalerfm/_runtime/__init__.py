@@ -1,23 +1,20 @@
 """What every stage runs in: its context, memory, progress bars, warnings and safe writes."""
 
 from scalerfm._runtime.atomic import check_parent, flush, remove, staged
+from scalerfm._runtime.context import Context
 from scalerfm._runtime.memory import LIBRARY_BYTES, budget, parse_size
 from scalerfm._runtime.progress import Progress
-from scalerfm._runtime.settings import EXECUTION, Settings, afresh, check_matrix
 from scalerfm._runtime.warnings import ConvergenceWarning, ExtrapolationWarning
 from scalerfm._runtime.workspace import Workspace
 
 __all__ = [
-    "EXECUTION",
     "LIBRARY_BYTES",
+    "Context",
     "ConvergenceWarning",
     "ExtrapolationWarning",
     "Progress",
-    "Settings",
     "Workspace",
-    "afresh",
     "budget",
-    "check_matrix",
     "check_parent",
     "flush",
     "parse_size",

@@ -12,11 +12,9 @@ from scalerfm import RFMGPRegressor
 from scalerfm._calibration import Calibration, Scored
 from scalerfm._calibration.selection import SortedRuns
 from scalerfm._calibration.sharp import Pinball
-from scalerfm._encoding import TrainingTable
 from scalerfm._fit import Plan
 from scalerfm._noise import KernelBasis
 from scalerfm._noise.model import StudentT
-from scalerfm._runtime import Workspace
 from scalerfm_solvers._learning import Adam
 from scalerfm_solvers._machine import map_tensors, own_threads
 from synthetic import PLAIN, QUICK, covered, rising_noise, wave
@@ -164,8 +162,8 @@ def test_a_small_table_calibrates_on_every_row_and_keeps_them_all():
 
 
 def test_no_calibration_row_reaches_the_fit(model, train, test):
-    job = TrainingTable.open(train, "minutes", None, None, model._settings(), Workspace())
-    (held,) = job.batches.map(Plan.of(job).split.calibrates)
+    with model._training(train, y="minutes") as (table, options, *_):
+        (held,) = table.batches.map(Plan.of(table, options).split.calibrates)
     changed = train.copy()
     changed.loc[held, ["minutes", "km", "zone"]] = 500.0, -3.0, "elsewhere"
     other = RFMGPRegressor(**QUICK).fit(changed, "minutes")

@@ -27,7 +27,7 @@ import card
 from distributed import get_task_stream
 from scalerfm import ConvergenceWarning, RFMGPRegressor, RFMRegressor
 from scalerfm._cli import main
-from scalerfm._encoding import TrainingTable
+from scalerfm._encoding import prepare
 from scalerfm._runtime import Workspace
 from scalerfm._tables import open_source, parquet
 from scalerfm_dask import gpu_client, local_client
@@ -94,10 +94,10 @@ def test_a_worker_that_is_killed_in_mid_pass_costs_only_time(client, big, big_mo
             os.kill(os.getpid(), signal.SIGKILL)
         return batch
 
-    def mined(job, *rest, prepare=TrainingTable.prepare):
-        return prepare(replace(job, batches=job.batches.map(die_once)), *rest)
+    def mined(table, *rest):
+        return prepare(replace(table, batches=table.batches.map(die_once)), *rest)
 
-    monkeypatch.setattr(TrainingTable, "prepare", mined)
+    monkeypatch.setattr("scalerfm._fit.pipeline.prepare", mined)
     model = RFMGPRegressor(**LIGHT, client=client).fit(big, "minutes")
     assert (tmp_path / "killed").exists()
     assert_same(model.predict_interval(test), big_model.predict_interval(test), big)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from scalerfm import RFMGPRegressor, RFMRegressor
-from scalerfm._encoding import TrainingTable
+from scalerfm._encoding import Encoding, Survey, prepare
 from scalerfm._runtime import Workspace
 from scalerfm._tables import Roles, open_source, read_batches
 from scalerfm_solvers._shards import Runner, gather
@@ -16,10 +16,8 @@ from synthetic import PLAIN, rmse
 
 
 def encoder_for(table, **parameters):
-    job = TrainingTable.open(
-        table, np.zeros(len(table)), None, None, RFMRegressor(**parameters)._settings(), Workspace()
-    )
-    return job.fit_encoder(job.hold_out(0, tune=False))
+    with RFMRegressor(**parameters)._training(table, y=np.zeros(len(table))) as (opened, _, context, _):
+        return opened.fit_encoder(opened.splitter.unsplit, context)
 
 
 def encode(encoder, table):
@@ -90,11 +88,10 @@ def test_a_code_is_one_level_however_it_is_stored():
 def test_target_means_never_hold_a_rows_own_target():
     rng = np.random.default_rng(0)
     table = pa.table({"c": rng.integers(1_000, size=5_000).astype(str), "d": rng.integers(30, size=5_000).astype(str)})
-    job = TrainingTable.open(
-        table, rng.normal(size=5_000), None, None, RFMRegressor(random_state=0)._settings(), Workspace()
-    )
-    split = job.hold_out(0, tune=True)
-    encoder, training = job.prepare(split, job.fit_encoder(split), job.fit_target(split))
+    with RFMRegressor(random_state=0)._training(table, y=rng.normal(size=5_000)) as (opened, _, context, _):
+        split = opened.splitter.hold_out(0, tune=True)
+        target, encoder = Survey.of(opened, split, context)
+        encoder, training = prepare(opened, Encoding.of(opened, split, encoder, target, context), context)
     assert [name for name, _ in encoder.outputs][-3:] == [f"target mean by {c}" for c in ("c", "d", "c and d")]
     rows = gather(training.everything)
     assert torch.corrcoef(torch.cat([rows.y[None], rows.x.T[-3:]]))[0, 1:].abs().max() < 0.05

@@ -3,20 +3,17 @@ import pyarrow as pa
 import pytest
 
 from scalerfm import RFMGPRegressor
-from scalerfm._encoding import TrainingTable
 from scalerfm._fit import Plan
-from scalerfm._runtime import Workspace
 
 
 def parts(n, groups=None, **parameters):
     """For the final split and then for each fold: which rows calibrate, and which tune."""
     table = pa.table({"t": np.random.default_rng(0).permutation(n), "y": np.zeros(n)})
-    job = TrainingTable.open(
-        table, "y", None, groups, RFMGPRegressor(random_state=0, **parameters)._settings(), Workspace()
-    )
-    plan = Plan.of(job)
+    estimator = RFMGPRegressor(random_state=0, **parameters)
+    with estimator._training(table, y="y", groups=groups) as (opened, options, *_):
+        plan = Plan.of(opened, options)
     masks = [
-        [np.concatenate(list(job.batches.map(part))) for part in (s.calibrates, s.tunes)]
+        [np.concatenate(list(opened.batches.map(part))) for part in (s.calibrates, s.tunes)]
         for s in (plan.split, *plan.folds)
     ]
     return table["t"].to_numpy(), masks

@@ -187,7 +187,7 @@ def test_a_fit_that_streams_through_two_cards_is_the_fit_on_the_host(posterior, 
     options = SMALL | {"posterior": posterior, "features": ["km", "rain"], "n_centres": 20, "max_tuning_rows": 100}
     options |= {"max_calibration_rows": 100, "max_refine_rows": 500, "max_global_rows": None, "max_round_rows": None}
     options |= {"n_rounds": 0, "tolerance": 1e-3}
-    monkeypatch.setattr("scalerfm._fit.pipeline.QUERY_ROWS", 100)
+    monkeypatch.setattr("scalerfm._fit.spread.QUERY_ROWS", 100)
     expected = RFMGPRegressor(**options).fit(big, "minutes").predict_interval(test[:50], 0.8)
     monkeypatch.setattr("scalerfm_solvers._shards.placement.spare_bytes", lambda _: 1 << 20)
     with card.emulated():
@@ -255,20 +255,24 @@ CONSUMER = SimpleNamespace(multi_processor_count=46, major=8, minor=6, total_mem
 
 
 def test_the_thresholds_follow_the_cards_rate_and_stay_within_its_memory():
-    settings, large = RFMGPRegressor()._settings(), card_rates(TritonProducts, [H100])
-    ladder = [replace(settings, rates=each) for each in (HOST_RATES, card_rates(TritonProducts, [CONSUMER]), large)]
-    assert [ridge_solver(each, 2_001) for each in ladder] == ["nystrom", "direct", "direct"]
-    assert [ridge_solver(each, 10_000) for each in ladder] == ["nystrom", "nystrom", "direct"]
-    assert [exact_solver(each, 12_000) for each in ladder] == ["cg", "direct", "direct"]
-    assert [exact_solver(each, 14_000) for each in ladder] == ["cg", "cg", "direct"]  # for want of memory
-    assert exact_solver(ladder[-1], 20_001) == "cg"
-    assert [round(each.rates.lazy_rows(20_000), -3) for each in ladder] == [20_000, 33_000, 47_000]
-    assert [lazy_rank(10**6, each.rates) for each in ladder] == [4_000, 4_000, 16_000]
+    options, _ = RFMGPRegressor()._configuration()
+    ladder = [HOST_RATES, card_rates(TritonProducts, [CONSUMER]), card_rates(TritonProducts, [H100])]
+    assert [ridge_solver(options.metric.solver, 2_001, each) for each in ladder] == ["nystrom", "direct", "direct"]
+    assert [ridge_solver(options.metric.solver, 10_000, each) for each in ladder] == ["nystrom", "nystrom", "direct"]
+    assert [exact_solver(options.posterior, 12_000, each) for each in ladder] == ["cg", "direct", "direct"]
+    assert [exact_solver(options.posterior, 14_000, each) for each in ladder] == [
+        "cg",
+        "cg",
+        "direct",
+    ]  # for want of memory
+    assert exact_solver(options.posterior, 20_001, ladder[-1]) == "cg"
+    assert [round(each.lazy_rows(20_000), -3) for each in ladder] == [20_000, 33_000, 47_000]
+    assert [lazy_rank(10**6, each) for each in ladder] == [4_000, 4_000, 16_000]
 
 
 def test_the_plan_follows_the_cards_rate_and_counts_its_matrices_against_the_card(big, monkeypatch):
     def plan(rates, **parameters):
-        monkeypatch.setattr("scalerfm._runtime.settings.device_rates", lambda products: rates)
+        monkeypatch.setattr("scalerfm._runtime.context.device_rates", lambda products: rates)
         return RFMGPRegressor(features=["km"], posterior="exact", **parameters).plan(big, "minutes")
 
     backends = [(TorchProducts, [H100]), (TritonProducts, [H100]), (TritonProducts, [H100] * 4)]

@@ -14,7 +14,8 @@ import torch
 import oracles
 from oracles import normal, relative_error
 from scalerfm import ConvergenceWarning, RFMGPRegressor, RFMRegressor
-from scalerfm._metric import ON_CENTRES, factorise, solve_in_full, solve_on_centres
+from scalerfm._metric import ON_CENTRES, SolverOptions, factorise, solve_in_full, solve_on_centres
+from scalerfm._runtime import Context
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._linear import PRECONDITIONERS, KernelSystem, preconditioner
 from scalerfm_solvers._linear.cg import conjugate_gradient
@@ -39,11 +40,14 @@ def problem(columns, dtype):
 
 
 def solve(solver, rows, ridge, **parameters):
-    settings = RFMRegressor(n_centres=80, random_state=0, **parameters)._settings()
+    estimator = RFMRegressor(solver=solver, n_centres=80, random_state=0, **parameters)
+    options, context = estimator._configuration()
     if solver in ON_CENTRES:
-        factors = factorise(shards := in_blocks(rows, 250), ridge, settings)
-        return factors.centres, solve_on_centres(solver, shards, factors, settings)
-    return (merged := rows.merge_repeats()).x, solve_in_full(solver, merged, ridge, settings)
+        shards = in_blocks(rows, 250)
+        factors = factorise(shards, ridge, 80, context)
+        return factors.centres, solve_on_centres(shards, factors, options.metric.solver, context)
+    merged = rows.merge_repeats()
+    return merged.x, solve_in_full(merged, ridge, options.metric.solver, context)
 
 
 def check(solver, case, dtype, kernel="laplace", **parameters):
@@ -143,12 +147,12 @@ def test_a_large_smooth_systems_preconditioner_stays_definite():
 
 @pytest.mark.parametrize("solver", ["cg", "eigenpro"])
 def test_a_warm_start_saves_steps(solver):
-    rows, settings = (
-        problem(4, torch.float32)[0].merge_repeats(),
-        RFMRegressor(tolerance=1e-4, random_state=0)._settings(),
-    )
-    cold = solve_in_full(solver, rows, 0.05, settings)
-    assert solve_in_full(solver, rows.at(1.002 * rows.x), 0.05, settings, cold.value).steps < cold.steps
+    rows = problem(4, torch.float32)[0].merge_repeats()
+    options = SolverOptions(solver, "auto", n_centres=1, tolerance=1e-4, max_steps=200)
+    context = Context(Products("laplace"))
+    cold = solve_in_full(rows, 0.05, options, context)
+    warm = solve_in_full(rows.at(1.002 * rows.x), 0.05, options, context, cold.value)
+    assert warm.steps < cold.steps
 
 
 @pytest.mark.parametrize("solver", ["direct", *ITERATIVE, FALKON])

@@ -29,19 +29,20 @@ def sample_rows():
 
 def lossless(kind, rows, kernel, backend):
     """With every row a centre or a neighbour, each posterior is the exact GP."""
-    settings = RFMGPRegressor(kernel=kernel, backend=backend, tolerance=1e-7, random_state=0)._settings()
-    shards, embedding = in_blocks(rows, 33), Embedding(torch.eye(3).double())
-    nystrom = NystromPosterior.fit(shards, embedding, FITTED, settings)
-    if kind == "vecchia":
-        index = _index(shards, embedding, nystrom, settings)
-        return settings, VecchiaPosterior(embedding, index, 80, FITTED.ridge, nystrom, FITTED.scale)
-    exact = {
-        "exact": {},
+    parameters = {
         "solved": {"solver": "cg", "n_neighbours": 5},
-        "bound": {"variance": "bound", "n_neighbours": 80},
-    }
-    settings = replace(settings, posterior="exact", **exact.get(kind, {}))
-    return settings, nystrom if kind == "nystrom" else ExactPosterior.fit(shards, embedding, FITTED, settings)
+        "bound": {"posterior": "exact", "variance": "bound", "n_neighbours": 80},
+    }.get(kind, {})
+    estimator = RFMGPRegressor(kernel=kernel, backend=backend, tolerance=1e-7, random_state=0, **parameters)
+    options, context = estimator._configuration()
+    shards = in_blocks(rows, 33)
+    embedding = Embedding(torch.eye(3).double())
+    fit = NystromPosterior.fit if kind in ("nystrom", "vecchia") else ExactPosterior.fit
+    posterior = fit(shards, embedding, FITTED, options.posterior, context)
+    if kind == "vecchia":
+        index = _index(shards, embedding, posterior, context)
+        posterior = VecchiaPosterior(embedding, index, 80, FITTED.ridge, posterior, FITTED.scale)
+    return posterior, options.posterior, context
 
 
 def expected(kernel, rows, queries):
@@ -54,22 +55,22 @@ def expected(kernel, rows, queries):
 @pytest.mark.parametrize("kind", FORMS)
 def test_without_approximation_each_posterior_is_the_exact_gp(kind, kernel, backend):
     rows, queries = sample_rows(), normal(25, 3, seed=3, dtype=torch.float32)
-    settings, posterior = lossless(kind, rows, kernel, backend)
-    moments = posterior.predict(settings.products, Rows.of(queries, torch.zeros(25)))
+    posterior, _, context = lossless(kind, rows, kernel, backend)
+    moments = posterior.predict(context.products, Rows.of(queries, torch.zeros(25)))
     torch.testing.assert_close((moments.mean, moments.variance), expected(kernel, rows, queries), atol=1e-4, rtol=0)
     assert moments.noise.eq(FITTED.scale * FITTED.ridge).all()
     covariance = FITTED.scale * oracles.gp_covariance(kernel, rows.x, FITTED.ridge / rows.weight, queries)
-    actual = posterior.covariance(settings.products, Rows.of(queries, torch.zeros(25)))
+    actual = posterior.covariance(context.products, Rows.of(queries, torch.zeros(25)))
     torch.testing.assert_close(actual, covariance, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("kind", FORMS)
 def test_adding_rows_gives_the_gp_on_all_of_them(kind):
     rows, queries = sample_rows(), normal(25, 3, seed=3, dtype=torch.float32)
-    settings, posterior = lossless(kind, rows[:7], "laplace", "cpu")
+    posterior, options, context = lossless(kind, rows[:7], "laplace", "cpu")
     for part in rows[7:50], rows[50:]:  # the first has repeats of earlier rows
-        posterior = posterior.extend(in_blocks(part, 20), settings)
-    moments = posterior.predict(settings.products, Rows.of(queries, torch.zeros(25)))
+        posterior = posterior.extend(in_blocks(part, 20), options, context)
+    moments = posterior.predict(context.products, Rows.of(queries, torch.zeros(25)))
     torch.testing.assert_close((moments.mean, moments.variance), expected("laplace", rows, queries), atol=1e-4, rtol=0)
 
 
@@ -81,8 +82,8 @@ def test_a_rehearsal_equals_refitting_without_the_row_or_its_group(kind, grouped
     rows = sample_rows()
     left_out = rows.position % 7 if grouped else rows.position
     rows = replace(rows, group=left_out, identity=rows.position + 99) if grouped else rows
-    settings, posterior = lossless(kind, rows, "laplace", "cpu")
-    moments = posterior.leave_one_out(settings.products, rows[:20], None)
+    posterior, _, context = lossless(kind, rows, "laplace", "cpu")
+    moments = posterior.leave_one_out(context.products, rows[:20], None)
     refits = [expected("laplace", rows[left_out != left_out[i]], rows.x[i : i + 1]) for i in range(20)]
     torch.testing.assert_close(
         (moments.mean, moments.variance), tuple(map(torch.cat, zip(*refits, strict=True))), atol=1e-4, rtol=0

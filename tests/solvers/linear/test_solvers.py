@@ -5,8 +5,8 @@ import torch
 
 import oracles
 from oracles import normal, relative_error
-from scalerfm import RFMRegressor
 from scalerfm._metric import factorise
+from scalerfm._runtime import Context
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._learning import agop, fit_likelihood
 from scalerfm_solvers._linear import choose_centres, nystrom_factors, solve_direct, solve_nystrom
@@ -80,8 +80,7 @@ def test_a_long_tables_sample_preconditions_better_than_its_centres():
     products = Products("laplace")
     x = normal(80_000, 6, seed=0, dtype=torch.float32).exp() / 20
     shards = in_blocks(Rows.of(x, (9 * x[:, 0]).sin()))
-    settings = RFMRegressor(n_centres=100, random_state=0)._settings()
-    sampled = factorise(shards, 0.005, settings)
+    sampled = factorise(shards, 0.005, 100, Context(products))
     plain = nystrom_factors(products, sampled.centres, 0.005, len(x))
     quick, slow = (solve_nystrom(products, shards, each, 1e-4, 200) for each in (sampled, plain))
     assert quick.steps < 0.75 * slow.steps

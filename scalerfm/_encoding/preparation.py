@@ -1,0 +1,92 @@
+"""Encoding a table once, into the rows that train and tune."""
+
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Self
+
+import pyarrow as pa
+import torch
+
+from scalerfm._encoding.encoder import Encoder, with_identities
+from scalerfm._encoding.splits import Split
+from scalerfm._encoding.table import TrainingTable
+from scalerfm._encoding.target import Target
+from scalerfm._encoding.training import Training
+from scalerfm._runtime import Context
+from scalerfm._tables import Batch
+from scalerfm_solvers._shards import Rows, placed, sample
+
+_Divided = tuple[Rows, int]  # a block whose training rows come first, and their number
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """From a batch of the training table to its rows. Unlike the table, this can go to a worker."""
+
+    encoder: Encoder
+    target: Target
+    split: Split
+    mean_weight: float
+    grouped: bool
+    seed: int  # of the folds of the target means
+
+    @classmethod
+    def of(cls, table: TrainingTable, split: Split, encoder: Encoder, target: Target, context: Context) -> Self:
+        grouped = table.roles.groups is not None
+        return cls(encoder, target, split, table.mean_weight, grouped, context.seed("folds"))
+
+    def __call__(self, batch: Batch) -> Rows:
+        trains = ~(self.split.tunes(batch) | self.split.calibrates(batch))
+        rows = self.encoder.encode(self._standardised(batch), trains, self.seed)
+        return with_identities(rows, self.grouped)
+
+    def training_part(self, batch: Batch) -> Batch:
+        return self._standardised(batch.where(~self.split.tunes(batch)))
+
+    def divide(self, batch: Batch) -> _Divided:
+        """So ordered that the training rows and the tuning rows are each a view."""
+        tunes = torch.from_numpy(self.split.tunes(batch))
+        return self(batch)[tunes.argsort(stable=True)], int((~tunes).sum())
+
+    def _standardised(self, batch: Batch) -> Batch:
+        y = self.target.standardise(batch.y)
+        return replace(batch, y=y, weight=batch.weight / self.mean_weight)
+
+
+def prepare(table: TrainingTable, encoding: Encoding, context: Context) -> tuple[Encoder, Training]:
+    """Add target means to the encoder, and encode the rows that train and tune.
+
+    That takes one pass over the table, or two if there are many-level categories. The encoded rows
+    are then kept where the runner and the devices have room.
+    """
+    categories = encoding.encoder.many_levelled
+    plausible = table.batches.map(encoding.target.plausible)
+    seen = plausible.map_on_threads(encoding.split.without_calibration_rows)
+    with context.progress.over("Encoding", seen, passes=2 if categories else 1) as seen:
+        encoder = encoding.encoder.with_target_means(seen.map(encoding.training_part), encoding.seed)
+        divided = seen.map_on_threads(replace(encoding, encoder=encoder).divide).cache()
+        divided = placed(divided, context.products.used_names)
+    pa.default_memory_pool().release_unused()
+
+    everything = divided.map(itemgetter(0))
+    n_rows = everything.reduce(len)
+    most_tuning_rows = table.splitter.options.max_tuning_rows or n_rows
+    return encoder, Training(
+        shards=divided.map(_training_rows),
+        tuning=sample(divided.map(_tuning_rows), most_tuning_rows, context.seed("tuning")),
+        everything=everything,
+        n_rows=n_rows,
+        mean_weight=table.mean_weight,
+        horizon=table.splitter.horizon,
+        n_levels=tuple(len(category.levels) for category in categories),
+    )
+
+
+def _training_rows(block: _Divided) -> Rows:
+    rows, n_training = block
+    return rows[:n_training]
+
+
+def _tuning_rows(block: _Divided) -> Rows:
+    rows, n_training = block
+    return rows[n_training:]

@@ -1,0 +1,109 @@
+"""From an estimator's parameters to each stage's options."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from scalerfm._encoding import EncodingOptions, SplitOptions
+from scalerfm._estimators.durations import seconds, span
+from scalerfm._estimators.validation import check_parameters
+from scalerfm._fit import CheckpointOptions, FitOptions, SpreadOptions
+from scalerfm._metric import MetricOptions, RefinementOptions, SolverOptions
+from scalerfm._posteriors import PosteriorOptions
+from scalerfm._runtime import parse_size
+
+# These say where and how a fit runs, so they may change when it resumes.
+_EXECUTION = ("backend", "device", "memory_limit", "client", "scratch_dir", "checkpoint_dir", "n_jobs", "verbose")
+# What a point model has in place of the parameters that it lacks.
+_OF_A_POINT_MODEL = {
+    "noise": "constant",
+    "calibration": None,
+    "order_by": None,
+    "horizon": None,
+    "target_transform": None,
+    "target_bounds": None,
+    "max_calibration_rows": None,
+}
+
+
+def fit_options(parameters: dict[str, Any], estimator: str) -> FitOptions:
+    """From `get_params`, with a number for `random_state`."""
+    check_parameters(parameters)
+    given = SimpleNamespace(**_OF_A_POINT_MODEL | parameters)
+    metric = _metric(given)
+    low, high = given.target_bounds or (None, None)
+    bounds = _float_or_none(low), _float_or_none(high)
+
+    checkpoint = None
+    if given.checkpoint_dir is not None:
+        of_the_model = {name: value for name, value in parameters.items() if name not in _EXECUTION}
+        checkpoint = CheckpointOptions(given.checkpoint_dir, {"estimator": estimator} | of_the_model)
+
+    return FitOptions(
+        encoding=EncodingOptions(
+            features=given.features,
+            categorical_features=given.categorical_features,
+            tame_outliers=bool(given.tame_outliers),
+            target_transform=given.target_transform,
+            target_bounds=bounds,
+        ),
+        split=_split(given),
+        metric=metric,
+        posterior=_posterior(given, metric) if "posterior" in parameters else None,
+        spread=SpreadOptions(given.noise == "varying", quantiles=given.calibration or "scaled"),
+        calibration_share=0 if given.calibration is None else _float_or_none(given.calibration_fraction),
+        checkpoint=checkpoint,
+    )
+
+
+def _split(given: SimpleNamespace) -> SplitOptions:
+    order_by = () if given.order_by is None else given.order_by
+    return SplitOptions(
+        order_by=(order_by,) if isinstance(order_by, str) else tuple(order_by),
+        horizon=span(given.horizon),
+        horizon_is_duration=seconds(given.horizon) is not None,
+        max_tuning_rows=given.max_tuning_rows,
+        max_calibration_rows=given.max_calibration_rows,
+    )
+
+
+def _metric(given: SimpleNamespace) -> MetricOptions:
+    named = isinstance(given.feature_matrix, str)
+    return MetricOptions(
+        form=given.feature_matrix if named and given.feature_matrix != "identity" else "fixed",
+        matrix=None if named else np.asarray(given.feature_matrix, np.float64),
+        n_rounds=int(given.n_rounds),
+        select_round=bool(given.select_round),
+        lengthscale=_float_or_none(given.lengthscale),
+        ridge=_float_or_none(given.ridge),
+        metric_ridge=float(given.metric_ridge),
+        centre_gradients=bool(given.centre_gradients),
+        max_rows=given.max_round_rows,
+        solver=SolverOptions(
+            name=given.solver,
+            preconditioner=given.preconditioner,
+            n_centres=int(given.n_centres),
+            tolerance=float(given.tolerance),
+            max_steps=int(given.max_steps),
+        ),
+    )
+
+
+def _posterior(given: SimpleNamespace, metric: MetricOptions) -> PosteriorOptions:
+    n_neighbours = int(given.n_neighbours)
+    refined = metric.form if given.refine else "fixed"
+    return PosteriorOptions(
+        name=given.posterior,
+        variance=given.variance,
+        n_neighbours=n_neighbours,
+        max_global_rows=given.max_global_rows,
+        memory_limit=parse_size(given.memory_limit),
+        solver=metric.solver,
+        refinement=RefinementOptions(refined, n_neighbours, given.max_refine_rows),
+    )
+
+
+def _float_or_none(value: Any) -> float | None:
+    """None stands for "auto" too."""
+    return None if isinstance(value, str | None) else float(value)

@@ -1,0 +1,72 @@
+"""Trying a model on the calibration rows of its split."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from scalerfm._calibration import Scored
+from scalerfm._encoding import Encoding, Split, TrainingTable
+from scalerfm._posteriors import Moments
+from scalerfm._predict import Model
+from scalerfm._runtime import Context
+from scalerfm._tables import Batch
+from scalerfm_solvers._shards import Rows, Shards, uniform
+
+_SPARSE_SHARE = 1 / 12  # arbitrary: fewer rows of a block than this cannot keep the threads busy
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    table: TrainingTable
+    split: Split
+    model: Model
+    batches: Shards[Batch]  # of the calibration rows
+    context: Context
+
+    @classmethod
+    def of(cls, table: TrainingTable, split: Split, model: Model, context: Context) -> Self:
+        """A window in time may hold more rows than the cap, and is then sampled."""
+        cap = table.splitter.options.max_calibration_rows
+        share = cap / table.splitter.calibration_rows(split) if cap and split.by_time else 1.0
+        seed = context.seed("window")
+
+        def calibration_rows(batch: Batch) -> Batch:
+            return batch.where(split.calibrates(batch) & (uniform(batch.position, seed) < share))
+
+        return cls(table, split, model, table.batches.map(calibration_rows), context)
+
+    def scores(self) -> Iterator[Scored]:
+        products = self.context.products
+        score = self._rolling_scorer() or self._scorer()
+        share = self.table.splitter.calibration_rows(self.split) / self.table.n_rows
+        sparse = share < _SPARSE_SHARE and self.model.posterior_name == "vecchia" and products.on_host
+
+        def score_any(batch: Batch) -> Scored | None:
+            return score(batch) if len(batch) else None
+
+        with self.context.progress.over("Calibrating", self.batches) as batches:
+            scored = batches.map_on_threads(score_any) if sparse else batches.map(score_any)
+            yield from filter(None, scored)
+
+    def _scorer(self) -> Callable[[Batch], Scored]:
+        model = self.model
+        products = self.context.products
+        return lambda batch: model.predict(batch, products).scored(batch)
+
+    def _rolling_scorer(self) -> Callable[[Batch], Scored] | None:
+        """With a stated horizon, a row is predicted from all that was known a horizon before it."""
+        horizon = self.table.splitter.horizon
+        if horizon is None or self.table.splitter.options.horizon is None:
+            return None
+        model = self.model
+        products = self.context.products
+        encode = Encoding.of(self.table, self.split, model.schema.encoder, model.schema.target, self.context)
+        everything = self.table.batches.map(encode.target.plausible).map(encode)
+        rolling = model.posterior.rolling(everything, self.context)
+        if rolling is None:
+            return None
+
+        def from_the_past(rows: Rows) -> Moments:
+            return rolling.leave_one_out(products, rows, horizon.cutoffs(rows))
+
+        return lambda batch: model.predict(batch, products, from_the_past, encode(batch)).scored(batch)

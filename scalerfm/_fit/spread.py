@@ -1,0 +1,63 @@
+"""Learning how the error varies from row to row: its size, and then its quantiles."""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from scalerfm._calibration import Shape, Sharp, SharpGP, Symmetric
+from scalerfm._encoding import Training
+from scalerfm._fit.options import SpreadOptions
+from scalerfm._noise import LeaveOneOut, NoiseModel
+from scalerfm._posteriors import QUERY_ROWS, Posterior
+from scalerfm._runtime import Context
+from scalerfm_solvers._machine import moved
+
+# Arbitrary, and fewer where a row's variance costs more.
+_LEFT_OUT_ROWS = {"vecchia": 65_536, "nystrom": 30_000, "exact": 30_000}
+
+
+class Spread(NamedTuple):
+    """These become fields of the `Model`."""
+
+    novelty_threshold: float
+    noise: NoiseModel | None
+    quantiles: Shape
+    spread_sees_coordinates: bool
+
+
+def fit_spread(
+    training: Training, posterior: Posterior, posterior_name: str, options: SpreadOptions, context: Context
+) -> Spread:
+    """From the posterior's leave-one-out errors."""
+    # For the future, the neighbours' own errors say more than the row's coordinates do.
+    with_coordinates = training.horizon is None or posterior_name != "vecchia"
+    n_rows = _LEFT_OUT_ROWS[posterior_name] if options.learns else QUERY_ROWS
+    with context.progress.stage("Learning the spread", 2) as advance:
+        held_out = LeaveOneOut.run(posterior, training, n_rows, with_coordinates, context)
+        advance(1)
+        noise = None
+        quantiles: Shape = _symmetric(options)
+        if options.learns and training.can_tune:
+            noise, quantiles = context.on_a_worker(partial(_learn, held_out, posterior, options))
+    return Spread(held_out.novelty_threshold, noise, quantiles, with_coordinates)
+
+
+def _learn(
+    held_out: LeaveOneOut, posterior: Posterior, options: SpreadOptions, context: Context
+) -> tuple[NoiseModel | None, Shape]:
+    generator = context.generator("spread")
+    held_out = moved(held_out, context.products.device)
+    noise = None
+    if options.varying_noise:
+        noise = NoiseModel.fit(held_out, generator)
+        held_out = replace(held_out, forecast=noise(held_out.forecast))
+
+    if options.quantiles == "sharp":
+        return noise, Sharp.fit(held_out, None if noise is None else noise.basis, generator)
+    if options.quantiles == "sharp-gp":
+        return noise, SharpGP.fit(held_out, posterior, context.products, generator)
+    return noise, _symmetric(options)
+
+
+def _symmetric(options: SpreadOptions) -> Symmetric:
+    return Symmetric(scaled=options.quantiles != "residual")

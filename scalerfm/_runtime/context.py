@@ -1,0 +1,67 @@
+"""What a stage needs besides its rows and its options."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Protocol, Self, TypeVar
+
+import torch
+
+from scalerfm._runtime.progress import Progress
+from scalerfm_solvers._kernels import HOST_RATES, Products, Rates, device_rates
+from scalerfm_solvers._shards import IN_MEMORY, Runner
+
+T = TypeVar("T")
+
+_SILENT = Progress(verbose=0)
+
+
+class Resume(Protocol):
+    """Gives a stage's result: the one that an earlier run saved, or else a new one."""
+
+    def __call__(self, stage: str, compute: Callable[[], T]) -> T: ...
+
+
+def _afresh(stage: str, compute: Callable[[], T]) -> T:
+    return compute()
+
+
+@dataclass(frozen=True)
+class Context:
+    """Where and how the stages run. ``Context(Products("laplace"))`` serves to call one alone."""
+
+    products: Products
+    random_state: int = 0
+    progress: Progress = _SILENT
+    runner: Runner = IN_MEMORY
+    rates: Rates = HOST_RATES  # of the device that does the work, which may be a worker's
+    resume: Resume = _afresh
+
+    def running_on(self, runner: Runner) -> Self:
+        """Fails now if a device or the back end cannot be used there."""
+        rates = runner.call(partial(device_rates, self.products))
+        return replace(self, runner=runner, rates=rates)
+
+    def silent(self) -> Self:
+        return replace(self, progress=_SILENT)
+
+    def aside(self) -> Self:
+        """For work that shows no progress and leaves no checkpoint."""
+        return replace(self.silent(), resume=_afresh)
+
+    def on_a_worker(self, work: Callable[[Self], T]) -> T:
+        """Run a stage that needs only a sample on one worker, whose hardware the driver may lack."""
+        if not self.runner.remote:
+            return work(self)
+        return self.runner.call(partial(work, self.aside()))
+
+    def seed(self, purpose: str) -> int:
+        """A seed for each purpose, so that no two random choices are correlated through the hash.
+
+        Renaming a purpose changes every seeded model.
+        """
+        return self.random_state << 32 | zlib.crc32(purpose.encode())
+
+    def generator(self, purpose: str) -> torch.Generator:
+        return torch.Generator().manual_seed(self.random_state ^ zlib.crc32(purpose.encode()))
