@@ -1,4 +1,4 @@
-"""What a back end provides: products with K = k(x, z), of shape (n, m), on one device, that never hold K."""
+"""What a back end provides: products with K = k(x, z) on one device, without holding K."""
 
 from typing import Protocol
 
@@ -6,16 +6,24 @@ from torch import Tensor
 
 
 class Backend(Protocol):
-    """x is (n, d) and z is (m, d), of one dtype. Sums are float64. Results come back to the device of x."""
+    """x is (n, d) and z is (m, d), of one dtype and at unit lengthscale, so K is (n, m).
+
+    Sums are float64, and results come back to the device of x. Each method evaluates the kernel
+    afresh, in O(n m d) time. A back end for cards inherits from `TorchProducts`, and overrides the
+    methods that it can do faster.
+    """
 
     def matrix(self, x: Tensor, z: Tensor) -> Tensor:
         """K itself, in the dtype of x, for blocks that are known to be small."""
 
     def matmul(self, x: Tensor, z: Tensor, v: Tensor) -> Tensor:
-        """K v: (m, t) -> (n, t)."""
+        """K v: (m, t) -> (n, t). Costs n m (d + t)."""
 
     def normal(self, x: Tensor, z: Tensor, v: Tensor, y: Tensor, weight: Tensor) -> Tensor:
-        """K' diag(weight) (K v - y): (m,) -> (m,)."""
+        """K' diag(weight) (K v - y): (m,) -> (m,), with y and weight of shape (n,).
+
+        This is one step on the normal equations of a Nyström regression.
+        """
 
     def gram(self, x: Tensor, z: Tensor, weight: Tensor) -> Tensor:
         """K' diag(weight) K, of shape (m, m), wholly in float64. Costs n m²."""

@@ -19,10 +19,10 @@ from scalerfm_solvers._kernels.profiles import KERNELS
 from scalerfm_solvers._kernels.torch_products import TorchProducts
 from scalerfm_solvers._kernels.triton.launching import TritonError
 from scalerfm_solvers._kernels.triton.products import TritonProducts, require_triton
-from scalerfm_solvers._machine import HOST, find_devices, joined, naming_card_errors, over_chunks, own_threads, warn
+from scalerfm_solvers._machine import HOST, find_devices, joined, over_chunks, warn
 
 BACKENDS = ("auto", "cpu", "torch", "keops", "triton")
-_TORCH_ROWS = 1_024
+_TORCH_ROWS = 1_024  # of one thread's task, when torch works on the host: arbitrary
 
 _choosing = threading.Lock()  # so that threads do not each try, and warn
 
@@ -31,9 +31,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Products:
-    """A `Backend` over any number of devices. It holds only names, so a worker resolves "auto" for itself.
+    """A `Backend` over any number of devices.
 
     Rows that lie on a card are worked on there. Rows on the host are shared between the devices.
+    This holds only names, so a worker resolves "auto" for itself.
     """
 
     kernel: str
@@ -45,7 +46,8 @@ class Products:
             raise ValueError(f"kernel={self.kernel!r} is not known. Use one of {KERNELS}.")
         if self.backend not in BACKENDS:
             raise ValueError(f"backend={self.backend!r} is not known. Use one of {BACKENDS}.")
-        if self.backend == "cpu" and not all(name.startswith(("cpu", "auto")) for name in self.device_names):
+        names_a_card = not all(name.startswith(("cpu", "auto")) for name in self.device_names)
+        if self.backend == "cpu" and names_a_card:
             raise ValueError(
                 f"backend='cpu' cannot run on {', '.join(self.device_names)}. "
                 "Use device='cpu', or backend='auto', 'triton', 'keops' or 'torch'."
@@ -53,7 +55,10 @@ class Products:
 
     @property
     def used_names(self) -> tuple[str, ...]:
-        return ("cpu",) if (self.backend, self.device_names) == ("cpu", ("auto",)) else self.device_names
+        """The devices' names. The SIMD back end cannot use a card, so for it "auto" is the host."""
+        if self.backend == "cpu" and self.device_names == ("auto",):
+            return ("cpu",)
+        return self.device_names
 
     @property
     def devices(self) -> tuple[torch.device, ...]:
@@ -61,12 +66,15 @@ class Products:
 
     @property
     def device(self) -> torch.device:
-        """For the work that cannot be shared, such as a factorisation."""
+        """The first device, which does the work that cannot be shared, such as a factorisation."""
         return self.devices[0]
 
     @property
     def on_host(self) -> bool:
-        """Whether the package's own threads share the work, as opposed to one or more devices."""
+        """Whether the host is the only device, so that the package's own threads share the work.
+
+        A list of devices may start with the host, so this says more than ``device == HOST``.
+        """
         return self.devices == (HOST,)
 
     def check(self) -> None:
@@ -75,70 +83,95 @@ class Products:
             self._backend(device)
 
     def matrix(self, x: Tensor, z: Tensor) -> Tensor:
-        return joined(self.share_rows(lambda own, x: own.matrix(x, z), x))
+        return joined(self.share_rows(lambda backend, x: backend.matrix(x, z), x))
 
     def matmul(self, x: Tensor, z: Tensor, v: Tensor) -> Tensor:
-        return joined(self.share_rows(lambda own, x: own.matmul(x, z, v), x))
+        return joined(self.share_rows(lambda backend, x: backend.matmul(x, z, v), x))
 
     def normal(self, x: Tensor, z: Tensor, v: Tensor, y: Tensor, weight: Tensor) -> Tensor:
-        return _summed(self.share_rows(lambda own, x, y, weight: own.normal(x, z, v, y, weight), x, y, weight))
+        def share(backend: Backend, x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
+            return backend.normal(x, z, v, y, weight)
+
+        return _summed(self.share_rows(share, x, y, weight))
 
     def gram(self, x: Tensor, z: Tensor, weight: Tensor) -> Tensor:
-        return _summed(self.share_rows(lambda own, x, weight: own.gram(x, z, weight), x, weight, whole=True))
+        def share(backend: Backend, x: Tensor, weight: Tensor) -> Tensor:
+            return backend.gram(x, z, weight)
+
+        return _summed(self.share_rows(share, x, weight, whole=True))
 
     def gradient(self, x: Tensor, z: Tensor, v: Tensor) -> Tensor:
-        return joined(self.share_rows(lambda own, x: own.gradient(x, z, v), x))
+        return joined(self.share_rows(lambda backend, x: backend.gradient(x, z, v), x))
 
     def on_card(self, device: torch.device) -> TorchProducts:
-        """The back end of a card."""
+        """The back end of a card, or of the host where the SIMD loops do not serve."""
         if self.backend == "triton":
             require_triton(device)
             return TritonProducts(self.kernel, device)
         if self.backend == "keops":
             load_keops(device)
             return KeopsProducts(self.kernel, device)
-        if self.backend == "torch" or device == HOST:  # a list of cards may have the host among them
+        if self.backend == "torch":
+            return TorchProducts(self.kernel, device)
+        if self.backend not in ("auto", "cpu"):
+            raise NotImplementedError(f"backend={self.backend!r} has no case in Products.on_card.")
+        if device == HOST:  # a list of cards may have the host among them
             return TorchProducts(self.kernel, device)
         with _choosing:
             return _best_backend(self.devices)(self.kernel, device)
 
     def on_each_device(self, n: int, work: Callable[[torch.device, slice], T]) -> list[T]:
-        """Give each device an equal share of ``range(n)``, and a thread, so that they all work at once."""
-        devices, tracks = self.devices[: max(n, 1)], torch.is_grad_enabled()
+        """Give each device an equal share of ``range(n)``, and a thread, so all work at once."""
+        devices = self.devices[: max(n, 1)]
         if len(devices) == 1:
             return [work(devices[0], slice(0, n))]
+        grad_enabled = torch.is_grad_enabled()  # each thread has a setting of its own
 
         def share(place: int) -> T:
-            with torch.set_grad_enabled(tracks):
-                return work(devices[place], slice(place * n // len(devices), (place + 1) * n // len(devices)))
+            start = place * n // len(devices)
+            stop = (place + 1) * n // len(devices)
+            with torch.set_grad_enabled(grad_enabled):
+                return work(devices[place], slice(start, stop))
 
         with ThreadPoolExecutor(len(devices)) as pool:
             return list(pool.map(share, range(len(devices))))
 
     def share_rows(self, work: Callable[..., T], *by_row: Tensor, whole: bool = False) -> list[T]:
-        """``work`` gets a back end, and its share of each tensor's rows."""
-        n, lying_on = len(by_row[0]), by_row[0].device
-        if lying_on != HOST:
-            return [work(self._backend(lying_on), *by_row)]
+        """The results of ``work`` on consecutive shares of the rows.
+
+        Args:
+            work: Gets a back end, and its share of each tensor.
+            by_row: Tensors of one length, on one device.
+            whole: Give a device's rows to one call, because each call's result is large.
+        """
+        n = len(by_row[0])
+        source = by_row[0].device
+        if source != HOST:
+            return [work(self._backend(source), *by_row)]
         backends = {device: self._backend(device) for device in self.devices}
 
         def share(device: torch.device, rows: slice) -> T:
             return work(backends[device], *(each[rows] for each in by_row))
 
-        if self.backend == "torch" and self.on_host and n and not whole:  # torch itself has one thread
+        needs_threads = self.backend == "torch" and self.on_host  # torch itself has one thread
+        if needs_threads and n > 0 and not whole:
             return over_chunks(functools.partial(share, HOST), n, _TORCH_ROWS)
         return self.on_each_device(n, share)
 
     def _backend(self, device: torch.device) -> Backend:
-        return CpuProducts(self.kernel) if device == HOST and self.backend in ("auto", "cpu") else self.on_card(device)
+        if device == HOST and self.backend in ("auto", "cpu"):
+            return CpuProducts(self.kernel)
+        return self.on_card(device)
 
 
 ON_HOST = Products("laplace")  # for a small index, which needs no kernel and no card
 
 
 @functools.cache
-def _best_backend(devices: tuple[torch.device, ...]) -> Callable[[str, torch.device], TorchProducts]:
-    """Triton, or else KeOps, or else torch, with one warning that says why the better ones were passed over."""
+def _best_backend(
+    devices: tuple[torch.device, ...],
+) -> Callable[[str, torch.device], TorchProducts]:
+    """Triton, or else KeOps, or else torch, with one warning that says why a better one failed."""
     cards = [device for device in devices if device != HOST]
     try:
         for card in cards:
@@ -158,41 +191,3 @@ def _best_backend(devices: tuple[torch.device, ...]) -> Callable[[str, torch.dev
 
 def _summed(parts: list[Tensor]) -> Tensor:
     return functools.reduce(operator.add, parts)
-
-
-@torch.no_grad()
-def kernel_matmul(x: Tensor, z: Tensor, v: Tensor, kernel: str = "laplace", backend: str = "auto") -> Tensor:
-    """Multiply by a kernel matrix without forming it: out[i] = Σⱼ k(|xᵢ - zⱼ|) v[j].
-
-    Costs O(n m (d + t)) time and O((n + m)(d + t)) memory. The result carries no autograd history.
-
-    Args:
-        x: (n, d), float32 or float64. Divide x and z by the lengthscale first.
-        z: (m, d), with the dtype and device of x.
-        v: (m, t) or (m,), likewise.
-        kernel: "laplace" is exp(-r), "rbf" is exp(-r²/2), or "matern32" or "matern52".
-        backend: "cpu" for fused SIMD loops, "triton" for fused GPU kernels, "keops" for lazy tensors, "torch" for
-            tiles on any device, or "auto" to choose by device and shape.
-
-    Returns:
-        (n, t) or (n,), with the dtype and device of x.
-    """
-    for name, tensor in {"x": x, "z": z, "v": v}.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} is a {type(tensor).__name__}. Convert it with torch.as_tensor.")
-        if tensor.dtype not in (torch.float32, torch.float64):
-            raise TypeError(f"{name} has dtype {tensor.dtype}. Convert it to float32 or float64.")
-        if (tensor.dtype, tensor.device) != (x.dtype, x.device):
-            raise ValueError(
-                f"{name} is {tensor.dtype} on {tensor.device}, but x is {x.dtype} on {x.device}. "
-                "Give all three one dtype and device."
-            )
-        if not tensor.isfinite().all():
-            raise ValueError(f"{name} holds NaN or infinite values. Remove or fill them.")
-    if x.ndim != 2 or z.ndim != 2 or v.ndim not in (1, 2) or x.shape[1] != z.shape[1] or len(v) != len(z):
-        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (x, z, v))
-        raise ValueError(f"x, z and v must have shapes (n, d), (m, d) and (m, t). Got {shapes}.")
-    products = Products(kernel, backend, (str(x.device),))
-    with own_threads(), naming_card_errors():
-        out = products.matmul(x, z, v if v.ndim == 2 else v[:, None]).to(x.dtype)
-    return out if v.ndim == 2 else out[:, 0]

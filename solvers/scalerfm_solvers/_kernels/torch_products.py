@@ -8,10 +8,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._kernels.profiles import root_beyond_rounding, slope, value
+from scalerfm_solvers._kernels.profiles import slope, value
+from scalerfm_solvers._kernels.torch_distances import root_beyond_rounding
 from scalerfm_solvers._machine import over_blocks
 
-_PAIRS_IN_CACHE = 1 << 18
+_PAIRS_IN_CACHE = 1 << 18  # of a tile on the host, which is then 2 MB: arbitrary
 _BYTES_PER_PAIR = 48  # six float64 temporaries, which the Matérn kernels reach
 
 T = TypeVar("T")
@@ -19,7 +20,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class TorchProducts:
-    """In float64, which TF32 and autocast do not touch. If x is on another device, its tiles are streamed here."""
+    """A `Backend` in float64, which TF32 and autocast do not touch.
+
+    A tile is some rows of K. If x is on another device, its tiles are streamed to this one.
+    """
 
     kernel: str
     device: torch.device
@@ -31,7 +35,11 @@ class TorchProducts:
 
     def matmul(self, x: Tensor, z: Tensor, v: Tensor) -> Tensor:
         v = self._here(v)
-        return torch.cat(list(self._over_tiles(x, z, lambda _, r: (value(self.kernel, r) @ v).to(x.device))))
+
+        def part(_: slice, r: Tensor) -> Tensor:
+            return (value(self.kernel, r) @ v).to(x.device)
+
+        return torch.cat(list(self._over_tiles(x, z, part)))
 
     def normal(self, x: Tensor, z: Tensor, v: Tensor, y: Tensor, weight: Tensor) -> Tensor:
         v, y, weight = map(self._here, (v, y, weight))
@@ -54,7 +62,7 @@ class TorchProducts:
         return out.to(x.device)
 
     def gradient(self, x: Tensor, z: Tensor, v: Tensor) -> Tensor:
-        z, v = self._here(z), self._here(v)
+        z, v = map(self._here, (z, v))
 
         def part(rows: slice, r: Tensor) -> Tensor:
             pull = slope(self.kernel, r) * v
@@ -62,15 +70,19 @@ class TorchProducts:
 
         return torch.cat(list(self._over_tiles(x, z, part)))
 
+    def over_rows(self, work: Callable[[slice], T], n: int, pairs_per_row: int) -> Iterator[T]:
+        """``work`` on slices of ``range(n)`` whose pairs fit the card, or the host's cache."""
+        in_cache = _PAIRS_IN_CACHE // max(pairs_per_row, 1)
+        return over_blocks(work, n, self.device, _BYTES_PER_PAIR * pairs_per_row, in_cache)
+
     def _here(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, torch.float64)
 
-    def over_rows(self, work: Callable[[slice], T], n: int, pairs_per_row: int) -> Iterator[T]:
-        in_cache = _PAIRS_IN_CACHE // max(pairs_per_row, 1)
-        return over_blocks(work, n, self.device, _BYTES_PER_PAIR * pairs_per_row, on_host=in_cache)
-
     def _over_tiles(self, x: Tensor, z: Tensor, work: Callable[[slice, Tensor], T]) -> Iterator[T]:
-        """``work`` gets some rows of x, and their distances to z from |x|² - 2x'z + |z|² about the mean of z."""
+        """``work`` gets some rows of x, and their distances to z.
+
+        Those come from |x|² - 2x'z + |z|², taken about the mean of z so that the norms are small.
+        """
         z = self._here(z)
         origin = z.mean(0)
         z = z - origin
@@ -79,6 +91,7 @@ class TorchProducts:
         def with_distances(rows: slice) -> T:
             tile = self._here(x[rows]) - origin
             norms = tile.square().sum(1, keepdim=True) + z_norms
-            return work(rows, root_beyond_rounding(torch.addmm(norms, tile, z.T, alpha=-2), norms, x.shape[1]))
+            squared = torch.addmm(norms, tile, z.T, alpha=-2)
+            return work(rows, root_beyond_rounding(squared, norms, x.shape[1]))
 
         return self.over_rows(with_distances, len(x), len(z) + x.shape[1])

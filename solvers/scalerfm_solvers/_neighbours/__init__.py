@@ -1,8 +1,13 @@
-"""Each query's nearest rows, and the local GP on them."""
+"""Each query's nearest rows, and the local GP on them.
+
+The host searches an `index` approximately, and cards take a `dense_search`. Both read the same
+`records`. `local` then conditions each query on the rows that were found.
+"""
 
 from scalerfm_solvers._neighbours.beam_search import Layer
-from scalerfm_solvers._neighbours.building import assign, build_index, build_search
+from scalerfm_solvers._neighbours.building import build_index, build_search
 from scalerfm_solvers._neighbours.index import Neighbours
+from scalerfm_solvers._neighbours.k_means import assign
 from scalerfm_solvers._neighbours.local import Local, neighbour_noise, solve_local
 from scalerfm_solvers._neighbours.records import RecordFile, sharing_files
 from scalerfm_solvers._neighbours.triton_search import TritonSearcher

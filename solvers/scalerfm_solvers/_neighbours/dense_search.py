@@ -1,13 +1,15 @@
-"""Neighbours on cards: each card searches its share of the rows densely, and only the nearest few cross between them.
+"""Neighbours on cards: each searches its share of the rows, and only the nearest few cross over.
 
-Up to a searcher's `exact_rows`, every query meets every row. That is exact, and has nothing to build when the
-metric moves. Beyond, the shares are the cells of an index, and a query meets the rows of its nearest cells.
+Up to a searcher's `exact_rows`, every query meets every row, at a cost of n d. That is exact, and
+has nothing to build when the metric moves. Beyond, the shares are the cells of an index, and a
+query meets the rows of its nearest cells.
 """
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self, TypeVar
 
 import torch
@@ -20,32 +22,45 @@ from scalerfm_solvers._neighbours.torch_search import Queries, Searcher, TorchSe
 from scalerfm_solvers._neighbours.triton_search import TritonSearcher
 from scalerfm_solvers._shards import BLOCK_ROWS, Rows, Shards, gather, upload
 
-CELL_BEAM = 10  # cells that a query visits at first
-_ROOM = 8  # a share is held if this many times its records are free: half for its searcher and half for the work
+CELL_BEAM = 10  # cells that a query visits at first: arbitrary
+# A share is held if this many times its records are free: half for its searcher, and half for the
+# work. The factor is arbitrary.
+_ROOM = 8
 
 T = TypeVar("T")
 
 
 class Cells(NamedTuple):
+    """The top layer of an index."""
+
     centroids: Tensor  # (c, d)
     earliest: Tensor  # (c,) the earliest time of a row in each
     starts: list[int]  # cell c has the records from starts[c] to starts[c + 1]
 
 
 class _Found(NamedTuple):
-    """Nearest first. Where too few rows are eligible, the distance is infinite and the record is zeros."""
+    """Nearest first. Past the eligible rows, the distance is infinite and the record is zeros."""
 
     squared: Tensor  # (q, k)
     records: Tensor  # (q, k, words)
 
     def merged(self, other: "_Found", k: int) -> "_Found":
-        squared, records = (torch.cat(pair, 1) for pair in zip(self, other, strict=True))
+        """The k nearest of both."""
+        squared = torch.cat([self.squared, other.squared], 1)
+        records = torch.cat([self.records, other.records], 1)
         squared, order = squared.topk(min(k, squared.shape[1]), largest=False)
         return _Found(squared, records.gather(1, order[..., None].expand(-1, -1, records.shape[2])))
+
+    def improve(self, queries: Tensor, more: "_Found") -> None:
+        """Merge in, in place, what has been found for the queries at these places."""
+        so_far = _Found(self.squared[queries], self.records[queries])
+        self.squared[queries], self.records[queries] = so_far.merged(more, self.squared.shape[1])
 
 
 @dataclass(frozen=True)
 class _Share:
+    """Some of the rows, on one card."""
+
     records: Tensor
     searcher: Searcher
 
@@ -60,20 +75,23 @@ class _Share:
 
 @dataclass(frozen=True)
 class DenseSearch:
-    shares: tuple[Callable[[], _Share], ...]  # share i is held by card i mod their number, or streamed to it
+    """Share i is held by card i mod their number, or streamed to it for each search."""
+
+    shares: tuple[Callable[[], _Share], ...]
     n_rows: int
     width: int
     cells: Cells | None = None  # if the shares are cells
 
     @classmethod
     def of_shards(cls, products: Products, shards: Shards[Rows]) -> Self | None:
-        """From rows that are on the cards, with repeats merged. None if they are too many to be searched whole."""
-        n_rows, width = shards.reduce(lambda rows: (len(rows), rows.x.shape[1]), lambda a, b: (a[0] + b[0], a[1]))
-        # Repeats can lie in any two blocks, so for a moment the first card holds every row.
-        fits = _ROOM * 8 * record_words(width) * n_rows <= spare_bytes(products.device)
-        if not (fits and n_rows <= _exact_rows(products)):
+        """From rows on the cards, with repeats merged. None if too many to be searched whole."""
+        rows = _gather_if_few(products, shards)
+        if rows is None:
             return None
-        records = pack(gather(shards).merge_repeats())
+        width = rows.x.shape[1]
+        rows = rows.merge_repeats()
+        records = pack(rows)
+        del rows  # before the searchers need the memory
         pieces = records.tensor_split(min(len(products.devices), len(records)))
         copy = len(pieces) > 1  # or the first piece would keep all the others alive on its card
 
@@ -84,92 +102,159 @@ class DenseSearch:
         return cls(tuple(map(share, pieces, products.devices)), len(records), width)
 
     @classmethod
-    def of_records(cls, products: Products, records: Array | RecordFile, width: int, cells: Cells) -> Self:
-        """From an index's records. They are uploaded on first use if they fit, and otherwise for each search."""
-        n_rows, devices = len(records), products.devices
-        fitting = max(1, min(map(spare_bytes, devices)) // (_ROOM * 8 * records.shape[1]))
-        held = n_rows <= fitting * len(devices)
+    def of_records(
+        cls,
+        products: Products,
+        records: Array | RecordFile,
+        width: int,
+        cells: Cells,
+    ) -> Self:
+        """From an index's records: uploaded on first use if they fit, or else for each search."""
+        n_rows = len(records)
+        devices = products.devices
+        capacity = max(1, _capacity(min(map(spare_bytes, devices)), width))
+        held = n_rows <= capacity * len(devices)
         exact = n_rows <= _exact_rows(products)
-        size = -(-n_rows // len(devices)) if held else max(1, fitting // 2)  # one is copied while one is searched
-        starts = [*range(0, n_rows, size), n_rows] if exact else cells.starts
+        # Of streamed shares, one is copied while another is searched.
+        share_rows = math.ceil(n_rows / len(devices)) if held else max(1, capacity // 2)
+        starts = [*range(0, n_rows, share_rows), n_rows] if exact else cells.starts
 
-        def share(number: int, start: int, end: int) -> _Share:
+        def load(number: int) -> _Share:
             device = devices[number % len(devices)]
-            blocks = (records[first : min(first + BLOCK_ROWS, end)] for first in range(start, end, BLOCK_ROWS))
-            return _Share.of(products, torch.cat([upload(torch.from_numpy(each), device) for each in blocks]), width)
+            start, end = starts[number : number + 2]
+            return _Share.of(products, _uploaded(records, start, end, device), width)
 
-        loaders = [functools.partial(share, number, *ends) for number, ends in enumerate(itertools.pairwise(starts))]
+        loaders = [functools.partial(load, number) for number in range(len(starts) - 1)]
         shares = tuple(map(functools.cache, loaders)) if held else tuple(loaders)
         return cls(shares, n_rows, width, None if exact else moved(cells, products.device))
 
     def query(
-        self, products: Products, z: Tensor, k: int, outside: Tensor | None = None, before: Tensor | None = None
+        self,
+        products: Products,
+        z: Tensor,
+        k: int,
+        outside: Tensor | None = None,
+        before: Tensor | None = None,
     ) -> Rows:
         """As `Neighbours.query`."""
-        queries, k = moved(Queries(z.float(), outside, before), products.device), min(k, self.n_rows)
+        queries = moved(Queries(z.float(), outside, before), products.device)
+        k = min(k, self.n_rows)
 
         def search(rows: slice) -> Tensor:
-            some = queries.part(rows)
             if self.cells is None:
-                return self._everywhere(products, some, k).records.to(z.device)
-            return self._in_nearest_cells(products, self.cells, some, k).records.to(z.device)
+                found = self._everywhere(products, queries.part(rows), k)
+            else:
+                found = self._in_nearest_cells(products, self.cells, queries.part(rows), k)
+            return found.records.to(z.device)
 
-        query_bytes = 6 * 8 * k * record_words(self.width) + 32 * len(self.shares)
+        found_bytes = 8 * k * record_words(self.width)
+        query_bytes = 6 * found_bytes + 32 * len(self.shares)  # the merges' copies, and the cells
         parts = list(over_blocks(search, len(z), products.device, query_bytes, BLOCK_ROWS))
         return unpack(joined(parts), self.width)
 
     def _everywhere(self, products: Products, queries: Queries, k: int) -> _Found:
-        def search(own: Queries, numbers: range) -> _Found:
-            return _merged((self.shares[number]().nearest(own, k) for number in numbers), k)
+        def search(queries: Queries, numbers: range) -> _Found:
+            return _merged((self.shares[number]().nearest(queries, k) for number in numbers), k)
 
         return self._on_each_card(products, queries, search, k)
 
-    def _in_nearest_cells(self, products: Products, cells: Cells, queries: Queries, k: int) -> _Found:
+    def _in_nearest_cells(
+        self,
+        products: Products,
+        cells: Cells,
+        queries: Queries,
+        k: int,
+    ) -> _Found:
         """Queries that find too few eligible rows go on to as many cells again."""
         distances = torch.cdist(queries.z.double(), cells.centroids.double())
         if queries.before is not None:
             distances.masked_fill_(cells.earliest >= queries.before[:, None], torch.inf)
         distances, ranked = distances.sort(dim=1)
-        found, visited = self._in_cells(products, queries, ranked[:, :CELL_BEAM], k), CELL_BEAM
+        visited = CELL_BEAM
+        found = self._in_cells(products, queries, ranked[:, :visited], k)
         while visited < len(self.shares):
-            waiting = (found.squared[:, -1].isinf() & distances[:, visited].isfinite()).nonzero()[:, 0]
+            too_few = found.squared[:, -1].isinf()
+            cells_remain = distances[:, visited].isfinite()
+            waiting = (too_few & cells_remain).nonzero()[:, 0]
             if not len(waiting):
                 break
-            more = self._in_cells(products, queries.part(waiting), ranked[waiting, visited : 2 * visited], k)
-            _improve(found, waiting, more)
+            next_cells = ranked[waiting, visited : 2 * visited]
+            found.improve(waiting, self._in_cells(products, queries.part(waiting), next_cells, k))
             visited *= 2
         return found
 
     def _in_cells(self, products: Products, queries: Queries, wanted: Tensor, k: int) -> _Found:
-        """Each cell is searched once, for all the queries that have it among their (q, beam) ``wanted``."""
+        """Search each cell once, for all the queries that have it in their (q, beam) ``wanted``."""
         q, beam = wanted.shape
-        sizes = wanted.flatten().bincount(minlength=len(self.shares)).tolist()
+        n_visitors = wanted.flatten().bincount(minlength=len(self.shares)).tolist()
         by_cell = wanted.flatten().argsort() // beam
 
-        def search(given: tuple[Queries, Tensor], numbers: range) -> _Found:
-            own, visitors = given[0], given[1].split(sizes)
-            nothing = own.z.new_zeros(q, k, record_words(self.width), dtype=torch.int64)
-            found = _Found(own.z.new_full((q, k), torch.inf), nothing)
+        def search(inputs: tuple[Queries, Tensor], numbers: range) -> _Found:
+            queries, by_cell = inputs
+            visitors = by_cell.split(n_visitors)
+            found = _Found(
+                squared=queries.z.new_full((q, k), torch.inf),
+                records=queries.z.new_zeros(q, k, record_words(self.width), dtype=torch.int64),
+            )
             for number in numbers:
-                if len(rows := visitors[number]):
-                    _improve(found, rows, self.shares[number]().nearest(own.part(rows), k))
+                if len(places := visitors[number]):
+                    found.improve(places, self.shares[number]().nearest(queries.part(places), k))
             return found
 
         return self._on_each_card(products, (queries, by_cell), search, k)
 
-    def _on_each_card(self, products: Products, given: T, search: Callable[[T, range], _Found], k: int) -> _Found:
-        """``search`` gets a card's copy of what is ``given``, and the numbers of its shares. The first card merges."""
+    def _on_each_card(
+        self,
+        products: Products,
+        inputs: T,
+        search: Callable[[T, range], _Found],
+        k: int,
+    ) -> _Found:
+        """``search`` gets a card's copy of the inputs, and the numbers of its shares."""
         n_cards = min(len(products.devices), len(self.shares))
-        copies = [moved(given, device) for device in products.devices[:n_cards]]  # before any card is busy
+        # A copy between two cards waits for both, so all are made before any card is busy.
+        copies = [moved(inputs, device) for device in products.devices[:n_cards]]
 
-        def own_shares(device: torch.device, place: slice) -> _Found:
-            return search(copies[place.start], range(place.start, len(self.shares), n_cards))
+        def own_shares(device: torch.device, cards: slice) -> _Found:
+            card = cards.start
+            return search(copies[card], range(card, len(self.shares), n_cards))
 
-        return _merged(moved(products.on_each_device(n_cards, own_shares), products.device), k)
+        parts = products.on_each_device(n_cards, own_shares)
+        return _merged(moved(parts, products.device), k)
+
+
+def _gather_if_few(products: Products, shards: Shards[Rows]) -> Rows | None:
+    """Every row, in one pass that is given up as soon as they are too many.
+
+    Repeats can lie in any two blocks, so the first card must hold them all while they are merged.
+    """
+    spare = spare_bytes(products.device)
+    exact_rows = _exact_rows(products)
+    blocks = []
+    n_rows = 0
+    for block in shards:
+        n_rows += len(block)
+        if n_rows > min(exact_rows, _capacity(spare, block.x.shape[1])):
+            return None
+        blocks.append(block)
+    return gather(replace(Shards.of(blocks), cards=shards.cards))
+
+
+def _capacity(spare: int, width: int) -> int:
+    """The rows that a card with this many spare bytes can hold and search."""
+    return spare // (_ROOM * 8 * record_words(width))
+
+
+def _uploaded(records: Array | RecordFile, start: int, end: int, device: torch.device) -> Tensor:
+    """A block at a time, so that the host never holds much of a file."""
+    edges = [*range(start, end, BLOCK_ROWS), end]
+    blocks = (records[first:last] for first, last in itertools.pairwise(edges))
+    return torch.cat([upload(torch.from_numpy(block), device) for block in blocks])
 
 
 def _searcher(products: Products, device: torch.device) -> type[TritonSearcher | TorchSearcher]:
-    return TritonSearcher if isinstance(products.on_card(device), TritonProducts) else TorchSearcher
+    with_triton = isinstance(products.on_card(device), TritonProducts)
+    return TritonSearcher if with_triton else TorchSearcher
 
 
 def _exact_rows(products: Products) -> int:
@@ -178,8 +263,3 @@ def _exact_rows(products: Products) -> int:
 
 def _merged(parts: Iterable[_Found], k: int) -> _Found:
     return functools.reduce(lambda a, b: a.merged(b, k), parts)
-
-
-def _improve(found: _Found, rows: Tensor, more: _Found) -> None:
-    so_far = _Found(found.squared[rows], found.records[rows])
-    found.squared[rows], found.records[rows] = so_far.merged(more, found.squared.shape[1])

@@ -1,9 +1,9 @@
 """An approximate nearest-neighbour index: an inverted list with two levels of centroids.
 
-The rows lie in one array of records, in memory or on disk, ordered by cell and within a cell by leaf. A query
-ranks the cells, then the leaves of the nearest cells, then the rows of the nearest leaves, by exact distance.
-That reads about 3,000 rows whatever the table's size or width, where a kd-tree would read most of a wide table.
-A card searches the same records densely: see `_search_dense`.
+The rows lie in one array of records, in memory or on disk, ordered by cell and within a cell by
+leaf. A query ranks the cells, then the leaves of the nearest cells, then the rows of the nearest
+leaves, by exact distance. That reads about 3,000 rows whatever the table's size or width, where a
+kd-tree would read most of a wide table. A card searches the same records: see `dense_search`.
 """
 
 from dataclasses import dataclass, replace
@@ -21,26 +21,39 @@ from scalerfm_solvers._neighbours.dense_search import CELL_BEAM, Cells, DenseSea
 from scalerfm_solvers._neighbours.records import RecordFile, unpack
 from scalerfm_solvers._shards import BLOCK_ROWS, Part, Rows, Runner, Shards
 
-_QUERIES_PER_TASK = 1_024  # among the centroids
-_LEAF_BEAM = 32  # for 64 neighbours
-_LEAVES_IN_MEMORY, _LEAVES_FROM_DISK = 1 << 12, 1 << 10  # visited by one task
+_QUERIES_PER_TASK = 1_024  # among the centroids: arbitrary
+# The leaves that a query visits for 64 neighbours. Among 300,000 rows whose columns shrink as in a
+# learned metric, the recall was 1.00 for 3 columns, 0.90 for 20 and 0.78 for 60.
+_LEAF_BEAM = 32
+_LEAVES_IN_MEMORY = 1 << 12  # visited by one task: arbitrary
+_LEAVES_FROM_DISK = 1 << 10  # fewer, since the task holds a copy of them: arbitrary
+_ROUNDING = 1e-9  # a share of a row's weight, below which what is left of it is nothing: arbitrary
 
 
 class _Queries(NamedTuple):
-    z: Array
-    cutoff: Array
-    own: Array | None
+    z: Array  # (q, d) float32
+    cutoff: Array  # (q,) times that the neighbours must precede, or infinity
+    own: Array | None  # (q,) groups that they may not be in
+
+    @classmethod
+    def of(cls, z: Tensor, outside: Tensor | None, before: Tensor | None) -> "_Queries":
+        cutoff = np.full(len(z), np.inf) if before is None else as_array(before)
+        own = None if outside is None else as_array(outside)
+        return cls(as_array(z.float()), cutoff, own)
 
     def part(self, rows: Array | slice) -> "_Queries":
-        return _Queries(self.z[rows], self.cutoff[rows], None if self.own is None else self.own[rows])
+        own = None if self.own is None else self.own[rows]
+        return _Queries(self.z[rows], self.cutoff[rows], own)
 
 
 @dataclass(frozen=True)
 class Neighbours(Transient):
+    """The index, as `build_index` makes it and a model stores it."""
+
     cells: Layer
     leaves: Layer
     starts: Array  # leaf l has the records from starts[l] to starts[l + 1]
-    records: Array | RecordFile
+    records: Array | RecordFile  # (n, words)
 
     def __len__(self) -> int:
         return len(self.records)
@@ -58,9 +71,16 @@ class Neighbours(Transient):
         return Shards(tuple(map(block, range(0, len(self), BLOCK_ROWS))), runner)
 
     def query(
-        self, products: Products, z: Tensor, k: int, outside: Tensor | None = None, before: Tensor | None = None
+        self,
+        products: Products,
+        z: Tensor,
+        k: int,
+        outside: Tensor | None = None,
+        before: Tensor | None = None,
     ) -> Rows:
-        """The min(k, n) nearest rows to each query, nearest first: fields of shape (q, k, ...), on the device of z.
+        """The min(k, n) nearest rows to each query, nearest first.
+
+        The fields have shapes (q, k, ...), and lie on the device of z.
 
         Args:
             products: says on which devices to search.
@@ -71,18 +91,23 @@ class Neighbours(Transient):
         """
         if products.device != HOST:
             return self._on_cards(products).query(products, z, k, outside, before)
-        cutoff = np.full(len(z), np.inf) if before is None else as_array(before)
-        queries = _Queries(as_array(z.float()), cutoff, None if outside is None else as_array(outside))
-        out = np.empty((len(z), min(k, len(self)), self.records.shape[1]), np.int64)
+        queries = _Queries.of(z, outside, before)
+        k = min(k, len(self))
+        out = np.empty((len(z), k, self.records.shape[1]), np.int64)
+        cell_beam = CELL_BEAM
+        leaf_beam = _LEAF_BEAM * max(k, 32) // 64
         # Queries that find too few eligible rows go round again, with beams twice as wide.
-        waiting, beams = np.arange(len(z)), np.array([CELL_BEAM, _LEAF_BEAM * max(out.shape[1], 32) // 64])
+        waiting = np.arange(len(z))
         while len(waiting):
-            waiting, beams = self._descend(queries, waiting, *beams.tolist(), out=out), 2 * beams
+            waiting = self._descend(queries, waiting, cell_beam, leaf_beam, out)
+            cell_beam *= 2
+            leaf_beam *= 2
         return unpack(out, self.width)
 
     def nearest_leaves(self, z: Tensor) -> Tensor:
-        """Queries in this order find most of their rows in the processor's cache."""
-        queries, out = _Queries(as_array(z.float()), np.full(len(z), np.inf), None), np.zeros((len(z), 1), np.int64)
+        """A leaf for each query. In that order, queries find most of their rows in the cache."""
+        queries = _Queries.of(z, outside=None, before=None)
+        out = np.zeros((len(z), 1), np.int64)
 
         def descend(part: slice) -> None:
             for layer in self.cells, self.leaves:
@@ -92,87 +117,122 @@ class Neighbours(Transient):
         return torch.from_numpy(out[:, 0])
 
     def query_others(self, products: Products, rows: Rows, k: int, before: Tensor | None) -> Rows:
-        """As `query`, for rows that are in the index: each without its group, or else its own observation.
+        """As `query`, for rows in the index: each without its group, or else its own observation.
 
-        A row's repeats stay among its neighbours, since new rows will have repeats in the table too.
+        A row's repeats stay among its neighbours, since new rows will have repeats there too.
         """
         if before is not None or rows.grouped:
             return self.query(products, rows.x, k, rows.group, before)
         near = self.query(products, rows.x, k + 1)
+        # Take the row's own weight and target out of the record that it was merged into.
         own = (near.identity == rows.identity[:, None]) * rows.weight[:, None]
-        weight = torch.where(near.weight - own > 1e-9 * own, near.weight - own, 0.0)
+        weight = near.weight - own
+        weight = torch.where(weight > _ROUNDING * own, weight, 0.0)
         y = torch.where(weight > 0, (near.weight * near.y - own * rows.y[:, None]) / weight, 0.0)
         # Drop the emptied neighbour, or else the furthest.
         kept = (weight == 0).to(torch.int8).argsort(dim=1, stable=True)[:, :k]
         places = kept + weight.shape[1] * torch.arange(len(rows), device=rows.device)[:, None]
         return replace(near, y=y, weight=weight).flatten()[places]
 
-    def _descend(self, queries: _Queries, waiting: Array, cell_beam: int, leaf_beam: int, *, out: Array) -> Array:
-        root, points = np.zeros((len(waiting), 1), np.int64), self._points
+    def _descend(
+        self,
+        queries: _Queries,
+        waiting: Array,
+        cell_beam: int,
+        leaf_beam: int,
+        out: Array,
+    ) -> Array:
+        """Write the waiting queries' neighbours to ``out``. Returns those that need wider beams."""
+        root = np.zeros((len(waiting), 1), np.int64)
+        all_rows = self._all_rows
 
         def nearest_cells(part: slice) -> Array:
             return _children(self.cells, root[part], queries.part(waiting[part]), cell_beam)
 
         cells = np.concatenate(over_chunks(nearest_cells, len(waiting), _QUERIES_PER_TASK))
-        # Queries of one cell read the same rows, so they go together while those are in cache.
+        # Queries with the same three nearest cells read the same rows, so they go together.
         order = np.lexsort(cells[:, 2::-1].T)
 
         def finish(part: slice) -> Array:
-            rows, near_cells = waiting[order[part]], cells[order[part]]
-            leaves = _children(self.leaves, near_cells, queries.part(rows), leaf_beam)
+            places = waiting[order[part]]
+            near_cells = cells[order[part]]
+            own_queries = queries.part(places)
+            leaves = _children(self.leaves, near_cells, own_queries, leaf_beam)
             exhausted = (near_cells[:, -1] < 0) & (leaves[:, -1] < 0)
-            if points is None:
+            if all_rows is None:
                 records, starts, leaves = self._fetch(leaves)
-                layer = _points(records, starts, self.width)
+                layer = _row_layer(records, starts, self.width)
             else:
-                records, layer = np.asarray(self.records), points
-            found = _children(layer, leaves, queries.part(rows), out.shape[1])
-            out[rows] = records.take(found, 0, mode="clip")
-            if (found[:, -1] < 0).any():
-                out[rows] *= found[..., None] >= 0  # a record of zeros has no weight
-            return np.asarray(rows[(found[:, -1] < 0) & ~exhausted])
+                records = np.asarray(self.records)
+                layer = all_rows
+            found = _children(layer, leaves, own_queries, out.shape[1])
+            out[places] = records.take(found, 0, mode="clip")
+            too_few = found[:, -1] < 0
+            if too_few.any():
+                out[places] *= found[..., None] >= 0  # a record of zeros has no weight
+            return np.asarray(places[too_few & ~exhausted])
 
-        visits = _LEAVES_FROM_DISK if points is None else _LEAVES_IN_MEMORY
+        visits = _LEAVES_FROM_DISK if all_rows is None else _LEAVES_IN_MEMORY
         return np.concatenate(over_chunks(finish, len(waiting), max(1, visits // leaf_beam)))
 
     def _fetch(self, leaves: Array) -> tuple[Array, Array, Array]:
         """The records of these leaves alone, with their starts and the leaves' new numbers."""
         wanted = np.unique(leaves.clip(min=0))
-        starts, ends = self.starts[wanted], self.starts[wanted + 1]
+        starts = self.starts[wanted]
+        ends = self.starts[wanted + 1]
+        # Adjacent leaves are read as one run.
         breaks = np.flatnonzero(starts[1:] != ends[:-1])
-        runs = starts[np.append(0, breaks + 1)], ends[np.append(breaks, -1)]
+        run_starts = starts[np.append(0, breaks + 1)]
+        run_ends = ends[np.append(breaks, -1)]
         if isinstance(self.records, RecordFile):
-            records = self.records.runs(*runs)
+            records = self.records.runs(run_starts, run_ends)
         else:
-            records = np.concatenate([self.records[start:end] for start, end in zip(*runs, strict=True)])
-        return records, np.append(0, (ends - starts).cumsum()), np.where(leaves < 0, -1, wanted.searchsorted(leaves))
+            runs = zip(run_starts, run_ends, strict=True)
+            records = np.concatenate([self.records[start:end] for start, end in runs])
+        new_starts = np.append(0, (ends - starts).cumsum())
+        new_numbers = np.where(leaves < 0, -1, wanted.searchsorted(leaves))
+        return records, new_starts, new_numbers
 
     @cached_property
-    def _points(self) -> Layer | None:
-        """All the rows, if they are in memory. If not, each task fetches its own."""
-        return _points(self.records, self.starts, self.width) if isinstance(self.records, np.ndarray) else None
+    def _all_rows(self) -> Layer | None:
+        """The lowest layer, if the records are in memory. If not, each task fetches its own."""
+        if not isinstance(self.records, np.ndarray):
+            return None
+        return _row_layer(self.records, self.starts, self.width)
 
     def _on_cards(self, products: Products) -> DenseSearch:
-        if (key := (products.backend, products.devices)) not in self._dense:
-            centroids = self.cells.tiles.transpose(0, 2, 1).reshape(-1, self.width)[: len(self.cells.earliest)]
-            starts = self.starts[self.leaves.starts].tolist()
-            cells = Cells(torch.tensor(centroids), torch.tensor(self.cells.earliest), starts)
-            self._dense[key] = DenseSearch.of_records(products, self.records, self.width, cells)
-        return self._dense[key]
+        """The dense search of these records, which is made once for a back end and its devices."""
+        # Not by the products themselves: "cuda" can come to name another card.
+        key = (products.backend, products.devices)
+        searches = self._dense_searches
+        if key not in searches:
+            cells = self._cells_as_tensors()
+            searches[key] = DenseSearch.of_records(products, self.records, self.width, cells)
+        return searches[key]
 
     @cached_property
-    def _dense(self) -> dict[tuple[str, tuple[torch.device, ...]], DenseSearch]:
+    def _dense_searches(self) -> dict[tuple[str, tuple[torch.device, ...]], DenseSearch]:
+        """They belong to the index, so that they free the cards when it goes."""
         return {}
 
+    def _cells_as_tensors(self) -> Cells:
+        earliest = self.cells.earliest
+        centroids = self.cells.tiles.transpose(0, 2, 1).reshape(-1, self.width)[: len(earliest)]
+        starts = self.starts[self.leaves.starts]
+        return Cells(torch.tensor(centroids), torch.tensor(earliest), starts.tolist())
 
-def _points(records: Array, starts: Array, width: int) -> Layer:
+
+def _row_layer(records: Array, starts: Array, width: int) -> Layer:
     rows = unpack(records, width)
     return Layer(to_tiles(rows.x.numpy()), starts, as_array(rows.time), as_array(rows.group))
 
 
 def _children(layer: Layer, parents: Array, queries: _Queries, count: int) -> Array:
-    own = np.zeros(len(parents), np.int64) if queries.own is None else queries.own
-    layer = layer._replace(groups=layer.groups[:0]) if queries.own is None else layer
+    """The result of `children`, of shape (q, count)."""
+    own = queries.own
+    if own is None:  # arrays stand in for None, so that the loop is compiled once
+        own = np.zeros(len(parents), np.int64)
+        layer = layer._replace(groups=layer.groups[:0])
     out = np.empty((len(parents), count), np.int64)
     children(layer, parents, queries.z, queries.cutoff, own, out)
     return out

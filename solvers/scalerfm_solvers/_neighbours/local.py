@@ -1,7 +1,7 @@
 """The local GP: each query is conditioned on its own k neighbours (Vecchia, 1988).
 
-A back end gives two steps, `LocalSteps`. The gradient is written by hand around them, which takes a fraction of the
-operations that autograd would spend on a Cholesky factorisation.
+A back end gives two steps, `LocalSteps`. The gradient is written by hand around them, which takes a
+fraction of the operations that autograd would spend on a Cholesky factorisation.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -14,12 +14,15 @@ from scalerfm_solvers._machine import moved
 from scalerfm_solvers._neighbours.local_cpu import SimdSteps
 from scalerfm_solvers._neighbours.local_torch import TorchSteps
 
+_LEAST_WEIGHT = 1e-30  # stands for zero, and leaves the noise finite: arbitrary
+_LEAST_NOISE = 1e-11  # well above the rounding of a float64 factorisation: arbitrary
+
 
 class Local(NamedTuple):
     """The answers for q queries, at unit output scale and zero prior mean, in float64.
 
-    The inputs are ``offsets`` (q, k, d), the neighbours minus their query; ``noise`` (q, k); and ``y``
-    (q, k). With A = K + diag(noise) = L L' among the neighbours, and k between them and the query:
+    With A = K + diag(noise) = L L' among the neighbours, and k between them and the query. The
+    first three are differentiable in the offsets and the noise.
     """
 
     mean: Tensor  # (q,) k'A⁻¹y
@@ -27,7 +30,6 @@ class Local(NamedTuple):
     energy: Tensor  # (q,) y'A⁻¹y, which is k times the output scale that the neighbours suggest
     weights: Tensor  # (q, k) A⁻¹k
     innovations: Tensor  # (q, k) L⁻¹y: each neighbour's z-score, given the ones before it
-    # The first three are differentiable in the offsets and the noise.
 
 
 class LocalSteps(Protocol):
@@ -37,28 +39,49 @@ class LocalSteps(Protocol):
         """(q, k, 4): L⁻¹k, L⁻¹y, w = A⁻¹k and α = A⁻¹y. NaN where A is not positive definite."""
 
     def pull(self, terms: Tensor) -> Tensor:
-        """The gradient in the offsets, from (q, k, 5) terms: the gradient in k, and u, p, w, α for u w' + p α' in A."""
+        """(q, k, 5) -> (q, k, d): pull gradients in k and in A back to the offsets.
+
+        The terms are the gradient in k, and then u, p, w and α, where u w' + p α' is that in A.
+        """
 
 
 def neighbour_noise(ridge: Tensor | float, weight: Tensor) -> Tensor:
-    """A neighbour without weight is all noise. One that stands for a million rows still keeps A definite."""
-    return (ridge / weight.clamp_min(1e-30)).clamp_min(1e-11)
+    """The noise variance of each neighbour, ridge / weight.
+
+    One without weight is all noise. One that stands for a million rows still keeps A definite.
+    """
+    return (ridge / weight.clamp_min(_LEAST_WEIGHT)).clamp_min(_LEAST_NOISE)
 
 
 def solve_local(products: Products, offsets: Tensor, noise: Tensor, y: Tensor) -> Local:
-    """Costs k²d + k³/3 a query."""
+    """Condition each of q queries on its k neighbours, at a cost of k²d + k³/3 each.
+
+    Args:
+        products: The kernel, the back end and the devices.
+        offsets: (q, k, d) the neighbours minus their query, at unit lengthscale.
+        noise: (q, k) the neighbours' noise variances.
+        y: (q, k) their targets, less the prior mean.
+    """
     return _joined(products.share_rows(_solve_share, offsets, noise, y))
 
 
-def _solve_share(backend: CpuProducts | TorchProducts, offsets: Tensor, noise: Tensor, y: Tensor) -> Local:
+def _solve_share(
+    backend: CpuProducts | TorchProducts,
+    offsets: Tensor,
+    noise: Tensor,
+    y: Tensor,
+) -> Local:
     if isinstance(backend, CpuProducts):
         return _solved(SimdSteps(backend.kernel, offsets), offsets, noise, y)
     q, k, d = offsets.shape
 
     def solve(rows: slice) -> Local:
-        given = offsets, noise, y
-        own, *sides = moved(given if rows == slice(0, q) else tuple(each[rows] for each in given), backend.device)
-        return moved(_solved(TorchSteps(backend.kernel, own), own, *sides), y.device)
+        inputs = [offsets, noise, y]
+        if rows != slice(0, q):  # even a whole slice would add operations to the backward pass
+            inputs = [each[rows] for each in inputs]
+        inputs = moved(inputs, backend.device)
+        steps = TorchSteps(backend.kernel, offsets=inputs[0])
+        return moved(_solved(steps, *inputs), y.device)
 
     return _joined(list(backend.over_rows(solve, q, k * (k + d))))
 
@@ -73,18 +96,30 @@ def _joined(parts: list[Local]) -> Local:
 
 class _Solve(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, steps: LocalSteps, offsets: Tensor, noise: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        context: Any,
+        steps: LocalSteps,
+        offsets: Tensor,
+        noise: Tensor,
+        y: Tensor,
+    ) -> tuple[Tensor, ...]:
+        """The steps hold the offsets already. They are passed so that autograd tracks them."""
         whitened, innovations, weights, alpha = steps.solve(noise, y).unbind(2)
         context.saved = steps, weights, alpha
-        weights, innovations = weights.clone(), innovations.clone()
+        weights = weights.clone()
+        innovations = innovations.clone()
         context.mark_non_differentiable(weights, innovations)
         mean = (whitened * innovations).sum(1)
         variance = 1 - whitened.square().sum(1)
-        return mean, variance, innovations.square().sum(1), weights, innovations
+        energy = innovations.square().sum(1)
+        return mean, variance, energy, weights, innovations
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        """d mean = α'dk - α'dA w,    d variance = -2 w'dk + w'dA w,    d energy = -α'dA α."""
+        """Each ``at_x`` is the gradient in x. With w = A⁻¹k and α = A⁻¹y,
+
+        d mean = α'dk - α'dA w,    d variance = -2 w'dk + w'dA w,    d energy = -α'dA α.
+        """
         steps, w, alpha = context.saved
         at_mean, at_variance, at_energy = (each[:, None] for each in upstream[:3])
         along_w = at_variance * w
@@ -92,4 +127,5 @@ class _Solve(torch.autograd.Function):
         p = -at_energy * alpha
         at_k = -(u + along_w)
         at_offsets = steps.pull(torch.stack([at_k, u, p, w, alpha], 2))
-        return None, at_offsets, (u * w).addcmul_(p, alpha), None
+        at_noise = (u * w).addcmul_(p, alpha)
+        return None, at_offsets, at_noise, None

@@ -1,7 +1,7 @@
 """The local GP's steps as SIMD loops.
 
-One k × k factorisation is too small to vectorise well, so each lane takes a query of its own. The loops
-then read as the scalar algorithm, and a query's answer does not depend on its batch.
+One k × k factorisation is too small to vectorise well, so each lane takes a query of its own. The
+loops then read as the scalar algorithm, and a query's answer does not depend on its batch.
 """
 
 from collections.abc import Callable
@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._kernels import KERNELS, vector_slope, vector_value
+from scalerfm_solvers._kernels import kernel_code, vector_slope, vector_value
 from scalerfm_solvers._machine import (
     BYTES,
     Array,
+    Vector,
     as_array,
     available_threads,
     compiled,
@@ -25,13 +26,15 @@ from scalerfm_solvers._machine import (
     zeros,
 )
 
-_LANES = BYTES // 8
+_LANES = BYTES // 8  # of float64
 _QUERIES_PER_TASK = 24  # a batch of refinement then has a task for each of 16 threads
 
 
 class SimdSteps:
+    """`LocalSteps` on the host."""
+
     def __init__(self, kernel: str, offsets: Tensor) -> None:
-        self._kernel = KERNELS.index(kernel)
+        self._kernel = kernel_code(kernel)
         self._offsets = as_array(offsets)
 
     def solve(self, noise: Tensor, y: Tensor) -> Tensor:
@@ -41,17 +44,18 @@ class SimdSteps:
     def pull(self, terms: Tensor) -> Tensor:
         return self._run(_pull, as_array(terms), np.empty_like(self._offsets))
 
-    def _run(self, loop: Callable[[int, Array, Array, Array], None], given: Array, out: Array) -> Tensor:
+    def _run(self, loop: Callable[..., None], inputs: Array, out: Array) -> Tensor:
         def task(rows: slice) -> None:
-            loop(self._kernel, self._offsets[rows], given[rows], out[rows])
+            loop(self._kernel, self._offsets[rows], inputs[rows], out[rows])
 
-        over_chunks(task, len(out), _QUERIES_PER_TASK if available_threads() > 1 else max(len(out), 1))
+        task_queries = _QUERIES_PER_TASK if available_threads() > 1 else max(len(out), 1)
+        over_chunks(task, len(out), task_queries)
         return torch.from_numpy(out)
 
 
 @inlined
 def _interleave(batch: Array, first: int, lanes: Array) -> None:
-    """Copy (k, c) matrices from ``batch[first]`` on into (k, c, lanes). The last one fills spare lanes."""
+    """Copy (k, c) matrices from ``batch[first]`` on to (k, c, lanes). Spare lanes repeat one."""
     for i in range(batch.shape[1]):
         for lane in range(_LANES):
             query = min(first + lane, len(batch) - 1)
@@ -61,6 +65,7 @@ def _interleave(batch: Array, first: int, lanes: Array) -> None:
 
 @inlined
 def _deinterleave(lanes: Array, first: int, batch: Array) -> None:
+    """The inverse of `_interleave`."""
     for i in range(batch.shape[1]):
         for lane in range(min(_LANES, len(batch) - first)):
             for c in range(batch.shape[2]):
@@ -69,14 +74,19 @@ def _deinterleave(lanes: Array, first: int, batch: Array) -> None:
 
 @inlined
 def _squared_distances(points: Array, i: int, out: Array) -> None:
-    """From point i to each earlier one, four at a time. Up to three later places of ``out`` are overwritten."""
+    """From point i to each earlier one, four at a time. Up to three more places are written."""
     for j in range(0, i, 4):
         s0 = s1 = s2 = s3 = zeros(points)
         for c in range(points.shape[1]):
             own = load(points, (i, c, 0))
-            d0, d1 = own - load(points, (j, c, 0)), own - load(points, (j + 1, c, 0))
-            d2, d3 = own - load(points, (j + 2, c, 0)), own - load(points, (j + 3, c, 0))
-            s0, s1, s2, s3 = s0 + d0 * d0, s1 + d1 * d1, s2 + d2 * d2, s3 + d3 * d3
+            d0 = own - load(points, (j, c, 0))
+            d1 = own - load(points, (j + 1, c, 0))
+            d2 = own - load(points, (j + 2, c, 0))
+            d3 = own - load(points, (j + 3, c, 0))
+            s0 += d0 * d0
+            s1 += d1 * d1
+            s2 += d2 * d2
+            s3 += d3 * d3
         for step, s in enumerate((s0, s1, s2, s3)):
             store(out, (j + step, 0), s)
 
@@ -86,8 +96,9 @@ def _solve(kernel: int, offsets: Array, sides: Array, out: Array) -> None:
     """From sides = (noise, y), write out = (L⁻¹k, L⁻¹y, A⁻¹k, A⁻¹y)."""
     k, d = offsets.shape[1:]
     points = np.zeros((k + 4, d, _LANES))  # number k is the query, at the origin
-    given, solved = np.empty((k, 2, _LANES)), np.empty((k, 4, _LANES))
-    # Rows k and k + 1 hold k' and y', so that the factorisation does their forward substitution too.
+    given = np.empty((k, 2, _LANES))
+    solved = np.empty((k, 4, _LANES))
+    # Rows k and k + 1 hold k' and y', so the factorisation does their forward substitution too.
     # The odd width keeps a column from falling into one cache set.
     a = np.zeros((k + 5, (k + 3) | 1, _LANES))
     for first in range(0, len(offsets), _LANES):
@@ -101,8 +112,9 @@ def _solve(kernel: int, offsets: Array, sides: Array, out: Array) -> None:
             store(a, (j, j, 0), 1.0 + load(given, (j, 0, 0)))
             store(a, (k + 1, j, 0), load(given, (j, 1, 0)))
         _factorise(a, k)
-        for j in range(k - 1, -1, -1):
-            w, alpha = load(a, (k, j, 0)), load(a, (k + 1, j, 0))
+        for j in range(k - 1, -1, -1):  # back substitution
+            w = load(a, (k, j, 0))
+            alpha = load(a, (k + 1, j, 0))
             store(solved, (j, 0, 0), w)
             store(solved, (j, 1, 0), alpha)
             for i in range(j + 1, k):
@@ -115,7 +127,7 @@ def _solve(kernel: int, offsets: Array, sides: Array, out: Array) -> None:
 
 @inlined
 def _factorise(a: Array, k: int) -> None:
-    """Cholesky by columns, in place, four rows at a time. The three spare rows of ``a`` stay zero."""
+    """Cholesky by columns, in place, four rows at a time. The three spare rows stay zero."""
     for j in range(k):
         pivot = load(a, (j, j, 0))
         for c in range(j):
@@ -123,36 +135,53 @@ def _factorise(a: Array, k: int) -> None:
         store(a, (j, j, 0), sqrt(pivot))
         reciprocal = 1.0 / sqrt(pivot)
         for i in range(j + 1, k + 2, 4):
-            s0, s1 = load(a, (i, j, 0)), load(a, (i + 1, j, 0))
-            s2, s3 = load(a, (i + 2, j, 0)), load(a, (i + 3, j, 0))
+            s0 = load(a, (i, j, 0))
+            s1 = load(a, (i + 1, j, 0))
+            s2 = load(a, (i + 2, j, 0))
+            s3 = load(a, (i + 3, j, 0))
             for c in range(j):
                 top = load(a, (j, c, 0))
-                s0, s1 = s0 - top * load(a, (i, c, 0)), s1 - top * load(a, (i + 1, c, 0))
-                s2, s3 = s2 - top * load(a, (i + 2, c, 0)), s3 - top * load(a, (i + 3, c, 0))
+                s0 -= top * load(a, (i, c, 0))
+                s1 -= top * load(a, (i + 1, c, 0))
+                s2 -= top * load(a, (i + 2, c, 0))
+                s3 -= top * load(a, (i + 3, c, 0))
             store(a, (i, j, 0), s0 * reciprocal)
             store(a, (i + 1, j, 0), s1 * reciprocal)
             store(a, (i + 2, j, 0), s2 * reciprocal)
             store(a, (i + 3, j, 0), s3 * reciprocal)
 
 
+@inlined
+def _symmetric_entry(terms: Array, left: int, right: int, i: int, j: int) -> Vector:
+    """Entry (i, j) of a b' + b a', where a and b are these columns of the terms."""
+    a_i = load(terms, (i, left, 0))
+    b_j = load(terms, (j, right, 0))
+    return a_i * b_j + load(terms, (j, left, 0)) * load(terms, (i, right, 0))
+
+
 @compiled
 def _pull(kernel: int, offsets: Array, terms: Array, out: Array) -> None:
-    """The gradient in the offsets, from terms = (the gradient in k, u, p, w, α)."""
+    """The gradient in the offsets, from terms = (the gradient in k, u, p, w, α).
+
+    Each pair of points adds its entry's gradient · slope · (xᵢ - xⱼ) to i, and takes it from j.
+    """
     k, d = offsets.shape[1:]
-    points, pulls = np.zeros((k + 4, d, _LANES)), np.empty((k + 1, d, _LANES))
-    t, force = np.empty((k, 5, _LANES)), np.empty((k + 3, _LANES))
+    points = np.zeros((k + 4, d, _LANES))  # number k is the query, at the origin
+    pulls = np.empty((k + 1, d, _LANES))
+    given = np.empty((k, 5, _LANES))
+    force = np.empty((k + 3, _LANES))
     for first in range(0, len(offsets), _LANES):
         _interleave(offsets, first, points)
-        _interleave(terms, first, t)
+        _interleave(terms, first, given)
         pulls[:] = 0
         for i in range(k + 1):
             _squared_distances(points, i, force)
             for j in range(i):
                 if i == k:
-                    pair = load(t, (j, 0, 0))
+                    pair = load(given, (j, 0, 0))
                 else:
-                    pair = load(t, (i, 1, 0)) * load(t, (j, 3, 0)) + load(t, (j, 1, 0)) * load(t, (i, 3, 0))
-                    pair += load(t, (i, 2, 0)) * load(t, (j, 4, 0)) + load(t, (j, 2, 0)) * load(t, (i, 4, 0))
+                    pair = _symmetric_entry(given, 1, 3, i, j)  # u and w
+                    pair += _symmetric_entry(given, 2, 4, i, j)  # p and α
                 store(force, (j, 0), pair * vector_slope(kernel, load(force, (j, 0))))
             for j in range(i):
                 strength = load(force, (j, 0))

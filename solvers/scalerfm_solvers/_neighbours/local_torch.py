@@ -7,9 +7,10 @@ from scalerfm_solvers._kernels import distances_from_gram, slope, value
 
 
 class TorchSteps:
-    """Distances come from the Gram matrix of the offsets, which on a card is 250 times as fast as differences.
+    """`LocalSteps` with distances from the Gram matrix of the offsets.
 
-    Offsets from the query are small, so that form loses next to nothing in float64.
+    On an H200 that was 250 times as fast as differences. Offsets from the query are small, so it
+    loses next to nothing in float64.
     """
 
     def __init__(self, kernel: str, offsets: Tensor) -> None:
@@ -22,11 +23,14 @@ class TorchSteps:
     def solve(self, noise: Tensor, y: Tensor) -> Tensor:
         among, cross = value(self._kernel, self._r[:, :-1]).split([y.shape[1], 1], 2)
         factor, failure = torch.linalg.cholesky_ex(among + noise.diag_embed())
-        white = torch.linalg.solve_triangular(factor, torch.cat([cross, y[..., None]], 2), upper=False)
-        solved = torch.linalg.solve_triangular(factor.mT, white, upper=True)
-        return torch.cat([white, solved], 2).masked_fill_(failure.view(-1, 1, 1) > 0, torch.nan)
+        sides = torch.cat([cross, y[..., None]], 2)
+        whitened = torch.linalg.solve_triangular(factor, sides, upper=False)
+        solved = torch.linalg.solve_triangular(factor.mT, whitened, upper=True)
+        failed = failure.view(-1, 1, 1) > 0
+        return torch.cat([whitened, solved], 2).masked_fill_(failed, torch.nan)
 
     def pull(self, terms: Tensor) -> Tensor:
+        """Σⱼ fᵢⱼ (xᵢ - xⱼ), where f is the gradient in each pair's entry, times its slope."""
         at_k, left, right = terms.split([1, 2, 2], 2)
         at_a = torch.bmm(left, right.mT)
         forces = torch.cat([at_a + at_a.mT, at_k], 2).mul_(slope(self._kernel, self._r[:, :-1]))

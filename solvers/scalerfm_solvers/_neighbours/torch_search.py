@@ -1,4 +1,4 @@
-"""The exact search of rows that lie on one device: what it is asked, and its form in torch operations."""
+"""The exact search of rows on one device: its interface, and its form in torch operations."""
 
 from typing import NamedTuple, Protocol
 
@@ -17,9 +17,11 @@ class Queries(NamedTuple):
     before: Tensor | None  # (q,) a time for each query, which its neighbours must precede
 
     def part(self, rows: Tensor | slice) -> "Queries":
-        return Queries(self.z[rows], *(None if limit is None else limit[rows] for limit in self[1:]))
+        outside = None if self.outside is None else self.outside[rows]
+        before = None if self.before is None else self.before[rows]
+        return Queries(self.z[rows], outside, before)
 
-    def barring(self, squared: Tensor, group: Tensor, time: Tensor) -> Tensor:
+    def mask_ineligible(self, squared: Tensor, group: Tensor, time: Tensor) -> Tensor:
         """Make the (q, n) squared distances of ineligible rows infinite, in place."""
         if self.outside is not None:
             squared.masked_fill_(group == self.outside[:, None], torch.inf)
@@ -32,34 +34,44 @@ class Nearest(NamedTuple):
     """Each of shape (q, k), nearest first."""
 
     squared: Tensor  # float32 distances, which are infinite where too few rows are eligible
-    places: Tensor
+    places: Tensor  # among the searcher's rows
 
 
 class Searcher(Protocol):
+    """Made for some rows on one device, where the queries must lie too."""
+
     def __call__(self, queries: Queries, k: int) -> Nearest:
-        """For a k of at most the number of rows. Costs n d a query."""
+        """The k nearest eligible rows, for a k of at most their number n. Costs n d a query."""
 
 
 def nearest_among(rows: Rows, candidates: Tensor, queries: Queries, k: int) -> Nearest:
-    """The nearest of each query's (q, c) candidates, by direct differences. Places past the last row are ignored."""
+    """The nearest of each query's (q, c) candidates, by direct differences.
+
+    Places past the last row are ignored.
+    """
     places = candidates.clamp_max(len(rows) - 1)
     squared = rows.x[places].sub_(queries.z[:, None]).square_().sum(2)
-    squared = queries.barring(squared, rows.group[places], rows.time[places])
-    squared, order = squared.masked_fill_(candidates >= len(rows), torch.inf).topk(k, largest=False)
+    squared = queries.mask_ineligible(squared, rows.group[places], rows.time[places])
+    squared.masked_fill_(candidates >= len(rows), torch.inf)
+    squared, order = squared.topk(k, largest=False)
     return Nearest(squared, places.gather(1, order))
 
 
 def over_queries(search: Searcher, queries: Queries, k: int, query_bytes: int) -> Nearest:
     """Search for as many queries at a time as the device has room for."""
-    n, device = len(queries.z), queries.z.device
-    parts = over_blocks(lambda rows: search(queries.part(rows), k), n, device, query_bytes, _QUERIES_ON_HOST)
+
+    def search_part(rows: slice) -> Nearest:
+        return search(queries.part(rows), k)
+
+    z = queries.z
+    parts = over_blocks(search_part, len(z), z.device, query_bytes, _QUERIES_ON_HOST)
     return Nearest(*map(torch.cat, zip(*parts, strict=True)))
 
 
 class TorchSearcher:
-    """Ranks the rows by |x|² - 2x'z in float64, which has digits to spare for float32 coordinates."""
+    """A `Searcher` that ranks by |x|² - 2x'z in float64, which has digits to spare for float32."""
 
-    exact_rows = 1_000_000  # on one card. `cdist` and `topk` reach 50,000 queries a second there
+    exact_rows = 1_000_000  # on one card. An H200 took 50,000 queries a second by `cdist`
 
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
@@ -73,5 +85,6 @@ class TorchSearcher:
 
     def _search(self, queries: Queries, k: int) -> Nearest:
         ranks = torch.addmm(self._norms, queries.z - self._origin, self._centred.T, alpha=-2)
-        ranks = queries.barring(ranks, self._rows.group, self._rows.time)
-        return nearest_among(self._rows, ranks.topk(k, largest=False, sorted=False).indices, queries, k)
+        ranks = queries.mask_ineligible(ranks, self._rows.group, self._rows.time)
+        candidates = ranks.topk(k, largest=False, sorted=False).indices
+        return nearest_among(self._rows, candidates, queries, k)

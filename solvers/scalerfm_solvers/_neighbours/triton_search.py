@@ -1,10 +1,12 @@
 """An exact search on tensor cores, without an index.
 
-The rows fall into small bundles. A kernel finds each bundle's least distance to each query, and the k nearest rows
-must lie in the k bundles where that is least. Only those rows are then ranked, by direct differences.
+The rows fall into small bundles. A kernel finds each bundle's least distance to each query, and the
+k nearest rows must lie in the k bundles where that is least. Only those rows are then ranked, by
+direct differences.
 
-Tensor cores only approximate the distances, so a few more bundles are taken, and the answer is checked: the k-th
-row must be nearer than the first bundle left out could be. A query that fails is searched again by differences.
+Tensor cores only approximate the distances, so a few more bundles are taken, and the answer is
+checked: the k-th row must be nearer than the first bundle left out could be. A query that fails is
+searched again by differences.
 """
 
 import math
@@ -18,13 +20,17 @@ from scalerfm_solvers._shards import Rows
 
 _QUERIES_A_TILE = 128  # as timed on an H200
 _SPARE_BUNDLES = 16  # arbitrary
-_ERROR = 4e-6  # bounds the error of a scaled r², over |query|² + r² + 1: the roundings of 22-bit points, summed
-_REACH = 1_024  # of the scaled rows from their centre, which leaves float16 room for queries beyond them
-_PAIRS_FOR_CORES = 1 << 28  # under about a millisecond of differences, the wait for the check would cost more
+# Bounds the error of a scaled r², over |query|² + r² + 1: the roundings of 22-bit points, summed.
+_ERROR = 4e-6
+_REACH = 1_024  # of the scaled rows from their centre, which leaves float16 room for far queries
+# Under about a millisecond of differences, the wait for the check would cost more.
+_PAIRS_FOR_CORES = 1 << 28
 
 
 class TritonSearcher:
-    exact_rows = 10_000_000  # on one card. An H200 still takes about 100,000 queries a second there
+    """A `Searcher`."""
+
+    exact_rows = 10_000_000  # on one card. A prototype took 97,000 queries a second on an H200
 
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
@@ -39,11 +45,12 @@ class TritonSearcher:
     def __call__(self, queries: Queries, k: int) -> Nearest:
         n, d = self._rows.x.shape
         size = self._bundle_size(k)
-        query_bytes = 12 * n // size + (k + _SPARE_BUNDLES) * size * (4 * d + 64)
-        return over_queries(self._search, queries, k, query_bytes)
+        bundle_bytes = 12 * n // size
+        candidate_bytes = (k + _SPARE_BUNDLES) * size * (4 * d + 64)
+        return over_queries(self._search, queries, k, bundle_bytes + candidate_bytes)
 
     def _bundle_size(self, k: int) -> int:
-        """Balances the ranking of n / size bundles against that of k · size rows of d coordinates."""
+        """Balances ranking n / size bundles against ranking k · size rows of d coordinates."""
         n, d = self._rows.x.shape
         return math.ceil(math.sqrt(n / (k * d)))
 
@@ -54,31 +61,45 @@ class TritonSearcher:
         norms = ((queries.z - self._origin) * self._scale).square().sum(1)
         nearest_left_out = (1 - _ERROR) * left_out - _ERROR * (norms + 1)
         proven = found.squared[:, -1] * self._scale.square() <= nearest_left_out
-        if len(doubtful := (~proven).nonzero()[:, 0]):
-            found.squared[doubtful], found.places[doubtful] = self._by_differences(queries.part(doubtful), k)
+        doubtful = (~proven).nonzero()[:, 0]
+        if len(doubtful):
+            exact = self._by_differences(queries.part(doubtful), k)
+            found.squared[doubtful] = exact.squared
+            found.places[doubtful] = exact.places
         return found
 
     def _by_differences(self, queries: Queries, k: int) -> Nearest:
-        return self._in_nearest_bundles(queries, k, self._tiling._replace(width=0, wide=False))[0]
+        found, _ = self._in_nearest_bundles(queries, k, self._tiling._replace(width=0, wide=False))
+        return found
 
-    def _in_nearest_bundles(self, queries: Queries, k: int, tiling: Tiling) -> tuple[Nearest, Tensor]:
-        """Also the least squared distance of any bundle that was left out, as the kernel found it."""
-        size, lanes = self._bundle_size(k), tiling.columns
-        least = self._minima(queries, size * lanes, tiling)
+    def _in_nearest_bundles(
+        self,
+        queries: Queries,
+        k: int,
+        tiling: Tiling,
+    ) -> tuple[Nearest, Tensor]:
+        """Also a lower bound on the squared distances left out, as the kernel found them."""
+        size = self._bundle_size(k)
+        lanes = tiling.columns
+        span = size * lanes
+        least = self._minima(queries, span, tiling)
         least, bundles = least.topk(min(k + _SPARE_BUNDLES, least.shape[1]), largest=False)
-        firsts = bundles // lanes * (size * lanes) + bundles % lanes
+        firsts = bundles // lanes * span + bundles % lanes
         members = firsts[..., None] + lanes * torch.arange(size, device=firsts.device)
         return nearest_among(self._rows, members.flatten(1), queries, k), least[:, -1]
 
     def _minima(self, queries: Queries, span: int, tiling: Tiling) -> Tensor:
         """(q, bundles). A bundle is one column of the tiles in a span of rows."""
+        q, d = queries.z.shape
         points = Points.of(queries.z, tiling, self._origin, self._scale)
-        outside = self._group if queries.outside is None else tiling.padded(queries.outside)  # unread if it is None
+        # The kernel does not read an absent limit, so any tensor of its dtype will do.
+        outside = self._group if queries.outside is None else tiling.padded(queries.outside)
         before = self._time if queries.before is None else tiling.padded(queries.before)
         masks = {"BY_GROUP": queries.outside is not None, "BY_TIME": queries.before is not None}
         spans = math.ceil(self._points.n / span)
         out = queries.z.new_empty(points.n, spans * tiling.columns)
-        given = *points, outside, before, *self._points, self._group, self._time, len(self._rows)
-        grid = points.n // tiling.rows, spans
-        launch("minima", grid, *given, out, queries.z.shape[1], span, **tiling.constants, **masks)
-        return out[: len(queries.z)]
+        of_queries = (*points, outside, before)
+        of_rows = (*self._points, self._group, self._time, len(self._rows))
+        grid = (points.n // tiling.rows, spans)
+        launch("minima", grid, *of_queries, *of_rows, out, d, span, **tiling.constants, **masks)
+        return out[:q]

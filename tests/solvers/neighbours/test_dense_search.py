@@ -8,7 +8,13 @@ import torch
 import card
 from oracles import normal
 from scalerfm_solvers._kernels import ON_HOST, Products
-from scalerfm_solvers._neighbours import TritonSearcher, build_index, build_search, triton_search
+from scalerfm_solvers._neighbours import (
+    TritonSearcher,
+    build_index,
+    build_search,
+    dense_search,
+    triton_search,
+)
 from scalerfm_solvers._neighbours.dense_search import DenseSearch
 from scalerfm_solvers._neighbours.torch_search import TorchSearcher
 from scalerfm_solvers._shards import Rows, in_blocks, placed
@@ -16,29 +22,37 @@ from scalerfm_solvers._shards import Rows, in_blocks, placed
 
 def table(x):
     x = x.float()
-    return replace(Rows.of(x, x[:, 0]), group=(x[:, -1] > x[:, -1].median()).long(), time=1e9 + normal(len(x), seed=9))
+    group = (x[:, -1] > x[:, -1].median()).long()
+    return replace(Rows.of(x, x[:, 0]), group=group, time=1e9 + normal(len(x), seed=9))
 
 
 def limits_of(queries):
     """None, each alone, and both with a time that leaves some queries too few rows."""
-    return (None, None), (queries.group, None), (None, queries.time), (queries.group, queries.time - 2)
+    return [
+        (None, None),
+        (queries.group, None),
+        (None, queries.time),
+        (queries.group, queries.time - 2),
+    ]
 
 
 def recall(found, rows, queries, outside=None, before=None):
-    """By distance, so that ties count. Every row found must be eligible and whole, and none may be missing."""
+    """By distance, so that ties count. Rows must be eligible and whole, and none may be missing."""
     found = replace(found, **{name: value.cpu() for name, value in vars(found).items()})
     squared = (queries.double()[:, None] - rows.x).square().sum(2)
     if outside is not None:
         squared[rows.group == outside[:, None]] = torch.inf
     if before is not None:
         squared[rows.time >= before[:, None]] = torch.inf
-    best, present = squared.topk(found.y.shape[1], largest=False).values, found.weight > 0
+    best = squared.topk(found.y.shape[1], largest=False).values
+    present = found.weight > 0
     actual = squared.gather(1, found.position).masked_fill(~present, torch.inf)
     assert torch.equal(actual.isfinite(), best.isfinite())
     assert torch.equal(present, best.isfinite())
     assert torch.equal(found.x[present], rows.x[found.position[present]])
     assert (actual[:, 1:] >= actual[:, :-1] * (1 - 1e-6)).all()
-    assert all(len(own[kept].unique()) == kept.sum() for own, kept in zip(found.position, present, strict=True))
+    for positions, kept in zip(found.position, present, strict=True):
+        assert len(positions[kept].unique()) == kept.sum()
     return float((actual <= best[:, -1:] * (1 + 1e-6)).double().mean())
 
 
@@ -59,16 +73,22 @@ def search_of(products, rows):
 
 def test_the_search_is_exact_under_every_mask(products):
     rows = table(normal(1_100, 3, seed=0))
-    search, queries = search_of(products, rows), rows[:40]
+    search = search_of(products, rows)
+    queries = rows[:40]
     for limits in limits_of(queries):
-        assert recall(search.query(products, queries.x, 20, *limits), rows, queries.x, *limits) == 1
+        found = search.query(products, queries.x, 20, *limits)
+        assert recall(found, rows, queries.x, *limits) == 1
+
+
+def two_clusters():
+    return 1e3 * normal(600, 1, seed=0).sign() + 1e-2 * normal(600, 2, seed=1)
 
 
 TABLES = {
     "fewer rows than neighbours": lambda: normal(7, 2, seed=0),
     "wide": lambda: normal(300, 35, seed=0),
     "tied": lambda: torch.cartesian_prod(*[torch.arange(8.0)] * 3),
-    "tight clusters far apart": lambda: 1e3 * normal(600, 1, seed=0).sign() + 1e-2 * normal(600, 2, seed=1),
+    "tight clusters far apart": two_clusters,
     "tiny": lambda: 1e-9 * normal(300, 2, seed=0),
 }
 
@@ -83,8 +103,27 @@ def test_the_search_is_exact_on_awkward_tables(products, name):
 def test_tensor_cores_settle_ordinary_queries_by_themselves(device, triton, monkeypatch):
     monkeypatch.setattr(triton_search, "_PAIRS_FOR_CORES", 0)
     monkeypatch.delattr(TritonSearcher, "_by_differences")
-    rows, products = table(5 + normal(900, 10, seed=0)), Products("laplace", "triton", (device,))
-    assert recall(search_of(products, rows).query(products, rows.x[:50], 32), rows, rows.x[:50]) == 1
+    rows = table(5 + normal(900, 10, seed=0))
+    products = Products("laplace", "triton", (device,))
+    found = search_of(products, rows).query(products, rows.x[:50], 32)
+    assert recall(found, rows, rows.x[:50]) == 1
+
+
+def test_rows_are_read_once_and_no_further_than_can_be_searched_whole(device, monkeypatch):
+    products = Products("laplace", "torch", (device,))
+    read = []
+
+    def counted(block):
+        read.append(len(block))
+        return block
+
+    shards = placed(in_blocks(table(normal(1_000, 2, seed=0)), 400), (device,)).map(counted)
+    for exact_rows, blocks in (1_000, [400, 400, 200]), (999, [400, 400, 200]), (500, [400, 400]):
+        monkeypatch.setattr(TorchSearcher, "exact_rows", exact_rows)
+        read.clear()
+        search = DenseSearch.of_shards(products, shards)
+        assert (search is None) == (exact_rows < 1_000)
+        assert read == blocks
 
 
 @pytest.fixture(scope="module")
@@ -95,16 +134,22 @@ def indexed():
 
 @pytest.mark.parametrize("fits", [True, False])
 @pytest.mark.parametrize("in_cells", [False, True])
-@pytest.mark.parametrize("devices", [[card.NAME], card.PAIR, pytest.param(["cuda"], marks=card.NEEDS_CUDA)], ids=str)
+@pytest.mark.parametrize(
+    "devices",
+    [[card.NAME], card.PAIR, pytest.param(["cuda"], marks=card.NEEDS_CUDA)],
+    ids=str,
+)
 def test_an_index_is_searched_whole_or_by_cells_from_the_cards_or_through_them(
     devices, in_cells, fits, indexed, monkeypatch
 ):
-    (rows, index), products = indexed, Products("laplace", "torch", tuple(devices))
-    index, queries = replace(index), rows[:40]  # without what an earlier test left on the cards
+    rows, index = indexed
+    index = replace(index)  # without what an earlier test left on the cards
+    products = Products("laplace", "torch", tuple(devices))
+    queries = rows[:40]
     if in_cells:
         monkeypatch.setattr(TorchSearcher, "exact_rows", 1_000)
     if not fits:
-        monkeypatch.setattr("scalerfm_solvers._neighbours.dense_search.spare_bytes", lambda _: index.records.nbytes * 2)
+        monkeypatch.setattr(dense_search, "spare_bytes", lambda _: index.records.nbytes * 2)
     with card.emulated_for(devices) as ledger:
         for limits in limits_of(queries):
             found = index.query(products, queries.x, 20, *limits)
@@ -119,14 +164,17 @@ def test_two_cards_each_hold_half_the_rows_and_send_only_their_nearest(indexed):
     rows, index = indexed
     with card.emulated() as ledger:
         products = Products("laplace", "torch", tuple(card.PAIR))
-        (index := replace(index)).query(products, rows.x[:10], 5)
+        index = replace(index)
+        index.query(products, rows.x[:10], 5)
         held = [share().records for share in index._on_cards(products).shares]
-        assert [(str(each.device), len(each)) for each in held] == [(name, 10_000) for name in card.PAIR]
+        assert [str(each.device) for each in held] == card.PAIR
+        assert [len(each) for each in held] == [10_000, 10_000]
     assert ledger.total["crossed bytes"] < 2 * 10 * 5 * index.records[0].nbytes
 
 
 def test_a_search_in_little_memory_finds_the_same_rows(indexed):
-    (rows, index), products = indexed, Products("laplace", "torch", (card.NAME,))
+    rows, index = indexed
+    products = Products("laplace", "torch", (card.NAME,))
     with card.emulated(largest=2 * index.records.nbytes) as ledger:
         assert recall(replace(index).query(products, rows.x[:100], 20), rows, rows.x[:100]) == 1
     assert ledger.operations["out of memory"] > 0

@@ -1,3 +1,5 @@
+"""The host's index against every distance in float64."""
+
 import pickle
 from dataclasses import replace
 
@@ -8,7 +10,7 @@ import torch
 from oracles import normal
 from scalerfm_solvers._kernels import ON_HOST
 from scalerfm_solvers._neighbours import RecordFile, assign, build_index
-from scalerfm_solvers._shards import Folder, Rows, Runner, in_blocks
+from scalerfm_solvers._shards import BLOCK_ROWS, Folder, Rows, Runner, in_blocks
 
 
 def table(n, d, decay=1.0):
@@ -16,9 +18,18 @@ def table(n, d, decay=1.0):
     return Rows.of(x, x[:, 0])
 
 
+def with_groups_and_times(rows):
+    return replace(rows, group=(rows.x[:, 1] > 0).long(), time=rows.x[:, 0].double())
+
+
+def index_of(rows, block_rows=BLOCK_ROWS):
+    return build_index(ON_HOST, in_blocks(rows, block_rows), seed=0)
+
+
 def nearest(rows, queries, k, allowed=True):
     distances = torch.cdist(queries.double(), rows.x.double())
-    return torch.where(torch.as_tensor(allowed), distances, torch.inf).topk(k, largest=False).indices
+    distances = torch.where(torch.as_tensor(allowed), distances, torch.inf)
+    return distances.topk(k, largest=False).indices
 
 
 def recall(found, truth):
@@ -27,8 +38,9 @@ def recall(found, truth):
 
 @pytest.mark.parametrize(("n", "d"), [(1, 1), (17, 3), (2_000, 30)])
 def test_a_small_table_is_searched_exactly(n, d):
-    rows, queries = table(n, d), normal(50, d, seed=1, dtype=torch.float32)
-    found = build_index(ON_HOST, in_blocks(rows), seed=0).query(ON_HOST, queries, 64)
+    rows = table(n, d)
+    queries = normal(50, d, seed=1, dtype=torch.float32)
+    found = index_of(rows).query(ON_HOST, queries, 64)
     expected = rows[nearest(rows, queries, min(n, 64))]
     assert torch.equal(found.position, expected.position)
     assert torch.equal(found.x, expected.x)
@@ -38,14 +50,15 @@ def test_a_small_table_is_searched_exactly(n, d):
 @pytest.mark.parametrize(("d", "decay", "least"), [(3, 1.0, 0.99), (20, 0.7, 0.95), (60, 0.85, 0.8)])
 def test_recall_on_a_large_table(d, decay, least):
     rows = table(60_300, d, decay)
-    rows, queries = rows[300:], rows.x[:300]
-    found = build_index(ON_HOST, in_blocks(rows), seed=0).query(ON_HOST, queries, 64).position - 300
+    queries = rows.x[:300]
+    rows = rows[300:]
+    found = index_of(rows).query(ON_HOST, queries, 64).position - 300
     assert recall(found, nearest(rows, queries, 64)) > least
 
 
 def test_tied_distances_neither_drop_nor_repeat_a_row():
     grid = torch.cartesian_prod(*[torch.arange(9.0)] * 3)
-    found = build_index(ON_HOST, in_blocks(Rows.of(grid, grid[:, 0])), seed=0).query(ON_HOST, grid[::7], 64)
+    found = index_of(Rows.of(grid, grid[:, 0])).query(ON_HOST, grid[::7], 64)
     expected = (grid[::7, None] - grid).square().sum(2).topk(64, largest=False).values
     assert torch.equal((found.x - grid[::7, None]).square().sum(2), expected)
     assert found.position.sort().values.diff().gt(0).all()
@@ -53,39 +66,41 @@ def test_tied_distances_neither_drop_nor_repeat_a_row():
 
 def test_the_index_does_not_depend_on_the_blocks():
     rows = table(20_000, 8)
-    a, b = (build_index(ON_HOST, in_blocks(rows, size), seed=0) for size in (777, 20_000))
-    assert np.array_equal(a.records, b.records)
+    assert np.array_equal(index_of(rows, 777).records, index_of(rows, 20_000).records)
 
 
 def test_repeated_rows_become_one_weighted_row():
     x = torch.tensor([[0.0], [1.0], [0.0], [0.0]])
     rows = Rows.of(x, torch.tensor([1.0, 9.0, 2.0, 6.0]), torch.tensor([1.0, 1.0, 1.0, 2.0]))
-    found = build_index(ON_HOST, in_blocks(replace(rows, identity=x[:, 0].long()), 2), seed=0).query(ON_HOST, x[:1], 3)
+    found = index_of(replace(rows, identity=x[:, 0].long()), 2).query(ON_HOST, x[:1], 3)
     assert (found.y.tolist(), found.weight.tolist()) == ([[3.75, 9.0]], [[4.0, 1.0]])
 
 
 def test_a_query_avoids_its_group_and_the_future_even_when_they_surround_it():
-    rows = table(30_000, 2)
-    rows = replace(rows, group=(rows.x[:, 1] > 0).long(), time=rows.x[:, 0].double())
-    index, queries = build_index(ON_HOST, in_blocks(rows), seed=0), rows[:100]
-    found = index.query(ON_HOST, queries.x, 16, outside=queries.group, before=queries.time.clamp_min(-1) - 1)
-    allowed = (rows.group != queries.group[:, None]) & (rows.time < queries.time.clamp_min(-1)[:, None] - 1)
+    rows = with_groups_and_times(table(30_000, 2))
+    index = index_of(rows)
+    queries = rows[:100]
+    before = queries.time.clamp_min(-1) - 1
+    found = index.query(ON_HOST, queries.x, 16, outside=queries.group, before=before)
+    allowed = (rows.group != queries.group[:, None]) & (rows.time < before[:, None])
     assert allowed.gather(1, found.position).all()
     assert recall(found.position, nearest(rows, queries.x, 16, allowed)) > 0.9
     assert index.query(ON_HOST, queries.x, 16, before=queries.time - 99).weight.eq(0).all()
 
 
 def test_rows_are_assigned_to_the_nearest_centroid():
-    rows, x = table(23, 5), normal(1_001, 5, seed=1, dtype=torch.float32)
+    rows = table(23, 5)
+    x = normal(1_001, 5, seed=1, dtype=torch.float32)
     assert torch.equal(assign(x, rows.x), nearest(rows, x, 1)[:, 0])
 
 
 def test_an_index_on_disk_gives_the_same_answers_and_leaves_with_its_files(tmp_path):
-    rows = table(30_000, 5)
-    rows = replace(rows, group=(rows.x[:, 1] > 0).long(), time=rows.x[:, 0].double())
-    held, filed = (build_index(ON_HOST, in_blocks(rows, 7_000).on(r), 0) for r in (Runner(), Runner(Folder(tmp_path))))
+    rows = with_groups_and_times(table(30_000, 5))
+    held = index_of(rows, 7_000)
+    filed = build_index(ON_HOST, in_blocks(rows, 7_000).on(Runner(Folder(tmp_path))), seed=0)
     assert isinstance(filed.records, RecordFile)
-    copied, queries = pickle.loads(pickle.dumps(filed)), rows[:300]
+    copied = pickle.loads(pickle.dumps(filed))
+    queries = rows[:300]
     for limits in (), (queries.group, queries.time - 1):
         expected = held.query(ON_HOST, queries.x, 20, *limits)
         assert torch.equal(filed.query(ON_HOST, queries.x, 20, *limits).x, expected.x)

@@ -1,10 +1,12 @@
 """Squared distances as SIMD loops, from four rows to a tile of points at a time.
 
-On wide inputs they take the form |x|² - 2x'z + |z|², which is half the work of direct differences. That form loses
-the digits of close pairs, and would leave repeated rows a spurious distance apart, so a tile with such a pair is
-done again by differences.
+A tile holds one point in each lane of a vector: see `to_tiles`. On wide inputs the distances take
+the form |x|² - 2x'z + |z|², which is half the work of direct differences. That form loses the
+digits of close pairs, and would leave repeated rows a spurious distance apart, so a tile with such
+a pair is done again by differences.
 
-Numba's disk cache watches only a function's own file: after editing this one, delete ``__pycache__``.
+Numba's disk cache watches only a function's own file. After editing this one, delete
+``__pycache__`` here and in ``_neighbours``.
 """
 
 from torch import Tensor
@@ -22,7 +24,11 @@ from scalerfm_solvers._machine import (
     zeros,
 )
 
-_WIDE = 8  # columns
+_WIDE = 8  # columns from which inner products are used: arbitrary
+# A pair is close if r² is at most this share of |x|². Cancellation then costs the others at most
+# 6 bits in float32, and 10 in float64.
+_CLOSE_IN_FLOAT32 = 1 / 64  # 2⁻⁶
+_CLOSE_IN_FLOAT64 = 1e-3  # about 2⁻¹⁰
 
 
 def tiles_with_norms(z: Tensor) -> Array:
@@ -43,7 +49,7 @@ def _add_norms(tiles: Array) -> None:
 
 @inlined
 def fill_squared_distances(x: Array, i: int, tiles: Array, k: Array) -> None:
-    """From rows i to i + 3 to every point of `tiles_with_norms`, into k of shape (tiles, 4, lanes)."""
+    """From rows i to i + 3 to every point of `tiles_with_norms`, into k (tiles, 4, lanes)."""
     if x.shape[1] >= _WIDE:
         _by_inner_products(x, i, tiles, k)
         return
@@ -53,31 +59,58 @@ def fill_squared_distances(x: Array, i: int, tiles: Array, k: Array) -> None:
 
 
 @inlined
-def squared_distances(x: Array, i: int, tiles: Array, t: int) -> tuple[Vector, Vector, Vector, Vector]:
+def squared_distances(
+    x: Array,
+    i: int,
+    tiles: Array,
+    t: int,
+) -> tuple[Vector, Vector, Vector, Vector]:
     """From rows i to i + 3 to the points of tile t. Past the end of x, its last row repeats."""
     last = len(x) - 1
-    i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
+    i1 = min(i + 1, last)
+    i2 = min(i + 2, last)
+    i3 = min(i + 3, last)
     s0 = s1 = s2 = s3 = zeros(x)
     for c in range(x.shape[1]):
         z = load(tiles, (t, c, 0))
-        d0, d1, d2, d3 = z - x[i, c], z - x[i1, c], z - x[i2, c], z - x[i3, c]
-        s0, s1, s2, s3 = s0 + d0 * d0, s1 + d1 * d1, s2 + d2 * d2, s3 + d3 * d3
+        d0 = z - x[i, c]
+        d1 = z - x[i1, c]
+        d2 = z - x[i2, c]
+        d3 = z - x[i3, c]
+        s0 += d0 * d0
+        s1 += d1 * d1
+        s2 += d2 * d2
+        s3 += d3 * d3
     return s0, s1, s2, s3
 
 
 @inlined
 def _by_inner_products(x: Array, i: int, tiles: Array, k: Array) -> None:
     """Each row is judged by itself, so its values do not depend on the other three."""
-    d, last, share = x.shape[1], len(x) - 1, 1 / 64 if x.itemsize == 4 else 1e-3
-    x0, x1, x2, x3 = x[i], x[min(i + 1, last)], x[min(i + 2, last)], x[min(i + 3, last)]
-    n0, n1, n2, n3 = _squared_norm(x0), _squared_norm(x1), _squared_norm(x2), _squared_norm(x3)
+    d = x.shape[1]
+    last = len(x) - 1
+    share = _CLOSE_IN_FLOAT32 if x.itemsize == 4 else _CLOSE_IN_FLOAT64
+    x0 = x[i]
+    x1 = x[min(i + 1, last)]
+    x2 = x[min(i + 2, last)]
+    x3 = x[min(i + 3, last)]
+    n0 = _squared_norm(x0)
+    n1 = _squared_norm(x1)
+    n2 = _squared_norm(x2)
+    n3 = _squared_norm(x3)
     for t in range(len(tiles)):
         s0 = s1 = s2 = s3 = zeros(x)
         for c in range(d):
             z = load(tiles, (t, c, 0))
-            s0, s1, s2, s3 = s0 + z * x0[c], s1 + z * x1[c], s2 + z * x2[c], s3 + z * x3[c]
-        z = load(tiles, (t, d, 0))
-        s0, s1, s2, s3 = z + n0 - 2.0 * s0, z + n1 - 2.0 * s1, z + n2 - 2.0 * s2, z + n3 - 2.0 * s3
+            s0 += z * x0[c]
+            s1 += z * x1[c]
+            s2 += z * x2[c]
+            s3 += z * x3[c]
+        z_norms = load(tiles, (t, d, 0))
+        s0 = z_norms + n0 - 2.0 * s0
+        s1 = z_norms + n1 - 2.0 * s1
+        s2 = z_norms + n2 - 2.0 * s2
+        s3 = z_norms + n3 - 2.0 * s3
         store(k, (t, 0, 0), s0)
         store(k, (t, 1, 0), s1)
         store(k, (t, 2, 0), s2)

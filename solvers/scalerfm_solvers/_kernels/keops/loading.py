@@ -1,8 +1,8 @@
 """Importing KeOps safely.
 
-It compiles at run time, reports a failed compile as a success, and can take the process down with it. So a
-real reduction is tried in a child process first. Its cache has no lock, so each process claims a numbered
-cache folder of its own, which a later process can claim again.
+It compiles at run time, reports a failed compile as a success, and can take the process down with
+it. So a real reduction is tried in a child process first. Its cache has no lock, so each process
+claims a numbered cache folder of its own, which a later process can claim again.
 """
 
 import functools
@@ -47,20 +47,25 @@ def load_keops(device: torch.device) -> Any:
     with _loading:
         if (fault := _fault(device)) is not None:
             raise KeopsError(
-                f"KeOps cannot run on {device}: {fault}. It needs the pykeops package, a C++ compiler, Python's "
-                "headers and, for a GPU, the CUDA toolkit. Install those, or use backend='torch'."
+                f"KeOps cannot run on {device}: {fault}. It needs the pykeops package, "
+                "a C++ compiler, Python's headers and, for a GPU, the CUDA toolkit. "
+                "Install those, or use backend='torch'."
             )
         return _import()
 
 
 @functools.cache
 def _fault(device: torch.device) -> str | None:
+    """Why KeOps cannot run on this device, or None if it can."""
     if not keops_installed():
         return "it is not installed"
     command = [sys.executable, "-c", _PROBE, str(device)]
-    result = subprocess.run(command, env=os.environ | _environment(), capture_output=True, text=True, check=False)
-    last_line = (result.stderr.strip() or f"a trial exited with {result.returncode}").splitlines()[-1]
-    return last_line.rstrip(".") if result.returncode else None
+    environment = os.environ | _environment()
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if result.returncode == 0:
+        return None
+    message = result.stderr.strip() or f"a trial exited with {result.returncode}"
+    return message.splitlines()[-1].rstrip(".")
 
 
 @contextmanager
@@ -73,11 +78,15 @@ def own_cache() -> Iterator[None]:
     before = {name: os.environ.get(name) for name in wanted}
     os.environ.update(wanted)
     try:
-        with warnings.catch_warnings(action="ignore", category=ResourceWarning):  # it leaves a file open
+        # Its import leaves a file open.
+        with warnings.catch_warnings(action="ignore", category=ResourceWarning):
             yield
     finally:
         for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.update({name: value})
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
 
 
 @functools.cache
@@ -88,12 +97,16 @@ def _import() -> Any:
 
 @functools.cache
 def _environment() -> dict[str, str]:
-    import fcntl
+    """The variables that keep KeOps quiet, and in the first folder that no process has claimed."""
+    import fcntl  # only POSIX has it, as only POSIX has KeOps
 
-    root = Path(os.environ.get("KEOPS_CACHE_FOLDER") or Path.home() / ".cache" / "scalerfm-keops")
+    chosen = os.environ.get("KEOPS_CACHE_FOLDER")
+    root = Path(chosen) if chosen else Path.home() / ".cache" / "scalerfm-keops"
     for number in itertools.count():
-        (folder := root / f"process-{number}").mkdir(parents=True, exist_ok=True)
-        claim = os.open(folder / "claim", os.O_CREAT | os.O_RDWR)  # stays open, and locked, until the process ends
+        folder = root / f"process-{number}"
+        folder.mkdir(parents=True, exist_ok=True)
+        # The claim stays open, and locked, until the process ends.
+        claim = os.open(folder / "claim", os.O_CREAT | os.O_RDWR)
         try:
             fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
             break

@@ -1,4 +1,7 @@
-"""Importing and launching the Triton kernels. Triton comes with CUDA builds of torch, and nothing else needs it."""
+"""Importing and launching the Triton kernels.
+
+Triton comes with CUDA builds of torch, and nothing else needs it, so it is imported on first use.
+"""
 
 import importlib
 import importlib.util
@@ -9,7 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-_launching = threading.Lock()  # the interpreter has one state for all threads, and a real launch returns at once
+# The interpreter has one state for all threads, and a real launch returns at once.
+_launching = threading.Lock()
 
 
 class TritonError(OSError):
@@ -25,7 +29,7 @@ def kernels() -> Any:
 
 
 def interpreted() -> bool:
-    """Whether ``TRITON_INTERPRET=1`` has made the kernels NumPy code, which runs on any device, slowly."""
+    """Whether ``TRITON_INTERPRET=1`` has made the kernels slow NumPy code that runs anywhere."""
     return not isinstance(kernels().matmul, importlib.import_module("triton").JITFunction)
 
 
@@ -35,7 +39,9 @@ def has_tensor_cores(device: torch.device) -> bool:
 
 
 def launch(name: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """On the first argument's device. The kernels let a distance overflow, which the interpreter would warn of."""
-    x = arguments[0]
-    with _launching, torch.cuda.device(x.device) if x.is_cuda else nullcontext(), np.errstate(over="ignore"):
+    """Run the kernel of this name, on the first argument's device."""
+    first = arguments[0]
+    on_device = torch.cuda.device(first.device) if first.is_cuda else nullcontext()
+    # The kernels let a distance overflow, which the interpreter would warn of.
+    with _launching, on_device, np.errstate(over="ignore"):
         getattr(kernels(), name)[grid](*arguments, **constants, enable_fp_fusion=True)

@@ -8,11 +8,14 @@ from torch import Tensor
 from scalerfm_solvers._kernels.triton.launching import has_tensor_cores, interpreted
 
 _WIDEST_STRIP = 32  # coordinates in one tensor-core product. At 64, the kernels spill registers
-_FURTHEST = 1e4  # of a coordinate from the origin: well inside float16, and well beyond what the kernels trust
-_ORIGIN_ROWS = 1_024  # arbitrary
+# Of a coordinate from the origin: well inside float16, and well beyond what the kernels trust.
+_FURTHEST = 1e4
+_ORIGIN_ROWS = 1_024  # of which the median is taken: arbitrary
 
 
 class Tiling(NamedTuple):
+    """The shape of the block of pairs that a kernel holds in registers."""
+
     rows: int
     columns: int
     width: int  # of a strip of coordinates on tensor cores, or 0 for differences
@@ -20,25 +23,35 @@ class Tiling(NamedTuple):
 
     @classmethod
     def of(cls, points: Tensor, on_cores: bool = True) -> "Tiling":
-        """64 × 64 was the fastest tile on an H200. The interpreter's time goes by the number of tiles."""
-        d, single = points.shape[1], points.dtype == torch.float32
-        on_cores = on_cores and single and has_tensor_cores(points.device)
-        width = 0 if not on_cores else 16 if d <= 16 else _WIDEST_STRIP
-        rows, columns = (256, 256) if interpreted() else (64, 64) if single else (64, 32)
-        return cls(rows, columns, width, on_cores and d > width)
+        """For points of this width, dtype and device. Only float32 can go to tensor cores."""
+        d = points.shape[1]
+        single = points.dtype == torch.float32
+        if interpreted():
+            rows = columns = 256  # the interpreter's time goes by the number of tiles
+        else:
+            rows = 64  # 64 × 64 was the fastest float32 tile on an H200
+            columns = 64 if single else 32
+        if not (on_cores and single and has_tensor_cores(points.device)):
+            return cls(rows, columns, width=0, wide=False)
+        width = 16 if d <= 16 else _WIDEST_STRIP
+        return cls(rows, columns, width, wide=d > width)
 
     @property
     def constants(self) -> dict[str, Any]:
+        """As a launch takes them."""
         shape = {"ROWS": self.rows, "COLUMNS": self.columns, "WIDTH": self.width, "WIDE": self.wide}
         return shape | {"num_warps": self.rows // 16}  # a warp's tensor cores take 16 rows
 
     def padded(self, values: Tensor) -> Tensor:
         """With zeros, up to a whole number of tiles along the first axis."""
-        padding = (0, 0) * (values.ndim - 1) + (0, -len(values) % max(self.rows, self.columns))
+        missing = -len(values) % max(self.rows, self.columns)
+        padding = (0, 0) * (values.ndim - 1) + (0, missing)
         return torch.nn.functional.pad(values, padding).contiguous()
 
 
 class Points(NamedTuple):
+    """The three arguments that stand for a set of points in a launch."""
+
     coordinates: Tensor  # (d + 1, n) as they were given, and then the squared norms of `halves`
     halves: Tensor  # (strips, 2, n, width) float16 high and low halves of the centred coordinates
     n: int  # with the padding
@@ -55,8 +68,9 @@ class Points(NamedTuple):
         high = centred.half()
         low = (centred - high).half()
         norms = (high.float() + low).square_().sum(1)
-        halves = torch.stack([high, low]).view(2, len(raw), -1, tiling.width).permute(2, 0, 1, 3)
-        return cls(torch.cat([raw.T, norms[None]]).contiguous(), halves.contiguous(), len(raw))
+        coordinates = torch.cat([raw.T, norms[None]]).contiguous()
+        strips = torch.stack([high, low]).view(2, len(raw), -1, tiling.width)
+        return cls(coordinates, strips.permute(2, 0, 1, 3).contiguous(), len(raw))
 
 
 def central_point(x: Tensor) -> Tensor:

@@ -9,25 +9,43 @@ import torch
 from torch import Tensor
 
 from scalerfm_solvers._kernels.torch_products import TorchProducts
-from scalerfm_solvers._kernels.triton.launching import TritonError, interpreted, launch, triton_installed
+from scalerfm_solvers._kernels.triton.launching import (
+    TritonError,
+    interpreted,
+    kernels,
+    launch,
+    triton_installed,
+)
 from scalerfm_solvers._kernels.triton.points import Points, Tiling, central_point
-from scalerfm_solvers._machine import over_blocks
+from scalerfm_solvers._machine import HOST, over_blocks
 from scalerfm_solvers._shards import BLOCK_ROWS
 
 _PROGRAMS = 1_024  # enough to fill a card: about eight for each multiprocessor of an H100
-_LEAST_SPAN = 4_096  # points that are worth a program of their own
+_LEAST_SPAN = 4_096  # points that are worth a program of their own: arbitrary
 _SIDES = 16  # right-hand sides in one product of tiles: the fewest that Triton takes
-_FEW_SIDES = 3  # up to here, each right-hand side has programs of its own
-_TOLERANCE = 1e-4
+_FEW_SIDES = 3  # up to here, each right-hand side has programs of its own: arbitrary
+_TOLERANCE = 1e-4  # the relative error that this back end promises in float32
 
 
 @dataclass(frozen=True)
 class TritonProducts(TorchProducts):
-    """float32 goes to tensor cores, within 1e-4 of the float64 answer, and float64 is by differences."""
+    """A `Backend` for CUDA cards.
+
+    float32 goes to tensor cores, within 1e-4 of the float64 answer, and float64 is by differences.
+    Each program writes partial sums of its own, which torch then adds, so their order is fixed.
+    """
+
+    def __post_init__(self) -> None:
+        if self.kernel not in kernels().FORMULAS:
+            raise NotImplementedError(
+                f"kernel={self.kernel!r} has no Triton formula. Use backend='torch', "
+                "or add it to _value, _slope and FORMULAS in _kernels/triton/kernels.py."
+            )
 
     def matmul(self, x: Tensor, z: Tensor, v: Tensor) -> Tensor:
+        d = x.shape[1]
         t = v.shape[1]
-        # Triton 3.1 has no float64 matrix product, and with many right-hand sides that is most of the work.
+        # Triton 3.1 has no float64 matrix product, which is most of the work when t is large.
         if _empty(x, z, v) or (t > _FEW_SIDES and x.dtype == torch.float64):
             return super().matmul(x, z, v)
         tiling, origin, centres = self._centres(z)
@@ -39,10 +57,13 @@ class TritonProducts(TorchProducts):
         def multiply(block: Tensor, _: slice) -> Tensor:
             points = Points.of(block, tiling, origin)
             tiles = points.n // tiling.rows
-            span = max(_span(centres.n, _PROGRAMS // (tiles * len(strips)), tiling), _LEAST_SPAN)
+            # Few rows would not fill the card, so the centres are shared out too.
+            spans_wanted = _PROGRAMS // (tiles * len(strips))
+            span = max(_span(centres.n, spans_wanted, tiling), _LEAST_SPAN)
             spans = math.ceil(centres.n / span)
             out = block.new_empty(spans, len(strips), points.n, sides, dtype=torch.float64)
-            launch("matmul", (tiles, len(strips), spans), *points, *centres, strips, out, x.shape[1], span, **constants)
+            grid = (tiles, len(strips), spans)
+            launch("matmul", grid, *points, *centres, strips, out, d, span, **constants)
             return out.sum(0).transpose(0, 1).flatten(1)[: len(block), :t]
 
         return torch.cat(list(self._over_rows(multiply, x, row_bytes=24 * v.shape[1])))
@@ -56,12 +77,14 @@ class TritonProducts(TorchProducts):
 
         def multiply(block: Tensor, rows: slice) -> Tensor:
             points = Points.of(block, tiling, origin)
-            targets, weights = (tiling.padded(self._here(each[rows])) for each in (y, weight))
+            targets = tiling.padded(self._here(y[rows]))
+            weights = tiling.padded(self._here(weight[rows]))
             span = _span(points.n, _PROGRAMS, tiling)
+            spans = math.ceil(points.n / span)
             residual = block.new_empty(points.n)
-            out = targets.new_empty(math.ceil(points.n / span), centres.n)
-            given = *points, *centres, v, targets, weights
-            launch("normal", (len(out),), *given, residual, out, x.shape[1], span, **constants)
+            out = targets.new_empty(spans, centres.n)
+            inputs = (*points, *centres, v, targets, weights)
+            launch("normal", (spans,), *inputs, residual, out, x.shape[1], span, **constants)
             return out.sum(0)[: len(z)]
 
         return functools.reduce(torch.add, self._over_rows(multiply, x, row_bytes=48))
@@ -73,27 +96,34 @@ class TritonProducts(TorchProducts):
         v = tiling.padded(v.to(self.device, x.dtype))
         constants = {"KERNEL": self.kernel, "ROWS": tiling.rows, "COLUMNS": tiling.columns}
 
-        def pull(block: Tensor, _: slice) -> Tensor:
+        def differentiate(block: Tensor, _: slice) -> Tensor:
             points = Points.of(block, tiling, origin)
             out = torch.zeros_like(points.coordinates, dtype=torch.float64)
-            given = points.coordinates, points.n, centres.coordinates, centres.n, v
-            launch("gradient", (points.n // tiling.rows,), *given, out, x.shape[1], **constants)
+            inputs = (points.coordinates, points.n, centres.coordinates, centres.n, v)
+            launch("gradient", (points.n // tiling.rows,), *inputs, out, x.shape[1], **constants)
             return out.T[: len(block)]
 
-        return torch.cat(list(self._over_rows(pull, x, row_bytes=16 * x.shape[1])))
+        return torch.cat(list(self._over_rows(differentiate, x, row_bytes=16 * x.shape[1])))
 
     def _centres(self, z: Tensor, on_cores: bool = True) -> tuple[Tiling, Tensor, Points]:
         z = z.to(self.device)
-        tiling, origin = Tiling.of(z, on_cores), central_point(z)
+        tiling = Tiling.of(z, on_cores)
+        origin = central_point(z)
         return tiling, origin, Points.of(z, tiling, origin)
 
-    def _over_rows(self, work: Callable[[Tensor, slice], Tensor], x: Tensor, row_bytes: int) -> Iterator[Tensor]:
-        """``work`` gets each block of x on this device, and takes ``row_bytes`` a row besides the block's `Points`."""
+    def _over_rows(
+        self,
+        work: Callable[[Tensor, slice], Tensor],
+        x: Tensor,
+        row_bytes: int,
+    ) -> Iterator[Tensor]:
+        """``work`` gets each block of x here, and takes ``row_bytes`` a row beside its `Points`."""
+        point_bytes = 32 * (x.shape[1] + 32)
 
         def here(rows: slice) -> Tensor:
             return work(x[rows].to(self.device), rows).to(x.device)
 
-        return over_blocks(here, len(x), self.device, row_bytes + 32 * (x.shape[1] + 32), BLOCK_ROWS)
+        return over_blocks(here, len(x), self.device, row_bytes + point_bytes, BLOCK_ROWS)
 
 
 def _empty(*operands: Tensor) -> bool:
@@ -109,25 +139,33 @@ def _span(n: int, programs: int, tiling: Tiling) -> int:
 def require_triton(device: torch.device) -> None:
     if (fault := _fault(device)) is not None:
         raise TritonError(
-            f"Triton cannot run on {device}: {fault}. It comes with CUDA builds of torch on Linux, and needs a "
-            "C compiler and Python's headers. Install those, or use backend='auto'."
+            f"Triton cannot run on {device}: {fault}. It comes with CUDA builds of torch on Linux, "
+            "and needs a C compiler and Python's headers. Install those, or use backend='auto'."
         )
 
 
 @functools.cache
 def _fault(device: torch.device) -> str | None:
-    """One small product, with repeated rows and a ragged edge, against torch's."""
+    """Why Triton cannot run on this device, or None if it can.
+
+    The trial is one small product, with repeated rows and a ragged edge, against torch's.
+    """
     if not triton_installed():
         return "it is not installed"
-    x = torch.randn(100, 8, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu") / 4
-    z, v = x[80:], x[:20, :1]
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(100, 8, generator=generator, dtype=torch.float32, device=HOST) / 4
+    z = x[80:]
+    v = x[:20, :1]
     try:
         if device.type != "cuda" and not interpreted():
             return "it runs only on CUDA devices"
-        actual, expected = (each("laplace", device).matmul(x, z, v) for each in (TritonProducts, TorchProducts))
+        actual = TritonProducts("laplace", device).matmul(x, z, v)
+        expected = TorchProducts("laplace", device).matmul(x, z, v)
     except torch.cuda.OutOfMemoryError:
         raise
-    except Exception as error:  # its compiler, the C compiler and the driver each have errors of their own
+    except Exception as error:  # its compiler, the C compiler and the driver each have their own
         last_line = (str(error).strip() or "no reason given").splitlines()[-1].rstrip(".")
         return f"a trial raised {type(error).__name__} ({last_line})"
-    return None if (actual - expected).norm() <= _TOLERANCE * expected.norm() else "a trial product came out wrong"
+    if (actual - expected).norm() <= _TOLERANCE * expected.norm():
+        return None
+    return "a trial product came out wrong"
