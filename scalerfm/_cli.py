@@ -2,11 +2,11 @@
 
 import argparse
 import json
-import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import scalerfm
@@ -14,8 +14,12 @@ import scalerfm
 if TYPE_CHECKING:
     from scalerfm import RFMGPRegressor
 
-_SECONDS = {"s": 1, "min": 60, "h": 3_600, "d": 86_400, "w": 604_800}
-# What a bad table, path or setting raises. Anything else is a fault of ours, and keeps its traceback.
+Options = dict[str, Any]
+Add = Callable[..., Any]  # a command's `add_argument`
+
+_COLUMN: Options = {"metavar": "COLUMN"}
+_COLUMNS: Options = {"metavar": "COLUMN", "nargs": "+", "action": "extend"}
+# What a bad table, path or setting raises. Anything else is our fault, and keeps its traceback.
 _USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, FloatingPointError, ImportError)
 
 
@@ -39,8 +43,9 @@ def _complain(kind: str, message: object) -> None:
     print(f"scalerfm: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
 
 
-def _client(options: dict[str, Any], stack: ExitStack) -> Any:
-    workers, scheduler = options.pop("workers", None), options.pop("scheduler", None)
+def _client(options: Options, stack: ExitStack) -> Any:
+    workers = options.pop("workers", None)
+    scheduler = options.pop("scheduler", None)
     if workers is None and scheduler is None:
         return None
     try:
@@ -48,13 +53,16 @@ def _client(options: dict[str, Any], stack: ExitStack) -> Any:
         from scalerfm_dask import local_client
     except ImportError as error:
         raise ImportError("--workers and --scheduler need Dask. Install scalerfm's `dask` extra.") from error
-    return stack.enter_context(local_client(workers, options.get("n_jobs")) if scheduler is None else Client(scheduler))
+    if scheduler is not None:
+        return stack.enter_context(Client(scheduler))
+    return stack.enter_context(local_client(workers, options.get("n_jobs")))
 
 
-def _fit(options: dict[str, Any]) -> None:
+def _fit(options: Options) -> None:
     from scalerfm._store import check_destination
 
-    out, dry_run = options.pop("out", None), options.pop("dry_run", False)
+    out = options.pop("out", None)
+    dry_run = options.pop("dry_run", False)
     table = [options.pop(name, None) for name in ("data", "target", "sample_weight", "groups")]
     estimator = scalerfm.RFMGPRegressor(**options)
     if dry_run:
@@ -63,33 +71,43 @@ def _fit(options: dict[str, Any]) -> None:
         raise ValueError("--out is needed, unless this is a --dry-run. Give the folder to write.")
     else:
         folder = check_destination(out)
-        estimator.fit(*table).save(folder)
+        _save(estimator.fit(*table), folder)
 
 
-def _predict(options: dict[str, Any]) -> None:
+def _predict(options: Options) -> None:
     _load(options).predict_parquet(**options)
 
 
-def _calibrate(options: dict[str, Any]) -> None:
+def _calibrate(options: Options) -> None:
     from scalerfm._store import check_destination
 
-    out, model = check_destination(options.pop("out")), _load(options)
-    model.calibrate(**options).save(out)
+    out = check_destination(options.pop("out"))
+    model = _load(options)
+    _save(model.calibrate(**options), out)
 
 
-def _evaluate(options: dict[str, Any]) -> None:
-    as_json, model = options.pop("json", False), _load(options)
+def _evaluate(options: Options) -> None:
+    as_json = options.pop("json", False)
+    model = _load(options)
     report = model.evaluate(**options)
     print(json.dumps(report.to_dict(), indent=2) if as_json else report)
 
 
-def _load(options: dict[str, Any]) -> "RFMGPRegressor":
+def _save(model: "RFMGPRegressor", folder: Path) -> None:
+    """--encoding tells of one command's DATA, so a later command must not inherit it."""
+    model.set_params(encoding=None).save(folder)
+
+
+def _load(options: Options) -> "RFMGPRegressor":
     """Takes its own options out of the dictionary."""
-    model = scalerfm.load(path := options.pop("model"), memory_limit=options.pop("memory_limit", None))
+    path = options.pop("model")
+    model = scalerfm.load(path, memory_limit=options.pop("memory_limit", None))
     if not isinstance(model, scalerfm.RFMGPRegressor):
         raise TypeError(f"{path} is an RFMRegressor, which has no intervals. Use it from Python, or fit again.")
-    given = {name: options.pop(name) for name in ("backend", "device", "scratch_dir") if name in options}
-    model.set_params(**given, **{name: options.pop(name, None) for name in ("n_jobs", "verbose", "client")})
+    for name in "backend", "device", "scratch_dir", "encoding":
+        if name in options:
+            model.set_params(**{name: options.pop(name)})
+    model.set_params(**{name: options.pop(name, None) for name in ("n_jobs", "verbose", "client")})
     return model
 
 
@@ -100,51 +118,59 @@ def _or_none(convert: Callable[[str], Any]) -> Callable[[str], Any]:
     return value
 
 
-def _horizon(text: str) -> float:
-    match = re.fullmatch(r"([\d.]+) *(s|min|h|d|w)", text)
-    return float(match[1]) * _SECONDS[match[2]] if match else float(text)
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="scalerfm", description="Regression with calibrated intervals.")
     parser.add_argument("--version", action="version", version=scalerfm.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def command(run: Callable[[dict[str, Any]], None], summary: str) -> Callable[..., Any]:
-        # An option that is not given keeps the estimator's own default.
-        sub = commands.add_parser(
-            run.__name__[1:], help=summary, description=summary, argument_default=argparse.SUPPRESS, allow_abbrev=False
+    table = {
+        "fit": (_fit, _fit_arguments, "Fit and calibrate a model."),
+        "predict": (_predict, _predict_arguments, "Write means, intervals and quantiles to Parquet or CSV."),
+        "calibrate": (_calibrate, _calibrate_arguments, "Replace a model's calibration with one from new rows."),
+        "evaluate": (_evaluate, _evaluate_arguments, "Score a model on held-out rows."),
+    }
+    for name, (run, own_arguments, summary) in table.items():
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            argument_default=argparse.SUPPRESS,  # so that the estimator's own defaults hold
+            allow_abbrev=False,
         )
-        sub.set_defaults(run=run)
-        if run is not _fit:
-            sub.add_argument("model", metavar="MODEL", help="a saved model's folder")
-        sub.add_argument("data", metavar="DATA", help="a Parquet or CSV file, folder, quoted glob or URL")
-        sub.add_argument("--backend", help="auto, cpu, triton, keops or torch")
-        sub.add_argument("--device", type=lambda text: text.split(","), help="auto, cpu, or such as cuda:0,cuda:1")
-        sub.add_argument("--memory-limit", metavar="SIZE", help="of each process, such as 2GB")
-        sub.add_argument("--scratch-dir", metavar="FOLDER", help="for rows that go to disk; workers must share it")
-        cluster = sub.add_mutually_exclusive_group()
-        cluster.add_argument("--workers", type=int, metavar="N", help="start a local Dask cluster")
-        cluster.add_argument("--scheduler", metavar="ADDRESS", help="join a Dask cluster")
-        sub.add_argument("--n-jobs", type=int, metavar="N", help="threads (default: all cores)")
-        sub.add_argument("--verbose", action="store_const", const=1, help="show progress even outside a terminal")
-        sub.add_argument("--quiet", action="store_const", const=0, dest="verbose", help="show no progress")
-        return sub.add_argument
+        command.set_defaults(run=run)
+        _shared_arguments(command, takes_model=run is not _fit)
+        own_arguments(command.add_argument)
+    return parser
 
-    column: dict[str, Any] = {"metavar": "COLUMN"}
-    columns = column | {"nargs": "+", "action": "extend"}
 
-    add = command(_fit, "Fit and calibrate a model.")
-    add("--target", required=True, **column)
+def _shared_arguments(command: argparse.ArgumentParser, takes_model: bool) -> None:
+    add = command.add_argument
+    if takes_model:
+        add("model", metavar="MODEL", help="a saved model's folder")
+    add("data", metavar="DATA", help="a Parquet or CSV file, folder, quoted glob or URL")
+    add("--encoding", help="of CSV files (default: UTF-8, UTF-16 or Windows-1252)")
+    add("--backend", help="auto, cpu, triton, keops or torch")
+    add("--device", type=lambda text: text.split(","), help="auto, cpu, or such as cuda:0,cuda:1")
+    add("--memory-limit", metavar="SIZE", help="of each process, such as 2GB")
+    add("--scratch-dir", metavar="FOLDER", help="for rows that go to disk; workers must share it")
+    cluster = command.add_mutually_exclusive_group()
+    cluster.add_argument("--workers", type=int, metavar="N", help="start a local Dask cluster")
+    cluster.add_argument("--scheduler", metavar="ADDRESS", help="join a Dask cluster")
+    add("--n-jobs", type=int, metavar="N", help="threads (default: all cores)")
+    add("--verbose", action="store_const", const=1, help="show progress even outside a terminal")
+    add("--quiet", action="store_const", const=0, dest="verbose", help="show no progress")
+
+
+def _fit_arguments(add: Add) -> None:
+    add("--target", required=True, **_COLUMN)
     add("--out", metavar="MODEL", help="the folder to write")
     add("--dry-run", action="store_true", help="print the plan and its costs, and fit nothing")
     add("--checkpoint-dir", metavar="FOLDER", help="save each stage here, and resume from it")
-    add("--features", **columns, help="default: all the other columns")
-    add("--categorical-features", **columns, help="numeric columns that hold codes")
-    add("--sample-weight", **column)
-    add("--groups", **column, help="rows of one group are never split up")
-    add("--order-by", **columns, help="the time, if the future is to be predicted")
-    add("--horizon", type=_horizon, help="how far ahead: such as 12h or 7d, or a number in the time's units")
+    add("--features", **_COLUMNS, help="default: all the other columns")
+    add("--categorical-features", **_COLUMNS, help="numeric columns that hold codes")
+    add("--sample-weight", **_COLUMN)
+    add("--groups", **_COLUMN, help="rows of one group are never split up")
+    add("--order-by", **_COLUMNS, help="the time, if the future is to be predicted")
+    add("--horizon", help="how far ahead: such as 12h or 7d, or a number in the time's units")
     add("--kernel", help="laplace, matern32, matern52 or rbf")
     add("--feature-matrix", help="full, diagonal or identity")
     add("--solver", help="auto, direct, nystrom, cg, eigenpro or falkon")
@@ -165,21 +191,23 @@ def _parser() -> argparse.ArgumentParser:
         add(f"--max-{cap}-rows", type=_or_none(int), metavar="N", help="none lifts the cap")
     add("--random-state", type=int, metavar="SEED")
 
-    add = command(_predict, "Write means, intervals and quantiles to Parquet or CSV.")
+
+def _predict_arguments(add: Add) -> None:
     add("--out", required=True, metavar="FILE", help="a .parquet, .csv or .tsv file, or a folder")
     add("--coverage", type=float, help="default: 0.95")
     add("--quantiles", type=float, nargs="+", action="extend", metavar="LEVEL")
-    add("--keep", **columns, help="input columns to copy to the output")
+    add("--keep", **_COLUMNS, help="input columns to copy to the output")
     add("--overwrite", action="store_true")
 
-    add = command(_calibrate, "Replace a model's calibration with one from new rows.")
-    add("--out", required=True, metavar="MODEL", help="the folder to write, which may be MODEL itself")
-    add("--target", dest="y", **column, help="default: the one that the model was fitted to")
-    add("--by", **column, help="calibrate each of its groups")
 
-    add = command(_evaluate, "Score a model on held-out rows.")
-    add("--target", dest="y", **column, help="default: the one that the model was fitted to")
-    add("--by", **column, help="also score each of its groups")
+def _calibrate_arguments(add: Add) -> None:
+    add("--out", required=True, metavar="MODEL", help="the folder to write, which may be MODEL itself")
+    add("--target", dest="y", **_COLUMN, help="default: the one that the model was fitted to")
+    add("--by", **_COLUMN, help="calibrate each of its groups")
+
+
+def _evaluate_arguments(add: Add) -> None:
+    add("--target", dest="y", **_COLUMN, help="default: the one that the model was fitted to")
+    add("--by", **_COLUMN, help="also score each of its groups")
     add("--coverage", type=float, help="default: 0.95")
     add("--json", action="store_true")
-    return parser

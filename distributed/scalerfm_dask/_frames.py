@@ -14,19 +14,21 @@ from scalerfm_dask._broadcast import Broadcast
 from scalerfm_solvers._machine import own_threads, plain_torch
 from scalerfm_solvers._shards import BLOCK_ROWS, Folder, naming_disk_errors
 
-# Each model's file lasts as long as the model, since persist() drops the graph while its tasks still need the file.
+# Each model's file lasts as long as the model, since persist() drops the graph while its tasks
+# still need the file.
 _broadcasts: dict[int, Broadcast] = {}
 
 
 def write_frame(frame: Any, folder: Folder, client: Any) -> list[str]:
-    """Compute each partition once, into a file of its own. A fit makes many passes, and needs the rows' positions."""
+    """Compute each partition once, into a file: a fit makes many passes, in a fixed order."""
     tasks = [dask.delayed(_write, pure=False)(partition, folder) for partition in frame.to_delayed()]
     return list(dask.compute(*tasks, scheduler=client))
 
 
 def with_values(frame: Any, values: Any, name: str) -> Any:
     """The frame, with a Dask Series or Array that has the same partitions as one more column."""
-    return frame.assign(**{name: values.iloc[:, 0] if values.ndim == 2 and hasattr(values, "iloc") else values})
+    is_frame = values.ndim == 2 and hasattr(values, "iloc")
+    return frame.assign(**{name: values.iloc[:, 0] if is_frame else values})
 
 
 def map_model(
@@ -41,9 +43,18 @@ def map_model(
 
 
 class _Apply:
-    def __init__(self, model: object, broadcast: Broadcast, function: Callable[[Any, Any], Any], empty: Any) -> None:
+    def __init__(
+        self,
+        model: object,
+        broadcast: Broadcast,
+        function: Callable[[Any, Any], Any],
+        empty: Any,
+    ) -> None:
         self._model = model  # which keeps an index on disk alive
-        self._broadcast, self._function, self._empty, self._token = broadcast, function, empty, uuid.uuid4().hex
+        self._broadcast = broadcast
+        self._function = function
+        self._empty = empty
+        self._token = uuid.uuid4().hex
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_model": None}
@@ -52,13 +63,25 @@ class _Apply:
         return self._token
 
     def __call__(self, partition: Any) -> Any:
+        if len(partition) == 0:
+            return self._empty
         with own_threads(), plain_torch():
-            return self._function(self._broadcast.open(), partition) if len(partition) else self._empty
+            return self._function(self._broadcast.open(), partition)
 
 
 def _write(partition: Any, folder: Folder) -> str:
     path = folder.path / f"{uuid.uuid4().hex}.parquet"
-    table = pa.Table.from_pandas(partition.rename(columns=str), preserve_index=False)
+    partition = partition.rename(columns=str)
+    named_index = all(name is not None and name not in partition for name in partition.index.names)
+    table = pa.Table.from_pandas(_with_bins_as_text(partition), preserve_index=named_index)
     with naming_disk_errors(folder.path):
         pq.write_table(table, path, row_group_size=BLOCK_ROWS, compression="none")
     return str(path)
+
+
+def _with_bins_as_text(partition: Any) -> Any:
+    """Parquet cannot hold a category of intervals, as `pd.cut` makes, or of periods."""
+    for name, dtype in partition.dtypes.items():
+        if dtype.name == "category" and dtype.categories.inferred_type in ("interval", "period"):
+            partition = partition.assign(**{name: partition[name].cat.rename_categories(str)})
+    return partition

@@ -4,37 +4,51 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from scalerfm._tables import Column, instants, is_number, labels, numbers
+from scalerfm._encoding.placeholders import Limits, placeholder_limits
+from scalerfm._tables import Column, Label, Vocabulary, instants, is_number, meaning, numbers
 from scalerfm_solvers._machine import Array
 
-ONE_HOT_LEVELS = 16
+ONE_HOT_LEVELS = 16  # arbitrary
+_COMMON_LEVEL = 50  # among many, a level needs 1 row in this many to be one-hot; arbitrary
 _FURTHEST = 1e6  # standard deviations; keeps squared distances within float32
+_TAIL = 0.002  # the share at each end that has no say in the spread; arbitrary
+_TAME_FROM = 3  # standard deviations, past which a tamed value grows as a logarithm; arbitrary
 _DAY = 86_400.0
-# Each cycle's length in days, and the least span of data, in days, that can tell it from a trend.
-_CYCLES = {"hour": (1.0, 2.0), "weekday": (7.0, 14.0), "season": (365.2425, 450.0)}
+
+
+class _Cycle(NamedTuple):
+    days: float
+    least_span: float  # the days of data that can tell it from a trend; arbitrary
+
+
+_CYCLES = {
+    "hour": _Cycle(1.0, 2.0),
+    "weekday": _Cycle(7.0, 14.0),
+    "season": _Cycle(365.2425, 450.0),
+}
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """Centres in float64, so that a small spread about a huge value survives the cast to float32."""
+    """(x - centre) / spread in float64, so that a small spread about a huge value survives."""
 
     centre: float
     spread: float  # zero for a constant
-    fill: float
+    fill: float  # for a null: the median
 
     @classmethod
     def fit(cls, values: Array) -> Self:
         known = values[~np.isnan(values)]
         if len(known) == 0 or known.min() == known.max():
             return cls(0.0, 0.0, 0.0)
-        low, median, high = np.quantile(known, [0.002, 0.5, 0.998], method="nearest")
+        low, median, high = np.quantile(known, [_TAIL, 0.5, 1 - _TAIL], method="nearest")
         # A few absurd values must not flatten all the others.
         bulk = (known if low == high else known.clip(low, high)) - median
-        size = np.abs(bulk).max()
+        size = np.abs(bulk).max()  # by which to divide, so that no square overflows
         return cls(float(median + bulk.mean()), float(size * (bulk / size).std()), float(median))
 
     def __call__(self, values: Array) -> Array:
@@ -45,6 +59,8 @@ class Scaling:
 
 @dataclass(frozen=True)
 class Number:
+    """The standardised value z, or if tamed 3 asinh(z / 3), and a flag if training had nulls."""
+
     name: str
     scaling: Scaling
     flag_nulls: bool
@@ -57,15 +73,22 @@ class Number:
 
     @property
     def outputs(self) -> list[str]:
-        return [self.name] * bool(self.scaling.spread) + [f"{self.name} is null"] * self.flag_nulls
+        names = [self.name] if self.scaling.spread else []
+        return [*names, f"{self.name} is null"] if self.flag_nulls else names
 
     def encode(self, column: Column) -> list[Array]:
-        if not is_number(column.type) and not self.outputs:  # an all-null column never had a type to keep to
+        if not is_number(column.type) and not self.outputs:  # if all null, it never had a type
             return []
-        values, out = numbers(column, f"column {self.name!r}"), []
+        values = numbers(column, f"column {self.name!r}")
+        coordinates = []
         if self.scaling.spread:
-            out.append(3 * np.arcsinh(self.scaling(values) / 3) if self.tame else self.scaling(values))
-        return [*out, np.isnan(values)] if self.flag_nulls else out
+            scaled = self.scaling(values)
+            if self.tame:
+                scaled = _TAME_FROM * np.arcsinh(scaled / _TAME_FROM)
+            coordinates.append(scaled)
+        if self.flag_nulls:
+            coordinates.append(np.isnan(values))
+        return coordinates
 
     def unseen(self, column: Column) -> Array:
         """The rows that are null, if training had none and the column matters."""
@@ -74,42 +97,61 @@ class Number:
 
 @dataclass(frozen=True)
 class Timestamp:
-    """A trend, and a point on a circle for each cycle of the calendar that the data resolves."""
+    """A trend, and a point on a circle for each cycle of the calendar that the data resolves.
+
+    A placeholder, such as 9999-12-31, has no place on either. Like a null, it has a flag instead.
+    """
 
     name: str
     zone: str | None
     scaling: Scaling
     cycles: tuple[str, ...]
     flag_nulls: bool
+    placeholders: Limits
 
     @classmethod
     def fit(cls, name: str, sample: Column) -> Self:
         zone = getattr(sample.type, "tz", None)
         elapsed, wall = instants(sample, f"column {name!r}", zone)
-        days = wall[~np.isnan(wall)] / _DAY
-        cycles = tuple(
-            cycle
-            for cycle, (length, span) in _CYCLES.items()
-            if len(days) and np.ptp(days) >= span and np.ptp(days % length) > 0
-        )
-        return cls(name, zone, Scaling.fit(elapsed), cycles, _some_null(elapsed))
+        ordinary = ~np.isnan(elapsed)
+        limits = placeholder_limits(*np.unique(elapsed[ordinary], return_counts=True))
+        for flag in _placeholder_flags(elapsed, limits):
+            ordinary &= ~flag
+        days = wall[ordinary] / _DAY
+        cycles = tuple(name for name, cycle in _CYCLES.items() if _resolves(days, cycle))
+        return cls(name, zone, Scaling.fit(elapsed[ordinary]), cycles, _some_null(elapsed), limits)
 
     @property
     def outputs(self) -> list[str]:
-        calendar = [f"{self.name} {cycle} {axis}" for cycle in self.cycles for axis in ("cos", "sin")]
-        calendar += [f"{self.name} weekend"] * ("weekday" in self.cycles)
-        return [self.name] * bool(self.scaling.spread) + calendar + [f"{self.name} is null"] * self.flag_nulls
+        parts = [f"{cycle} {axis}" for cycle in self.cycles for axis in ("cos", "sin")]
+        if "weekday" in self.cycles:
+            parts.append("weekend")
+        if self.flag_nulls:
+            parts.append("is null")
+        for side, limit in zip(("an early", "a late"), self.placeholders, strict=True):
+            if limit is not None:
+                parts.append(f"is {side} placeholder")
+        trend = [self.name] if self.scaling.spread else []
+        return trend + [f"{self.name} {part}" for part in parts]
 
     def encode(self, column: Column) -> list[Array]:
         elapsed, wall = instants(column, f"column {self.name!r}", self.zone)
-        out, days = [self.scaling(elapsed)] if self.scaling.spread else [], wall / _DAY
-        missing = np.isnan(elapsed)
+        null = np.isnan(elapsed)
+        placeholders = _placeholder_flags(elapsed, self.placeholders)
+        undated = np.any([null, *placeholders], 0)
+        days = np.where(undated, np.nan, wall / _DAY)
+
+        coordinates = []
+        if self.scaling.spread:
+            coordinates.append(self.scaling(np.where(undated, np.nan, elapsed)))
         for cycle in self.cycles:
-            angle = 2 * math.pi * (days / _CYCLES[cycle][0] % 1)
-            out += [np.where(missing, 0, np.cos(angle)), np.where(missing, 0, np.sin(angle))]
+            angle = 2 * math.pi * (days / _CYCLES[cycle].days % 1)
+            coordinates += [np.where(undated, 0, axis(angle)) for axis in (np.cos, np.sin)]
         if "weekday" in self.cycles:
-            out.append((days + 3) % 7 >= 5)  # day 0 was a Thursday
-        return [*out, missing] if self.flag_nulls else out
+            coordinates.append((days + 3) % 7 >= 5)  # day 0 was a Thursday
+        if self.flag_nulls:
+            coordinates.append(null)
+        return coordinates + placeholders
 
     def unseen(self, column: Column) -> Array:
         """The rows that are null, if training had none and the column matters."""
@@ -118,38 +160,42 @@ class Timestamp:
 
 @dataclass(frozen=True)
 class Category:
-    """One-hot codes of the commonest levels. Null is a level, and an unseen level is none of them."""
+    """One-hot codes of the commonest levels. Null is a level, and an unseen one has no code."""
 
     name: str
-    levels: tuple[str | None, ...]  # commonest first
+    levels: tuple[Label, ...]  # commonest first
     n_hot: int
 
     @classmethod
-    def fit(cls, name: str, counts: Counter[str | None]) -> Self:
-        ranked = sorted(counts, key=lambda level: (-counts[level], level is None, level))
-        if len(ranked) <= ONE_HOT_LEVELS:
-            return cls(name, tuple(ranked), len(ranked) if len(ranked) > 1 else 0)
+    def fit(cls, name: str, counts: Counter[Label]) -> Self:
+        def rank(level: Label) -> tuple[int, bool, str, str]:
+            """Ties go by meaning, so that the order is the same for "01234" as for 1234."""
+            return -counts[level], level is None, meaning(level or ""), level or ""
+
+        if len(counts) <= ONE_HOT_LEVELS:
+            return cls(name, tuple(sorted(counts, key=rank)), len(counts) if len(counts) > 1 else 0)
         # A level that was seen once has no other row to learn from.
-        levels = tuple(level for level in ranked if counts[level] > 1)
-        common = counts.total() / 50
-        return cls(name, levels, sum(counts[level] >= common for level in levels[:ONE_HOT_LEVELS]))
+        levels = sorted((level for level, count in counts.items() if count > 1), key=rank)
+        common = counts.total() / _COMMON_LEVEL
+        n_hot = sum(counts[level] >= common for level in levels[:ONE_HOT_LEVELS])
+        return cls(name, tuple(levels), n_hot)
 
     @property
     def outputs(self) -> list[str]:
-        return [f"{self.name}={'null' if level is None else level}" for level in self.levels[: self.n_hot]]
+        hot = self.levels[: self.n_hot]
+        return [f"{self.name}={'null' if level is None else level}" for level in hot]
 
     @property
     def has_many_levels(self) -> bool:
         return len(self.levels) > max(self.n_hot, 1)
 
     @cached_property
-    def _codes(self) -> dict[str | None, int]:
-        return {level: code for code, level in enumerate(self.levels)}
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.levels)
 
     def codes(self, column: Column) -> Array:
         """Each row's place in `levels`, or ``len(levels)`` for any other level."""
-        distinct, index = labels(column, f"column {self.name!r}")
-        return np.array([self._codes.get(level, len(self.levels)) for level in distinct], np.int64)[index]
+        return self._vocabulary.codes(column, f"column {self.name!r}")
 
     def unseen(self, column: Column) -> Array:
         """The rows whose level is not among `levels`."""
@@ -157,6 +203,16 @@ class Category:
 
     def one_hot(self, codes: Array) -> list[Array]:
         return list(np.arange(self.n_hot)[:, None] == codes)
+
+
+def _resolves(days: Array, cycle: _Cycle) -> bool:
+    return bool(len(days) and np.ptp(days) >= cycle.least_span and np.ptp(days % cycle.days) > 0)
+
+
+def _placeholder_flags(seconds: Array, limits: Limits) -> list[Array]:
+    early, late = limits
+    flags = [] if early is None else [seconds <= early]
+    return flags if late is None else [*flags, seconds >= late]
 
 
 def _some_null(values: Array) -> bool:

@@ -4,16 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from scalerfm._tables import Roles, Source
+from scalerfm._tables import Kind, Roles, Source
 
-_MOST_FEATURES = 5_000
+_MOST_FEATURES = 5_000  # arbitrary
 
 
-def choose_features(source: Source, roles: Roles, features: Any, categorical: Any) -> tuple[list[str], list[str]]:
+def choose_features(
+    source: Source,
+    roles: Roles,
+    features: Any,
+    categorical: Any,
+) -> tuple[list[str], list[str]]:
     """The names of the features, and of the columns that were declared to hold codes."""
     if features is None:
-        # pandas saves an unnamed index under such a name.
-        features = [name for name in source.names if name not in roles.names and not name.startswith("__index_level_")]
+        features = [name for name in source.names if name not in roles.names]
     names = _names(source, features, "features")
     if not names:
         raise ValueError(
@@ -30,9 +34,20 @@ def choose_features(source: Source, roles: Roles, features: Any, categorical: An
     return names, [] if undeclared else _names(source, categorical, "categorical_features")
 
 
+def expecting_features(
+    source: Source,
+    roles: Roles,
+    features: list[str],
+    categorical: list[str],
+) -> Source:
+    """The source, ready to read its text. A column's role comes first, then its declaration."""
+    return roles.expected_of(source).with_labels(categorical).expecting(Kind.ANY, features)
+
+
 def _names(source: Source, given: Any, parameter: str) -> list[str]:
     """Column names, from names or from positions."""
-    names, width = [], len(source.names)
+    names = []
+    width = len(source.names)
     for item in [given] if isinstance(given, str) else given:
         if isinstance(item, str):
             names.append(str(item))

@@ -6,12 +6,23 @@ from typing import Any, Self
 import pyarrow as pa
 
 from scalerfm._encoding.encoder import Encoder
-from scalerfm._encoding.features import choose_features
+from scalerfm._encoding.features import choose_features, expecting_features
 from scalerfm._encoding.options import EncodingOptions
+from scalerfm._encoding.placeholders import placeholder_limits
 from scalerfm._encoding.splits import Split, SplitOptions, Splitter
 from scalerfm._encoding.target import Target
 from scalerfm._runtime import Context, Workspace
-from scalerfm._tables import Batch, Roles, Source, attach_lazy_values, check_finite, open_source, read_batches
+from scalerfm._tables import (
+    Batch,
+    Roles,
+    Source,
+    attach_lazy_values,
+    check_finite,
+    is_instant,
+    open_source,
+    read_batches,
+)
+from scalerfm_solvers._machine import warn
 from scalerfm_solvers._shards import BLOCK_ROWS, IN_MEMORY, Runner, Shards
 
 
@@ -43,15 +54,20 @@ class TrainingTable:
         """
         _check_roles(given, split_options)
         data, given = attach_lazy_values(data, **given)
-        source = open_source(data, workspace)
+        # Values that are given apart must find every record in its place.
+        source = open_source(data, workspace, skip_empty_rows=isinstance(given["y"], str))
         roles = Roles.resolve(source, split_options.order_by, **given)
         features, categorical = choose_features(source, roles, options.features, options.categorical_features)
-        source = source.with_labels(categorical)
+        source = expecting_features(source, roles, features, categorical)
         _check_horizon(source, split_options)
 
         target = Target(options.target_transform, options.target_bounds)
         targets = read_batches(source, [], roles, context.runner)
         splitter = Splitter.of(targets.map(target.check), source.n_rows, split_options, context)
+        if (undated := _undated(source, splitter)) is not None:
+            roles = replace(roles, undated=undated)
+            targets = read_batches(source, [], roles, context.runner)
+            splitter = Splitter.of(targets.map(Batch.usable), source.n_rows, split_options, context)
         targets = targets.map(Batch.usable)
 
         batches = read_batches(source, features, roles, context.runner).map(Batch.usable)
@@ -67,6 +83,11 @@ class TrainingTable:
     @property
     def mean_weight(self) -> float:
         return self.splitter.census.weight / self.n_rows
+
+    @property
+    def spellings(self) -> dict[str, str]:
+        """How the features, the target and the weights spell their numbers and dates."""
+        return self.source.spellings([*self.features, *self.roles.numeric_names])
 
     def on(self, runner: Runner) -> Self:
         return replace(self, batches=replace(self.batches, runner=runner))
@@ -102,10 +123,35 @@ def _check_roles(given: dict[str, Any], options: SplitOptions) -> None:
 def _check_horizon(source: Source, options: SplitOptions) -> None:
     if not options.horizon_is_duration or len(options.order_by) != 1:
         return
-    _, first_block = next(iter(source.read(options.order_by, IN_MEMORY)))
-    kind = first_block.schema.types[0]
+    kind = _type_as_read(source, options.order_by[0])
     if not pa.types.is_temporal(kind):
         raise ValueError(
             f"horizon is a timedelta, but order_by={options.order_by[0]!r} has type {kind}. "
             "Give the horizon as a number in that column's units."
         )
+
+
+def _undated(source: Source, splitter: Splitter) -> tuple[float, float] | None:
+    """If some times are like 9999-12-31: where those start, and the earliest time, to replace them.
+
+    Left as the latest rows, they would be held out in place of the real future.
+    """
+    order_by = splitter.options.order_by
+    if not order_by:
+        return None
+    times = -splitter.census.keys[::-1]
+    counts = splitter.census.counts[::-1]
+    _, late = placeholder_limits(times, counts)
+    if late is None or not is_instant(_type_as_read(source, order_by[0])):
+        return None
+    warn(
+        f"order_by column {order_by[0]!r} has {int(counts[times >= late].sum()):,} dates far beyond "
+        "all the others. They were taken for placeholders: their rows train, and are never held out."
+    )
+    return late, float(times[0])
+
+
+def _type_as_read(source: Source, name: str) -> pa.DataType:
+    _, first_block = next(iter(source.read([name], IN_MEMORY)))
+    kind = first_block.schema.types[0]
+    return kind.value_type if pa.types.is_dictionary(kind) else kind

@@ -11,7 +11,10 @@ import numpy as np
 
 from scalerfm_solvers._machine import Array
 
-FOLDS = 5  # this is also the "fold" of a row that took no part
+FOLDS = 5  # arbitrary. This is also the "fold" of a row that took no part
+_CODE_BITS = 24  # more than any category's codes need
+_LEAST_RATIO = 1e-3  # of either variance to the other; arbitrary
+_LEAST_SPREAD = 0.2  # of the target's: means that explain less are not scaled up further; arbitrary
 
 
 class Tally(NamedTuple):
@@ -25,7 +28,8 @@ class Tally(NamedTuple):
         return cls._merge(keys * FOLDS + fold, np.stack([weight, weight * y, weight * y * y]))
 
     def plus(self, other: "Tally") -> "Tally":
-        return self._merge(np.concatenate([self.slots, other.slots]), np.hstack([self.sums, other.sums]))
+        slots = np.concatenate([self.slots, other.slots])
+        return self._merge(slots, np.hstack([self.sums, other.sums]))
 
     @classmethod
     def _merge(cls, slots: Array, sums: Array) -> "Tally":
@@ -36,7 +40,7 @@ class Tally(NamedTuple):
 def joint_keys(codes: Array, members: Sequence[int]) -> Array:
     """One key a row, from one or two columns of codes."""
     keys = codes[:, members[0]].astype(np.int64)
-    return keys if len(members) == 1 else keys << 24 | codes[:, members[1]]
+    return keys if len(members) == 1 else keys << _CODE_BITS | codes[:, members[1]]
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,13 @@ class TargetMeans:
 
     @classmethod
     def fit(cls, members: tuple[int, ...], tally: Tally) -> Self:
-        """Shrink each mean by empirical Bayes: as if the level had within / between more rows, all average."""
+        """Shrink each level's mean to the average ȳ by empirical Bayes, then scale to unit spread.
+
+            mean = Σ w (y - ȳ) / (Σ w + within / between)
+
+        The variances within and between levels are moment estimates of a one-way random-effects
+        model. Row f of the table sums over all folds but f. The cost is O(keys · FOLDS).
+        """
         keys, index = np.unique(tally.slots // FOLDS, return_inverse=True)
         sums = np.zeros((3, FOLDS + 1, len(keys) + 1))
         sums[:, tally.slots % FOLDS, index] = tally.sums
@@ -56,14 +66,15 @@ class TargetMeans:
         average = first[-1].sum() / total
         first -= average * weight
         explained = (first[-1, :-1] ** 2 / weight[-1, :-1]).sum()
-        within = max(second[-1].sum() - total * average**2 - explained, 0) / max(total - len(keys), 1)
-        between = max((explained - within * len(keys)) / total, 1e-3 * within, 1e-12)
-        means = first / (weight + max(within / between, 1e-3))
+        unexplained = second[-1].sum() - total * average**2 - explained
+        within = max(unexplained, 0) / max(total - len(keys), 1)
+        between = max((explained - within * len(keys)) / total, _LEAST_RATIO * within, 1e-12)
+        means = first / (weight + max(within / between, _LEAST_RATIO))
         spread = np.sqrt(weight[-1] @ means[-1] ** 2 / total)
-        # A category that explains almost nothing is not blown up to unit spread.
-        return cls(members, keys, (means / max(spread, 0.2)).astype(np.float32))
+        return cls(members, keys, (means / max(spread, _LEAST_SPREAD)).astype(np.float32))
 
     def encode(self, codes: Array, fold: Array) -> Array:
         keys = joint_keys(codes, self.members)
         place = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
-        return np.asarray(self.means[fold, np.where(self.keys[place] == keys, place, len(self.keys))])
+        column = np.where(self.keys[place] == keys, place, len(self.keys))
+        return np.asarray(self.means[fold, column])

@@ -5,10 +5,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from scalerfm._encoding import Category, Encoder, Target, TrainingTable
+from scalerfm._encoding import Category, Encoder, Number, Target, Timestamp, TrainingTable
 from scalerfm._metric import Metric, Solve
 from scalerfm._runtime import Workspace
-from scalerfm._tables import Source, listed, open_source
+from scalerfm._tables import Kind, Source, listed, open_source
 from scalerfm_solvers._machine import Array
 
 
@@ -24,30 +24,58 @@ class Schema:
     solves: tuple[Solve, ...]  # of the rounds
     n_rows: int  # the position at which added rows begin
     mean_weight: float
+    spellings: dict[str, str]  # of the columns that held numbers or dates, for reading later text
 
     @classmethod
-    def of(cls, job: TrainingTable, encoder: Encoder, target: Target, metric: Metric) -> Self:
-        importance = dict.fromkeys(encoder.inputs, 0.0)
-        for (_, inputs), sensitivity in zip(encoder.outputs, metric.sensitivity.tolist(), strict=True):
-            for name in inputs:
-                importance[name] += max(sensitivity, 0) / len(inputs)
-        shares = np.array(list(importance.values())) / (sum(importance.values()) or 1)
-        source, target_name = job.source, job.roles.y if isinstance(job.roles.y, str) else None
-        columns = tuple(job.features) if source.named else source.names
-        learned = metric.matrix.numpy(), shares, metric.solves
-        return cls(encoder, target, target_name, source.named, columns, *learned, source.n_rows, job.mean_weight)
+    def of(cls, table: TrainingTable, encoder: Encoder, target: Target, metric: Metric) -> Self:
+        source = table.source
+        return cls(
+            encoder=encoder,
+            target=target,
+            target_name=table.roles.y if isinstance(table.roles.y, str) else None,
+            named=source.named,
+            array_columns=tuple(table.features) if source.named else source.names,
+            feature_matrix=metric.matrix.numpy(),
+            importances=_importances(encoder, metric),
+            solves=metric.solves,
+            n_rows=source.n_rows,
+            mean_weight=table.mean_weight,
+            spellings=table.spellings,
+        )
 
     def open(self, data: Any, estimator: str, workspace: Workspace) -> Source:
-        """Match columns by name, or by position where one side has no names."""
-        source = open_source(data, workspace)
-        if not source.named or not (self.named or set(self.encoder.inputs) <= set(source.names)):
-            if len(source.names) != len(self.array_columns):
-                raise ValueError(
-                    f"X has {len(source.names)} features, but {estimator} is expecting {len(self.array_columns)} "
-                    f"features as input. Give these, in order: {listed(self.array_columns)}."
-                )
-            source = source.renamed(self.array_columns)
-        if source.n_rows == 0:
-            raise ValueError("The data has no rows. Check the table, and any filter on it.")
+        """Later data, whose text is read by the types and the spellings of the fit."""
+        source = self._matched(open_source(data, workspace), estimator)
         source.require(self.encoder.inputs, "prediction")
-        return source.with_labels([column.name for column in self.encoder.columns if isinstance(column, Category)])
+        kinds = {column.name: self._kind(column) for column in self.encoder.columns}
+        return source.as_fitted(kinds, self.spellings)
+
+    def _matched(self, source: Source, estimator: str) -> Source:
+        """Columns go by name, or by position where one side has no names."""
+        inputs = self.encoder.inputs
+        if source.named and (self.named or set(inputs) <= set(source.names)):
+            return source.spelt_like(inputs if self.target_name is None else [*inputs, self.target_name])
+        if len(source.names) != len(self.array_columns):
+            raise ValueError(
+                f"X has {len(source.names)} features, but {estimator} is expecting "
+                f"{len(self.array_columns)} features as input. "
+                f"Give these, in order: {listed(self.array_columns)}."
+            )
+        return source.renamed(self.array_columns)
+
+    def _kind(self, column: Number | Timestamp | Category) -> Kind:
+        if isinstance(column, Timestamp):
+            return Kind.INSTANT
+        if isinstance(column, Number) and column.outputs:
+            return Kind.NUMBER
+        return Kind.LABEL if column.name in self.spellings else Kind.TEXT
+
+
+def _importances(encoder: Encoder, metric: Metric) -> Array:
+    """Each input column's share of the sensitivity. A pair's coordinate counts half for each."""
+    importance = dict.fromkeys(encoder.inputs, 0.0)
+    for (_, inputs), sensitivity in zip(encoder.outputs, metric.sensitivity.tolist(), strict=True):
+        for name in inputs:
+            importance[name] += max(sensitivity, 0) / len(inputs)
+    total = sum(importance.values()) or 1
+    return np.array([each / total for each in importance.values()])

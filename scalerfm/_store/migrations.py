@@ -1,7 +1,7 @@
 """Bringing a document of an older format up to today's.
 
-A migration takes one record of its format, as a tag and fields, to the next format. To change the format, add one to
-`_MIGRATIONS`, and run ``tests/saved/write.py`` once.
+A migration takes one record of its format, as a tag and fields, to the next format. To change the
+format, add one to `_MIGRATIONS`, and run ``tests/saved/write.py`` once.
 """
 
 from collections.abc import Callable
@@ -52,6 +52,10 @@ _FIELDS_OF_FORMAT_1 = {
     "usual": "novelty_threshold",
     "usual_novelty": "novelty_threshold",
 }
+_ADDED_IN_FORMAT_3: dict[str, dict[str, Node]] = {
+    "schema": {"spellings": {"dict": {}}},
+    "timestamp column": {"placeholders": {"tuple": [None, None]}},
+}
 
 
 def _from_format_1(tag: str, fields: dict[str, Node]) -> Tagged:
@@ -62,7 +66,12 @@ def _from_format_1(tag: str, fields: dict[str, Node]) -> Tagged:
     return _TAGS_OF_FORMAT_1[tag], fields
 
 
-_MIGRATIONS = {1: _from_format_1}  # by the format that each reads
+def _from_format_2(tag: str, fields: dict[str, Node]) -> Tagged:
+    """It kept no spellings, so each file must prove its own, and it took every date at its word."""
+    return tag, fields | _ADDED_IN_FORMAT_3.get(tag, {})
+
+
+_MIGRATIONS = {1: _from_format_1, 2: _from_format_2}  # by the format that each reads
 
 FORMAT = len(_MIGRATIONS) + 1
 

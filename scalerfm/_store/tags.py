@@ -1,7 +1,8 @@
 """The tag under which each record, and each of its fields, is stored.
 
-These tags are the format, and the names in the code are not. A renamed class changes nothing here but its import. A
-renamed field is written ``tag="attribute"``. To add or drop a field, or change its meaning, see `migrations`.
+These tags are the format, and the names in the code are not. A renamed class changes nothing here
+but its import. A renamed field is written ``tag="attribute"``. To add or drop a field, or change
+its meaning, see `migrations`.
 """
 
 from typing import Any, NamedTuple
@@ -38,14 +39,14 @@ RECORDS = {
     "schema": _record(
         Schema,
         *("encoder", "target", "target_name", "named", "array_columns"),
-        *("feature_matrix", "importances", "solves", "n_rows", "mean_weight"),
+        *("feature_matrix", "importances", "solves", "n_rows", "mean_weight", "spellings"),
     ),
     # Encoding
     "target": _record(Target, "transform", "bounds", "centre", "spread", "fences"),
     "encoder": _record(Encoder, "columns", "target_means"),
     "scaling": _record(Scaling, "centre", "spread", "fill"),
     "number column": _record(Number, "name", "scaling", "flag_nulls", "tame"),
-    "timestamp column": _record(Timestamp, "name", "zone", "scaling", "cycles", "flag_nulls"),
+    "timestamp column": _record(Timestamp, "name", "zone", "scaling", "cycles", "flag_nulls", "placeholders"),
     "category column": _record(Category, "name", "levels", "n_hot"),
     "target means": _record(TargetMeans, "members", "keys", "means"),
     "rows": _record(Rows, "x", "levels", "y", "weight", "position", "identity", "group", "time", "baseline"),

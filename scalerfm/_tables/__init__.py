@@ -1,7 +1,10 @@
 """From arrays, frames, Parquet and CSV to blocks of named columns."""
 
 from scalerfm._tables.batches import Batch, Roles, attach_lazy_values, read_batches
-from scalerfm._tables.source import Source, is_dask, is_dask_frame, listed, open_source
+from scalerfm._tables.levels import Label, Vocabulary, meaning, merge_spellings
+from scalerfm._tables.opening import is_dask, is_dask_frame, open_source
+from scalerfm._tables.source import Source, listed
+from scalerfm._tables.spellings import Kind
 from scalerfm._tables.values import (
     Column,
     check_finite,
@@ -17,8 +20,11 @@ from scalerfm._tables.values import (
 __all__ = [
     "Batch",
     "Column",
+    "Kind",
+    "Label",
     "Roles",
     "Source",
+    "Vocabulary",
     "attach_lazy_values",
     "check_finite",
     "content",
@@ -30,6 +36,8 @@ __all__ = [
     "is_number",
     "labels",
     "listed",
+    "meaning",
+    "merge_spellings",
     "numbers",
     "open_source",
     "read_batches",

@@ -8,11 +8,28 @@ import numpy as np
 import pyarrow as pa
 from sklearn.exceptions import DataConversionWarning
 
+from scalerfm._tables.conversion import to_arrow, untracked
+from scalerfm._tables.levels import meaning
+from scalerfm._tables.opening import is_dask, is_dask_frame
 from scalerfm._tables.parquet import Block
-from scalerfm._tables.source import Source, is_dask, is_dask_frame, to_arrow, untracked
-from scalerfm._tables.values import Column, fingerprints, instants, is_instant, numbers
+from scalerfm._tables.source import Source
+from scalerfm._tables.spellings import Kind
+from scalerfm._tables.values import (
+    Column,
+    decoded,
+    fingerprints,
+    instants,
+    is_instant,
+    labels,
+    numbers,
+)
 from scalerfm_solvers._machine import Array, warn
 from scalerfm_solvers._shards import Runner, Shards
+
+# Of several `order_by` columns: the range of each from year to second, and the seconds in each
+# from the day on.
+_CALENDAR_RANGES = [(1, 9999), (1, 12), (1, 31), (0, 24), (0, 59), (0, 60)]
+_CALENDAR_SECONDS = (86_400, 3_600, 60, 1)
 
 
 @dataclass(frozen=True)
@@ -32,7 +49,8 @@ class Batch:
         """A pickled slice of an Arrow column would carry the whole column."""
         rows = np.arange(len(self))
         by = None if self.by is None else self.by.take(rows)
-        return Batch, (self.columns.take(rows), self.position, self.y, self.weight, self.group, self.time, by)
+        arrays = self.position, self.y, self.weight, self.group, self.time
+        return Batch, (self.columns.take(rows), *arrays, by)
 
     def where(self, mask: Array) -> Self:
         if mask.all():
@@ -54,30 +72,54 @@ class Roles:
     groups: str | Column | None = None
     by: str | Column | None = None
     order_by: tuple[str, ...] = ()
+    undated: tuple[float, float] | None = None  # times from the first on are taken as the second
 
     @classmethod
     def resolve(cls, source: Source, order_by: tuple[str, ...] = (), **given: Any) -> Self:
         source.require(order_by, "order_by")
-        return cls(order_by=order_by, **{role: _resolve(source, role, value) for role, value in given.items()})
+        resolved: dict[str, Any] = {role: _resolve(source, role, given[role]) for role in given}
+        return cls(order_by=order_by, **resolved)
 
     @property
     def names(self) -> list[str]:
-        return [each for each in (self.y, self.sample_weight, self.groups, self.by) if isinstance(each, str)]
+        return _names(self.y, self.sample_weight, self.groups, self.by)
+
+    @property
+    def numeric_names(self) -> list[str]:
+        return _names(self.y, self.sample_weight)
+
+    def expected_of(self, source: Source) -> Source:
+        """The source, knowing which of its columns must be numbers or times."""
+        source = source.expecting(Kind.NUMBER, self.numeric_names)
+        return source.expecting(Kind.ORDERED, self.order_by)
 
 
 def attach_lazy_values(data: Any, **roles: Any) -> tuple[Any, dict[str, Any]]:
-    """Values that come as a Dask Series become a column of their Dask DataFrame, so that no process holds them."""
+    """A Dask Series becomes a column of its Dask DataFrame, so that no process holds its values."""
     for role, values in roles.items():
         if is_dask(values) and is_dask_frame(data):
             from scalerfm_dask._frames import with_values
 
-            data, roles[role] = with_values(data, values, f"__{role}__"), f"__{role}__"
+            roles[role] = f"__{role}__"
+            data = with_values(data, values, roles[role])
     return data, roles
 
 
-def read_batches(source: Source, columns: Sequence[str], roles: Roles, runner: Runner) -> Shards[Batch]:
-    # A table without columns forgets its length.
-    wanted = list(dict.fromkeys([*columns, *roles.names, *roles.order_by])) or source.names[:1]
+def read_batches(
+    source: Source,
+    columns: Sequence[str],
+    roles: Roles,
+    runner: Runner,
+) -> Shards[Batch]:
+    if isinstance(roles.by, str) and source.kinds.get(roles.by) is Kind.INSTANT:
+        # A feature such as 2024Q1 is read as a date, but its groups keep their names.
+        source = source.with_written_copy(roles.by, "__by__")
+        roles = replace(roles, by="__by__")
+    wanted = list(dict.fromkeys([*columns, *roles.names, *roles.order_by]))
+    source = roles.expected_of(source).with_labels(_names(roles.groups, roles.by))
+    if not wanted:  # a table without columns forgets its length
+        wanted = list(source.names[:1])
+        source = source.expecting(Kind.TEXT, wanted)
 
     def annotate(block: Block) -> Batch:
         start, table = block
@@ -96,14 +138,15 @@ def read_batches(source: Source, columns: Sequence[str], roles: Roles, runner: R
         if roles.groups is not None:
             batch = replace(batch, group=_groups(take(roles.groups)))
         if roles.order_by:
-            batch = replace(batch, time=_times(table, roles.order_by))
+            batch = replace(batch, time=_times(table, roles.order_by, roles.undated))
         return batch if roles.by is None else replace(batch, by=take(roles.by))
 
-    source = source.with_labels(
-        [each for each in (roles.groups, roles.by) if isinstance(each, str) and each not in columns]
-    )
     batches = source.read(wanted, runner).map(annotate)
     return batches if source.files else batches.on(runner)
+
+
+def _names(*roles: str | Column | None) -> list[str]:
+    return [role for role in roles if isinstance(role, str)]
 
 
 def _resolve(source: Source, role: str, value: Any) -> str | Column | None:
@@ -144,12 +187,15 @@ def _weights(column: Column) -> Array:
 def _groups(column: Column) -> Array:
     if column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False).any():
         raise ValueError("groups has a missing value. Give every row a group, its own if need be.")
-    return fingerprints(column, "groups")
+    distinct, index = labels(column, "groups")
+    # By meaning, so that the split is the same whether a code comes as "007" or as 7.
+    return fingerprints([label and meaning(label) for label in distinct], index)
 
 
-def _times(table: pa.Table, names: tuple[str, ...]) -> Array:
-    """Seconds for a timestamp or for (year, month, ...) columns, and otherwise the column's own numbers."""
-    first, label = table[names[0]], f"order_by column {names[0]!r}"
+def _times(table: pa.Table, names: tuple[str, ...], undated: tuple[float, float] | None) -> Array:
+    """Seconds for a timestamp or for (year, month, ...), and otherwise the column's numbers."""
+    first = decoded(table[names[0]])
+    label = f"order_by column {names[0]!r}"
     if len(names) > 1:
         parts = np.stack([numbers(table[name], f"order_by column {name!r}") for name in names])
         time = _calendar_seconds(parts, names)
@@ -159,18 +205,22 @@ def _times(table: pa.Table, names: tuple[str, ...]) -> Array:
         time = numbers(first, label)
     if np.isnan(time).any():
         raise ValueError(f"order_by={names} has a missing value. Give every row a time, or filter those out.")
-    return time
+    return time if undated is None else np.where(time >= undated[0], undated[1], time)
 
 
 def _calendar_seconds(parts: Array, names: tuple[str, ...]) -> Array:
-    ranges = [(1, 9999), (1, 12), (1, 31), (0, 24), (0, 59), (0, 60)]
-    if len(parts) > 6 or any(((p < low) | (p > high)).any() for p, (low, high) in zip(parts, ranges, strict=False)):
+    """Seconds since 1970 from (parts, n) numbers, with NaN where any part is missing."""
+    ranges = zip(parts, _CALENDAR_RANGES, strict=False)
+    outside = any(((part < low) | (part > high)).any() for part, (low, high) in ranges)
+    if outside or len(parts) > len(_CALENDAR_RANGES):
         raise ValueError(
-            f"Several order_by columns must be year, month, day, hour, minute and second, as far as they go. "
-            f"{names} are out of those ranges: combine them into one column."
+            "Several order_by columns must be year, month, day, hour, minute and second, as far "
+            f"as they go. {names} are out of those ranges: combine them into one column."
         )
-    months = np.nan_to_num(12 * (parts[0] - 1970) + parts[1] - 1).astype(np.int64).astype("datetime64[M]")
-    seconds = months.astype("datetime64[s]").astype(np.float64) + 0 * (parts[0] + parts[1])
-    for part, (low, _), unit in zip(parts[2:], ranges[2:], (86400, 3600, 60, 1), strict=False):
+    months = 12 * (parts[0] - 1970) + parts[1] - 1
+    starts = np.nan_to_num(months).astype(np.int64).astype("datetime64[M]").astype("datetime64[s]")
+    seconds = np.where(np.isnan(months), np.nan, starts.astype(np.float64))
+    within_month = zip(parts[2:], _CALENDAR_RANGES[2:], _CALENDAR_SECONDS, strict=False)
+    for part, (low, _), unit in within_month:
         seconds += (part - low) * unit
     return np.asarray(seconds)

@@ -1,130 +1,151 @@
-"""CSV and TSV files, which Arrow splits once into scratch Parquet files of text."""
+"""CSV and TSV files as one table of text.
 
-import io
-import posixpath
+Arrow splits each file once into scratch Parquet. All other work waits until a column is used.
+"""
+
+import bisect
+import itertools
 import re
 import uuid
-from collections.abc import Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv as csv
 import pyarrow.parquet as pq
 
-from scalerfm._tables.files import Listing
-from scalerfm._tables.inference import Evidence, Spellings
-from scalerfm._tables.layout import Layout, same_looking
-from scalerfm_solvers._shards import Folder, naming_disk_errors
+from scalerfm._runtime import Workspace
+from scalerfm._tables.decoding import UNDECODABLE, choose_encoding
+from scalerfm._tables.files import Listing, list_files
+from scalerfm._tables.folders import from_parquet
+from scalerfm._tables.inference import Dialect
+from scalerfm._tables.layout import Layout
+from scalerfm._tables.levels import same_looking
+from scalerfm._tables.parquet import Block
+from scalerfm._tables.records import records
+from scalerfm._tables.spellings import COMMA, GROUPED, POINT, SPELLINGS, present
+from scalerfm._tables.stored import StoredTable
+from scalerfm_solvers._machine import Array
+from scalerfm_solvers._shards import Runner, Shards, naming_disk_errors
 
 _SUFFIX = re.compile(r"\.(csv|tsv|tab|txt)(\.(gz|bz2|zst))?$", re.IGNORECASE)
-_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|average)\b.{0,20}", re.IGNORECASE)
+_QUICK_TO_WRITE = {"use_dictionary": False, "write_statistics": False, "store_schema": False}
+
+
+@dataclass(frozen=True)
+class _Origins:
+    """Which file each row came from."""
+
+    paths: list[str]
+    encodings: list[str]
+    starts: list[int]
+
+    def file_of(self, position: int) -> int:
+        return bisect.bisect_right(self.starts, position) - 1
+
+    def locate(self, position: int) -> str:
+        file = self.file_of(position)
+        return f"data row {position - self.starts[file] + 1:,} of {self.paths[file]}"
 
 
 def is_delimited(path: str) -> bool:
     return _SUFFIX.search(path) is not None
 
 
-def split_delimited(listing: Listing, folder: Folder) -> tuple[list[str], Spellings]:
-    """Write each file's cells as text in scratch Parquet, and find out how each column is spelt."""
-    columns: dict[str, Evidence] = {}
-    written, semicolons = [], False
+def from_delimited(listing: Listing, workspace: Workspace, skip_empty_rows: bool) -> StoredTable:
+    copies: list[str] = []
+    encodings: list[str] = []
+    lengths: list[int] = []
+    fullest = Layout(",", [""], 0, [])  # the one with the most records in its sample
     for path in listing.paths:
         opened = partial(listing.filesystem.open_input_stream, path)
-        layout, rows, writer = Layout.detect(path, opened), 0, None
-        semicolons |= layout.delimiter == ";"
-        written.append(str(folder.path / f"{uuid.uuid4().hex}.parquet"))
-        partitions = [
-            part.split("=", 1) for part in posixpath.relpath(path, listing.base).split("/")[:-1] if "=" in part
-        ]
-        for table in _cells(path, opened(), layout):
-            for name, value in partitions:
-                table = table.append_column(name, pa.repeat(value, len(table)))
-            for name in table.column_names:
-                columns.setdefault(name, Evidence()).add(table[name].combine_chunks(), path, rows)
-            with naming_disk_errors(folder.path):
-                writer = writer or pq.ParquetWriter(written[-1], table.schema)
+        with opened() as stream:
+            encodings.append(choose_encoding(path, stream, workspace.encoding))
+        layout = Layout.detect(path, opened(), encodings[-1])
+        if len(layout.sample) > len(fullest.sample):
+            fullest = layout
+        copies.append(str(workspace.scratch.path / f"{uuid.uuid4().hex}.parquet"))
+        with opened() as stream:
+            tables = records(path, stream, encodings[-1], layout, skip_empty_rows)
+            lengths.append(_write(tables, listing.partition_keys(path), copies[-1]))
+
+    cells = from_parquet(list_files(copies), workspace.runner)
+    origins = _Origins(listing.paths, encodings, [0, *itertools.accumulate(lengths[:-1])])
+
+    def blocks(columns: Sequence[str], runner: Runner) -> Shards[Block]:
+        return cells.blocks(columns, runner).map(partial(_tidy_block, origins))
+
+    return replace(
+        cells,
+        blocks=blocks,
+        files=tuple(listing.paths),
+        untyped={*cells.names, *cells.index},
+        delimited=True,
+        dialect=cache(partial(_dialect, fullest)),
+        locate=origins.locate,
+    )
+
+
+def _write(tables: Iterator[pa.Table], keys: dict[str, str | None], path: str) -> int:
+    """With a column for each partition key that the file lacks. Gives the number of rows."""
+    n_rows = 0
+    with ExitStack() as stack:
+        writer = None
+        for table in tables:
+            for name, value in keys.items():
+                if name not in table.column_names:
+                    table = table.append_column(name, pa.repeat(value or "", len(table)))
+            with naming_disk_errors(Path(path).parent):
+                if writer is None:
+                    writer = pq.ParquetWriter(path, table.schema, **_QUICK_TO_WRITE)
+                    stack.enter_context(writer)
                 writer.write_table(table)
-            rows += len(table)
-        if writer is None:
-            raise ValueError(f"{path} has a header but no rows. Check the file.")
-        writer.close()
-    return written, Spellings.of(columns, semicolons)
+            n_rows += len(table)
+    return n_rows
 
 
-def _cells(path: str, stream: pa.NativeFile, layout: Layout) -> Iterator[pa.Table]:
-    """Trimmed text, with null for an empty cell, and without empty rows."""
-    ragged = []
-
-    def on_ragged(row: Any) -> str:
-        if row.text.strip(f' \t\x1a"{layout.delimiter}') and not row.text.startswith("#"):
-            ragged.append(
-                f"has {row.actual_columns} cells where the others have {row.expected_columns}: {row.text[:80]!r}"
-            )
-            return "error"
-        return "skip"
-
-    numbers, last = list(map(str, range(len(layout.names)))), None
-    with io.TextIOWrapper(stream, layout.encoding, newline="") as text:
-        for _ in range(layout.header_line):
-            text.readline()
-        try:
-            for batch in csv.open_csv(
-                _Utf8(text),
-                csv.ReadOptions(column_names=numbers, block_size=1 << 23, use_threads=False),
-                csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True, invalid_row_handler=on_ragged),
-                csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string())),
-            ):
-                if len(table := _tidied(path, batch, layout.names)):
-                    yield (last := table)
-        except pa.ArrowInvalid as error:
-            cause = f"A row {ragged[0]}" if ragged else str(error)
-            raise ValueError(
-                f"{path} cannot be read. {cause}. Repair or remove that row, and check its quotes."
-            ) from error
-    if last is not None:
-        _refuse_totals(path, last)
-
-
-def _tidied(path: str, batch: pa.RecordBatch, names: list[str]) -> pa.Table:
+def _tidy_block(origins: _Origins, block: Block) -> Block:
+    """Trimmed text, with null for an empty cell."""
+    start, table = block
     columns = {}
-    for place, (name, cells) in enumerate(zip(names, batch.columns, strict=True)):
-        # Arrow takes a quote after a space for part of the value.
-        cells = pc.replace_substring_regex(cells, r'^ +"(.*)" *$', r"\1")
-        if not pc.all(pc.string_is_ascii(cells)).as_py():  # labels that look the same must be the same
-            cells = pa.array(map(same_looking, cells.to_pylist()), pa.string())
+    for name, cells in zip(table.column_names, table.columns, strict=True):
+        if pc.any(pc.starts_with(cells, " ")).as_py():  # Arrow takes a quote after a space for data
+            cells = pc.replace_substring_regex(cells, r'^ +"(.*)" *$', r"\1")
+        if not pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
+            _refuse_undecodable(origins, start, name, cells)
+            distinct = pc.unique(cells).drop_null()
+            composed = pa.array(map(same_looking, distinct.to_pylist()), pa.string())
+            cells = composed.take(pc.index_in(cells, distinct))
         cells = pc.utf8_trim_whitespace(cells)
-        if pc.match_substring_regex(cells, r"(?:[\r\n].*){50}").true_count:
-            raise ValueError(
-                f"A cell of column {name!r} in {path} spans over 50 lines. Close the quote that starts it."
-            )
-        cells = pc.if_else(pc.equal(cells, ""), None, cells)
-        if name or (cells.null_count < len(cells) and place > min(j for j, each in enumerate(names) if each)):
-            if not name:
-                raise ValueError(f"Column {place + 1} of {path} has values but no name. Name it in the header.")
-            columns[name] = cells
-    table = pa.table(columns)
-    return table.filter(np.any([column.is_valid().to_numpy(zero_copy_only=False) for column in columns.values()], 0))
+        columns[name] = pc.if_else(pc.equal(cells, ""), None, cells)
+    return start, pa.table(columns)
 
 
-def _refuse_totals(path: str, table: pa.Table) -> None:
-    name, cell = next((name, cell) for name, cell in table[-1:].to_pylist()[0].items() if cell is not None)
-    if _TOTAL.fullmatch(cell) and pc.equal(table[name], cell).combine_chunks().true_count == 1:
+def _refuse_undecodable(origins: _Origins, start: int, name: str, cells: pa.ChunkedArray) -> None:
+    marks = pc.extract_regex(cells, UNDECODABLE)
+    if (row := pc.index(marks.is_valid(), True).as_py()) >= 0:
+        file = origins.file_of(start + row)
         raise ValueError(
-            f"The last row of {path} starts with {cell!r}, so it looks like a summary. Remove or rename it."
+            f"Column {name!r} has a byte that is not {origins.encodings[file]}, on line "
+            f"{marks[row]['line'].as_py()} of {origins.paths[file]}. "
+            "Repair that line, or name the file's `encoding` (--encoding)."
         )
 
 
-class _Utf8(io.RawIOBase):
-    """The rest of a text file, as the bytes that Arrow reads."""
+def _dialect(layout: Layout) -> Dialect:
+    """From the first records of every column at once, so that unused columns cost little."""
+    cells = present(pa.array(itertools.chain(*layout.sample), pa.string()))
 
-    def __init__(self, text: io.TextIOBase) -> None:
-        self._text = text
+    def fitting_columns(mark: str) -> Array:
+        fits = SPELLINGS[mark + GROUPED].fits(cells).fill_null(True)
+        return np.asarray(fits.to_numpy(zero_copy_only=False).reshape(-1, len(layout.names)).all(0))
 
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        return self._text.read(size // 4).encode()
+    point = fitting_columns(POINT)
+    comma = fitting_columns(COMMA)
+    proofs = {POINT: point & ~comma, COMMA: comma & ~point}
+    marks = [mark for mark, columns in proofs.items() if columns.any()]
+    return Dialect(marks, semicolons=layout.delimiter == ";")

@@ -1,109 +1,175 @@
-"""Choosing, for each column of text, the one spelling that fits all of its values.
+"""Choosing, for a column of text, the one spelling that fits all of its values.
 
-A column that two spellings fit differently, or that one nearly fits, is an error when it is used: never a guess.
+A column that two spellings fit differently, or that one nearly fits, is in doubt. A doubt is
+settled by the rest of the file or by the fit, or else it is reported: it is never a guess.
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from scalerfm._tables.spellings import COMMA, LOOKS_MEASURED, POINT, READINGS, present
+from scalerfm._tables.spellings import (
+    COMMA,
+    GROUPED,
+    LOOKS_MEASURED,
+    POINT,
+    SPELLINGS,
+    ZONED,
+    Kind,
+    present,
+)
+
+FEW_LEVELS = 16  # so many are one-hot coded, which loses nothing if they were numbers after all
 
 _CODE = r"^0\d\d+$|^\d{19,}$"  # as a number, it would lose digits
+_PADDED = r"^-?0\d|\.\d*[1-9]0+$"  # 07 and 1.10 may be other labels than 7 and 1.1
+_DATE = r"^\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}(?:$|[ T,])"
+_ENDS_IN_ZONE = r"(?i):\d\d[\d.,]* ?(?:z|utc|gmt|[+-]\d\d(?::?\d\d)?)$"
+_MARKS = (POINT + GROUPED, COMMA + GROUPED)
+# The spellings that can both fit a value, and give it different meanings.
+_RIVALS = (_MARKS, ("day first", "month first"), ("day first" + ZONED, "month first" + ZONED))
+
+
+class Example(NamedTuple):
+    row: int
+    value: str
 
 
 @dataclass
 class Evidence:
     """What the values of one column have shown so far."""
 
-    fitting: list[str] = field(default_factory=lambda: list(READINGS))
+    fitting: list[str] = field(default_factory=lambda: list(SPELLINGS))
+    misfits: dict[str, Example] = field(default_factory=dict)  # the first, for each other spelling
+    conflicts: dict[tuple[str, str], Example] = field(default_factory=dict)  # for rival spellings
+    levels: set[str] = field(default_factory=set)  # complete if there are FEW_LEVELS or fewer
     values: int = 0
-    measured: int = 0
-    misfit: str = ""  # where the last reading failed
-    conflicts: dict[tuple[str, str], str] = field(default_factory=dict)  # a value that two readings differ on
+    marked_missing: int = 0
+    measured: int = 0  # the values that look like a number or a time
+    zoned: set[bool] = field(default_factory=set)  # whether each date has a zone
     codes: bool = False
+    padded: bool = False
 
-    def add(self, text: pa.Array, where: str, first_row: int) -> None:
-        text = present(text)
-        self.values += len(text) - text.null_count
-        self.measured += pc.match_substring_regex(text, LOOKS_MEASURED).true_count
-        self.codes |= pc.match_substring_regex(text, _CODE).true_count > 0
-        read, furthest = {}, -1
+    def add(self, column: pa.Array, first_row: int = 0) -> None:
+        encoded = present(column).dictionary_encode()
+        distinct = encoded.dictionary  # in order of first appearance
+        self.marked_missing += encoded.null_count - column.null_count
+        if len(distinct) == 0:
+            return
+
+        def example(place: int) -> Example:
+            row = pc.index(encoded.indices, place).as_py()
+            return Example(first_row + row, distinct[place].as_py())
+
+        self.values += len(encoded) - encoded.null_count
+        if len(self.levels) <= FEW_LEVELS:
+            self.levels.update(distinct[: FEW_LEVELS + 1].to_pylist())
+        measured = pc.match_substring_regex(distinct, LOOKS_MEASURED)
+        self.measured += measured.take(encoded.indices).true_count
+        could_be_dates = bool(self.options(Kind.INSTANT))
+        self._rule_out(distinct, example)
+        if could_be_dates and (self.options(Kind.INSTANT) or not self.fitting):
+            dates = distinct.filter(pc.match_substring_regex(distinct, _DATE))
+            self.zoned.update(pc.match_substring_regex(dates, _ENDS_IN_ZONE).unique().to_pylist())
+        if self.fitting:
+            self.codes |= pc.match_substring_regex(distinct, _CODE).true_count > 0
+            self.padded |= pc.match_substring_regex(distinct, _PADDED).true_count > 0
+        for rivals in _RIVALS:
+            if rivals not in self.conflicts and set(rivals) <= set(self.fitting):
+                one, other = (SPELLINGS[name].read(distinct) for name in rivals)
+                if (place := pc.index(pc.not_equal(one, other), True).as_py()) >= 0:
+                    self.conflicts[rivals] = example(place)
+
+    def _rule_out(self, distinct: pa.Array, example: Callable[[int], Example]) -> None:
+        first = example(0)
         for name in self.fitting:
-            # Most readings fail on the first few values.
-            for part in text[:100], text:
-                values = READINGS[name](part)
-                if failed := values.null_count > part.null_count:
-                    furthest = max(furthest, pc.index(pc.and_(part.is_valid(), values.is_null()), True).as_py())
-                    break
-            if not failed:
-                read[name] = values
-        if furthest >= 0 and not read:
-            self.misfit = f"{text[furthest].as_py()!r} in data row {first_row + furthest + 1:,} of {where}"
-        self.fitting = list(read)
-        for pair in (POINT, COMMA), ("day first", "month first"), ("day first, zoned", "month first, zoned"):
-            if pair in self.conflicts or not all(name in read for name in pair):
-                continue
-            if (place := pc.index(pc.not_equal(*(read[name] for name in pair)), True).as_py()) >= 0:
-                self.conflicts[pair] = f"{text[place].as_py()!r} in data row {first_row + place + 1:,} of {where}"
+            if not SPELLINGS[name].could_fit(first.value):
+                self.misfits[name] = first
+            elif (place := pc.index(SPELLINGS[name].fits(distinct), False).as_py()) >= 0:
+                self.misfits[name] = example(place)
+        self.fitting = [name for name in self.fitting if name not in self.misfits]
+
+    @property
+    def mostly_measured(self) -> bool:
+        return self.measured >= self.values / 2
+
+    @property
+    def mixes_zones(self) -> bool:
+        """Whether some of its times have a zone and others have none."""
+        return len(self.zoned) == 2
+
+    def options(self, kind: Kind) -> list[str]:
+        """The spellings of that kind which fit every value."""
+        return [name for name in self.fitting if _is_of(kind, name)]
+
+    def misfit(self, kind: Kind) -> Example:
+        """The value at which the last spelling of that kind failed."""
+        return max(example for name, example in self.misfits.items() if _is_of(kind, name))
+
+    def conflict(self, kind: Kind) -> tuple[tuple[str, str], Example] | None:
+        """Two spellings that both fit, and a value on which they differ."""
+        options = set(self.options(kind))
+        return next((each for each in self.conflicts.items() if set(each[0]) <= options), None)
 
 
-@dataclass(frozen=True)
-class Spellings:
-    readings: dict[str, str]  # a column that is not here is text
-    faults: dict[str, str]
+class Dialect(NamedTuple):
+    """What the other columns of a CSV file tell."""
 
-    @classmethod
-    def of(cls, columns: dict[str, Evidence], semicolons: bool) -> Self:
-        """A decimal mark that one column proves holds for the others. Without semicolons, a point needs no proof."""
-        proved = {each.fitting[0] for each in columns.values() if each.fitting in ([POINT], [COMMA])}
-        readings, faults = {}, {}
-        for name, column in columns.items():
-            doubt = next((pair for pair in column.conflicts if set(pair) <= set(column.fitting)), None)
-            if doubt == (POINT, COMMA) and len(proved) == 1:
-                readings[name] = next(iter(proved))
-            elif doubt == (POINT, COMMA) and not (semicolons or proved or "," in column.conflicts[doubt].split()[0]):
-                readings[name] = POINT
-            elif doubt is not None:
-                fix = (
-                    "numbers without thousands separators, and with other than three decimals"
-                    if POINT in doubt
-                    else "dates as 2024-12-31"
-                )
-                faults[name] = (
-                    f"is ambiguous: {column.conflicts[doubt]} reads one way with the {doubt[0]} "
-                    f"and another with the {doubt[1]}. Write {fix}."
-                )
-            elif column.fitting and not (column.codes and POINT in column.fitting):
-                readings[name] = column.fitting[0] if column.values else "empty"
-            elif not column.fitting and column.measured >= column.values / 2:
-                faults[name] = (
-                    f"looks like numbers or dates, but has {column.misfit}. Write its values plainly and in one way, "
-                    "or name it in `categorical_features`."
-                )
-        return cls(readings, faults)
+    marks: Collection[str] = ()  # POINT or COMMA, if a column fits only that
+    semicolons: bool = False
 
-    def as_labels(self, names: Collection[str]) -> Self:
-        """Labels stay as they are written, except that 7.0 is 7 and TRUE is True, as in any other table."""
-        return self.as_text([name for name in names if self.readings.get(name) not in (POINT, "boolean")])
 
-    def as_text(self, names: Collection[str]) -> Self:
-        readings, faults = ({k: v for k, v in each.items() if k not in names} for each in (self.readings, self.faults))
-        return replace(self, readings=readings, faults=faults)
+def settle(
+    evidence: Evidence,
+    kind: Kind,
+    remembered: str | None,
+    dialect: Callable[[], Dialect],
+) -> str | None:
+    """The spelling of a column that has `options`, or None if it stays ambiguous.
 
-    def check(self, names: Collection[str]) -> None:
-        for name in filter(self.faults.__contains__, names):
-            raise ValueError(f"Column {name!r} {self.faults[name]}")
+    In order of authority: the column's own values, a decimal mark that another column proves, the
+    spelling that is ``remembered`` from the fit, and the rule that without semicolons a point
+    needs no proof.
+    """
+    options = evidence.options(kind)
+    if (conflict := evidence.conflict(kind)) is None:
+        return options[0]
+    rivals, example = conflict
+    if rivals != _MARKS:
+        return remembered if remembered in options else None
 
-    def read(self, table: pa.Table) -> pa.Table:
-        def column(name: str) -> Any:
-            if (reading := self.readings.get(name)) is None:
-                return table[name]
-            return (
-                pa.nulls(len(table)) if reading == "empty" else READINGS[reading](present(table[name].combine_chunks()))
-            )
+    marks, semicolons = dialect()
+    if len(marks) == 1:
+        return next(name for name in options if name.removesuffix(GROUPED) in marks)
+    if remembered in options:
+        return remembered
+    if marks or semicolons or "," in example.value:
+        return None
+    return next(name for name in options if name.startswith(POINT))
 
-        return pa.table(list(map(column, table.column_names)), table.column_names)
+
+def are_rivals(one: str | None, other: str | None) -> bool:
+    """Whether they are day first and month first."""
+    return any({one, other} == set(rivals) for rivals in _RIVALS[1:])
+
+
+def ambiguity(evidence: Evidence, kind: Kind, locate: Callable[[int], str]) -> str:
+    """Why `settle` gave None, to follow the column's name."""
+    conflict = evidence.conflict(kind)
+    assert conflict is not None
+    rivals, example = conflict
+    one, other = (name.removesuffix(GROUPED) for name in rivals)
+    remedy = "dates as 2024-12-31"
+    if rivals == _MARKS:
+        remedy = "numbers without thousands separators, and with other than three decimals"
+    return (
+        f"is ambiguous: {example.value!r} in {locate(example.row)} reads one way with the {one} "
+        f"and another with the {other}. Write {remedy}."
+    )
+
+
+def _is_of(kind: Kind, name: str) -> bool:
+    return kind not in (Kind.NUMBER, Kind.INSTANT) or SPELLINGS[name].kind is kind

@@ -1,120 +1,113 @@
-"""How a CSV file is laid out: its encoding, its delimiter, and the line that holds its header."""
+"""How a CSV file is laid out: its delimiter, and the line that holds its header."""
 
-import codecs
 import csv
 import io
-import itertools
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import pyarrow as pa
 
-from scalerfm_solvers._machine import warn
+from scalerfm._tables.decoding import not_text
+from scalerfm._tables.levels import same_looking
 
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _DELIMITERS = "\t;|,"  # a comma is the likeliest to be something else
-_SAMPLE_LINES = 500
+# The sample is of so many lines, or fewer if they are long. All three are arbitrary.
+_MOST_LINES = 500
+_LEAST_LINES = 20
+_MOST_CHARACTERS = 1 << 18
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
+_EXCELS_HINT = re.compile(r'"?sep=(.)"?\s*')
+
+
+class _Row(NamedTuple):
+    line: int  # on which it ends, from 1
+    cells: list[str]
 
 
 @dataclass(frozen=True)
 class Layout:
-    encoding: str
     delimiter: str
-    names: list[str]  # empty where the header is
+    names: list[str]  # "" where the header's cell is empty
     header_line: int  # from 1: the last line before the data
+    sample: list[list[str]]  # the first records
 
     @classmethod
-    def detect(cls, path: str, opened: Callable[[], pa.NativeFile]) -> Self:
-        encoding = _encoding(path, opened)
-        with io.TextIOWrapper(opened(), encoding, newline="") as text:
-            lines = list(itertools.islice(text, _SAMPLE_LINES))
-        stated = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None  # Excel's hint
-        lines[: bool(stated)] = ["\n"] * bool(stated)
-        splits = {each: _rows(path, lines, each) for each in (stated[1] if stated else _DELIMITERS)}
+    def detect(cls, path: str, stream: pa.NativeFile, encoding: str) -> Self:
+        try:
+            lines = _first_lines(stream, encoding)
+        except UnicodeError as error:  # as when UTF-16 was named for a file with no BOM
+            raise not_text(path, encoding) from error
+        delimiters = _DELIMITERS
+        if lines and (hint := _EXCELS_HINT.fullmatch(lines[0])):
+            delimiters = hint[1]
+            lines[0] = "\n"
+        splits = {each: _rows(path, lines, each) for each in delimiters}
         delimiter = max(splits, key=lambda each: _regularity(splits[each]))
         if not (rows := splits[delimiter]):
             raise ValueError(f"{path} has no rows. Give a file with a header and data.")
         line, names = _header(path, rows)
-        if line == rows[-1][0] and len(lines) < _SAMPLE_LINES:
-            raise ValueError(f"{path} has a header but no rows. Check the file.")
-        return cls(encoding, delimiter, names, line)
+        if any("\0" in name for name in names):
+            raise not_text(path, encoding)
+        sample = [row.cells for row in rows if row.line > line and len(row.cells) == len(names)]
+        return cls(delimiter, names, line, sample)
 
 
-def same_looking(text: str) -> str:
-    """With accents composed, as they are outside macOS, and with ordinary spaces."""
-    return unicodedata.normalize("NFC", text).replace("\u00a0", " ")
+def _first_lines(stream: pa.NativeFile, encoding: str) -> list[str]:
+    lines = []
+    characters = 0
+    with io.TextIOWrapper(stream, encoding, "replace", newline="") as text:
+        for line in text:
+            lines.append(same_looking(line.removeprefix("\ufeff")))
+            characters += len(line)
+            if len(lines) >= (_LEAST_LINES if characters > _MOST_CHARACTERS else _MOST_LINES):
+                break
+    return lines
 
 
-def _encoding(path: str, opened: Callable[[], pa.NativeFile]) -> str:
-    with opened() as stream:
-        start = stream.read(4_096)
-    if marked := next((name for mark, name in _BOMS.items() if start.startswith(mark)), None):
-        candidates = [marked]
-    elif b"\0" in start:
-        candidates = ["utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"]
-        candidates *= start.count(0) > len(start) / 4
-    else:
-        candidates = ["utf-8", "cp1252"]
-    for name in candidates:
-        try:
-            with io.TextIOWrapper(opened(), name) as text:
-                while text.read(1 << 20):
-                    pass
-        except UnicodeError:
-            continue
-        if name == "cp1252":
-            warn(f"{path} is not UTF-8, so it was read as Windows-1252. If that is not its encoding, save it as UTF-8.")
-        return name
-    raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
-
-
-def _rows(path: str, lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]:
-    """The rows that have any content, each with the line on which it ends."""
+def _rows(path: str, lines: list[str], delimiter: str) -> list[_Row]:
+    """Those that have any content."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
-        return [
-            (reader.line_num, cells) for row in reader if any(cells := [same_looking(cell).strip() for cell in row])
-        ]
+        rows = [_Row(reader.line_num, list(map(str.strip, cells))) for cells in reader]
     except csv.Error as error:
         raise ValueError(
             f"{path} cannot be read as CSV near line {reader.line_num}: {error}. Check its quotes."
         ) from error
+    return [row for row in rows if any(row.cells)]
 
 
-def _width(rows: list[tuple[int, list[str]]]) -> int:
+def _width(rows: list[_Row]) -> int:
     """The commonest number of cells. Titles are narrow, so a tie goes to the wider."""
-    counts = Counter(len(cells) for _, cells in rows)
+    counts = Counter(len(row.cells) for row in rows)
     return max(counts, key=lambda width: (counts[width] * width, width), default=0)
 
 
-def _regularity(rows: list[tuple[int, list[str]]]) -> int:
+def _regularity(rows: list[_Row]) -> int:
     width = _width(rows)
-    return sum(len(cells) == width for _, cells in rows) * (width > 1)
+    return sum(len(row.cells) == width for row in rows) if width > 1 else 0
 
 
-def _header(path: str, rows: list[tuple[int, list[str]]]) -> tuple[int, list[str]]:
-    """The first row that names every column with data. Only the first may lack a name, as an index does."""
+def _header(path: str, rows: list[_Row]) -> _Row:
+    """The first row that names every column with data. The first may be an unnamed index."""
     width = _width(rows)
-    body = [cells for _, cells in rows if len(cells) == width]
+    body = [row.cells for row in rows if len(row.cells) == width]
     used = [place for place in range(width) if any(cells[place] for cells in body)]
-    padded = ((line, [*cells, *[""] * width][:width]) for line, cells in rows if not any(cells[width:]))
-    line, names = next((row for row in padded if all(row[1][place] for place in used[len(used) > 2 :])), (0, []))
-    if not line:
-        raise ValueError(f"{path} has no line that names all of its {len(used)} columns. Add a header.")
+    needed = used[1:] if len(used) > 2 else used
+    for line, cells in rows:
+        names = [*cells, *[""] * width][:width]
+        if not any(cells[width:]) and all(names[place] for place in needed):
+            _check_names(path, line, names, body[-1])
+            return _Row(line, names)
+    raise ValueError(f"{path} has no line that names all of its {len(used)} columns. Add a header.")
+
+
+def _check_names(path: str, line: int, names: list[str], record: list[str]) -> None:
     numbers = [name for name in names if _NUMBER.fullmatch(name)]
-    numeric = sum(bool(_NUMBER.fullmatch(cell)) for cell in body[-1])
-    if numbers and len(numbers) >= numeric and numbers != list(map(str, range(len(numbers)))):
+    as_numeric_as_data = len(numbers) >= sum(bool(_NUMBER.fullmatch(cell)) for cell in record)
+    positions = numbers == list(map(str, range(len(numbers))))  # as pandas names an array's columns
+    if as_numeric_as_data and not positions:
         raise ValueError(
             f"Line {line} of {path} should be its header, but holds values such as {numbers[0]!r}. "
             "Add a header that names every column."
@@ -123,4 +116,3 @@ def _header(path: str, rows: list[tuple[int, list[str]]]) -> tuple[int, list[str
         raise ValueError(
             f"The header on line {line} of {path} has several columns called {repeated[0]!r}. Rename them."
         )
-    return line, names

@@ -1,52 +1,93 @@
-"""Arrays, frames and datasets behind one interface: named columns that can be read in blocks."""
+"""Any table behind one interface: named columns, read in blocks as what they stand for."""
 
 import difflib
-import math
-import uuid
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Self
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.dataset as ds
-import torch
-from scipy.sparse import issparse
 
-from scalerfm._runtime import Workspace
-from scalerfm._tables.delimited import is_delimited, split_delimited
-from scalerfm._tables.files import is_location, list_files, open_parquet
-from scalerfm._tables.inference import Spellings
-from scalerfm._tables.parquet import Block, ParquetTable, reblocked
-from scalerfm_solvers._shards import BLOCK_ROWS, Part, Runner, Shards
+from scalerfm._tables.levels import tidy
+from scalerfm._tables.parquet import Block
+from scalerfm._tables.reading import Readings, read_column
+from scalerfm._tables.spellings import Kind
+from scalerfm._tables.stored import StoredTable
+from scalerfm_solvers._shards import Runner, Shards
 
 
 @dataclass(frozen=True)
 class Source:
+    """A stored table, and what its columns are expected to hold.
+
+    Text is read only when its column is asked for. The fit says `Kind.ANY` of its features, and
+    keeps their `spellings`. Later data is read `as_fitted`.
+    """
+
+    table: StoredTable
+    readings: Readings
     names: tuple[str, ...]
-    named: bool  # False for an array, whose columns are called x0, x1, ...
-    n_rows: int
-    blocks: Callable[[Sequence[str], Runner], Shards[Block]]  # read by this process, unless there are files
-    files: tuple[str, ...] = ()
-    spellings: Spellings | None = None  # where the blocks are text
+    aliases: Mapping[str, str] = field(default_factory=dict)  # the stored name, where it differs
+    kinds: Mapping[str, Kind] = field(default_factory=dict)
+    remembered: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, table: StoredTable) -> Self:
+        return cls(table, Readings(table), table.names)
+
+    @property
+    def named(self) -> bool:
+        return self.table.named
+
+    @property
+    def n_rows(self) -> int:
+        return self.table.n_rows
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return self.table.files
 
     def read(self, columns: Sequence[str], runner: Runner) -> Shards[Block]:
-        if (spellings := self.spellings) is None:
-            return self.blocks(columns, runner)
-        spellings.check(columns)
-        return self.blocks(columns, runner).map(lambda block: (block[0], spellings.read(block[1])))
+        origins = {name: self._origin(name) for name in columns}
+        to_read = [name for name in columns if self.kinds.get(name) is not Kind.TEXT]
+        kinds = {origins[name]: self.kinds.get(name) for name in to_read}
+        remembered = {self._origin(name): each for name, each in self.remembered.items()}
+        decided = self.readings.decide(kinds, remembered)
+        readings = {name: decided[origins[name]] for name in to_read if origins[name] in decided}
 
-    def with_labels(self, names: Collection[str]) -> "Source":
+        blocks = self.table.blocks(list(dict.fromkeys(origins.values())), runner)
+        if readings or self.aliases:
+            return blocks.map(partial(_read_block, origins, readings))
+        return blocks
+
+    def expecting(self, kind: Kind, names: Iterable[str]) -> Self:
+        """What is already expected of a column stays."""
+        return replace(self, kinds={**dict.fromkeys(names, kind), **self.kinds})
+
+    def with_labels(self, names: Iterable[str]) -> Self:
         """Say which columns are labels, which a CSV file cannot."""
-        return self if self.spellings is None else replace(self, spellings=self.spellings.as_labels(names))
+        return self.expecting(Kind.LABEL, names)
 
-    def as_written(self, names: Collection[str]) -> "Source":
-        """Columns that are only copied need no reading."""
-        return self if self.spellings is None else replace(self, spellings=self.spellings.as_text(names))
+    def as_written(self, names: Iterable[str]) -> Self:
+        """For columns that are only copied. CSV cells stay text, and nothing is ever in doubt."""
+        return self.expecting(Kind.TEXT if self.table.delimited else Kind.COPIED, names)
+
+    def with_written_copy(self, name: str, copy: str) -> Self:
+        """The column can also be read under another name, as it is stored."""
+        aliased = replace(self, aliases={**self.aliases, copy: self._origin(name)})
+        return aliased.expecting(Kind.TEXT, [copy])
+
+    def spellings(self, names: Iterable[str]) -> dict[str, str]:
+        """How these columns spell their numbers and dates."""
+        return self.readings.to_remember({name: self.kinds.get(name) for name in names})
+
+    def as_fitted(self, kinds: Mapping[str, Kind], spellings: Mapping[str, str]) -> Self:
+        """The fit's `spellings` settle what this table cannot prove for itself."""
+        return replace(self, kinds=kinds, remembered=spellings)
 
     def require(self, names: Sequence[str], purpose: str) -> None:
-        counts = Counter(self.names)
+        counts = Counter([*self.names, *self.table.index])
         if missing := [name for name in names if name not in counts]:
             similar = difflib.get_close_matches(missing[0], self.names, n=1)
             hint = f"Did you mean {similar[0]!r}? " if similar else ""
@@ -57,133 +98,31 @@ class Source:
         if repeated := [name for name in names if counts[name] > 1]:
             raise ValueError(f"The data has several columns called {listed(repeated)}. Rename them.")
 
-    def renamed(self, names: Sequence[str]) -> "Source":
+    def renamed(self, names: Sequence[str]) -> Self:
         """The same columns, by position, under other names."""
-        original = dict(zip(names, self.names, strict=True))
+        pairs = zip(names, self.table.names, strict=True)
+        aliases = {new: old for new, old in pairs if new != old}
+        return replace(self, names=tuple(names), aliases=aliases)
 
-        def read(columns: Sequence[str], runner: Runner) -> Shards[Block]:
-            blocks = self.read([original[name] for name in columns], runner)
-            return blocks.map(lambda block: (block[0], block[1].rename_columns(list(columns))))
+    def spelt_like(self, names: Iterable[str]) -> Self:
+        """A column that differs from one of these only as a CSV header's would takes its name."""
+        wanted = set(names)
+        if not (lacking := {tidy(name): name for name in wanted.difference(self.names)}):
+            return self
+        own = [name if name in wanted else lacking.get(tidy(name), name) for name in self.names]
+        return self.renamed(own)
 
-        return replace(self, names=tuple(names), blocks=read, spellings=None)
+    def _origin(self, name: str) -> str:
+        return self.aliases.get(name, name)
 
 
 def listed(names: Sequence[str], most: int = 20) -> str:
-    return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + rest
 
 
-def is_dask(data: Any) -> bool:
-    return hasattr(data, "__dask_graph__")
-
-
-def is_dask_frame(data: Any) -> bool:
-    return is_dask(data) and hasattr(data, "columns")
-
-
-def open_source(data: Any, workspace: Workspace) -> Source:
-    if is_dask_frame(data):
-        from scalerfm_dask._frames import write_frame
-
-        data = write_frame(data, workspace.scratch, workspace.client)
-    elif hasattr(data, "sink_parquet"):  # a lazy Polars query, which is run once
-        data.sink_parquet(path := workspace.scratch.path / f"{uuid.uuid4().hex}.parquet")
-        data = path
-    if is_location(data) and all(map(is_delimited, (listing := list_files(data)).paths)):
-        text, spellings = split_delimited(listing, workspace.scratch)
-        return replace(open_source(text, workspace), files=tuple(listing.paths), spellings=spellings)
-    if is_location(data):
-        data = open_parquet(listing)
-    if isinstance(data, ds.Dataset) and ParquetTable.accepts(data):
-        files = ParquetTable.of(data, workspace.runner)
-        return Source(tuple(data.schema.names), True, files.n_rows, files.read, tuple(data.files))
-    if isinstance(data, ds.Dataset):
-        return _scanned(data)
-    if hasattr(data, "iloc") and hasattr(data, "columns"):
-        names = tuple(map(str, data.columns))
-        return _in_memory(names, True, len(data), [column for _, column in data.items()].__getitem__)
-    if hasattr(data, "__arrow_c_stream__") and not hasattr(data, "iloc"):
-        table = data if isinstance(data, pa.Table) else pa.table(data)
-        return _in_memory(tuple(table.column_names), True, len(table), table.column)
-    if issparse(data):
-        raise TypeError("Sparse input is not supported. Convert it with .toarray().")
-    array = data if isinstance(data, np.ma.MaskedArray) else np.asarray(untracked(data))
-    if array.dtype.kind in "US" and not isinstance(data, np.ndarray):
-        array = np.asarray(data, dtype=object)  # or a list's numbers would become text
-    if array.ndim != 2:
-        raise ValueError(
-            f"The data must be a 2D array, a frame, an Arrow table or dataset, or a path. Got a "
-            f"{type(data).__name__} of shape {array.shape}. Reshape your data with .reshape(-1, 1) for one "
-            "column, or .reshape(1, -1) for one row."
-        )
-    names = tuple(f"x{j}" for j in range(array.shape[1]))
-    return (
-        _numeric(names, array)
-        if array.dtype.kind in "biuf"
-        else _in_memory(names, False, len(array), lambda j: array[:, j])
-    )
-
-
-def untracked(values: Any) -> Any:
-    """A tensor as an array, and anything else as it is."""
-    if not isinstance(values, torch.Tensor):
-        return values
-    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-
-
-def to_arrow(values: Any, name: str) -> pa.Array | pa.ChunkedArray:
-    if isinstance(values, pa.Array | pa.ChunkedArray):
-        return _without_views(values)
-    if getattr(getattr(values, "dtype", None), "kind", "") == "c":
-        raise ValueError(f"Complex data not supported, in {name}. Give its real and imaginary parts separately.")
-    try:
-        return _without_views(pa.array(values, from_pandas=True))
-    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError) as error:
-        raise TypeError(
-            f"The values of {name} have no common type. Make them all numbers or all text: {error}"
-        ) from error
-
-
-def _without_views(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
-    """Polars gives text as views, which Arrow can neither filter nor take from."""
-    kind = column.type
-    if pa.types.is_dictionary(kind) and pa.types.is_string_view(kind.value_type):
-        return column.cast(pa.dictionary(kind.index_type, pa.large_string()))
-    return column.cast(pa.large_string()) if pa.types.is_string_view(kind) else column
-
-
-def _scanned(dataset: ds.Dataset) -> Source:
-    """Any other dataset, through Arrow's own scanner."""
-    n_rows = dataset.count_rows()
-
-    def read(columns: Sequence[str], runner: Runner) -> Shards[Block]:
-        def load() -> Iterator[Block]:
-            scanner = dataset.scanner(columns=list(columns), batch_size=BLOCK_ROWS, use_threads=False)
-            tables = (pa.Table.from_batches([batch]) for batch in scanner.to_batches())
-            return reblocked(tables, scanner.projected_schema.empty_table(), range(n_rows))
-
-        return Shards((Part(load, math.ceil(n_rows / BLOCK_ROWS) or 1),))
-
-    return Source(tuple(dataset.schema.names), True, n_rows, read)
-
-
-def _numeric(names: tuple[str, ...], array: Any) -> Source:
-    """Converted a block at a time, since the array may be a memory map."""
-
-    def read(columns: Sequence[str], runner: Runner) -> Shards[Block]:
-        def block(start: int) -> Block:
-            rows = array[start : start + BLOCK_ROWS].astype(array.dtype.newbyteorder("="), order="F")
-            return start, pa.table({name: to_arrow(rows[:, int(name[1:])], f"column {name!r}") for name in columns})
-
-        return Shards.of(range(0, len(array) or 1, BLOCK_ROWS)).map(block)
-
-    return Source(names, False, len(array), read)
-
-
-def _in_memory(names: tuple[str, ...], named: bool, n_rows: int, column: Callable[[int], Any]) -> Source:
-    place = {name: j for j, name in enumerate(names)}
-
-    def read(columns: Sequence[str], runner: Runner) -> Shards[Block]:
-        table = pa.table({name: to_arrow(column(place[name]), f"column {name!r}") for name in columns})
-        return Shards.of((start, table.slice(start, BLOCK_ROWS)) for start in range(0, n_rows or 1, BLOCK_ROWS))
-
-    return Source(names, named, n_rows, read)
+def _read_block(origins: Mapping[str, str], readings: Mapping[str, str], block: Block) -> Block:
+    start, stored = block
+    columns = {name: stored[origin] for name, origin in origins.items()}
+    columns |= {name: read_column(columns[name], reading) for name, reading in readings.items()}
+    return start, pa.table(columns)

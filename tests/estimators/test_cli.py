@@ -45,7 +45,7 @@ def test_options_reach_the_estimator(folder):
     expected = {
         "refine": False,
         "calibration": None,
-        "horizon": 172_800,
+        "horizon": "2d",
         "target_bounds": [None, 99],
         "max_round_rows": None,
     }
@@ -76,3 +76,17 @@ def test_help_imports_nothing_heavy():
     )
     assert "calibrate" in result.stdout
     assert "numpy" not in result.stderr
+
+
+def test_every_command_takes_an_encoding_and_no_model_keeps_it(folder, train, capsys):
+    table = train[:500].replace({"vehicle": {"car": "車", "bike": "自転車"}})
+    table[:300].to_csv("train.csv", index=False, encoding="shift_jis")
+    table[300:].to_csv("test.csv", index=False, encoding="shift_jis")
+    quick = "--n-rounds 1 --no-refine --calibration scaled --calibration-fraction 0.2"
+    assert run(f"fit train.csv --target minutes --out a {quick} --encoding shift_jis") == 0
+    assert run("calibrate a test.csv --out a --encoding shift_jis") == 0
+    assert run("predict a test.csv --out out.parquet --encoding shift_jis") == 0
+    assert run("evaluate a test.csv --by vehicle --json --encoding shift_jis") == 0
+    assert set(json.loads(capsys.readouterr().out)["by_group"]) == {"車", "自転車", "van"}
+    assert load("a").encoding is None
+    assert "vehicle=車" in load("a").encoded_feature_names_

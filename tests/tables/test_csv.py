@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from scalerfm import RFMGPRegressor
+from scalerfm import RFMGPRegressor, RFMRegressor
 from scalerfm._cli import main
 from scalerfm._runtime import Workspace
 from scalerfm._tables import open_source
@@ -28,9 +28,9 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, name="table.csv", columns=None, labels=()):
+    def read(content, name="table.csv", columns=None, labels=(), encoding=None):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        with Workspace() as workspace:
+        with Workspace(encoding=encoding) as workspace:
             source = open_source(tmp_path / name, workspace).with_labels(labels)
             return pa.concat_tables(
                 each for _, each in source.read(columns or source.names, workspace.runner)
@@ -59,7 +59,10 @@ VARIANTS = {
     "Windows line ends": CLEAN.replace("\n", "\r\n"),
     "old Mac line ends": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.strip(),
-    "empty rows": "\n" + CLEAN.replace("\n", "\n,,,\n \n\n"),
+    "empty rows": "\n" + CLEAN.replace("\n", "\n \n\n"),
+    "comments": "# by hand\n" + CLEAN.replace("\nNA", "\n# checked, twice\nNA") + "#-----\n",
+    "UTF-32": CLEAN.encode("utf-32"),
+    "big-endian UTF-16 without a BOM": CLEAN.encode("utf-16-be"),
     "title": "Trips, by town\n\n" + CLEAN,
     "padded title": "Trips;;;\nExported;today;;\n;;;\n" + EUROPEAN,
     "empty last column": CLEAN.replace("\n", ",\n"),
@@ -112,7 +115,11 @@ def test_other_kinds_of_column(read):
         (CLEAN.replace("fare", "km"), "several columns called 'km'"),
         (CLEAN + "Total,21.5,1197.75,\n", "looks like a summary"),
         ("a,b\n" + '1,"x\n' + "2,y\n" * 99, "Close the quote"),
-        ("a,b\n", "no rows"),
+        ("\n\n", "no rows"),
+        ("id,a,b\n1,2,3\n#7,2\n4,5,6\n", "has 2 cells where the others have 3: '#7,2'"),
+        ("id,a,b\n1,2,3\n#7\n4,5,6\n", "has 1 cells where the others have 3: '#7'"),
+        ("id,a,b\n#1 A,2,3\n#7 B\n#4 C,5,6\n", "has 1 cells where the others have 3: '#7 B'"),
+        ("t,a\n2024-01-01 10:00Z,1\n2024-01-01 11:00,2\n", "'t' mixes times with and without a time zone"),
         (b"\x81\x8d\x00\xff" * 9 + b"a" * 99, "is not text"),
     ],
 )
@@ -152,3 +159,60 @@ def test_a_numeric_feature_can_also_be_the_group(train, tmp_path):
     train[:400].assign(band=train.km.astype(int) // 4).to_csv(path := tmp_path / "train.csv", index=False)
     model = RFMGPRegressor(**PLAIN).fit(path, "minutes").calibrate(path, by="band")
     assert list(model.evaluate(path, by="band").by_group) == ["0", "1"]
+
+
+def test_a_row_of_empty_cells_is_a_record(read):
+    assert read("a,b\n,\n1,x\n\n,\n") == {"a": [None, 1, None], "b": [None, "x", None]}
+    assert read('a\n1\n\n""\n2\n') == {"a": [1, None, None, 2]}
+    assert read("a,b\n") == read("a,b") == {"a": [], "b": []}
+
+
+def test_a_fit_skips_empty_rows_and_refuses_a_bare_header(train, test, tmp_path):
+    path = tmp_path / "train.csv"
+    path.write_text(train[:200].to_csv(index=False).replace("\n", "\n,,,,,,\n"))
+    expected = RFMRegressor(n_rounds=1, random_state=0).fit(train[:200], "minutes").predict(test[:5])
+    model = RFMRegressor(n_rounds=1, random_state=0).fit(path, "minutes")
+    np.testing.assert_array_equal(model.predict(test[:5]), expected)
+    train[:0].to_csv(path, index=False)
+    with pytest.raises(ValueError, match="no rows to use: it is empty"):
+        model.fit(path, "minutes")
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("byte", [b"\x81", b"\xff"])
+def test_an_undecodable_byte_harms_only_its_column(byte, line_end, read):
+    lines = ["Title", "town,note", *["Zürich,fine"] * 9, "Bâle,a@b", "Bern,"]
+    content = line_end.join(lines).encode().replace(b"@", byte)
+    assert read(content, columns=["town"])["town"][-3:] == ["Zürich", "Bâle", "Bern"]
+    with pytest.raises(ValueError, match=r"'note' has a byte that is not utf-8, on line 12 of .*`encoding`"):
+        read(content)
+
+
+def test_an_encoding_can_show_late_or_be_named(read):
+    with pytest.warns(UserWarning, match="read as Windows-1252"):
+        assert read(("a,b\n" + "x,1\n" * 99_999 + "é,2\n").encode("cp1252"))["a"][-1] == "é"
+    assert read("город,b\nМосква,1\n".encode("cp1251"), encoding="cp1251") == {"город": ["Москва"], "b": [1]}
+    assert read(CLEAN.encode("utf-8-sig"), encoding="utf-8") == VALUES
+    with pytest.raises(ValueError, match="encoding='klingon' is not valid"):
+        read(CLEAN, encoding="klingon")
+
+
+def test_unused_columns_are_never_surveyed(tmp_path):
+    pd.DataFrame(np.arange(600).reshape(3, 200) / 7).add_prefix("c").to_csv(tmp_path / "wide.csv")
+    with Workspace() as workspace:
+        source = open_source(tmp_path / "wide.csv", workspace)
+        ((_, table),) = source.read(["c7"], workspace.runner)
+    assert table["c7"].to_pylist() == [1, 207 / 7, 407 / 7]
+    assert list(source.readings._evidence) == ["c7"]
+
+
+def test_distant_years_durations_and_periods(read):
+    table = read("a,b,c,d\n0001-01-01,-1 days +23:59:58,2024-03,2024Q2\n9999-12-31,2 days,2024-11,2025Q1\n")
+    assert [each.year for each in table["a"]] == [1, 9999]
+    assert [each.total_seconds() for each in table["b"]] == [-2, 2 * 86_400]
+    assert [str(each.date()) for each in table["c"] + table["d"]] == [
+        "2024-03-01",
+        "2024-11-01",
+        "2024-04-01",
+        "2025-01-01",
+    ]

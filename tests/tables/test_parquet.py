@@ -17,8 +17,9 @@ from synthetic import LIGHT, PLAIN, covered
 
 
 def read(data, columns=None):
-    source = open_source(data, Workspace())
-    return pa.concat_tables(table for _, table in source.read(columns or source.names, Runner())).to_pydict()
+    with Workspace() as workspace:
+        source = open_source(data, workspace)
+        return pa.concat_tables(table for _, table in source.read(columns or source.names, Runner())).to_pydict()
 
 
 def write(path, **columns):
@@ -120,3 +121,27 @@ def test_s3(tmp_path, monkeypatch):
             read("s3://bucket/absent")
     finally:
         server.stop()
+
+
+def test_nanoseconds_in_one_file_do_not_wrap_anothers_dates(tmp_path):
+    times = [datetime.datetime(2024, 1, 1), datetime.datetime(9999, 12, 31)]
+    write(tmp_path / "0.parquet", t=pa.array(times[:1], pa.timestamp("ns")))
+    write(tmp_path / "1.parquet", t=times[1:])
+    assert read(tmp_path) == {"t": times}
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_partition_keys_have_their_real_types(suffix, tmp_path):
+    folders = ["day=2024-03-14/ok=true/rate=0.5/zip=01234", "day=2024-04-01/ok=false/rate=2/zip=99501"]
+    for folder, town in zip(folders, ["New%20York", "__HIVE_DEFAULT_PARTITION__"], strict=True):
+        path = write(tmp_path / folder / f"town={town}" / f"part.{suffix}", a=[1])
+        if suffix == "csv":
+            path.write_text("a\n1\n")
+    assert read(tmp_path) == {
+        "a": [1, 1],
+        "day": [datetime.datetime(2024, 3, 14), datetime.datetime(2024, 4, 1)],
+        "ok": [True, False],
+        "rate": [0.5, 2],
+        "zip": ["01234", "99501"],
+        "town": ["New York", None],
+    }

@@ -1,0 +1,79 @@
+"""From whatever the user passed to a source."""
+
+import uuid
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset as ds
+from scipy.sparse import issparse
+
+from scalerfm._runtime import Workspace
+from scalerfm._tables.conversion import untracked, wide_integers_as_text
+from scalerfm._tables.delimited import from_delimited, is_delimited
+from scalerfm._tables.files import is_location, list_files
+from scalerfm._tables.folders import from_parquet
+from scalerfm._tables.source import Source
+from scalerfm._tables.stored import (
+    StoredTable,
+    from_array,
+    from_arrow,
+    from_dataset,
+    from_pandas,
+    from_polars,
+)
+
+
+def is_dask(data: Any) -> bool:
+    return hasattr(data, "__dask_graph__")
+
+
+def is_dask_frame(data: Any) -> bool:
+    return is_dask(data) and hasattr(data, "columns")
+
+
+def open_source(data: Any, workspace: Workspace, skip_empty_rows: bool = False) -> Source:
+    """A CSV row of empty cells is a record, unless ``skip_empty_rows``."""
+    return Source.of(_stored(data, workspace, skip_empty_rows))
+
+
+def _stored(data: Any, workspace: Workspace, skip_empty_rows: bool) -> StoredTable:
+    if is_dask_frame(data):
+        from scalerfm_dask._frames import write_frame
+
+        paths = write_frame(data, workspace.scratch, workspace.client)
+        return from_parquet(list_files(paths), workspace.runner)
+    if hasattr(data, "iloc") and hasattr(data, "columns"):
+        return from_pandas(data)
+    if hasattr(data, "sink_parquet"):  # a lazy Polars query, which is run once
+        query, wide = wide_integers_as_text(data)
+        query.sink_parquet(path := workspace.scratch.path / f"{uuid.uuid4().hex}.parquet")
+        return replace(from_parquet(list_files(path), workspace.runner), untyped=wide)
+    if hasattr(data, "get_column") and hasattr(data, "collect_schema"):
+        return from_polars(data)
+    if is_location(data):
+        listing = list_files(data)
+        if all(map(is_delimited, listing.paths)):
+            return from_delimited(listing, workspace, skip_empty_rows)
+        return from_parquet(listing, workspace.runner)
+    if isinstance(data, ds.Dataset):
+        return from_dataset(data, workspace.runner)
+    if hasattr(data, "__arrow_c_stream__") and not hasattr(data, "iloc"):
+        return from_arrow(data if isinstance(data, pa.Table) else pa.table(data))
+    return from_array(_matrix(data))
+
+
+def _matrix(data: Any) -> Any:
+    if issparse(data):
+        raise TypeError("Sparse input is not supported. Convert it with .toarray().")
+    array = data if isinstance(data, np.ma.MaskedArray) else np.asarray(untracked(data))
+    if array.dtype.kind in "US" and not isinstance(data, np.ndarray):
+        array = np.asarray(data, dtype=object)  # or a list's numbers would become text
+    if array.ndim != 2:
+        raise ValueError(
+            "The data must be a 2D array, a frame, an Arrow table or dataset, or a path. "
+            f"Got a {type(data).__name__} of shape {array.shape}. Reshape your data with "
+            ".reshape(-1, 1) for one column, or .reshape(1, -1) for one row."
+        )
+    return array
