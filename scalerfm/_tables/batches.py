@@ -117,9 +117,10 @@ def read_batches(
         roles = replace(roles, by="__by__")
     wanted = list(dict.fromkeys([*columns, *roles.names, *roles.order_by]))
     source = roles.expected_of(source).with_labels(_names(roles.groups, roles.by))
-    if not wanted:  # a table without columns forgets its length
-        wanted = list(source.names[:1])
-        source = source.expecting(Kind.TEXT, wanted)
+    if not wanted:
+        # A table without columns forgets its length. One that is not in use might be unreadable.
+        wanted = ["__any__"]
+        source = source.with_written_copy(next(iter(source.kinds or source.names)), *wanted)
 
     def annotate(block: Block) -> Batch:
         start, table = block

@@ -216,3 +216,9 @@ def test_distant_years_durations_and_periods(read):
         "2024-04-01",
         "2025-01-01",
     ]
+
+
+def test_a_damaged_first_column_is_not_read_to_count_the_rows(tmp_path):
+    (path := tmp_path / "train.csv").write_bytes(b"note,x\n\x81,1\nb,2\nc,4\n")
+    model = RFMRegressor(n_rounds=1, features=["x"]).fit(path, [1, 2, 4])
+    np.testing.assert_array_equal(model.predict(path), model.predict(pa.table({"x": [1, 2, 4]})))
