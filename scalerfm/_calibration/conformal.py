@@ -22,6 +22,7 @@ from scalerfm_solvers._machine import Array
 
 LEAST_GROUP_ROWS = 100  # a round number above the 39 that a 95% interval needs
 MOST_GROUPS = 10_000  # arbitrary: it stops a column of identifiers from filling memory
+_SPOOLED_BYTES = 1 << 22  # stay in memory, so that a default fit needs no writable folder
 
 # These three bound the size of a saved model. Their values are arbitrary.
 _ALL_KEPT = 1 << 16  # up to this many scores, every one is kept
@@ -96,7 +97,8 @@ class Calibration:
     @classmethod
     def fit(cls, blocks: Iterable[Scored], by: str | None = None, scratch_dir: Any = None) -> Self:
         """One pass over the rows. Scratch disk takes 32 bytes a row, or 48 with groups."""
-        with tempfile.TemporaryFile(dir=scratch_dir and Path(scratch_dir).expanduser()) as scratch:
+        folder = scratch_dir and Path(scratch_dir).expanduser()
+        with tempfile.SpooledTemporaryFile(_SPOOLED_BYTES, dir=folder) as scratch:
             runs = SortedRuns(scratch)
             labels, sums = _write_series(blocks, runs, by)
             novelty, pooled, *groups = _order_statistics(runs, sums)

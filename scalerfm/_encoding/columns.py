@@ -90,10 +90,6 @@ class Number:
             coordinates.append(np.isnan(values))
         return coordinates
 
-    def unseen(self, column: Column) -> Array:
-        """The rows that are null, if training had none and the column matters."""
-        return _nulls(column, counted=bool(self.scaling.spread) and not self.flag_nulls)
-
 
 @dataclass(frozen=True)
 class Timestamp:
@@ -153,10 +149,6 @@ class Timestamp:
             coordinates.append(null)
         return coordinates + placeholders
 
-    def unseen(self, column: Column) -> Array:
-        """The rows that are null, if training had none and the column matters."""
-        return _nulls(column, counted=bool(self.scaling.spread) and not self.flag_nulls)
-
 
 @dataclass(frozen=True)
 class Category:
@@ -197,10 +189,6 @@ class Category:
         """Each row's place in `levels`, or ``len(levels)`` for any other level."""
         return self._vocabulary.codes(column, f"column {self.name!r}")
 
-    def unseen(self, column: Column) -> Array:
-        """The rows whose level is not among `levels`."""
-        return np.asarray(self.codes(column) == len(self.levels))
-
     def one_hot(self, codes: Array) -> list[Array]:
         return list(np.arange(self.n_hot)[:, None] == codes)
 
@@ -217,9 +205,3 @@ def _placeholder_flags(seconds: Array, limits: Limits) -> list[Array]:
 
 def _some_null(values: Array) -> bool:
     return bool(0 < np.isnan(values).sum() < len(values))
-
-
-def _nulls(column: Column, counted: bool) -> Array:
-    if not counted:
-        return np.zeros(len(column), bool)
-    return np.asarray(column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False))

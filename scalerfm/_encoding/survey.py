@@ -1,24 +1,47 @@
-"""The first look at a table: the scale of its target, and how to encode each column."""
+"""The first looks at a table: how to encode each column, the target's scale, and its rows' kinds."""
 
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from scalerfm._encoding.encoder import Encoder
+from scalerfm._encoding.lacking import lacking
+from scalerfm._encoding.outliers import admit_real_rows, draw_fences
+from scalerfm._encoding.sketch import Sketch, row_keys
 from scalerfm._encoding.splits import Split
 from scalerfm._encoding.table import TrainingTable
 from scalerfm._encoding.target import Target
 from scalerfm._runtime import Context
+from scalerfm._tables import Batch
+from scalerfm_solvers._machine import Array
 
 
 class Survey(NamedTuple):
-    target: Target
     encoder: Encoder  # as yet without target means
+    sketch: Sketch
+    lacking: Array  # for each column, the rows that lack a value which the encoder knows
 
     @classmethod
     def of(cls, table: TrainingTable, split: Split, context: Context) -> Self:
-        """From the rows that do not calibrate."""
-        targets = table.targets.map(split.without_calibration_rows)
-        target = table.target
-        if table.options.tame_outliers:
-            n_rows = table.n_rows - table.splitter.calibration_rows(split)
-            target = target.fenced(targets, n_rows, context.seed("scales"))
-        return cls(target.fit(targets), table.fit_encoder(split, context))
+        """Two passes. The encoder is fitted without the calibration rows."""
+        encoder = table.fit_encoder(split, context)
+
+        def inspect(batch: Batch) -> tuple[Sketch, Array]:
+            counts = [lacking(column, batch).sum() for column in encoder.columns]
+            return Sketch.of(row_keys(encoder, batch)), np.array(counts)
+
+        sketch, counts = table.batches.reduce_on_threads(inspect, lambda a, b: (a[0] + b[0], a[1] + b[1]))
+        return cls(encoder, sketch, counts)
+
+
+def fit_target(table: TrainingTable, split: Split, encoder: Encoder, context: Context) -> Target:
+    """Its fences and its scale, from the rows that do not calibrate."""
+    targets = table.targets.map(split.without_calibration_rows)
+    target = table.target
+    if table.options.tame_outliers:
+        seed = context.seed("scales")
+        n_rows = table.n_rows - table.splitter.calibration_rows(split)
+        target = draw_fences(target, targets, n_rows, seed)
+        batches = table.batches.map(split.without_calibration_rows)
+        target = admit_real_rows(target, encoder, batches, targets, seed)
+    return target.fit(targets)

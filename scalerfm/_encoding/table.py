@@ -14,6 +14,7 @@ from scalerfm._encoding.target import Target
 from scalerfm._runtime import Context, Workspace
 from scalerfm._tables import (
     Batch,
+    Column,
     Roles,
     Source,
     attach_lazy_values,
@@ -69,6 +70,7 @@ class TrainingTable:
             targets = read_batches(source, [], roles, context.runner)
             splitter = Splitter.of(targets.map(Batch.usable), source.n_rows, split_options, context)
         targets = targets.map(Batch.usable)
+        _notice_categorical_target(source, roles.y, categorical)
 
         batches = read_batches(source, features, roles, context.runner).map(Batch.usable)
         if source.n_rows <= BLOCK_ROWS:
@@ -118,6 +120,19 @@ def _check_roles(given: dict[str, Any], options: SplitOptions) -> None:
         raise ValueError("fit requires y to be passed, but the target y is None. Give a column name or values.")
     if given.get("groups") is not None and options.order_by:
         raise ValueError("groups and order_by ask for different splits, by entity and by time. Give one of them.")
+
+
+def _notice_categorical_target(source: Source, y: str | Column | None, declared: list[str]) -> None:
+    if isinstance(y, str):
+        categorical = y in source.table.categorical or y in declared
+    else:
+        categorical = y is not None and pa.types.is_dictionary(y.type)
+    if not categorical:
+        return
+    warn(
+        f"The target{f' {y!r}' if isinstance(y, str) else ''} is categorical, but a regression takes "
+        "its levels as numbers, with their order and their spacing. If that is meant, convert it to numbers."
+    )
 
 
 def _check_horizon(source: Source, options: SplitOptions) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from scalerfm._encoding.splits import Horizon
 from scalerfm_solvers._shards import Rows, Shards
 
-_LEAST_TUNING_ROWS = 10  # arbitrary: fewer cannot choose between models
+LEAST_TUNING_ROWS = 10  # arbitrary: fewer cannot choose between models
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Training:
 
     @property
     def can_tune(self) -> bool:
-        return len(self.tuning) >= _LEAST_TUNING_ROWS
+        return len(self.tuning) >= LEAST_TUNING_ROWS
 
     def cutoffs(self, rows: Rows) -> Tensor | None:
         return None if self.horizon is None else self.horizon.cutoffs(rows)

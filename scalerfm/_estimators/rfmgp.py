@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self, overload
+from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 import pyarrow as pa
@@ -17,13 +17,15 @@ from scalerfm._encoding import TrainingTable
 from scalerfm._estimators.base import Estimator
 from scalerfm._fit import FitOptions, fit_model, update_model
 from scalerfm._predict import (
-    MOST_JOINT_ROWS,
+    Doubts,
     Joint,
     Model,
+    Overlap,
     Prediction,
     Query,
     Report,
     Totals,
+    check_joint,
     check_output,
     evaluate,
     prediction_columns,
@@ -32,7 +34,9 @@ from scalerfm._predict import (
 )
 from scalerfm._runtime import Context, Workspace
 from scalerfm._tables import Batch, Roles, attach_lazy_values, is_dask
-from scalerfm_solvers._machine import Array
+from scalerfm_solvers._machine import Array, warn
+
+T = TypeVar("T")
 
 
 class RFMGPRegressor(Estimator[Model]):
@@ -159,9 +163,14 @@ class RFMGPRegressor(Estimator[Model]):
             raise ValueError("Ask for return_std or for return_cov, not both. The covariance's diagonal is std².")
         if return_cov:
             joint = self._joint(X, include_noise)
-            return joint.mean, joint.covariance
+            return joint.prediction.mean, joint.covariance
         if return_std:
-            both = self._each(X, lambda _, p: np.stack([p.mean, p.std if include_noise else p.function_std], 1), (2,))
+
+            def mean_and_std(_: Batch, prediction: Prediction) -> Array:
+                std = prediction.std if include_noise else prediction.function_std
+                return np.stack([prediction.mean, std], 1)
+
+            both = self._each(X, mean_and_std, (2,))
             return both[:, 0].copy(), both[:, 1].copy()
 
         def means(model: Model, query: Query) -> Iterator[Array]:
@@ -177,11 +186,15 @@ class RFMGPRegressor(Estimator[Model]):
         *,
         include_noise: bool = True,
     ) -> Array:
-        """(n, n_samples) joint draws, with the mean and the covariance that `predict` gives."""
+        """(n, n_samples) joint draws, with the correlations of ``return_cov``.
+
+        Each row's draws follow its calibrated quantiles. Without the noise, they have the mean and
+        the std of `predict`.
+        """
         if not isinstance(n_samples, int | np.integer) or n_samples < 1:
             raise ValueError(f"n_samples={n_samples!r} is not valid. It must be a whole number, 1 or more.")
-        target, rng = self._fitted().schema.target, check_random_state(random_state)
-        return self._joint(X, include_noise).sample(target, n_samples, rng)
+        rng = check_random_state(random_state)
+        return self._joint(X, include_noise, int(n_samples)).sample(n_samples, rng)
 
     def predict_interval(self, X: Any, coverage: float = 0.95) -> Array:
         """(n, 2) equal-tailed intervals."""
@@ -200,7 +213,12 @@ class RFMGPRegressor(Estimator[Model]):
         X, roles = attach_lazy_values(X, y=y)
         if is_dask(X) and not isinstance(roles["y"], str):
             raise TypeError("With a Dask DataFrame, y must be a column's name or a Dask Series.")
-        return self._each(X, lambda b, p: np.where(np.isnan(b.y), np.nan, p.cdf(np.nan_to_num(b.y))), (), roles["y"])
+        self._supported(np.empty(0), "")
+
+        def levels(batch: Batch, prediction: Prediction) -> Array:
+            return np.where(np.isnan(batch.y), np.nan, prediction.cdf(np.nan_to_num(batch.y)))
+
+        return self._each(X, levels, (), roles["y"])
 
     def predict_table(
         self, data: Any, coverage: float = 0.95, quantiles: Sequence[float] = (), keep: Sequence[str] = ()
@@ -238,16 +256,17 @@ class RFMGPRegressor(Estimator[Model]):
         """
         if not isinstance(by, str | None):
             raise TypeError(f"by must be a column's name, so that predictions can find it. Got a {type(by).__name__}.")
-        bare, products = replace(self._fitted(), calibration=None), self._products
+        model = replace(self._fitted(), calibration=None)
+        products = self._products
 
         def score(batch: Batch) -> Scored:
-            return bare.predict(bare.schema.target.check(batch), products).scored(batch)
+            return model.score(model.schema.target.check(batch), products)
 
         with self._labelled(data, y, by=by) as (query, roles):
-            calibration = Calibration.fit(
-                query.labelled("Calibrating", bare.columns, roles, score), by, self.scratch_dir
-            )
-        self._model = replace(bare, calibration=calibration)
+            consequence = "the intervals will be too narrow, and carry no guarantee"
+            scores = _held_out(query, model, roles, score, "Calibrating", consequence)
+            calibration = Calibration.fit(scores, by, self.scratch_dir)
+        self._model = replace(model, calibration=calibration)
         return self
 
     def update(self, data: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -265,13 +284,15 @@ class RFMGPRegressor(Estimator[Model]):
     def evaluate(self, data: Any, y: Any = None, by: Any = None, coverage: float = 0.95) -> Report:
         """Score the model on held-out rows, and with ``by`` (a column's name, or values) on each group of them."""
         self._tails(coverage)
-        model, products = self._fitted(), self._products
+        model = self._fitted()
+        products = self._products
 
         def total(batch: Batch) -> Totals:
             return Totals.of(batch, model.predict(batch, products), coverage)
 
         with self._labelled(data, y, by=by) as (query, roles):
-            return evaluate(query.labelled("Evaluating", model.columns, roles, total), coverage)
+            totals = _held_out(query, model, roles, total, "Evaluating", "the scores will flatter it")
+            return evaluate(totals, coverage)
 
     def to_gpytorch(self) -> Any:
         """The exact posterior as a GPyTorch `ExactGP`: call it on ``gp.inputs(X)``.
@@ -298,8 +319,10 @@ class RFMGPRegressor(Estimator[Model]):
         self, data: Any, coverage: float, quantiles: Sequence[float], keep: Sequence[str]
     ) -> Iterator[tuple[Iterator[pa.Table], Sequence[str]]]:
         """Each block's predictions, and the files that are being read."""
-        kept, extra = [keep] if isinstance(keep, str) else list(keep), self._levels(quantiles)
-        levels, names = np.concatenate([self._tails(coverage), extra]), prediction_columns(kept, extra)
+        kept = [keep] if isinstance(keep, str) else list(keep)
+        extra = self._levels(quantiles)
+        levels = np.concatenate([self._tails(coverage), extra])
+        names = prediction_columns(kept, extra)
 
         def table(batch: Batch, prediction: Prediction) -> pa.Table:
             return prediction_table(batch.columns.select(kept), prediction, levels, names)
@@ -309,7 +332,8 @@ class RFMGPRegressor(Estimator[Model]):
             yield query.predict(self._fitted(), table, Roles(), kept), query.source.files
 
     def _against_truth(self, data: Any, y: Any, extract: Callable[[Array, Prediction], Array]) -> Array:
-        model, products = self._fitted(), self._products
+        model = self._fitted()
+        products = self._products
 
         def work(batch: Batch) -> Array:
             return extract(batch.y, model.predict(batch, products))
@@ -317,17 +341,15 @@ class RFMGPRegressor(Estimator[Model]):
         with self._labelled(data, y) as (query, roles):
             return np.concatenate(list(query.labelled("Predicting", model.columns, roles, work)))
 
-    def _joint(self, data: Any, include_noise: bool) -> Joint:
-        model, products = self._fitted(), self._products
+    def _joint(self, data: Any, include_noise: bool, n_draws: int = 0) -> Joint:
+        model = self._fitted()
+        products = self._products
         with self._querying(data) as query:
-            if query.source.n_rows > MOST_JOINT_ROWS:
-                raise ValueError(
-                    f"A joint prediction takes at most {MOST_JOINT_ROWS:,} rows, and got {query.source.n_rows:,}. "
-                    "Use fewer rows, or return_std=True."
-                )
-            work = partial(Joint.of, model, products=products, include_noise=include_noise)
+            check_joint(model, query.source.n_rows, n_draws, query.workspace)
+            work = partial(Joint.of, model, products=products, with_noise=include_noise)
             (joint,) = query.map("Predicting", model.columns, Roles(), work)
-            return joint
+        Doubts.of(joint.prediction).warn()
+        return joint
 
     @contextmanager
     def _labelled(self, data: Any, y: Any, **roles: Any) -> Iterator[tuple[Query, Roles]]:
@@ -349,6 +371,28 @@ class RFMGPRegressor(Estimator[Model]):
         return self._supported(levels, f"quantiles={levels.tolist()}")
 
     def _supported(self, levels: Array, asked: str) -> Array:
-        if (calibration := self._fitted().calibration) is not None:
-            calibration.require(levels, asked)
+        model = self._fitted()
+        if model.calibration is not None:
+            model.calibration.require(levels, asked)
+        elif self.calibration is not None and "uncalibrated" not in model.notices:
+            model.notices.add("uncalibrated")
+            warn(
+                "This model is not calibrated yet, so its intervals and quantiles carry no guarantee. "
+                "Call calibrate() on rows that it has not seen."
+            )
         return levels
+
+
+def _held_out(
+    query: Query, model: Model, roles: Roles, work: Callable[[Batch], T], stage: str, consequence: str
+) -> Iterator[T]:
+    """``work`` on rows that the model should not have seen, with a warning if it has."""
+
+    def watched(batch: Batch) -> tuple[T, Overlap]:
+        return work(batch), Overlap.of(model, batch)
+
+    total = Overlap()
+    for result, overlap in query.labelled(stage, model.columns, roles, watched):
+        total += overlap
+        yield result
+    total.warn(model, consequence)

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from scalerfm._encoding import TrainingTable
 from scalerfm._fit.footprint import Footprint
 from scalerfm._fit.options import FitOptions
-from scalerfm._fit.plan import Plan
-from scalerfm._fit.workload import Workload
+from scalerfm._fit.setup import Setup
 from scalerfm._runtime import Context, Workspace
 
 
@@ -40,14 +39,14 @@ class Estimate:
 
 
 def estimate(table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace) -> Estimate:
-    """This reads the table once, to find how wide it encodes."""
-    plan = Plan.of(table, options)
-    width = len(table.fit_encoder(plan.split, context).outputs)
-    workload = Workload(table.n_rows, width, options.metric, plan.posterior, context.rates)
+    """This surveys the table, as a fit would."""
+    setup = Setup.of(table, options, context)
+    plan = setup.plan
+    workload = setup.workload(context)
     footprint = Footprint.of(workload, workspace)
     return Estimate(
-        rows=table.n_rows,
-        coordinates=width,
+        rows=workload.n_rows,
+        coordinates=workload.width,
         solver=workload.solver,
         posterior=plan.posterior_name,
         passes=workload.passes,

@@ -21,19 +21,22 @@ class HeldOut:
     split: Split
     model: Model
     batches: Shards[Batch]  # of the calibration rows
+    n_rows: int  # about
     context: Context
 
     @classmethod
     def of(cls, table: TrainingTable, split: Split, model: Model, context: Context) -> Self:
         """A window in time may hold more rows than the cap, and is then sampled."""
+        n_rows = table.splitter.calibration_rows(split)
         cap = table.splitter.options.max_calibration_rows
-        share = cap / table.splitter.calibration_rows(split) if cap and split.by_time else 1.0
+        share = min(cap / n_rows, 1) if cap and split.by_time else 1.0
         seed = context.seed("window")
 
         def calibration_rows(batch: Batch) -> Batch:
             return batch.where(split.calibrates(batch) & (uniform(batch.position, seed) < share))
 
-        return cls(table, split, model, table.batches.map(calibration_rows), context)
+        batches = table.batches.map_on_threads(calibration_rows).cache()
+        return cls(table, split, model, batches, round(share * n_rows), context)
 
     def scores(self) -> Iterator[Scored]:
         products = self.context.products
@@ -51,7 +54,7 @@ class HeldOut:
     def _scorer(self) -> Callable[[Batch], Scored]:
         model = self.model
         products = self.context.products
-        return lambda batch: model.predict(batch, products).scored(batch)
+        return lambda batch: model.score(batch, products)
 
     def _rolling_scorer(self) -> Callable[[Batch], Scored] | None:
         """With a stated horizon, a row is predicted from all that was known a horizon before it."""
@@ -69,4 +72,8 @@ class HeldOut:
         def from_the_past(rows: Rows) -> Moments:
             return rolling.leave_one_out(products, rows, horizon.cutoffs(rows))
 
-        return lambda batch: model.predict(batch, products, from_the_past, encode(batch)).scored(batch)
+        def score(batch: Batch) -> Scored:
+            forecast = model.forecast(encode(batch), products, from_the_past)
+            return model.score(batch, products, forecast)
+
+        return score

@@ -1,21 +1,22 @@
 """The method, a line for each stage: encode, learn the metric, fit the posterior, calibrate."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Self
 
 from scalerfm._calibration import Calibration
-from scalerfm._encoding import Encoding, Split, Survey, TrainingTable, prepare
+from scalerfm._encoding import Split, TrainingTable, prepare
 from scalerfm._fit.checkpoint import Checkpoint
 from scalerfm._fit.footprint import Footprint
 from scalerfm._fit.held_out import HeldOut
+from scalerfm._fit.hiding import fit_unseen_values
 from scalerfm._fit.options import FitOptions
 from scalerfm._fit.plan import Plan
+from scalerfm._fit.setup import Setup
 from scalerfm._fit.spread import Spread, fit_spread
 from scalerfm._fit.workload import Workload
 from scalerfm._metric import fit_function, learn_metric
 from scalerfm._noise import GlobalNoise
-from scalerfm._posteriors import PosteriorOptions, fit_posterior
+from scalerfm._posteriors import fit_posterior
 from scalerfm._predict import Model, PointModel, Schema
 from scalerfm._runtime import Context, Workspace
 from scalerfm_solvers._machine import map_together
@@ -23,91 +24,72 @@ from scalerfm_solvers._shards import placed
 
 
 def fit_model(table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace) -> Model:
-    fit, context = _Fit.begin(table, options, context, workspace)
-    model, *fold_models = _fit_each_split(fit, context)
-    if fit.plan.calibrates:
-        model = _calibrated(model, fold_models, fit, context, workspace)
-    if fit.plan.calibrates and table.roles.order_by:
-        model = _with_latest_rows(model, fit, context)
+    setup, context = _begin(table, options, context, workspace)
+    model, *fold_models = _fit_each_split(setup, context)
+    held_out = _held_out(model, fold_models, setup, context)
+    unseen = context.resume("unseen values", partial(fit_unseen_values, model, held_out, setup, context))
+    model = replace(model, unseen=unseen, sketch=setup.survey.sketch)
+    if setup.plan.calibrates:
+        calibration = context.resume("calibration", partial(_calibration, held_out, workspace))
+        model = replace(model, calibration=calibration)
+    if setup.plan.calibrates and table.roles.order_by:
+        model = _with_latest_rows(model, setup, context)
     workspace.kept = model.index_file
     return model
 
 
-def _fit_split(fit: "_Fit", split: Split, context: Context) -> Model:
+def _fit_split(setup: Setup, split: Split, context: Context) -> Model:
     """Every stage but the conformal step. None of them sees the split's calibration rows."""
-    table = fit.table
-    options = fit.options
+    table = setup.table
+    options = setup.options
     fit_noise = GlobalNoise.fit if options.spread.varying_noise else None
 
-    encoder, training = prepare(table, fit.encoding(split, context), context)
+    encoder, training = prepare(table, setup.encoding(split, context), context)
     metric = learn_metric(training, options.metric, context)
-    posterior_stage = partial(fit_posterior, training, metric.embedding, fit.posterior, context, fit_noise)
+    posterior_stage = partial(fit_posterior, training, metric.embedding, setup.posterior, context, fit_noise)
     posterior = context.resume("posterior", posterior_stage)
-    spread_stage = partial(fit_spread, training, posterior, fit.posterior.name, options.spread, context)
+    spread_stage = partial(fit_spread, training, posterior, setup.posterior.name, setup.target, options.spread, context)
     spread = Spread(*context.resume("spread", spread_stage))
 
-    schema = Schema.of(table, encoder, fit.survey.target, metric)
-    return Model(schema, context.products.kernel, fit.posterior.name, posterior, **spread._asdict())
+    schema = Schema.of(table, encoder, setup.target, metric)
+    return Model(schema, context.products.kernel, setup.posterior.name, posterior, **spread._asdict())
 
 
 def fit_point_model(table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace) -> PointModel:
-    fit, context = _Fit.begin(table, options, context, workspace)
+    setup, context = _begin(table, options, context, workspace)
 
-    encoder, training = prepare(fit.table, fit.encoding(fit.plan.split, context), context)
+    encoder, training = prepare(setup.table, setup.encoding(setup.plan.split, context), context)
     metric = learn_metric(training, options.metric, context)
     function = fit_function(training, metric.embedding, options.metric, context)
 
-    schema = Schema.of(fit.table, encoder, fit.survey.target, metric)
+    schema = Schema.of(setup.table, encoder, setup.target, metric)
     return PointModel(schema, context.products.kernel, function)
 
 
-@dataclass(frozen=True)
-class _Fit:
-    """What is settled before the first stage, and shared by every split."""
-
-    table: TrainingTable
-    options: FitOptions
-    plan: Plan
-    survey: Survey
-
-    @classmethod
-    def begin(
-        cls, table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace
-    ) -> tuple[Self, Context]:
-        """Survey the table. The context gains the checkpoint, and a place for the encoded rows."""
-        plan = Plan.of(table, options)
-        workload = Workload(table.n_rows, len(table.features), options.metric, plan.posterior, context.rates)
-        Footprint.of(workload, workspace)  # a refusal need not wait for the survey
-        if options.checkpoint is not None:
-            checkpoint = Checkpoint.open(options.checkpoint, table, workspace.budget, context)
-            context = replace(context, resume=checkpoint)
-
-        survey = Survey(*context.resume("survey", partial(Survey.of, table, plan.split, context)))
-
-        workload = replace(workload, width=len(survey.encoder.outputs))
-        runner = Footprint.of(workload, workspace).reserve(workspace)
-        return cls(table.on(runner), options, plan, survey), replace(context, runner=runner)
-
-    @property
-    def posterior(self) -> PosteriorOptions:
-        assert self.plan.posterior is not None
-        return self.plan.posterior
-
-    def encoding(self, split: Split, context: Context) -> Encoding:
-        return Encoding.of(self.table, split, self.survey.encoder, self.survey.target, context)
+def _begin(table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace) -> tuple[Setup, Context]:
+    """The context gains the checkpoint, and a place for the encoded rows."""
+    posterior = Plan.of(table, options).posterior
+    workload = Workload(table.n_rows, len(table.features), options.metric, posterior, context.rates)
+    Footprint.of(workload, workspace)  # a refusal need not wait for the survey
+    if options.checkpoint is not None:
+        checkpoint = Checkpoint.open(options.checkpoint, table, workspace.budget, context)
+        context = replace(context, resume=checkpoint)
+    setup = Setup.of(table, options, context)
+    runner = Footprint.of(setup.workload(context), workspace).reserve(workspace)
+    return replace(setup, table=setup.table.on(runner)), replace(context, runner=runner)
 
 
-def _fit_each_split(fit: _Fit, context: Context) -> list[Model]:
+def _fit_each_split(setup: Setup, context: Context) -> list[Model]:
     """The model to keep and then, for cross-fitting, one without each fold.
 
     Fits that small cannot keep several threads busy, so each thread takes a whole one.
     """
-    plan = fit.plan
+    plan = setup.plan
     if not plan.folds:
-        return [_fit_split(fit, plan.split, context)]
+        return [_fit_split(setup, plan.split, context)]
 
     def fit_quietly(split: Split) -> Model:
-        return _fit_split(fit, split, context.silent() if split is plan.split else context.aside())
+        return _fit_split(setup, split, context.silent() if split is plan.split else context.aside())
 
     on_own_cores = not context.runner.remote and context.products.on_host
     at_once = context.runner.blocks_at_once if on_own_cores else 1
@@ -119,21 +101,26 @@ def _fit_each_split(fit: _Fit, context: Context) -> list[Model]:
     return models
 
 
-def _calibrated(model: Model, fold_models: list[Model], fit: _Fit, context: Context, workspace: Workspace) -> Model:
-    """Each calibration row is scored by a model that has not seen it."""
+def _held_out(model: Model, fold_models: list[Model], setup: Setup, context: Context) -> list[HeldOut]:
+    """Each calibration row goes to a model that has not seen it."""
+    table = setup.table
     if fold_models:
-        pairs = zip(fit.plan.folds, fold_models, strict=True)
-        held_out = [HeldOut.of(fit.table, fold, own, context.aside()) for fold, own in pairs]
-    else:
-        held_out = [HeldOut.of(fit.table, fit.plan.split, model, context)]
+        pairs = zip(setup.plan.folds, fold_models, strict=True)
+        return [HeldOut.of(table, fold, own, context.aside()) for fold, own in pairs]
+    if setup.plan.calibrates:
+        return [HeldOut.of(table, setup.plan.split, model, context)]
+    # With none held out, the training rows still show how far hiding a column moves the mean.
+    return [HeldOut(table, setup.plan.split, model, table.batches, table.n_rows, context)]
+
+
+def _calibration(held_out: list[HeldOut], workspace: Workspace) -> Calibration:
     scores = (block for each in held_out for block in each.scores())
-    calibrate = partial(Calibration.fit, scores, scratch_dir=workspace.scratch_dir)
-    return replace(model, calibration=context.resume("calibration", calibrate))
+    return Calibration.fit(scores, scratch_dir=workspace.scratch_dir)
 
 
-def _with_latest_rows(model: Model, fit: _Fit, context: Context) -> Model:
+def _with_latest_rows(model: Model, setup: Setup, context: Context) -> Model:
     """The latest rows matter most, so they join the model once they have calibrated it."""
-    encoding = replace(fit.encoding(fit.plan.split, context), encoder=model.schema.encoder)
-    everything = fit.table.batches.map(encoding.target.plausible).map(encoding).cache()
+    encoding = replace(setup.encoding(setup.plan.split, context), encoder=model.schema.encoder)
+    everything = setup.table.batches.map(encoding.target.plausible).map(encoding).cache()
     everything = placed(everything, context.products.used_names)
-    return replace(model, posterior=model.posterior.refit(everything, fit.posterior, context))
+    return replace(model, posterior=model.posterior.refit(everything, setup.posterior, context))

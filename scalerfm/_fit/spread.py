@@ -5,9 +5,9 @@ from functools import partial
 from typing import NamedTuple
 
 from scalerfm._calibration import Shape, Sharp, SharpGP, Symmetric
-from scalerfm._encoding import Training
+from scalerfm._encoding import Target, Training
 from scalerfm._fit.options import SpreadOptions
-from scalerfm._noise import LeaveOneOut, NoiseModel
+from scalerfm._noise import LeaveOneOut, NoiseModel, Smearing
 from scalerfm._posteriors import QUERY_ROWS, Posterior
 from scalerfm._runtime import Context
 from scalerfm_solvers._machine import moved
@@ -23,10 +23,16 @@ class Spread(NamedTuple):
     noise: NoiseModel | None
     quantiles: Shape
     spread_sees_coordinates: bool
+    smearing: Smearing | None
 
 
 def fit_spread(
-    training: Training, posterior: Posterior, posterior_name: str, options: SpreadOptions, context: Context
+    training: Training,
+    posterior: Posterior,
+    posterior_name: str,
+    target: Target,
+    options: SpreadOptions,
+    context: Context,
 ) -> Spread:
     """From the posterior's leave-one-out errors."""
     # For the future, the neighbours' own errors say more than the row's coordinates do.
@@ -39,7 +45,11 @@ def fit_spread(
         quantiles: Shape = _symmetric(options)
         if options.learns and training.can_tune:
             noise, quantiles = context.on_a_worker(partial(_learn, held_out, posterior, options))
-    return Spread(held_out.novelty_threshold, noise, quantiles, with_coordinates)
+    smearing = None
+    if target.transform is not None:
+        forecast = held_out.forecast if noise is None else noise(held_out.forecast)
+        smearing = Smearing.fit(forecast, target)
+    return Spread(held_out.novelty_threshold, noise, quantiles, with_coordinates, smearing)
 
 
 def _learn(

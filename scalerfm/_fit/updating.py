@@ -5,7 +5,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from scalerfm._encoding import check_labelled, with_identities
+from scalerfm._encoding import Sketch, admit_real_rows, check_labelled, row_keys, with_identities
 from scalerfm._fit.footprint import row_bytes
 from scalerfm._fit.options import FitOptions
 from scalerfm._predict import Model, Query
@@ -26,23 +26,36 @@ def update_model(model: Model, query: Query, roles: Roles, options: FitOptions, 
     on_disk = workspace.runner.remote or model.index_file is not None or crowded
     context = context.running_on(workspace.sized(on_disk, working_bytes=0))
 
-    def encode(batch: Batch) -> tuple[Rows, int]:
-        unlabelled = int(np.isnan(batch.y).sum())
-        batch = schema.target.check(batch).usable()
+    batches = read_batches(query.source, schema.encoder.inputs, roles, context.runner)
+    targets = read_batches(query.source, [], roles, context.runner).map(schema.target.check)
+    usable, unlabelled = targets.reduce(lambda batch: np.array([len(batch.usable()), np.isnan(batch.y).sum()]))
+    check_labelled(usable, unlabelled)
+    batches = batches.map(Batch.usable)
+    target = schema.target
+    if options.encoding.tame_outliers:
+        target = admit_real_rows(target, schema.encoder, batches, targets.map(Batch.usable), context.seed("scales"))
+        batches = batches.map(target.plausible)
+
+    def encode(batch: Batch) -> tuple[Rows, Sketch]:
         added = replace(
             batch,
-            y=schema.target.standardise(batch.y),
+            y=target.standardise(batch.y),
             weight=batch.weight / schema.mean_weight,
             position=schema.n_rows + batch.position,
         )
-        return with_identities(schema.encoder.encode(added), grouped=False), unlabelled
+        rows = with_identities(schema.encoder.encode(added), grouped=False)
+        return rows, Sketch.of(row_keys(schema.encoder, batch))
 
-    blocks = read_batches(query.source, schema.encoder.inputs, roles, context.runner).map(encode).cache()
+    blocks = batches.map(encode).cache()
     shards = blocks.map(itemgetter(0))
-    check_labelled(shards.reduce(len), blocks.reduce(itemgetter(1)))
-
-    shards = placed(shards, context.products.used_names)
-    posterior = model.posterior.extend(shards, options.posterior, context)
-    updated = replace(model, schema=replace(schema, n_rows=n_rows), posterior=moved(posterior, HOST))
+    if not shards.reduce(len):
+        return model
+    posterior = model.posterior.extend(placed(shards, context.products.used_names), options.posterior, context)
+    updated = replace(
+        model,
+        schema=replace(schema, n_rows=n_rows, target=target),
+        posterior=moved(posterior, HOST),
+        sketch=None if model.sketch is None else model.sketch + blocks.reduce(itemgetter(1)),
+    )
     workspace.kept = updated.index_file
     return updated

@@ -62,7 +62,7 @@ class Workload:
     @property
     def passes(self) -> int:
         """A sample takes two, and a solve one a step."""
-        reading = 5
+        reading = 6
         rounds = 2 if self.metric.max_rows else (self.metric.n_rounds + 1) * (_STEPS + 6)
         if self.posterior is None:
             return reading + rounds + _STEPS + 8

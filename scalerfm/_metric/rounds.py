@@ -14,7 +14,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from scalerfm._encoding import Training
+from scalerfm._encoding import LEAST_TUNING_ROWS, Training
 from scalerfm._metric.embedding import Embedding
 from scalerfm._metric.options import MetricOptions, SolverOptions
 from scalerfm._metric.ridge import ON_CENTRES, KernelRidge, fit_ridge, ridge_solver
@@ -69,7 +69,7 @@ def learn_metric(training: Training, options: MetricOptions, context: Context) -
             advance(1)
 
     kept = rounds[-1]
-    if training.can_tune and options.select_round:
+    if options.select_round and len(rows.tuning) >= LEAST_TUNING_ROWS:
         kept = min(rounds, key=lambda each: each.error)
     solves = tuple(solve for each in rounds for solve in each.metric.solves)
     return replace(kept.metric, solves=solves)
@@ -104,7 +104,18 @@ class _RoundRows:
         for_gradients = capped(shards, gradient_rows, context.seed("gradients"))
         probe = sample(shards, _PROBE_ROWS, context.seed("probe"))
         variances = probe.x.var(0, correction=0).cpu()
-        return cls(shards, for_gradients, probe, variances, training.tuning, training.mean_weight)
+        tuning = _unrepeated(training.tuning, shards) if len(training.tuning) else training.tuning
+        return cls(shards, for_gradients, probe, variances, tuning, training.mean_weight)
+
+
+def _unrepeated(tuning: Rows, fitted: Shards[Rows]) -> Rows:
+    """Any metric predicts a row that repeats a fitted one. If most do, only the others can judge."""
+
+    def repeated_in(rows: Rows) -> Tensor:
+        return torch.isin(tuning.identity.to(rows.device), rows.identity)
+
+    repeated = fitted.reduce(repeated_in, torch.logical_or)
+    return tuning[~repeated] if repeated.sum() > len(tuning) / 2 else tuning
 
 
 def _fit_round(stage: str, rows: _RoundRows, last: Round | None, options: MetricOptions, context: Context) -> Round:

@@ -4,5 +4,7 @@ from scalerfm._noise.basis import KernelBasis
 from scalerfm._noise.forecast import Forecast, LeaveOneOut
 from scalerfm._noise.global_noise import GlobalNoise
 from scalerfm._noise.model import NoiseModel
+from scalerfm._noise.smearing import Smearing
+from scalerfm._noise.unseen import Trial, UnseenValues
 
-__all__ = ["Forecast", "GlobalNoise", "KernelBasis", "LeaveOneOut", "NoiseModel"]
+__all__ = ["Forecast", "GlobalNoise", "KernelBasis", "LeaveOneOut", "NoiseModel", "Smearing", "Trial", "UnseenValues"]

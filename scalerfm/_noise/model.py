@@ -26,6 +26,7 @@ from scalerfm_solvers._machine import Array, compiled
 _DEGREES_OF_FREEDOM = 8
 _FLOOR = 0.02  # the least factor on σ. Without one, repeated rows drive the scale to zero
 _LOG_CEILING = math.log(50)  # of the greatest
+_CAUTION = 1 / 8  # the power of the trust by which a wider variance counts
 _MIXTURE_STEPS = 100  # a fixed number, since a test of convergence would wait for the card
 
 
@@ -34,6 +35,7 @@ class NoiseModel:
     basis: KernelBasis
     level: float  # undoes the standardising of the residuals
     mixture: Tensor  # (4,) w
+    caution: float = _CAUTION
 
     @classmethod
     def fit(cls, held_out: LeaveOneOut, generator: torch.Generator) -> Self:
@@ -49,15 +51,15 @@ class NoiseModel:
         return cls(basis, level, _fit_mixture(_components(scale, forecast), residual))
 
     def __call__(self, forecast: Forecast) -> Forecast:
-        """Beyond the data the model fades out, and the posterior's own variance stands."""
+        """Beyond the data the model fades out, and the posterior's own variance stands.
+
+        Where it widens, it fades slowly. A rare kind of row is often both novel and noisy.
+        """
         scale = _scale(self.basis, self.level, forecast)
         variance = _components(scale, forecast) @ self.mixture.to(scale)
-        posterior_variance = forecast.moments.total
-        return replace(
-            forecast,
-            sd=posterior_variance.lerp(variance, forecast.trust).sqrt(),
-            scale=posterior_variance.lerp(scale.square(), forecast.trust).sqrt(),
-        )
+        own = forecast.moments.total
+        trust = torch.where(variance > own, forecast.trust**self.caution, forecast.trust)
+        return replace(forecast, sd=own.lerp(variance, trust).sqrt(), scale=own.lerp(scale.square(), trust).sqrt())
 
 
 @dataclass(frozen=True)

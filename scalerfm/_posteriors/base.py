@@ -104,6 +104,11 @@ class Posterior(ABC):
     def support(self) -> Support: ...
 
     @property
+    @abstractmethod
+    def rank(self) -> int:
+        """The points on which `covariance` projects each row, which sets its memory."""
+
+    @property
     def solves_for_queries(self) -> bool:
         """Whether `predict` runs a solver, which keeps every thread busy by itself."""
         return False

@@ -30,3 +30,9 @@ def local_error_features(local: Local, near: Rows, mean: Tensor) -> Tensor:
     skew = standardised.tanh() @ windows[:, 1:] / counts[:, 1:]
     extremes = torch.stack(standardised[:, :_EXTREME_RANKS].aminmax(dim=1), 1).asinh()
     return torch.cat([sizes.log(), spread.log(), skew, extremes], 1)
+
+
+def error_size(features: Tensor) -> Tensor:
+    """(n,) of the errors around each query, over the typical one's, and never far below that."""
+    sizes = features[:, 1].exp()
+    return (sizes / sizes.median()).clamp_min(1)

@@ -80,6 +80,10 @@ class ExactPosterior(Posterior):
         return self.engine.covariance(products, rows)
 
     @property
+    def rank(self) -> int:
+        return len(self.engine.rows)
+
+    @property
     def solves(self) -> tuple[Solve, ...]:
         return (self.engine.solve,)
 

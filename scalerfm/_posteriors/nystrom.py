@@ -92,6 +92,10 @@ class NystromPosterior(Transient, Posterior):
         return self.hyperparameters.scale * self.factors.covariance(products, z)
 
     @property
+    def rank(self) -> int:
+        return len(self.factors.centres)
+
+    @property
     def solves(self) -> tuple[Solve, ...]:
         return (self.function.solve,)
 

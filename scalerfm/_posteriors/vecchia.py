@@ -28,7 +28,7 @@ from torch import Tensor
 from scalerfm._encoding import Training
 from scalerfm._metric import Embedding, Refined, Solve
 from scalerfm._posteriors.base import ByRow, Moments, Posterior, Support, novelty_threshold_of, trust
-from scalerfm._posteriors.error_features import local_error_features
+from scalerfm._posteriors.error_features import error_size, local_error_features
 from scalerfm._posteriors.joint import local_covariance
 from scalerfm._posteriors.nystrom import NystromPosterior
 from scalerfm._posteriors.options import PosteriorOptions
@@ -121,8 +121,14 @@ class VecchiaPosterior(Posterior):
         near = self.neighbours.query(products, z, self.n_neighbours)
         t = self._trust(self._evidence(products, rows, z, near))
         local = local_covariance(products, z, near, self.ridge)
+        local.mul_(self.scale).mul_(t.sqrt()).mul_(t.sqrt()[:, None])
         beyond = self.global_model.covariance(products, rows)
-        return self.scale * local * torch.outer(t, t).sqrt() + beyond * torch.outer(1 - t, 1 - t).sqrt()
+        beyond.mul_((1 - t).sqrt()).mul_((1 - t).sqrt()[:, None])
+        return local.add_(beyond)
+
+    @property
+    def rank(self) -> int:
+        return self.global_model.rank
 
     @property
     def solves(self) -> tuple[Solve, ...]:
@@ -200,8 +206,10 @@ class VecchiaPosterior(Posterior):
 
         blend = np.zeros(3)
         if training.can_tune:  # g has seen the other rows, and would flatter itself on them
-            design = (corrections / sd[:, None]).numpy()
-            blend = lsq_linear(design, (error / sd).numpy(), bounds=(0, 1), method="bvls").x
+            # Each row counts by its neighbours' own errors, or the noisiest few would choose for all.
+            size = sd * error_size(evidence.error_features).to(HOST)
+            design = (corrections / size[:, None]).numpy()
+            blend = lsq_linear(design, (error / size).numpy(), bounds=(0, 1), method="bvls").x
         z_scores = (error - corrections @ torch.from_numpy(blend)) / sd
         return replace(
             self,

@@ -10,18 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalerfm._calibration import Calibration, Curves, Shape
+from scalerfm._calibration import Calibration, Curves, Scored, Shape, Symmetric
+from scalerfm._encoding import Sketch, lacking
 from scalerfm._metric import KernelRidge, Solve
-from scalerfm._noise import Forecast, NoiseModel
-from scalerfm._posteriors import Moments, Posterior, over_queries, visiting_order
+from scalerfm._noise import Forecast, NoiseModel, Smearing, UnseenValues
+from scalerfm._posteriors import Moments, Posterior, over_queries, trust, visiting_order
 from scalerfm._predict.prediction import Prediction
 from scalerfm._predict.schema import Schema
-from scalerfm._tables import Batch, labels
+from scalerfm._tables import Batch, Vocabulary, labels
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._machine import Array, Transient, moved
 from scalerfm_solvers._shards import Rows
 
 _MARGIN = 1.02  # arbitrary, or rows that are all equally novel could all count as extrapolating
+_LEAST_SLOPE = 1e-12  # keeps knots apart in float64 where a model has no error at all
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class _Standardised(NamedTuple):
     def of(cls, grid: Tensor, table: Array) -> Self:
         """From one table, which comes back from a card in one copy."""
         mean, novelty, sd, function_share = table[:, :4].T.copy()
-        knots = torch.from_numpy(table[:, 4:].copy())
+        knots = torch.from_numpy(table[:, 4:]) + _LEAST_SLOPE * grid
         return cls(mean, novelty, sd, function_share, Curves(grid, knots))
 
 
@@ -73,6 +75,10 @@ class Model(Transient):
     quantiles: Shape
     spread_sees_coordinates: bool
     calibration: Calibration | None = None
+    # Models from before format 3 have none of these.
+    smearing: Smearing | None = None  # under a transform
+    unseen: UnseenValues | None = None
+    sketch: Sketch | None = None  # of the rows that it was fitted to
 
     @property
     def solves(self) -> tuple[Solve, ...]:
@@ -96,45 +102,63 @@ class Model(Transient):
             return replace(self)  # and not itself, whose cycle would delay the freeing of its memory
         return replace(self, posterior=self.posterior.for_means())
 
-    def predict(
-        self,
-        batch: Batch,
-        products: Products,
-        moments_of: Callable[[Rows], Moments] | None = None,
-        rows: Rows | None = None,
-    ) -> Prediction:
+    @cached_property
+    def notices(self) -> set[str]:
+        """What this process has been told of the model already."""
+        return set()
+
+    def predict(self, batch: Batch, products: Products) -> Prediction:
         """Take the posterior's moments through the noise model, the quantiles and the calibration.
 
-        The batch must hold `columns`. Its encoded ``rows`` and the source of their moments can be
-        replaced.
+        The batch must hold `columns`.
         """
-        target = self.schema.target
-        if rows is None:
-            rows = self.schema.encoder.encode(batch)
-        forecast = self._forecast(rows, products, moments_of or partial(self.posterior.predict, products))
-        variance = forecast.sd**2
-        if not np.isfinite(forecast.mean + variance).all():
-            raise FloatingPointError("A prediction is not finite. The model may be damaged: load or fit it again.")
-
+        model = self
+        if self.calibration is None and self.quantiles == Symmetric(scaled=False):
+            model = replace(self, quantiles=Symmetric(scaled=True))  # a residual has no size yet
+        forecast = model.forecast(self.schema.encoder.encode(batch), products)
+        added_variance, causes = self._doubt(batch, forecast)
         place = self._calibration_groups(batch)
-        std = target.std(forecast.mean, variance)
+
+        mean, std = self._mean_and_std(forecast)
+        added = np.zeros(len(batch))  # to the variance, in the target's units
+        if added_variance.any():
+            mean, wider = self._mean_and_std(forecast, added_variance)
+            added = wider**2 - std**2
         if self.calibration is not None:
             std = std * self.calibration.std_scale(place)
-        novelty = forecast.novelty / self.novelty_threshold
+        # Residuals show only the total. The posterior says what share is the function's.
+        function_std = std * np.sqrt(forecast.function_share)
         return Prediction(
-            mean=target.mean(forecast.mean, variance),
-            std=std,
-            # Residuals show only the total. The posterior says what share is the function's.
-            function_std=std * np.sqrt(forecast.function_share),
-            novelty=novelty,
-            extrapolating=novelty > self._most_novelty,
+            mean=mean,
+            std=np.hypot(std, np.sqrt(added)),
+            function_std=np.hypot(function_std, np.sqrt(added)),
+            far_out=forecast.novelty / self.novelty_threshold > self._most_novelty,
+            lacking=causes,
             curves=forecast.curves,
-            target=target,
+            added_variance=added_variance,
+            target=self.schema.target,
             calibration=self.calibration,
             place=place,
         )
 
-    def _forecast(self, rows: Rows, products: Products, moments_of: Callable[[Rows], Moments]) -> _Standardised:
+    def score(self, batch: Batch, products: Products, forecast: _Standardised | None = None) -> Scored:
+        """What the conformal step needs. It takes no credit for the widening of incomplete rows."""
+        target = self.schema.target
+        if forecast is None:
+            forecast = self.forecast(self.schema.encoder.encode(batch), products)
+        scores = forecast.curves.score(torch.from_numpy(target.standardise(batch.y))).numpy()
+        mean, std = self._mean_and_std(forecast)
+        # An absurd target keeps its rank, on which the guarantee rests, but would rule the std.
+        z = np.where(target.absurd(batch.y), 1.0, (batch.y - mean) / std)
+        groups = None if batch.by is None else labels(batch.by, "by")
+        # In units of the threshold, so that cross-fitted models can be pooled.
+        return Scored(scores, z, forecast.novelty / self.novelty_threshold, groups)
+
+    def forecast(
+        self, rows: Rows, products: Products, moments_of: Callable[[Rows], Moments] | None = None
+    ) -> _Standardised:
+        """Before calibration. The moments are the posterior's, unless another source is given."""
+        find_moments = moments_of or partial(self.posterior.predict, products)
         if not len(rows):
             return _Standardised.of(torch.tensor([-1.0, 1.0], dtype=torch.float64), np.empty((0, 6)))
         order = visiting_order(self.posterior, products, rows)
@@ -145,7 +169,7 @@ class Model(Transient):
         def work(part: slice) -> tuple[Tensor, Tensor]:
             with untracked():
                 own = rows[part if order is None else order[part]]
-                moments = moments_of(own)
+                moments = find_moments(own)
                 forecast = Forecast.of(own, moments, self.novelty_threshold, self.spread_sees_coordinates)
                 if self.noise is not None:
                     forecast = self.noise(forecast)
@@ -155,12 +179,36 @@ class Model(Transient):
 
         grids, parts = zip(*over_queries(self.posterior, products, len(rows), work), strict=True)
         table = torch.cat(parts).cpu().numpy()
+        if not np.isfinite(table[:, :3]).all():
+            raise FloatingPointError("A prediction is not finite. The model may be damaged: load or fit it again.")
         return _Standardised.of(grids[0], table if order is None else table[order.numpy().argsort()])
+
+    def _mean_and_std(self, forecast: _Standardised, added_variance: Array | float = 0.0) -> tuple[Array, Array]:
+        """In the target's units."""
+        target = self.schema.target
+        mean = forecast.mean
+        if self.smearing is not None:
+            trusted = trust(torch.from_numpy(forecast.novelty), self.novelty_threshold).numpy()
+            mean = mean + trusted * self.smearing.log_factor(mean, forecast.sd) / target.spread
+        variance = forecast.sd**2 + added_variance
+        return target.restore(target.log_normal_centre(mean, variance)), target.std(mean, variance)
+
+    def _doubt(self, batch: Batch, forecast: _Standardised) -> tuple[Array, dict[str, Array]]:
+        """The variance to add for what each row lacks, and for each column the rows that it affects."""
+        if self.unseen is None:
+            return np.zeros(len(batch)), {}
+        columns = {column.name: column for column in self.schema.encoder.columns}
+        names = self.unseen.columns
+        marks = np.stack([lacking(columns[name], batch) for name in names], 1)
+        doubt = self.unseen.doubt(marks, forecast.sd**2)
+        affected = np.flatnonzero(doubt.causes.any(0))
+        return doubt.variance, {names[place]: doubt.causes[:, place] for place in affected}
 
     def _calibration_groups(self, batch: Batch) -> Array:
         if self.calibration is None or (by := self.calibration.by) is None:
             return np.full(len(batch), -1)
-        return self.calibration.place(labels(batch.columns[by], f"column {by!r}"))
+        known = Vocabulary(self.calibration.labels)
+        return self.calibration.place(known.labels(batch.columns[by], f"column {by!r}"))
 
     @property
     def _most_novelty(self) -> float:

@@ -1,15 +1,18 @@
 """The predictive distributions of a batch of rows."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from scipy.special import ndtr, ndtri
 
-from scalerfm._calibration import Calibration, Curves, Scored
+from scalerfm._calibration import Calibration, Curves
 from scalerfm._encoding import Target
-from scalerfm._tables import Batch, labels
 from scalerfm_solvers._machine import Array
+
+# Arbitrary. A widened row's quantiles are tabulated at these normal scores.
+_WIDENING_GRID = np.linspace(-4, 4, 65)
 
 
 @dataclass(frozen=True)
@@ -19,37 +22,62 @@ class Prediction:
     mean: Array
     std: Array
     function_std: Array
-    novelty: Array  # in units of the model's threshold, so that cross-fitted models can be pooled
-    extrapolating: Array
+    far_out: Array  # further from the training rows than the calibration rows were
+    lacking: dict[str, Array]  # for each column, the rows that lack a value which matters
     curves: Curves
+    added_variance: Array  # for what they lack, in standardised units
     target: Target
     calibration: Calibration | None
     place: Array  # each row's calibration group
 
+    @property
+    def incomplete(self) -> Array:
+        return np.asarray(np.any([np.zeros_like(self.far_out), *self.lacking.values()], axis=0))
+
+    @property
+    def extrapolating(self) -> Array:
+        return np.asarray(self.far_out | self.incomplete)
+
     def quantiles(self, levels: Array) -> Array:
         """(n, levels)."""
-        if self.calibration is None:
-            scores = np.tile(ndtri(levels), (len(self.mean), 1))
-        else:
-            scores = self.calibration.scores(levels, self.place)
-        return self.target.restore(self.curves.at(torch.from_numpy(scores)).numpy())
+        quantiles = self._calibrated(levels, slice(None))
+        if len(rows := self._widened_rows):
+            scores = np.tile(ndtri(levels), (len(rows), 1))
+            quantiles[rows] = self._widened_curves.at(torch.from_numpy(scores)).numpy()
+        return self.target.restore(quantiles)
 
     def cdf(self, y: Array) -> Array:
         """The largest level whose quantile is at most each row's y."""
-        scores = self._scores(y)
+        standardised = torch.from_numpy(self.target.standardise(y))
+        scores = self.curves.score(standardised).numpy()
         if self.calibration is None:
             levels = ndtr(scores)
         else:
             levels = self.calibration.levels(scores, self.place)
+        if len(rows := self._widened_rows):
+            levels[rows] = ndtr(self._widened_curves.score(standardised[rows]).numpy())
         low, high = self.target.limits
         return np.where(y >= high, 1.0, np.where(y < low, 0.0, levels))
 
-    def scored(self, batch: Batch) -> Scored:
-        """What calibration needs of an uncalibrated prediction."""
-        groups = None if batch.by is None else labels(batch.by, "by")
-        # An absurd target keeps its rank, on which the guarantee rests, but would rule the std.
-        z = np.where(self.target.absurd(batch.y), 1.0, (batch.y - self.mean) / self.std)
-        return Scored(self._scores(batch.y), z, self.novelty, groups)
+    def _calibrated(self, levels: Array, rows: Array | slice) -> Array:
+        place = self.place[rows]
+        if self.calibration is None:
+            scores = np.tile(ndtri(levels), (len(place), 1))
+        else:
+            scores = self.calibration.scores(levels, place)
+        curves = Curves(self.curves.grid, self.curves.knots[rows])
+        return curves.at(torch.from_numpy(scores)).numpy()
 
-    def _scores(self, y: Array) -> Array:
-        return self.curves.score(torch.from_numpy(self.target.standardise(y))).numpy()
+    @cached_property
+    def _widened_rows(self) -> Array:
+        return np.flatnonzero(self.added_variance)
+
+    @cached_property
+    def _widened_curves(self) -> Curves:
+        """Over normal scores. A quantile's distance from the median adds to a normal's in squares."""
+        rows = self._widened_rows
+        quantiles = self._calibrated(ndtr(_WIDENING_GRID), rows)
+        median = quantiles[:, [len(_WIDENING_GRID) // 2]]
+        added = _WIDENING_GRID * np.sqrt(self.added_variance[rows, None])
+        knots = median + np.sign(_WIDENING_GRID) * np.hypot(quantiles - median, added)
+        return Curves(torch.tensor(_WIDENING_GRID), torch.from_numpy(knots))

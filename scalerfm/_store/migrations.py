@@ -53,6 +53,8 @@ _FIELDS_OF_FORMAT_1 = {
     "usual_novelty": "novelty_threshold",
 }
 _ADDED_IN_FORMAT_3: dict[str, dict[str, Node]] = {
+    "model": {"smearing": None, "unseen": None, "sketch": None},
+    "noise model": {"caution": 1.0},
     "schema": {"spellings": {"dict": {}}},
     "timestamp column": {"placeholders": {"tuple": [None, None]}},
 }
@@ -67,7 +69,7 @@ def _from_format_1(tag: str, fields: dict[str, Node]) -> Tagged:
 
 
 def _from_format_2(tag: str, fields: dict[str, Node]) -> Tagged:
-    """It kept no spellings, so each file must prove its own, and it took every date at its word."""
+    """What it did not learn stays unknown, so that it predicts as it did."""
     return tag, fields | _ADDED_IN_FORMAT_3.get(tag, {})
 
 

@@ -8,9 +8,9 @@ its meaning, see `migrations`.
 from typing import Any, NamedTuple
 
 from scalerfm._calibration import Calibration, Scores, Sharp, SharpGP, Symmetric
-from scalerfm._encoding import Category, Encoder, Number, Scaling, Target, TargetMeans, Timestamp
+from scalerfm._encoding import Category, Encoder, Number, Scaling, Sketch, Target, TargetMeans, Timestamp
 from scalerfm._metric import Embedding, KernelRidge, Metric, Refined, Round, Solve, Warps
-from scalerfm._noise import GlobalNoise, KernelBasis, NoiseModel
+from scalerfm._noise import GlobalNoise, KernelBasis, NoiseModel, Smearing, UnseenValues
 from scalerfm._posteriors import Cholesky, ExactPosterior, Iterative, NystromPosterior, VarianceSolver, VecchiaPosterior
 from scalerfm._predict import Model, PointModel, Schema
 from scalerfm_solvers._learning import Hyperparameters
@@ -34,6 +34,7 @@ RECORDS = {
         Model,
         *("schema", "kernel", "posterior_name", "posterior", "novelty_threshold"),
         *("noise", "quantiles", "spread_sees_coordinates", "calibration"),
+        *("smearing", "unseen", "sketch"),
     ),
     "point model": _record(PointModel, "schema", "kernel", "function"),
     "schema": _record(
@@ -49,6 +50,7 @@ RECORDS = {
     "timestamp column": _record(Timestamp, "name", "zone", "scaling", "cycles", "flag_nulls", "placeholders"),
     "category column": _record(Category, "name", "levels", "n_hot"),
     "target means": _record(TargetMeans, "members", "keys", "means"),
+    "sketch": _record(Sketch, "keys", "counts"),
     "rows": _record(Rows, "x", "levels", "y", "weight", "position", "identity", "group", "time", "baseline"),
     # The metric
     "embedding": _record(Embedding, "factor", "warps", "offsets"),
@@ -76,8 +78,10 @@ RECORDS = {
     "kernel basis": _record(
         KernelBasis, "low", "high", "centre", "spread", "metric", "centres", "weights", "linear", "bias"
     ),
-    "noise model": _record(NoiseModel, "basis", "level", "mixture"),
+    "noise model": _record(NoiseModel, "basis", "level", "mixture", "caution"),
     "global noise": _record(GlobalNoise, "model", "novelty_threshold"),
+    "smearing": _record(Smearing, "low", "high", "slopes", "intercept"),
+    "unseen values": _record(UnseenValues, "columns", "covariance", "lesser_variances", "matters", "least_variance"),
     "symmetric quantiles": _record(Symmetric, "scaled"),
     "sharp quantiles": _record(Sharp, "basis", "median", "gaps"),
     "sharp gp quantiles": _record(SharpGP, "thetas", "betas"),

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 import torch
 
-from scalerfm import RFMGPRegressor, RFMRegressor
-from scalerfm._encoding import Encoding, Survey, prepare
+from scalerfm import ExtrapolationWarning, RFMGPRegressor, RFMRegressor
+from scalerfm._encoding import Encoding, fit_target, hidden, lacking, prepare
 from scalerfm._runtime import Workspace
 from scalerfm._tables import Roles, open_source, read_batches
 from scalerfm_solvers._shards import Runner, gather
@@ -90,7 +90,8 @@ def test_target_means_never_hold_a_rows_own_target():
     table = pa.table({"c": rng.integers(1_000, size=5_000).astype(str), "d": rng.integers(30, size=5_000).astype(str)})
     with RFMRegressor(random_state=0)._training(table, y=rng.normal(size=5_000)) as (opened, _, context, _):
         split = opened.splitter.hold_out(0, tune=True)
-        target, encoder = Survey.of(opened, split, context)
+        encoder = opened.fit_encoder(split, context)
+        target = fit_target(opened, split, encoder, context)
         encoder, training = prepare(opened, Encoding.of(opened, split, encoder, target, context), context)
     assert [name for name, _ in encoder.outputs][-3:] == [f"target mean by {c}" for c in ("c", "d", "c and d")]
     rows = gather(training.everything)
@@ -104,14 +105,17 @@ def test_a_category_of_100_000_levels_is_learned():
     caps = {"posterior": "nystrom", "n_centres": 30, "max_tuning_rows": 1_000, "max_calibration_rows": 1_000}
     model = RFMGPRegressor(**PLAIN | caps, categorical_features="user").fit(table, "y")
     assert rmse(model.predict(table[:5_000]), effect[level[:5_000]]) < 0.2
-    assert abs(model.predict(pa.table({"user": [-1]}))[0]) < 0.1
+    with pytest.warns(ExtrapolationWarning, match="1 in column 'user'"):
+        assert abs(model.predict(pa.table({"user": [-1]}))[0]) < 0.1
 
 
-def test_each_column_tells_what_training_never_showed():
+def test_each_column_tells_which_rows_lack_its_value():
     day = datetime.date(2024, 3, 1)
     later = day + datetime.timedelta(9)
     fitted = {"full": [1.0, 2.0], "gappy": [1.0, None], "same": [3, 3], "day": [day, later], "shop": ["a", "b"]}
     new = {"full": [np.nan, 9], "gappy": [None, 9], "same": [None, 9], "day": [day, None], "shop": ["A", "b"]}
-    table = pa.table(new)
-    unseen = {each.name: each.unseen(table[each.name]).tolist() for each in encoder_for(pa.table(fitted)).columns}
-    assert unseen == {"full": [1, 0], "gappy": [0, 0], "same": [0, 0], "day": [0, 1], "shop": [1, 0]}
+    (batch,) = read_batches(open_source(pa.table(new), Workspace()), list(new), Roles(), Runner())
+    columns = encoder_for(pa.table(fitted)).columns
+    marks = {each.name: lacking(each, batch).tolist() for each in columns}
+    assert marks == {"full": [1, 0], "gappy": [1, 0], "same": [1, 0], "day": [0, 1], "shop": [1, 0]}
+    assert all(lacking(each, hidden(each, batch)).all() for each in columns)

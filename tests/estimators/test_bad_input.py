@@ -116,9 +116,8 @@ def test_groups_and_order_by_exclude_each_other(train):
         (lambda m, t: m.predict(t.drop(columns="km")), ValueError, "no column 'km', needed for prediction"),
         (lambda m, t: m.predict(np.ones((3, 2))), ValueError, "X has 2 features, but RFMGPRegressor is expecting 6"),
         (lambda m, t: m.predict(spoil(t, "junk", np.inf)), ValueError, "infinite value in column 'junk'"),
-        (lambda m, t: m.predict(t.astype({"km": str})), TypeError, "Expected numbers in column 'km'"),
+        (lambda m, t: m.predict(t.assign(km="far")), TypeError, "Expected numbers in column 'km'"),
         (lambda m, t: m.predict(t.assign(start=1)), TypeError, "Expected timestamps in column 'start'"),
-        (lambda m, t: m.predict(t[:0]), ValueError, "no rows"),
         (lambda m, t: m.predict_interval(t, 95), ValueError, "coverage=95 is not valid"),
         (
             lambda m, t: m.predict_interval(t, 0.999),

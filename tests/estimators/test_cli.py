@@ -78,6 +78,7 @@ def test_help_imports_nothing_heavy():
     assert "numpy" not in result.stderr
 
 
+@pytest.mark.filterwarnings("ignore:.*seldom or never seen")
 def test_every_command_takes_an_encoding_and_no_model_keeps_it(folder, train, capsys):
     table = train[:500].replace({"vehicle": {"car": "車", "bike": "自転車"}})
     table[:300].to_csv("train.csv", index=False, encoding="shift_jis")

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from scalerfm import RFMGPRegressor, RFMRegressor
-from scalerfm._encoding.target import _fences
+from scalerfm._encoding.outliers import _fences
 from synthetic import PLAIN, QUICK, rmse, wave
 
 
@@ -46,6 +46,7 @@ def test_tensors_and_memory_maps(tmp_path):
     ],
     ids=["nullable", "Arrow", "decimal", "date", "zoned", "duration", "near 1e9"],
 )
+@pytest.mark.filterwarnings("ignore:.*seldom or never seen")
 def test_each_kind_of_column_is_learned_from(spell):
     values = np.random.default_rng(0).integers(400, size=500)
     frame, y = pd.DataFrame({"a": spell(values)}), np.sin(values / 40)
@@ -58,6 +59,7 @@ def test_a_target_near_1e9_keeps_its_small_spread():
     assert rmse(RFMGPRegressor(**PLAIN).fit(x, 1e9 + y / 100).predict(x_new), 1e9 + truth / 100) < 0.001
 
 
+@pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")  # a zone is rare in so few rows
 def test_ids_and_free_text_are_left_out_with_a_warning(train, test):
     table = train[:300].assign(trip_id=np.arange(300), note=[f"note {i}" for i in range(300)], step=np.arange(300))
     with pytest.warns(UserWarning, match="Left out 'trip_id', 'note': nearly every value is different"):

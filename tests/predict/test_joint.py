@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from scipy.stats import spearmanr
 
 import oracles
 from oracles import normal
@@ -33,8 +34,14 @@ def test_covariance_and_samples_agree_with_the_std(parameters):
         )
         np.testing.assert_allclose(np.c_[same, covariance.diagonal()], np.c_[mean, std**2])
         assert np.linalg.eigvalsh(covariance)[0] > -1e-9
-        draws = (model.sample_y(queries, 20_000, include_noise=noisy) - mean[:, None]) / std[:, None]
-        np.testing.assert_allclose(draws @ draws.T / 20_000, covariance / np.outer(std, std), atol=0.04)
+    draws = (model.sample_y(queries, 20_000, include_noise=False) - mean[:, None]) / std[:, None]
+    np.testing.assert_allclose(draws @ draws.T / 20_000, covariance / np.outer(std, std), atol=0.04)
+
+    # Observations have the calibrated quantiles, and so their own std. Their ranks keep the correlations.
+    _, noisy = model.predict(queries, return_cov=True)
+    ranks = spearmanr(model.sample_y(queries, 20_000), axis=1).statistic
+    sd = np.sqrt(noisy.diagonal())
+    np.testing.assert_allclose(2 * np.sin(np.pi * ranks / 6), noisy / np.outer(sd, sd), atol=0.04)
     correlation = covariance / np.outer(std, std)
     assert correlation[0, 1] == pytest.approx(1)
     assert correlation[6, 7] > 0.95
@@ -43,10 +50,35 @@ def test_covariance_and_samples_agree_with_the_std(parameters):
 def test_samples_keep_to_the_transform_and_the_bounds():
     x, y, *_ = wave(300, seed=0, noise=lambda x: 0.6 + 0 * x[:, 0])
     model = RFMGPRegressor(**PLAIN, target_transform="log").fit(x, np.exp(y))
-    (mean, std), draws = model.predict(x[:5], return_std=True), model.sample_y(x[:5], 100_000)
+    mean, std = model.predict(x[:5], return_std=True, include_noise=False)
+    draws = model.sample_y(x[:5], 100_000, include_noise=False)
     assert draws.min() > 0
     np.testing.assert_allclose(np.c_[draws.mean(1), draws.std(1)], np.c_[mean, std], rtol=0.03)
+    assert model.sample_y(x[:5], 1_000).min() > 0
     assert RFMGPRegressor(**PLAIN, target_bounds=(0, None)).fit(x, y.clip(0)).sample_y(x, 9).min() == 0
+
+
+@pytest.mark.parametrize("parameters", [{"target_bounds": (0, None)}, {"target_transform": "log1p"}])
+def test_draws_of_skewed_counts_follow_the_quantiles_and_agree_with_the_mean(parameters):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, (2_500, 2))
+    y = rng.poisson(np.exp(1 + x[:, 0]) * rng.gamma(0.5, 2, len(x)))
+    model = RFMGPRegressor(**QUICK, refine=False, calibration_fraction=0.3, **parameters).fit(x, y)
+    queries = rng.uniform(-1, 1, (40, 2))
+    draws = model.sample_y(queries, 10_000)
+    assert draws.mean() == pytest.approx(model.predict(queries).mean(), rel=0.04)
+    for level, quantile in zip([0.6, 0.9], model.predict_quantiles(queries, [0.6, 0.9]).T, strict=True):
+        np.testing.assert_allclose((draws <= quantile[:, None]).mean(1), level, atol=0.035)
+    function = model.sample_y(queries, 10_000, include_noise=False)
+    assert function.mean() == pytest.approx(model.predict(queries).mean(), rel=0.02)
+
+
+def test_a_covariance_that_would_break_the_memory_limit_is_refused_at_once(model, test, monkeypatch):
+    limited = copy.copy(model).set_params(memory_limit="1GB")
+    assert limited.predict(test[:50], return_cov=True)[1].shape == (50, 50)
+    monkeypatch.delattr("scalerfm._predict.model.Model.predict")
+    with pytest.raises(MemoryError, match=r"4,000 rows needs about .* under memory_limit='1GB'"):
+        limited.predict(test, return_cov=True)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ from scalerfm import Report, RFMGPRegressor, RFMRegressor, load
 from scalerfm._store import FORMAT
 from synthetic import trips
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*seldom or never seen")  # one row is meant to be
+
 SAVED = Path(__file__).parents[1] / "saved"
 GPS = ["exact", "iterative", "nystrom", "vecchia"]
 

@@ -139,6 +139,7 @@ def test_the_last_block_can_change_how_the_first_is_read(read):
     assert (table["a"][0], table["a"][-1], table["b"][-1]) == (1234, 1234.5, 0.5)
 
 
+@pytest.mark.filterwarnings("ignore:.*seldom or never seen")
 def test_csv_gives_the_frames_model_and_its_output_holds_no_formula(train, test, tmp_path):
     train, test = train[:300], test[:5].assign(note=["=1+1", "@cmd", "-2", "\tx", " +a"]).rename(columns={"note": "=n"})
     train.to_csv(tmp_path / "train.csv", sep=";", decimal=",", date_format="%d.%m.%Y %H:%M:%S")
@@ -155,6 +156,7 @@ def test_csv_gives_the_frames_model_and_its_output_holds_no_formula(train, test,
         assert [row[0] for row in csv.reader(file)] == ["'=n", "'=1+1", "'@cmd", "-2", "'\tx", "' +a"]
 
 
+@pytest.mark.filterwarnings("ignore:.*that the model was fitted to")
 def test_a_numeric_feature_can_also_be_the_group(train, tmp_path):
     train[:400].assign(band=train.km.astype(int) // 4).to_csv(path := tmp_path / "train.csv", index=False)
     model = RFMGPRegressor(**PLAIN).fit(path, "minutes").calibrate(path, by="band")

@@ -46,6 +46,7 @@ def test_globs_and_lists_keep_their_partitions_and_skip_side_files(tmp_path):
         read(f"{root}/*.pq")
 
 
+@pytest.mark.filterwarnings("ignore:.*seldom or never seen")
 def test_a_new_partition_value_is_ordinary(train, test, tmp_path):
     train[:400].to_parquet(tmp_path / "train", partition_cols=["vehicle"])
     test[:50].assign(vehicle="tram").to_parquet(tmp_path / "new", partition_cols=["vehicle"])

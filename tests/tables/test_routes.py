@@ -263,6 +263,7 @@ def test_a_category_of_numbers_stays_one_in_parquet(new_path):
         assert list(fitted(data).encoded_feature_names_) == ["c=7", "c=8", "c=9", "zip=1", "zip=2"]
 
 
+@pytest.mark.filterwarnings("ignore:.*that the model was fitted to")
 def test_bins_and_periods_work_as_features_and_as_groups(new_path, csv):
     table = frame(band=pd.cut([1, 2, 9], [0, 1.5, 5, 10]), month=pd.period_range("2024-01", periods=4, freq="M"))
     model = RFMGPRegressor(**PLAIN | {"calibration_fraction": 0.4}).fit(table, "y")
@@ -359,3 +360,18 @@ def test_copied_keys_have_their_types_unless_in_doubt(model, test, new_path):
     keys = ["year", "size", "zip"]
     ds.write_dataset(table, path := new_path(), format="parquet", partitioning=keys, partitioning_flavor="hive")
     assert model.predict_table(path, keep=keys).select(keys).to_pydict() == table.select(keys).to_pydict()
+
+
+@pytest.mark.parametrize(
+    "levels", [["01234", "99501"], DAYS[[0, 24]].date, pd.period_range("2024Q1", "2024Q2", freq="Q")]
+)
+@pytest.mark.parametrize("features", [["x"], ["x", "g"]])
+@pytest.mark.filterwarnings("ignore:.*that the model was fitted to")
+def test_a_calibration_group_is_found_by_every_route(levels, features, csv):
+    table = frame(g=levels, x=np.arange(N) / 7)
+    later = pd.concat([table] * 2).assign(y=lambda rows: rows.y * (1 + 9 * (rows.index % 2)))
+    model = RFMGPRegressor(**PLAIN, features=features).fit(table, "y").calibrate(csv(later), by="g")
+    expected = model.predict_interval(table[:2], 0.8)
+    assert np.diff(expected[1]) > 2 * np.diff(expected[0])
+    for data in csv(table[:2]), pd.read_csv(csv(table[:2])):
+        np.testing.assert_allclose(model.predict_interval(data, 0.8), expected, atol=1e-9)

@@ -1,0 +1,108 @@
+"""Tables whose rows are mostly copies, as after a join or an oversampling.
+
+A held-out row would then have its twin among the training rows, and every choice would favour the
+model that memorises. So each set of copies becomes one row, with their total weight.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from scalerfm._encoding.columns import Category
+from scalerfm._encoding.encoder import Encoder
+from scalerfm._encoding.sketch import Sketch, feature_keys, row_keys
+from scalerfm._encoding.splits import Splitter
+from scalerfm._encoding.table import TrainingTable
+from scalerfm._runtime import Context
+from scalerfm._tables import Batch, content
+from scalerfm_solvers._machine import Array, warn
+from scalerfm_solvers._shards import scramble
+
+# Of the rows, those with a copy. That is at most a third in the benchmark tables, whose new rows
+# will have copies too, and it is 63% in a bootstrap sample.
+_LEAST_COPIED_SHARE = 0.8
+_MOST_DIFFERING = 1 / 8  # arbitrary: targets of equal features, as a share of those of any two rows
+_DISCRETE_VALUES = 20  # arbitrary: a number or a time with more of them could take any
+_FILLED_SHARE = 0.05  # arbitrary: of the combinations of discrete values, in a table that looks them up
+
+
+def without_copies(table: TrainingTable, encoder: Encoder, sketch: Sketch, context: Context) -> TrainingTable | None:
+    """The distinct rows, or None if the table is not mostly copies. Takes 24 bytes a distinct row."""
+    if not _is_mostly_copies(sketch, table) or _is_lookup(sketch, table, encoder):
+        return None
+    grouped = table.roles.groups is not None
+
+    def distinct_rows(batch: Batch) -> _Distinct:
+        keys = scramble(row_keys(encoder, batch) ^ batch.time.view(np.uint64))
+        if grouped:
+            keys = scramble(keys ^ batch.group.view(np.uint64))
+        return _Distinct.of(keys, batch.position, batch.weight)
+
+    distinct = table.batches.reduce(distinct_rows, _Distinct.then)
+    if len(distinct.keys) > (1 - _LEAST_COPIED_SHARE / 2) * table.n_rows:  # their times or groups differ
+        return None
+    warn(
+        f"Most rows are exact copies of others, so the {table.n_rows:,} rows were merged into "
+        f"{len(distinct.keys):,}, each with the weight of its copies. Intervals are calibrated for "
+        "new rows, and are wider than they need be for further copies."
+    )
+    order = distinct.positions.argsort()
+    positions = distinct.positions[order]
+    weights = distinct.weights[order]
+
+    def firsts(batch: Batch) -> Batch:
+        places = positions.searchsorted(batch.position).clip(max=len(positions) - 1)
+        return replace(batch, weight=weights[places]).where(positions[places] == batch.position)
+
+    targets = table.targets.map(firsts)
+    splitter = Splitter.of(targets, len(positions), table.splitter.options, context)
+    return replace(table, batches=table.batches.map(firsts), targets=targets, splitter=splitter)
+
+
+def _is_mostly_copies(sketch: Sketch, table: TrainingTable) -> bool:
+    """Rows also repeat by chance. Then rows with equal features often differ in their target."""
+    if sketch.copied_share < _LEAST_COPIED_SHARE:
+        return False
+    _, same_features = np.unique(feature_keys(sketch.keys), return_inverse=True)
+    # A target that is nearly always the same, such as a rare count, seldom differs in any case.
+    differ = 1 - _pairs(sketch.counts) / _pairs(np.bincount(same_features, sketch.counts))
+    targets = table.targets.reduce(lambda batch: Sketch.of(scramble(batch.y + 0.0)))
+    differ_by_chance = 1 - _pairs(targets.counts) / _pairs(targets.counts.sum(keepdims=True))
+    return differ < differ_by_chance * _MOST_DIFFERING
+
+
+def _is_lookup(sketch: Sketch, table: TrainingTable, encoder: Encoder) -> bool:
+    """Whether the features have so few combinations that new rows will be copies too."""
+    counts = np.max(list(table.batches.map(lambda batch: _value_counts(batch, encoder))), axis=0)
+    return len(sketch.keys) >= _FILLED_SHARE * math.prod(counts.tolist())
+
+
+def _value_counts(batch: Batch, encoder: Encoder) -> Array:
+    counts: list[float] = []
+    for column in encoder.columns:
+        if isinstance(column, Category):
+            counts.append(max(len(column.levels), 1))
+        elif column.outputs:
+            count = len(np.unique(content(batch.columns[column.name], column.name)))
+            counts.append(count if count <= _DISCRETE_VALUES else math.inf)
+    return np.array(counts, np.float64)
+
+
+def _pairs(counts: Array) -> float:
+    return float((counts * (counts - 1.0)).sum())
+
+
+class _Distinct(NamedTuple):
+    keys: Array
+    positions: Array  # of each one's first copy
+    weights: Array
+
+    @classmethod
+    def of(cls, keys: Array, positions: Array, weights: Array) -> Self:
+        distinct, first, index = np.unique(keys, return_index=True, return_inverse=True)
+        return cls(distinct, positions[first], np.bincount(index, weights, len(distinct)))
+
+    def then(self, later: "_Distinct") -> "_Distinct":
+        return self.of(*map(np.concatenate, zip(self, later, strict=True)))
