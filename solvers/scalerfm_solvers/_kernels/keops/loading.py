@@ -2,16 +2,20 @@
 
 It compiles at run time, reports a failed compile as a success, and can take the process down with
 it. So a real reduction is tried in a child process first. Its cache has no lock, so each process
-claims a numbered cache folder of its own, which a later process can claim again.
+claims a numbered cache folder of its own, which a later process can claim again. If that cannot be
+written, the process compiles in a temporary folder.
 """
 
+import atexit
 import functools
 import importlib
 import importlib.util
 import itertools
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
@@ -31,7 +35,7 @@ total = (LazyTensor(x[:, None]) + LazyTensor(x[None])).sum(1, backend="CPU" if x
 assert total.sum() == 18, "a trial sum came out wrong"
 """
 
-_loading = threading.Lock()
+_loading = threading.RLock()  # also held while the environment is changed
 
 
 class KeopsError(OSError):
@@ -60,7 +64,10 @@ def _fault(device: torch.device) -> str | None:
     if not keops_installed():
         return "it is not installed"
     command = [sys.executable, "-c", _PROBE, str(device)]
-    environment = os.environ | _environment()
+    try:
+        environment = os.environ | _environment()
+    except OSError as error:
+        return f"it has no folder to compile in, so set KEOPS_CACHE_FOLDER to one ({error})"
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if result.returncode == 0:
         return None
@@ -74,19 +81,20 @@ def own_cache() -> Iterator[None]:
 
     The variables are then restored, or child processes would inherit the folder.
     """
-    wanted = _environment() if keops_installed() else {}
-    before = {name: os.environ.get(name) for name in wanted}
-    os.environ.update(wanted)
-    try:
-        # Its import leaves a file open.
-        with warnings.catch_warnings(action="ignore", category=ResourceWarning):
-            yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+    with _loading:
+        wanted = _environment() if keops_installed() else {}
+        before = {name: os.environ.get(name) for name in wanted}
+        os.environ.update(wanted)
+        try:
+            # Its import leaves a file open.
+            with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+                yield
+        finally:
+            for name, value in before.items():
+                if value is None:
+                    del os.environ[name]
+                else:
+                    os.environ[name] = value
 
 
 @functools.cache
@@ -97,7 +105,18 @@ def _import() -> Any:
 
 @functools.cache
 def _environment() -> dict[str, str]:
-    """The variables that keep KeOps quiet, and in the first folder that no process has claimed."""
+    """The variables that keep KeOps quiet, and in a folder that no other process is using."""
+    try:
+        folder = _claim_folder()
+    except OSError:  # a read-only home, as in many containers
+        # Only its owner can write there, which matters since a cache holds code that is run.
+        folder = Path(tempfile.mkdtemp(prefix="scalerfm-keops-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return {"KEOPS_CACHE_FOLDER": str(folder), "KEOPS_VERBOSE": "0", "PYKEOPS_VERBOSE": "0"}
+
+
+def _claim_folder() -> Path:
+    """The first of the numbered folders that no running process has claimed."""
     import fcntl  # only POSIX has it, as only POSIX has KeOps
 
     chosen = os.environ.get("KEOPS_CACHE_FOLDER")
@@ -112,4 +131,4 @@ def _environment() -> dict[str, str]:
             break
         except BlockingIOError:
             os.close(claim)
-    return {"KEOPS_CACHE_FOLDER": str(folder), "KEOPS_VERBOSE": "0", "PYKEOPS_VERBOSE": "0"}
+    return folder
