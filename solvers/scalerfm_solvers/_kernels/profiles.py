@@ -10,9 +10,7 @@ at r = 0, where its slope is defined as zero: a row exerts no pull on itself or 
 A new kernel needs an entry in `_PROFILES`, and a code with a case in `vector_value` and in
 `vector_slope`. The solvers take k(0) to be 1, and the back ends take k to be 0 from r = 1,000 on.
 KeOps and Triton have formulas of their own, and refuse a kernel that they lack.
-
-Numba's disk cache watches only a function's own file. After editing this one, delete
-``__pycache__`` in ``_kernels/cpu`` and in ``_neighbours``.
+CONTRIBUTING.md has the whole list.
 """
 
 import functools

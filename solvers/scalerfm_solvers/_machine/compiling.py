@@ -1,16 +1,19 @@
-"""Compiling loops over NumPy arrays with Numba.
+"""Compiling loops over NumPy arrays with Numba."""
 
-Numba's disk cache watches only a function's own file. After editing an `inlined` helper, or the
-vector type, delete the ``__pycache__`` folders of the loops that use it.
-"""
-
+import functools
+import inspect
+import sys
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.extending import is_jitted
 from numpy.typing import NDArray
 from torch import Tensor
+
+from scalerfm_solvers._machine import simd
 
 Array: TypeAlias = NDArray[Any]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,6 +26,9 @@ def compiled(function: F) -> F:
     If none of them can be written, each process compiles for itself. A shared temporary folder
     would be unsafe, since a cache holds code that is run.
     """
+    # Numba's cache watches only the function's own file, and is named after the function. With this
+    # suffix, an edit or an upgrade that changes a helper in another file also compiles it afresh.
+    function.__qualname__ += f"_{_helpers_checksum(function.__module__):08x}"
     options = {"nogil": True, "error_model": "numpy"}
     try:
         return cast(F, numba.njit(function, cache=True, **options))
@@ -38,3 +44,14 @@ def inlined(function: F) -> F:
 def as_array(tensor: Tensor) -> Array:
     """A host tensor as a C-ordered array, so that each loop is compiled for one layout only."""
     return np.ascontiguousarray(tensor.detach().numpy())
+
+
+@functools.cache
+def _helpers_checksum(module: str) -> int:
+    """Of the source of the vector type, and of the compiled helpers that this module imports."""
+    helpers = filter(is_jitted, vars(sys.modules[module]).values())
+    checksum = zlib.crc32(inspect.getsource(simd).encode())
+    for other in sorted({helper.__module__ for helper in helpers} - {module}):
+        source = inspect.getsource(sys.modules[other])
+        checksum = zlib.crc32(f"{source}{_helpers_checksum(other)}".encode(), checksum)
+    return checksum
