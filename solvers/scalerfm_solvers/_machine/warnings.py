@@ -8,6 +8,9 @@ from contextvars import ContextVar
 
 Notice = tuple[str, type[Warning]]
 
+# Prefixes of modules. A frame of contextlib lies between a `with` and the generator that it runs.
+_NOT_THE_CALLER = ("scalerfm", "contextlib")
+
 _held: ContextVar[list[Notice] | None] = ContextVar("held warnings", default=None)
 
 
@@ -18,7 +21,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
         return
     frame = inspect.currentframe()
     level = 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("scalerfm"):
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(_NOT_THE_CALLER):
         frame = frame.f_back
         level += 1
     warnings.warn(message, category, stacklevel=level)
