@@ -19,7 +19,7 @@ from scalerfm_solvers._kernels.profiles import KERNELS
 from scalerfm_solvers._kernels.torch_products import TorchProducts
 from scalerfm_solvers._kernels.triton.launching import TritonError
 from scalerfm_solvers._kernels.triton.products import TritonProducts, require_triton
-from scalerfm_solvers._machine import HOST, find_devices, joined, over_chunks, warn
+from scalerfm_solvers._machine import HOST, find_devices, joined, over_chunks, own_threads, warn
 
 BACKENDS = ("auto", "cpu", "torch", "keops", "triton")
 _TORCH_ROWS = 1_024  # of one thread's task, when torch works on the host: arbitrary
@@ -130,7 +130,7 @@ class Products:
         def share(place: int) -> T:
             start = place * n // len(devices)
             stop = (place + 1) * n // len(devices)
-            with torch.set_grad_enabled(grad_enabled):
+            with own_threads(1), torch.set_grad_enabled(grad_enabled):
                 return work(devices[place], slice(start, stop))
 
         with ThreadPoolExecutor(len(devices)) as pool:

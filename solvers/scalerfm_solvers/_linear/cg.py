@@ -7,9 +7,9 @@ With r = b - A x and a preconditioner P, a step along the direction p is
 The columns share each product, and nothing else: each has its own recurrence and stops by itself,
 so its answer does not depend on its block.
 
-Reading the residual stops a card until its work is done, so there it is checked only after each
-``leg`` of a few steps. A column that has converged stands still for the rest of its leg, so the
-answer does not depend on the legs either.
+Reading the residual stops a card until its work is done, so there it is checked only every few
+steps. A column that has converged stands still until the next check, so the answer does not depend
+on ``check_every`` either.
 """
 
 from collections.abc import Callable
@@ -23,13 +23,13 @@ from scalerfm_solvers._machine import HOST
 Operator = Callable[[Tensor], Tensor]  # (n, t) -> (n, t)
 
 # Both are estimates: no measurement is on record.
-_LEG = 8  # steps: about a third of a typical solve
+_CHECK_EVERY = 8  # steps: about a third of a typical solve
 _CHEAP_PAIRS = 1 << 30  # about a millisecond, beyond which a wasted step costs more than a check
 
 
-def leg_steps(device: torch.device, pairs: int) -> int:
+def steps_between_checks(device: torch.device, pairs: int) -> int:
     """The steps between two reads of the residual, if a step evaluates this many kernel values."""
-    return _LEG if device != HOST and pairs <= _CHEAP_PAIRS else 1
+    return _CHECK_EVERY if device != HOST and pairs <= _CHEAP_PAIRS else 1
 
 
 def conjugate_gradient(
@@ -39,7 +39,7 @@ def conjugate_gradient(
     max_steps: int,
     precondition: Operator = torch.clone,
     start: Tensor | None = None,
-    leg: int = 1,
+    check_every: int = 1,
 ) -> Solution:
     """Solve A x = b for a positive definite A, to |b - A x| ≤ tolerance · |b| in each column.
 
@@ -59,7 +59,7 @@ def conjugate_gradient(
     def measure(r: Tensor, energy: Tensor) -> Tensor:
         return torch.as_tensor(r.norm(dim=0) / norms)
 
-    history = iterate(multiply, precondition, x, residual, measure, tolerance, max_steps, leg)
+    history = iterate(multiply, precondition, x, residual, measure, tolerance, max_steps, check_every)
     # The recurrence drifts from the truth when the products are rounded to float32.
     true_errors = (b - multiply(x)).norm(dim=0) / norms
     error = require_finite(float(true_errors.max()))
@@ -75,7 +75,7 @@ def iterate(
     measure: Callable[[Tensor, Tensor], Tensor],
     tolerance: float,
     max_steps: int,
-    leg: int,
+    check_every: int,
 ) -> tuple[float, ...]:
     """Improve x and its residual r in place, and return the worst measure after each step.
 
@@ -107,7 +107,7 @@ def iterate(
     n_live = int(live.sum())
     while len(history) < max_steps and n_live:
         columns = slice(None) if n_live == len(live) else live.nonzero()[:, 0]
-        outcomes = [step(columns) for _ in range(min(leg, max_steps - len(history)))]
+        outcomes = [step(columns) for _ in range(min(check_every, max_steps - len(history)))]
         for error, n_live in torch.stack(outcomes).tolist():
             history.append(error)
             if not n_live:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from scalerfm_solvers._kernels import Products
-from scalerfm_solvers._linear.cg import conjugate_gradient, leg_steps
+from scalerfm_solvers._linear.cg import conjugate_gradient, steps_between_checks
 from scalerfm_solvers._linear.direct import cholesky, noisy_kernel
 from scalerfm_solvers._linear.nystrom_factorisation import (
     JITTER,
@@ -59,9 +59,9 @@ def _solve_in(
 ) -> Solution:
     prior = factors.prior
     precision = factors.precision
-    leg = 1
+    check_every = 1
     if shards.cards is not None and shards.cards.resident:
-        leg = leg_steps(prior.device, shards.reduce(len) * len(prior))
+        check_every = steps_between_checks(prior.device, shards.reduce(len) * len(prior))
 
     def multiply(beta: Tensor) -> Tensor:
         gamma = solve_lower(precision, beta[:, 0], transpose=True)
@@ -70,7 +70,7 @@ def _solve_in(
         return solve_lower(precision, image + factors.ridge * gamma)[:, None]
 
     b = solve_lower(precision, _right_hand_side(products, shards, factors, dtype))[:, None]
-    solution = conjugate_gradient(multiply, b, tolerance, max_steps, leg=leg)
+    solution = conjugate_gradient(multiply, b, tolerance, max_steps, check_every=check_every)
     return replace(solution, value=_coefficients(factors, solution.value[:, 0]))
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from scalerfm_solvers._kernels import HOST_RATES, Products, Rates
-from scalerfm_solvers._linear.cg import Operator, conjugate_gradient, leg_steps
+from scalerfm_solvers._linear.cg import Operator, conjugate_gradient, steps_between_checks
 from scalerfm_solvers._linear.solution import Solution
 from scalerfm_solvers._machine import HOST, Transient
 from scalerfm_solvers._shards import IN_MEMORY, Runner, Shards
@@ -35,9 +35,9 @@ class KernelSystem(Transient):
         return replace(self, z=self.z.double())
 
     @property
-    def leg(self) -> int:
+    def check_every(self) -> int:
         """The steps between two reads of a solve's residual."""
-        return 1 if self.runner.remote else leg_steps(self.z.device, len(self) ** 2)
+        return 1 if self.runner.remote else steps_between_checks(self.z.device, len(self) ** 2)
 
     def multiply(self, v: Tensor) -> Tensor:
         """A v, for v of shape (n, t), from n² kernel evaluations."""
@@ -96,6 +96,6 @@ def solve_cg(
     """A⁻¹b, for b of shape (n, t), by conjugate gradients at n² kernel evaluations a step."""
 
     def attempt(system: KernelSystem, steps: int, start: Tensor | None) -> Solution:
-        return conjugate_gradient(system.multiply, b, tolerance, steps, precondition, start, system.leg)
+        return conjugate_gradient(system.multiply, b, tolerance, steps, precondition, start, system.check_every)
 
     return in_enough_precision(attempt, system, max_steps, start)

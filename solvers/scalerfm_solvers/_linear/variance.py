@@ -61,7 +61,7 @@ def solve_errors(
             excess,
             tolerance,
             steps,
-            system.leg,
+            system.check_every,
         )
         if history:
             residual = system.double().multiply(weights).neg_().add_(cross)

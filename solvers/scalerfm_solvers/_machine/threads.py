@@ -19,7 +19,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
 from typing import TypeVar
 
-import joblib  # type: ignore[import-untyped, unused-ignore]
+import joblib
 import torch
 from torch import Tensor
 

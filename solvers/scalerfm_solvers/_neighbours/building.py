@@ -129,8 +129,9 @@ def _assemble(outlines: list[_Outline], records: Array | RecordFile) -> Neighbou
 
 def _layer(centroids: Array, n_children: list[int], earliest: Array) -> Layer:
     no_groups = np.empty(0, np.int64)
-    return Layer(to_tiles(centroids), _starts(np.array(n_children)), earliest, no_groups)
+    starts = _starts(np.array(n_children, dtype=np.int64))
+    return Layer(to_tiles(centroids), starts, earliest, no_groups)
 
 
 def _starts(sizes: Array) -> Array:
-    return np.concatenate([[0], sizes.cumsum()])
+    return np.concatenate([[0], sizes.cumsum(dtype=np.int64)])

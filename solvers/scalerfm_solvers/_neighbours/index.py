@@ -97,7 +97,7 @@ class Neighbours(Transient):
         cell_beam = CELL_BEAM
         leaf_beam = _LEAF_BEAM * max(k, 32) // 64
         # Queries that find too few eligible rows go round again, with beams twice as wide.
-        waiting = np.arange(len(z))
+        waiting = np.arange(len(z), dtype=np.int64)
         while len(waiting):
             waiting = self._descend(queries, waiting, cell_beam, leaf_beam, out)
             cell_beam *= 2
@@ -189,7 +189,7 @@ class Neighbours(Transient):
         else:
             runs = zip(run_starts, run_ends, strict=True)
             records = np.concatenate([self.records[start:end] for start, end in runs])
-        new_starts = np.append(0, (ends - starts).cumsum())
+        new_starts = np.append(0, (ends - starts).cumsum(dtype=np.int64))
         new_numbers = np.where(leaves < 0, -1, wanted.searchsorted(leaves))
         return records, new_starts, new_numbers
 
