@@ -3,17 +3,29 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 GPU_TESTS := gpu-test-triton gpu-test-dense_search gpu-test-devices
 
+# glibc keeps the memory that is freed, since fresh pages are slow: a quarter of a fit's time on a Dask
+# worker. tests/conftest.py has the groups, and their order.
+KEEP_MEMORY := GLIBC_TUNABLES=glibc.malloc.trim_threshold=268435456:glibc.malloc.mmap_threshold=33554432
+PYTEST := $(KEEP_MEMORY) OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+QUICK_TESTS := $(addprefix tests/, \
+	solvers/kernels solvers/learning solvers/linear solvers/neighbours solvers/shards \
+	metric/test_contract.py estimators/test_estimator.py store/test_promises.py tables/test_csv.py)
+
 # The install compiles nothing, so a process that may not cache bytecode takes four times as long to import torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint demo gpu-check benchmark-tools
+.PHONY: test quick lint demo gpu-check benchmark-tools
 
 test: .venv/dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+	$(PYTEST)
+
+quick: .venv/dev
+	$(PYTEST) $(QUICK_TESTS) -k "not keops and not real_cards"
 
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 demo: .venv/dev

@@ -42,7 +42,8 @@ class OnCard(torch.Tensor):
         tensor = torch.Tensor._make_wrapper_subclass(
             cls, held.shape, device=NAME, dispatch_device=card.index is not None, **layout
         )
-        tensor.held, tensor.card = held, card
+        tensor.held = held
+        tensor.card = card
         return tensor
 
     @classmethod
@@ -71,7 +72,8 @@ class Ledger:
     def run(self, operation, args, kwargs):
         if operation is torch.ops.prim.device.default:
             return args[0].card
-        tensors, target = tensors_in([*args, *kwargs.values()]), kwargs.get("device")
+        tensors = tensors_in([*args, *kwargs.values()])
+        target = kwargs.get("device")
         cards = {each.card for each in tensors if isinstance(each, OnCard)}
         if not cards and (target is None or target.type != NAME):
             return operation(*args, **kwargs)
@@ -158,7 +160,9 @@ class Shortcuts(TorchFunctionMode):
 @contextmanager
 def emulated(largest=math.inf):
     """Yields the `Ledger`. No tensor on a card may have more than ``largest`` bytes."""
-    ledger, submit, stage = Ledger(largest), ThreadPoolExecutor.submit, Progress.stage
+    ledger = Ledger(largest)
+    submit = ThreadPoolExecutor.submit
+    stage = Progress.stage
 
     def in_the_emulation(function, *arguments, **options):
         with Shortcuts(), Operations(ledger):

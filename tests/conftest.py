@@ -1,4 +1,6 @@
+import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,18 +11,55 @@ from scalerfm_solvers._kernels.triton.launching import TritonError
 from scalerfm_solvers._kernels.triton.products import require_triton
 from synthetic import LIGHT, QUICK, trips
 
+TESTS = Path(__file__).parent
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads when it is imported
+    # The formulas get a cache of their own, so that no real fit finds these slower builds.
+    os.environ["CXX"] = str(TESTS / "quick_compiler.sh")
+    os.environ["KEOPS_CACHE_FOLDER"] = str(TESTS.parent / ".keops_cache")
 
-# KeOps compiles afresh in each process, so the tests that use it share one.
-WITH_KEOPS = {"test_contract", "test_products"}
+# Dask's workers would otherwise profile themselves 100 times a second.
+os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
+
+# A group of tests runs in one process. Each file is a group, apart from these, which share a long fit.
+WITH_BIG_MODEL = {"test_dask", "test_out_of_core", "test_parquet"}
+# The groups start in this order, and the rest follow. While one process compiles for KeOps, the other
+# fills Numba's cache for both. Then come the longest, so that the two end together.
+FIRST_GROUPS = [
+    "keops",
+    "test_sklearn",
+    "big_model",
+    "test_docs",
+    "test_devices",
+    "test_calibration",
+    "test_posteriors",
+    "test_contract",
+]
+
+
+def group_of(item):
+    if "keops" in item.name:  # which compiles afresh in each process
+        return "keops"
+    return "big_model" if item.path.stem in WITH_BIG_MODEL else item.path.stem
+
+
+def place_of(item):
+    group = group_of(item)
+    rank = FIRST_GROUPS.index(group) if group in FIRST_GROUPS else len(FIRST_GROUPS)
+    # A worker that uses KeOps is given the formulas that the solvers' contract has compiled.
+    return rank, item.path.stem != "test_contract"
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items.sort(key=place_of)
     for item in items:
-        with_keops = item.path.stem in WITH_KEOPS or "keops" in item.originalname
-        item.add_marker(pytest.mark.xdist_group("keops" if with_keops else item.path.stem))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all the libraries that the tests import
 
 
 @pytest.fixture(params=[card.NAME, pytest.param("cuda", marks=card.NEEDS_CUDA)])

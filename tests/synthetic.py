@@ -13,9 +13,11 @@ LIGHT |= {"max_refine_rows": 3_000, "max_tuning_rows": 1_000, "max_calibration_r
 def trips(n, seed):
     """Every kind of column. The noise is skewed, has sd 0.3 + 0.3 km, and an RMS of about 1.5."""
     rng = np.random.default_rng(seed)
-    km, zone = rng.uniform(0, 7, n), rng.integers(40, size=n)
+    km = rng.uniform(0, 7, n)
+    zone = rng.integers(40, size=n)
     start = pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.uniform(0, 60 * 86_400, n).round(), "s")
-    vehicle, rain = rng.choice(["car", "van", "bike"], n), rng.random(n) < 0.3
+    vehicle = rng.choice(["car", "van", "bike"], n)
+    rain = rng.random(n) < 0.3
     rush = np.sin(2 * np.pi * (start.hour + start.minute / 60) / 24).to_numpy()
     minutes = 10 + 3 * km + 4 * rush + 3 * np.sin(7.0 * zone) + 5 * (vehicle == "bike") + 2 * rain
     minutes += (0.3 + 0.3 * km) * (rng.gamma(4, 0.5, n) - 2)
@@ -28,7 +30,8 @@ def wave(n, seed, noise=lambda x: 0.1 + 0 * x[:, 0]):
     """x, y, the true mean and the true noise sd."""
     rng = np.random.default_rng(seed)
     x = rng.uniform(-2, 2, (n, 3))
-    mean, sd = np.sin(2 * x[:, 0]) + 0.5 * x[:, 1], noise(x)
+    mean = np.sin(2 * x[:, 0]) + 0.5 * x[:, 1]
+    sd = noise(x)
     return x, mean + sd * rng.normal(size=n), mean, sd
 
 

@@ -43,8 +43,10 @@ def test_ranks_are_rounded_outwards():
 def test_streamed_order_statistics_are_exact(order):
     scores = np.random.default_rng(0).normal(size=400_000)
     scores = {"random": scores, "sorted": np.sort(scores), "tied": scores.round(1)}[order]
-    levels, ranks = (np.array([0.0001, 0.025, 0.5, 0.975, 0.99999]), np.array([40, 10_000, 200_001, 390_001, 399_997]))
-    pooled, ordered = Calibration.fit(blocks(scores)).pooled, np.sort(scores)
+    levels = np.array([0.0001, 0.025, 0.5, 0.975, 0.99999])
+    ranks = np.array([40, 10_000, 200_001, 390_001, 399_997])
+    pooled = Calibration.fit(blocks(scores)).pooled
+    ordered = np.sort(scores)
     np.testing.assert_allclose(pooled.at(levels), ordered[ranks - 1], atol=1e-8)
     lower, upper = pooled.at(np.array([0.12345, 0.87655]))  # between the levels that are kept
     assert ordered[49_200 - 1] - 1e-8 <= lower <= ordered[49_380 - 1]
@@ -60,7 +62,8 @@ def test_selection_orders_by_series_and_then_by_value():
 
 
 def test_memory_does_not_grow_with_the_calibration_rows():
-    peaks, rng = [], np.random.default_rng(0)
+    peaks = []
+    rng = np.random.default_rng(0)
     for count in (10, 60):
         tracemalloc.start()
         Calibration.fit(Scored(*rng.normal(size=(3, 50_000))) for _ in range(count))
@@ -73,7 +76,8 @@ def test_the_guarantee_holds_over_many_small_calibration_sets():
     """Each tail of 24 scores has rank ⌊25 × 0.1⌋ = 2, so mean coverage is 21/25. Plain quantiles give 0.74."""
     x, y, *_ = wave(400 + 300 * 24 + 4_000, seed=0, noise=rising_noise)
     model = RFMGPRegressor(**QUICK, calibration_fraction=0).fit(x[:400], y[:400])
-    test, coverages = np.arange(4_000) + len(x) - 4_000, []
+    test = np.arange(4_000) + len(x) - 4_000
+    coverages = []
     for first in range(400, test[0], 24):
         model.calibrate(x[first : first + 24], y[first : first + 24])
         rows = np.random.default_rng(first).choice(test, 19)
@@ -84,7 +88,8 @@ def test_the_guarantee_holds_over_many_small_calibration_sets():
 @pytest.mark.parametrize("calibration", ["sharp", "sharp-gp", "scaled", "residual"])
 @pytest.mark.parametrize("posterior", ["exact", "nystrom", "vecchia"])
 def test_every_calibration_works_with_every_posterior(posterior, calibration):
-    (x, y, *_), (x_test, y_test, *_) = wave(3_000, 0, rising_noise), wave(5_000, 1, rising_noise)
+    x, y, *_ = wave(3_000, 0, rising_noise)
+    x_test, y_test, *_ = wave(5_000, 1, rising_noise)
     model = RFMGPRegressor(
         **QUICK, refine=False, posterior=posterior, calibration=calibration, calibration_fraction=0.7
     )
@@ -100,7 +105,8 @@ def test_every_calibration_works_with_every_posterior(posterior, calibration):
 
 
 def test_sharp_gp_is_narrower_than_scaled_where_the_noise_varies():
-    (x, y, *_), held = wave(6_000, 0, rising_noise), wave(10_000, 1, rising_noise)[:2]
+    x, y, *_ = wave(6_000, 0, rising_noise)
+    held = wave(10_000, 1, rising_noise)[:2]
     models = (RFMGPRegressor(**PLAIN | {"calibration": name}).fit(x, y) for name in ("scaled", "sharp-gp"))
     scaled, sharp = (model.calibrate(*held).evaluate(*held) for model in models)  # which makes the coverages equal
     assert sharp.coverage == pytest.approx(scaled.coverage, abs=1e-3)
@@ -149,7 +155,8 @@ def test_repeated_rows_are_recognised_without_harming_the_others():
     x, y, *_ = wave(6_000, seed=0, noise=lambda x: 0.5 + 0 * x[:, 0])
     rows = np.concatenate([np.arange(3_000), np.arange(1_500)])
     model = RFMGPRegressor(**QUICK).fit(x[rows], y[rows])
-    repeats, fresh = model.evaluate(x[:1_500], y[:1_500]), model.evaluate(x[3_000:], y[3_000:])
+    repeats = model.evaluate(x[:1_500], y[:1_500])
+    fresh = model.evaluate(x[3_000:], y[3_000:])
     assert repeats.width < 0.3 * fresh.width
     assert fresh.rmse < 0.55
     assert fresh.coverage > 0.9
@@ -189,7 +196,8 @@ def test_groups_are_calibrated_alone_unless_small_or_unseen():
         return pd.DataFrame(x, columns=list("abc")).assign(site=site, y=y)
 
     pooled = RFMGPRegressor(**PLAIN, features=list("abc")).fit(table(1_000, 0), "y").calibrate(table(6_000, 1))
-    model, test = copy.copy(pooled).calibrate(table(6_000, 1), by="site"), table(6_000, 2)
+    model = copy.copy(pooled).calibrate(table(6_000, 1), by="site")
+    test = table(6_000, 2)
     before, after = (each.evaluate(test, by="site", coverage=0.9).by_group for each in (pooled, model))
     assert before["wild"].coverage < 0.8
     assert [after[site].coverage for site in ("calm", "wild")] == pytest.approx([0.9, 0.9], abs=0.03)
@@ -198,7 +206,8 @@ def test_groups_are_calibrated_alone_unless_small_or_unseen():
             model.predict_interval(test[:9].assign(site=site)), pooled.predict_interval(test[:9])
         )
 
-    scarce, levels = (test[:1].assign(site="scarce"), [0.001, 0.01, 0.5, 0.99, 0.999])  # the outer two are beyond it
+    scarce = test[:1].assign(site="scarce")
+    levels = [0.001, 0.01, 0.5, 0.99, 0.999]  # the outer two are beyond it
     quantiles = model.predict_quantiles(scarce, levels)[0]
     assert (np.diff(quantiles) >= 0).all()
     assert (model.predict_cdf(pd.concat([scarce] * 5), quantiles) >= levels).all()
@@ -208,7 +217,8 @@ def test_groups_are_calibrated_alone_unless_small_or_unseen():
 
 def objective_and_losses(name, n, dtype):
     """An objective, and its losses from the (n, outputs) values, written from the formulas."""
-    z, weights = 2 * normal(n, seed=20), normal(n, seed=21).exp()
+    z = 2 * normal(n, seed=20)
+    weights = normal(n, seed=21).exp()
     if name == "student":
 
         def student(rows, out):
@@ -216,7 +226,9 @@ def objective_and_losses(name, n, dtype):
             return -torch.distributions.StudentT(8.0, 0.0, scale).log_prob(z[rows])
 
         return StudentT(z.to(dtype)), student
-    levels, by_level, gaps = torch.linspace(0.1, 0.9, 9).double(), normal(9, seed=22).exp(), normal(8, seed=23).exp()
+    levels = torch.linspace(0.1, 0.9, 9).double()
+    by_level = normal(9, seed=22).exp()
+    gaps = normal(8, seed=23).exp()
 
     def pinball(rows, out):
         steps = (gaps * (out[:, :8] + out[:, 9:]).clamp(-4, 4).exp()).cumsum(1)
@@ -231,7 +243,8 @@ def objective_and_losses(name, n, dtype):
 def test_the_basis_and_its_gradients_match_the_formula_under_autograd(name, outputs):
     shapes = [(5, 4), (7, 4), (7, outputs), (5, outputs), (outputs,)]
     metric, centres, weights, linear, bias = free = [normal(*s, seed=j).requires_grad_() for j, s in enumerate(shapes)]
-    h, limit = normal(900, 5, seed=9), torch.full([5], 9.0, dtype=torch.float64)
+    h = normal(900, 5, seed=9)
+    limit = torch.full([5], 9.0, dtype=torch.float64)
     out = (-(h @ metric - centres[:, None]).square().sum(2) / 2).exp().T @ weights + h @ linear + bias
     basis = KernelBasis(-limit, limit, 0 * limit, limit / 9, *(each.detach() for each in free))
     torch.testing.assert_close(basis(h), out.detach())

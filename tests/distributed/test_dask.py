@@ -41,7 +41,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pyte
 
 @pytest.fixture(scope="module")
 def client():
-    with local_client(2) as client:
+    with local_client(3) as client:
         yield client
 
 
@@ -79,10 +79,15 @@ def check_on_workers(solver, backend, posterior, client, train, test, tmp_path):
     assert len(tasks.data) > 20
 
 
-@pytest.mark.parametrize(("workers", "row_group"), [(1, 10**6), (3, 7_001)])
-def test_any_workers_and_row_groups_give_the_local_model(workers, row_group, big, big_model, test, tmp_path):
-    big.to_parquet(tmp_path / "big.parquet", row_group_size=row_group)
-    with local_client(workers) as client:
+def test_several_workers_and_ragged_row_groups_give_the_local_model(client, big, big_model, test, tmp_path):
+    big.to_parquet(tmp_path / "big.parquet", row_group_size=7_001)
+    model = RFMGPRegressor(**LIGHT, client=client).fit(tmp_path / "big.parquet", "minutes")
+    assert_same(model.predict_interval(test), big_model.predict_interval(test), big)
+
+
+def test_one_worker_and_one_row_group_give_the_local_model_which_outlives_them(big, big_model, test, tmp_path):
+    big.to_parquet(tmp_path / "big.parquet", row_group_size=10**6)
+    with local_client(1) as client:
         model = RFMGPRegressor(**LIGHT, client=client).fit(tmp_path / "big.parquet", "minutes")
     assert_same(model.predict_interval(test), big_model.predict_interval(test), big)
 
@@ -101,7 +106,7 @@ def test_a_worker_that_is_killed_in_mid_pass_costs_only_time(client, big, big_mo
     model = RFMGPRegressor(**LIGHT, client=client).fit(big, "minutes")
     assert (tmp_path / "killed").exists()
     assert_same(model.predict_interval(test), big_model.predict_interval(test), big)
-    client.wait_for_workers(2)
+    client.wait_for_workers(3)
 
 
 def test_a_dask_frame_with_empty_partitions_fits_and_predicts_lazily(client, train, test, model, tmp_path):
@@ -109,12 +114,14 @@ def test_a_dask_frame_with_empty_partitions_fits_and_predicts_lazily(client, tra
         parts = [table[:0], table[:1_000], table[:0], table[1_000:]]
         return dd.from_delayed(list(map(dask.delayed, parts)), meta=table[:0])
 
-    lazy, queries = frame(train), frame(test)
+    lazy = frame(train)
+    queries = frame(test)
     remote = (
         clone(model).set_params(client=client, scratch_dir=tmp_path).fit(lazy.drop(columns="minutes"), lazy.minutes)
     )
     with get_task_stream(client) as tasks:
-        intervals, (_, std) = remote.predict_interval(queries), remote.predict(queries, return_std=True)
+        intervals = remote.predict_interval(queries)
+        _, std = remote.predict(queries, return_std=True)
     assert dask.is_dask_collection(intervals)
     assert not tasks.data
     assert_same(intervals.compute(), model.predict_interval(test), train)
@@ -167,7 +174,8 @@ def test_a_filter_holds_on_the_workers(client, big, tmp_path):
 @pytest.mark.parametrize("count", [1, 9, 70])
 def test_the_workers_combine_in_the_local_order(count, client):
     with Workspace(client) as workspace:
-        local, remote = Shards.of(range(count)), Shards.of(range(count), workspace.runner)
+        local = Shards.of(range(count))
+        remote = Shards.of(range(count), workspace.runner)
         assert remote.reduce(int, lambda a, b: (a, b)) == local.reduce(int, lambda a, b: (a, b))
         assert list(remote) == list(local)
 

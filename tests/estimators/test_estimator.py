@@ -75,7 +75,8 @@ def test_the_torch_back_end_predicts_the_same(model, test):
 
 
 def test_a_notebooks_torch_state_changes_nothing_and_is_left_alone(model, train, test):
-    threads, state = torch.get_num_threads(), torch.random.get_rng_state()
+    threads = torch.get_num_threads()
+    state = torch.random.get_rng_state()
     torch.set_default_dtype(torch.float64)
     try:
         with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
@@ -102,22 +103,23 @@ def test_pickling(model, test):
 @pytest.mark.parametrize("case", ["constant target", "constant columns", "two rows", "ten rows"])
 def test_degenerate_tables_give_sensible_answers(case, posterior):
     x, y, *_ = wave({"two rows": 2, "ten rows": 10}.get(case, 150), seed=0)
-    x, y = x * (case != "constant columns"), np.full(len(y), 7.0) if case == "constant target" else y
+    x = x * (case != "constant columns")
+    y = np.full(len(y), 7.0) if case == "constant target" else y
     mean, std = RFMGPRegressor(**QUICK, posterior=posterior).fit(x, y).predict(x, return_std=True)
     assert rmse(mean, y) <= 1.02 * y.std() + 1e-9
     assert (np.isfinite(std) & (std > 0)).all()
 
 
 def test_the_report_matches_its_definitions():
-    (x, y, *_), (x_test, y_test, *_) = wave(300, seed=0), wave(2_000, seed=1)
+    x, y, *_ = wave(300, seed=0)
+    x_test, y_test, *_ = wave(2_000, seed=1)
     model = RFMGPRegressor(**PLAIN | {"calibration": None}).fit(x, y)
     side = x_test[:, 0] > 0
-    report, (mean, std) = (
-        model.evaluate(x_test, y_test, by=side, coverage=0.8),
-        model.predict(x_test, return_std=True),
-    )
+    report = model.evaluate(x_test, y_test, by=side, coverage=0.8)
+    mean, std = model.predict(x_test, return_std=True)
     lower, upper = norm.interval(0.8, mean, std)
-    z, levels = (y_test - mean) / std, np.arange(1, 26) / 26
+    z = (y_test - mean) / std
+    levels = np.arange(1, 26) / 26
     inside = covered(np.c_[lower, upper], y_test)
     expected = {
         "rmse": rmse(mean, y_test),

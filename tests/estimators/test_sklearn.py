@@ -15,7 +15,10 @@ from synthetic import PLAIN, covered, wave
 WEIGHTS = {"check_sample_weight_equivalence_on_dense_data": "repeating a row changes the internal splits"}
 
 
-@parametrize_with_checks([RFMRegressor(), RFMGPRegressor()], expected_failed_checks=lambda _: WEIGHTS)
+# Every stage of the default, with less in each, since the checks make about a hundred fits.
+@parametrize_with_checks(
+    [RFMRegressor(), RFMGPRegressor(n_rounds=1, n_neighbours=8)], expected_failed_checks=lambda _: WEIGHTS
+)
 @pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")
 def test_estimator_checks(estimator, check):
     check(estimator)
@@ -24,7 +27,8 @@ def test_estimator_checks(estimator, check):
 @pytest.mark.parametrize("estimator", [RFMRegressor(n_rounds=1), RFMGPRegressor(**PLAIN)])
 def test_pipelines_searches_and_cross_validation(estimator):
     x, y, *_ = wave(300, seed=0)
-    pipeline, step = make_pipeline(StandardScaler(), estimator), type(estimator).__name__.lower()
+    pipeline = make_pipeline(StandardScaler(), estimator)
+    step = type(estimator).__name__.lower()
     assert cross_val_score(pipeline, x, y, cv=3).min() > 0.95
     search = GridSearchCV(pipeline, {f"{step}__features": [[2], [0, 1]]}, cv=2).fit(x, y)
     assert search.best_params_ == {f"{step}__features": [0, 1]}
@@ -32,7 +36,8 @@ def test_pipelines_searches_and_cross_validation(estimator):
 
 @pytest.mark.parametrize("estimator", [RFMRegressor(n_rounds=1), RFMGPRegressor(**PLAIN)])
 def test_mapie(estimator):
-    (x, y, *_), (x_new, y_new, *_) = wave(1_200, seed=0), wave(2_000, seed=1)
+    x, y, *_ = wave(1_200, seed=0)
+    x_new, y_new, *_ = wave(2_000, seed=1)
     mapie = SplitConformalRegressor(estimator, confidence_level=0.9, prefit=False).fit(x[:400], y[:400])
     _, intervals = mapie.conformalize(x[400:], y[400:]).predict_interval(x_new)
     assert covered(intervals[..., 0], y_new).mean() == pytest.approx(0.9, abs=0.04)

@@ -86,7 +86,8 @@ def test_a_fit_by_triton_is_the_hosts_and_either_model_predicts_on_the_other(dev
     on_host = RFMGPRegressor(**options, device="cpu").fit(train[:250], "minutes")
     assert tensor_bytes(on_card._model) > 0
     assert moved(on_card._model, HOST) is on_card._model
-    queries, sd = test[:50], train.minutes.std()
+    queries = test[:50]
+    sd = train.minutes.std()
     expected = on_card.predict_interval(queries, 0.8)
     assert rmse(on_host.predict_interval(queries, 0.8), expected) < 0.01 * sd
 
@@ -125,14 +126,17 @@ def test_a_default_fit_keeps_within_its_budget_of_operations_waits_and_uploads()
     with card.emulated() as ledger:
         model = RFMGPRegressor(n_centres=200, n_neighbours=8, backend="torch", device=card.NAME, random_state=0)
         model.fit(table, "minutes")
-        total, stages = ledger.total, dict(ledger.stages)
+        total = ledger.total
+        stages = dict(ledger.stages)
     assert total["operations"] < 100_000
     assert total["waits"] < 300
     assert total["uploads"] < 300
     assert total["uploaded bytes"] < 50e6 * len(table) / 25_000
     # The rows go up once, a field at a time. Each stage runs there, and waits for each of its parts but not each step.
     assert stages["Encoding"]["uploads"] == 9
-    rounds, phases, models = 6, 5, 2
+    rounds = 6
+    phases = 5
+    models = 2
     for stage, most in {
         "Learning the metric": 16 * rounds,
         "Refining": 16 * phases,
@@ -152,8 +156,10 @@ def test_a_card_draws_the_hosts_random_numbers(device):
 @pytest.mark.parametrize("resident", [True, False])
 @pytest.mark.parametrize("devices", [[card.NAME], card.PAIR, pytest.param(["cuda"], marks=needs_cuda)], ids=str)
 def test_blocks_stay_on_their_cards_if_they_fit_and_stream_through_them_if_not(devices, resident, monkeypatch):
-    x, v = normal(20_000, 5, seed=0).float(), normal(30, seed=1)
-    rows, products = Rows.of(x, x[:, 0]), Products("laplace", "torch", tuple(devices))
+    x = normal(20_000, 5, seed=0).float()
+    v = normal(30, seed=1)
+    rows = Rows.of(x, x[:, 0])
+    products = Products("laplace", "torch", tuple(devices))
     if not resident:
         monkeypatch.setattr("scalerfm_solvers._shards.placement.spare_bytes", lambda _: rows.nbytes)
     with card.emulated_for(devices) as ledger:
@@ -214,8 +220,11 @@ def test_tiles_stay_within_the_devices_free_memory(monkeypatch):
 
 
 def test_a_block_that_runs_out_of_memory_is_halved_and_counts_once():
-    x, y = normal(1_000, 3, seed=0), normal(1_000, seed=1)
-    z, products, dense = x[:50], Products("laplace", "torch", (card.NAME,)), oracles.kernel("laplace", x, x[:50])
+    x = normal(1_000, 3, seed=0)
+    y = normal(1_000, seed=1)
+    z = x[:50]
+    products = Products("laplace", "torch", (card.NAME,))
+    dense = oracles.kernel("laplace", x, x[:50])
     with card.emulated(largest=dense.nbytes / 5) as ledger:
         assert relative_error(products.gram(x, z, y.abs()), dense.T * y.abs() @ dense) < 1e-10
         assert relative_error(products.normal(x, z, y[:50], y, y), dense.T @ (y * (dense @ y[:50] - y))) < 1e-10
@@ -223,7 +232,8 @@ def test_a_block_that_runs_out_of_memory_is_halved_and_counts_once():
 
 
 def test_when_nothing_fits_the_error_says_what_was_needed(train):
-    offsets, ones = normal(4, 300, 1, seed=0), torch.ones(4, 300).double()
+    offsets = normal(4, 300, 1, seed=0)
+    ones = torch.ones(4, 300).double()
     with card.emulated(largest=1e5):
         with pytest.raises(MemoryError, match=r"block of one row, which needs about 4.33 MB.*device='cpu'"):
             solve_local(Products("laplace", "torch", (card.NAME,)), offsets, ones, ones)
@@ -234,13 +244,16 @@ def test_when_nothing_fits_the_error_says_what_was_needed(train):
 @pytest.mark.parametrize("kind", [*PRECONDITIONERS, "lazy"])
 @pytest.mark.parametrize("devices", [card.PAIR, pytest.param(["cuda"], marks=needs_cuda)], ids=str)
 def test_the_exact_system_and_its_preconditioner_stay_on_the_cards(devices, kind):
-    z, b, noise = normal(700, 3, seed=0) / 8, normal(700, 2, seed=1), torch.full([700], 0.01).double()
+    z = normal(700, 3, seed=0) / 8
+    b = normal(700, 2, seed=1)
+    noise = torch.full([700], 0.01).double()
     with card.emulated_for(devices) as ledger:
         products = Products("laplace", "torch", tuple(devices))
-        system, sides = KernelSystem(products, *moved((z, noise), products.device)), b.to(products.device)
+        system = KernelSystem(products, *moved((z, noise), products.device))
+        sides = b.to(products.device)
         precondition = LazyPreconditioner.build(system, 300, 0) if kind == "lazy" else preconditioner(system, kind, 0)
         before = ledger.total
-        solution = conjugate_gradient(system.multiply, sides, 1e-6, 40, precondition, leg=system.leg)
+        solution = conjugate_gradient(system.multiply, sides, 1e-6, 40, precondition, check_every=system.check_every)
         solving = ledger.total - before
         assert solution.status == "converged"
         expected = torch.linalg.solve(oracles.kernel("laplace", z, z) + noise.diag(), b)
@@ -285,7 +298,9 @@ def test_the_plan_follows_the_cards_rate_and_counts_its_matrices_against_the_car
 
 def test_one_thread_alone_makes_the_first_call_into_each_cards_linear_algebra(monkeypatch):
     """As torch's lazy loading does, this fails if a second thread arrives before the first call has ended."""
-    first, loaded, factorise = threading.Lock(), threading.Event(), torch.linalg.cholesky_ex
+    first = threading.Lock()
+    loaded = threading.Event()
+    factorise = torch.linalg.cholesky_ex
 
     def lazily_loaded(matrix):
         if not loaded.is_set():
@@ -305,7 +320,9 @@ def test_one_thread_alone_makes_the_first_call_into_each_cards_linear_algebra(mo
 
 
 def test_two_devices_both_get_work_at_the_same_time(model, test, monkeypatch):
-    meeting, shares, multiply = threading.Barrier(2, timeout=60), [], TorchProducts.matmul
+    meeting = threading.Barrier(2, timeout=60)
+    shares = []
+    multiply = TorchProducts.matmul
 
     def after_meeting(self, x, z, v):
         meeting.wait()  # which only returns once the other device is here too
@@ -339,12 +356,14 @@ def test_reduced_precision_left_on_changes_nothing(where, interface, train, test
             .predict_interval(test[:99], 0.8)
         )
 
-    expected, switches = predictions(), (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+    expected = predictions()
+    switches = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
     try:
         if interface == "old":
             torch.set_float32_matmul_precision("medium")
         else:
-            switches[0].fp32_precision, switches[1].fp32_precision = "tf32", "bf16"
+            switches[0].fp32_precision = "tf32"
+            switches[1].fp32_precision = "bf16"
         with torch.autocast(where):
             np.testing.assert_allclose(predictions(), expected, rtol=0 if where == "cpu" else 1e-4)
         assert [switch.fp32_precision for switch in switches] == ["tf32", "bf16"]
@@ -356,7 +375,8 @@ def test_reduced_precision_left_on_changes_nothing(where, interface, train, test
 @pytest.mark.parametrize("kernel", oracles.PROFILES)
 @pytest.mark.filterwarnings("ignore:Falling back")
 def test_products_on_cuda(backend, kernel):
-    x, v = normal(900, 8, seed=0, dtype=torch.float32) / 3, normal(900, 1, seed=1, dtype=torch.float32)
+    x = normal(900, 8, seed=0, dtype=torch.float32) / 3
+    v = normal(900, 1, seed=1, dtype=torch.float32)
     try:
         out = kernel_matmul(x.cuda(), x.cuda(), v.cuda(), kernel, backend)
     except KeopsError as error:

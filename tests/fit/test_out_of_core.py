@@ -104,16 +104,19 @@ model.fit(sys.argv[1], "minutes")
 def test_a_killed_fit_resumes_from_its_last_stage(model, train, test, tmp_path, monkeypatch):
     train.to_parquet(data := tmp_path / "train.parquet", row_group_size=700)
     assert subprocess.run([sys.executable, "-c", KILLED_FIT, data, tmp_path / "saved"]).returncode == -signal.SIGKILL
-    monkeypatch.delattr("scalerfm._metric.rounds.fit_ridge")  # the rounds must not run again
-    for finished in "refine", None:
+
+    def run_again(*_, **__):
+        pytest.fail("A stage that had finished ran again.")
+
+    for finished in "scalerfm._metric.rounds.fit_ridge", "scalerfm._fit.pipeline.fit_posterior":
+        monkeypatch.setattr(finished, run_again)
         resumed = RFMGPRegressor(**QUICK, checkpoint_dir=tmp_path / "saved").fit(train, "minutes")
         np.testing.assert_array_equal(resumed.predict_interval(test), model.predict_interval(test))
-        if finished:
-            monkeypatch.delattr("scalerfm._fit.pipeline.fit_posterior")
 
 
 def test_a_checkpoint_from_other_data_or_settings_is_refused(train, tmp_path):
-    table, options = train[:300], PLAIN | {"random_state": None, "checkpoint_dir": tmp_path / "saved"}
+    table = train[:300]
+    options = PLAIN | {"random_state": None, "checkpoint_dir": tmp_path / "saved"}
     first, again = (RFMGPRegressor(**options, n_jobs=jobs).fit(table, "minutes") for jobs in (None, 1))
     np.testing.assert_array_equal(first.predict(table), again.predict(table))
     edited = table.assign(zone=table.zone.where(table.index != 7, "z99"))

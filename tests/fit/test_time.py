@@ -14,7 +14,8 @@ from synthetic import QUICK, rmse
 
 
 def weather(shocks, rows_a_day=20):
-    rng, day = np.random.default_rng(1), np.arange(len(shocks)).repeat(rows_a_day)
+    rng = np.random.default_rng(1)
+    day = np.arange(len(shocks)).repeat(rows_a_day)
     x = rng.uniform(-2, 2, len(day))
     y = 2 * np.sin(2 * x) + shocks[day] + 0.1 * rng.normal(size=len(day))
     return pd.DataFrame({"date": pd.Timestamp("2022-01-01") + pd.to_timedelta(day, "D"), "x": x, "y": y})
@@ -31,7 +32,8 @@ def test_without_order_by_the_local_gp_hands_over_to_the_global_model(past_and_f
     local, nystrom = (RFMGPRegressor(**QUICK, posterior=kind).fit(past, "y") for kind in ("vecchia", "nystrom"))
     with pytest.warns(ExtrapolationWarning):
         local.predict(future)
-    ahead, global_only = local.evaluate(future), nystrom.evaluate(future)
+    ahead = local.evaluate(future)
+    global_only = nystrom.evaluate(future)
     assert ahead.extrapolating > 0.5
     assert ahead.rmse < 1.1 * global_only.rmse
     assert ahead.interval_score < 1.25 * global_only.interval_score

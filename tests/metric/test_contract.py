@@ -16,11 +16,11 @@ from oracles import normal, relative_error
 from scalerfm import ConvergenceWarning, RFMGPRegressor, RFMRegressor
 from scalerfm._metric import ON_CENTRES, SolverOptions, factorise, solve_in_full, solve_on_centres
 from scalerfm._runtime import Context
-from scalerfm_solvers._kernels import Products
+from scalerfm_solvers._kernels import KERNELS, Products
 from scalerfm_solvers._linear import PRECONDITIONERS, KernelSystem, preconditioner
 from scalerfm_solvers._linear.cg import conjugate_gradient
 from scalerfm_solvers._linear.lazy_preconditioner import LazyPreconditioner
-from scalerfm_solvers._linear.nystrom import JITTER
+from scalerfm_solvers._linear.nystrom_factorisation import JITTER
 from scalerfm_solvers._shards import Rows, in_blocks
 from synthetic import PLAIN, rmse, wave
 
@@ -33,9 +33,10 @@ CASES = {"ordinary": (4, 0.05), "tiny ridge": (4, 1e-7), "one column": (1, 0.01)
 
 def problem(columns, dtype):
     """Weighted, and 20 rows are repeated with other targets."""
-    x = normal(600, columns, seed=0, dtype=dtype) / columns**0.5
+    n = 600 if columns < 100 else 300  # a product costs n² times the columns
+    x = normal(n, columns, seed=0, dtype=dtype) / columns**0.5
     x[20:40] = x[:20]
-    rows = Rows.of(x, x.sum(1).sin() + 0.1 * normal(600, seed=1), normal(600, seed=2).exp())
+    rows = Rows.of(x, x.sum(1).sin() + 0.1 * normal(n, seed=1), normal(n, seed=2).exp())
     return replace(rows, identity=x.unique(dim=0, return_inverse=True)[1]), normal(30, columns, seed=3) / columns**0.5
 
 
@@ -71,7 +72,7 @@ def test_every_solver_gives_the_dense_answer(solver, backend, dtype, case):
     check(solver, case, dtype, backend=backend)
 
 
-@pytest.mark.parametrize("kernel", ["matern32", "matern52", "rbf"])
+@pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("solver", [*ITERATIVE, FALKON])
 def test_every_solver_takes_every_kernel(solver, kernel):
     check(solver, "ordinary", torch.float32, kernel)
@@ -100,7 +101,8 @@ def test_a_value_that_is_not_finite_is_an_error(solver):
 
 @pytest.fixture(scope="module")
 def unpreconditioned():
-    z, b = normal(2_500, 3, seed=0) / 8, normal(2_500, 2, seed=1)
+    z = normal(2_500, 3, seed=0) / 8
+    b = normal(2_500, 2, seed=1)
     system = KernelSystem(Products("laplace"), z, 0.003 * normal(2_500, seed=2).exp())
     return system, b, conjugate_gradient(system.multiply, b, 1e-4, 999)
 
@@ -118,7 +120,9 @@ def test_each_preconditioner_is_symmetric_and_saves_most_of_the_steps(kind, unpr
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 @pytest.mark.parametrize(("columns", "ridge"), [(9, 0.003), (9, 1e-7), (1, 1e-7)])
 def test_the_lazy_preconditioner_inverts_the_dense_nystrom_matrix(backend, columns, ridge):
-    kernel, z, b = "laplace", normal(900, columns, seed=0, dtype=torch.float32) / 8, normal(900, 13, seed=1)
+    kernel = "laplace"
+    z = normal(900, columns, seed=0, dtype=torch.float32) / 8
+    b = normal(900, 13, seed=1)
     system = KernelSystem(Products(kernel, backend), z, ridge * normal(900, seed=2).exp())
     lazy = LazyPreconditioner.build(system, 150, seed=0)
     cross, inner = (oracles.kernel(kernel, rows, lazy.centres) for rows in (z, lazy.centres))
@@ -127,15 +131,17 @@ def test_the_lazy_preconditioner_inverts_the_dense_nystrom_matrix(backend, colum
     assert relative_error(lazy(b), torch.linalg.solve(dense, b)) < 1e-4
 
 
-@pytest.mark.parametrize("leg", [3, 8])
+@pytest.mark.parametrize("check_every", [3, 8])
 @pytest.mark.parametrize("max_steps", [10, 999])
-def test_steps_in_legs_give_the_answer_and_the_report_of_single_steps(leg, max_steps):
-    z, b = normal(300, 3, seed=0), normal(300, 3, seed=1)
+def test_rare_checks_give_the_answer_and_the_report_of_checking_each_step(check_every, max_steps):
+    z = normal(300, 3, seed=0)
+    b = normal(300, 3, seed=1)
     matrix = oracles.kernel("laplace", z, z) + torch.eye(300)
     b[:, 0] = torch.linalg.eigh(matrix)[1][:, -3:].sum(1)  # which converges long before the others
-    single, in_legs = (conjugate_gradient(matrix.mm, b, 1e-3, max_steps, leg=each) for each in (1, leg))
-    assert (in_legs.status, in_legs.steps) == (single.status, single.steps)
-    torch.testing.assert_close(in_legs.value, single.value, rtol=0, atol=1e-5)
+    often = conjugate_gradient(matrix.mm, b, 1e-3, max_steps, check_every=1)
+    rarely = conjugate_gradient(matrix.mm, b, 1e-3, max_steps, check_every=check_every)
+    assert (rarely.status, rarely.steps) == (often.status, often.steps)
+    torch.testing.assert_close(rarely.value, often.value, rtol=0, atol=1e-5)
 
 
 def test_a_large_smooth_systems_preconditioner_stays_definite():
@@ -157,7 +163,8 @@ def test_a_warm_start_saves_steps(solver):
 
 @pytest.mark.parametrize("solver", ["direct", *ITERATIVE, FALKON])
 def test_the_model_keeps_a_report_of_every_solve(solver):
-    (x, y, *_), (x_new, _, truth, _) = wave(700, seed=0), wave(300, seed=1)
+    x, y, *_ = wave(700, seed=0)
+    x_new, _, truth, _ = wave(300, seed=1)
     model = RFMRegressor(solver=solver, n_rounds=1, n_centres=200, random_state=0).fit(x, y)
     assert [(each.stage, each.solver, each.status) for each in model.solves_] == [
         (stage, solver, "converged") for stage in ("round 0", "round 1", "function")
@@ -175,14 +182,16 @@ def test_not_converging_warns_and_names_the_remedy(solver):
 
 
 def test_the_iterative_variance_comes_down_to_choleskys_and_never_passes_it():
-    (x, y, *_), (queries, *_) = wave(1_500, seed=0), wave(200, seed=1)
+    x, y, *_ = wave(1_500, seed=0)
+    queries, *_ = wave(200, seed=1)
 
     def variance(**parameters):
         fixed = {"calibration": None, "feature_matrix": "identity", "posterior": "exact", "n_neighbours": 8}
         model = RFMGPRegressor(**PLAIN | fixed | parameters).fit(x, y)
         return model.predict(queries, return_std=True, include_noise=False)[1] ** 2
 
-    exact, bound = variance(solver="direct"), variance(solver="cg", variance="bound")
+    exact = variance(solver="direct")
+    bound = variance(solver="cg", variance="bound")
     with pytest.warns(ConvergenceWarning):
         early = variance(solver="cg", max_steps=1, tolerance=1e-8)
     ratios = np.stack([bound, early, variance(solver="cg", tolerance=1e-4)]) / exact
@@ -216,6 +225,7 @@ print(len(caught), caught[0].message)
 def test_without_a_compiler_auto_falls_back_once_and_keops_is_an_error(tmp_path):
     environment = os.environ | {
         "PATH": "",
+        "CXX": "",
         "TRITON_INTERPRET": "0",
         "KEOPS_CACHE_FOLDER": str(tmp_path),
         "PYTHONPATH": str(Path(__file__).parents[1]),

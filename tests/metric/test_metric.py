@@ -28,12 +28,14 @@ def test_the_full_matrix_recovers_the_toy_block_and_beats_the_diagonal(solver):
 
 def test_the_papers_recipe_matches_a_dense_transcription():
     x, y = toy(1_500, seed=0)
-    x, y = x[:150, 5:15], y[:150]
+    x = x[:150, 5:15]
+    y = y[:150]
     recipe = {"lengthscale": 1.0, "ridge": 0.05, "metric_ridge": 1e-3, "n_rounds": 3, "select_round": False}
     model = RFMRegressor(**recipe, centre_gradients=True, tame_outliers=False, solver="direct").fit(x, y)
 
     rows, target = (torch.tensor((a - a.mean(0)) / a.std(0)) for a in (x, y))
-    matrix, free = torch.eye(10).double(), rows.clone().requires_grad_()
+    matrix = torch.eye(10).double()
+    free = rows.clone().requires_grad_()
     for _ in range(4):
         factor = torch.linalg.cholesky(last := matrix)
         k = oracles.kernel("laplace", free @ factor, rows @ factor)
@@ -56,10 +58,12 @@ def test_a_matrix_learned_earlier_is_kept_as_it_is():
 @pytest.mark.parametrize("solver", ["direct", "nystrom"])
 def test_a_weight_stands_for_that_many_rows(solver):
     x, y, *_ = wave(60, seed=0)
-    x, counts = np.sign(x), np.arange(60) % 4  # scaling ignores weights, so use columns that it leaves alike
+    x = np.sign(x)  # scaling ignores weights, so use columns that it leaves alike
+    counts = np.arange(60) % 4
     fixed = {"feature_matrix": "identity", "lengthscale": 1e-3, "ridge": 2.0, "solver": solver, "tolerance": 1e-8}
     model = RFMRegressor(**fixed).fit(x, y, sample_weight=counts)
-    centre, same = y[counts > 0].mean(), (x[:, None] == x).all(2)
+    centre = y[counts > 0].mean()
+    same = (x[:, None] == x).all(2)
     np.testing.assert_allclose(model.predict(x), centre + same @ (counts * (y - centre)) / (same @ counts + 2), 1e-5)
 
 

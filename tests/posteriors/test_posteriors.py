@@ -10,12 +10,14 @@ from scalerfm import ExtrapolationWarning, RFMGPRegressor
 from scalerfm._metric import Embedding
 from scalerfm._posteriors import ExactPosterior, NystromPosterior, VecchiaPosterior
 from scalerfm._posteriors.vecchia import _index
+from scalerfm_solvers._kernels import KERNELS
 from scalerfm_solvers._learning import Hyperparameters
 from scalerfm_solvers._shards import Rows, in_blocks
 from synthetic import PLAIN, QUICK, covered, rising_noise, rmse, wave
 
 POSTERIORS = ["exact", "nystrom", "vecchia"]
 FORMS = [*POSTERIORS, "solved", "bound"]  # the last two are the exact posterior without its matrix
+SMOOTH_KERNELS = [kernel for kernel in KERNELS if kernel != "laplace"]
 FITTED = Hyperparameters(mean=0.3, scale=2.0, lengthscale=1.0, ridge=0.05)
 
 
@@ -23,7 +25,8 @@ def sample_rows():
     """Weighted, and the first five are repeated with other targets."""
     x = normal(80, 3, seed=0, dtype=torch.float32)
     x[5:10] = x[:5]
-    rows, identity = (Rows.of(x, normal(80, seed=1), normal(80, seed=2).exp()), x.unique(dim=0, return_inverse=True)[1])
+    rows = Rows.of(x, normal(80, seed=1), normal(80, seed=2).exp())
+    identity = x.unique(dim=0, return_inverse=True)[1]
     return replace(rows, identity=identity, group=identity)
 
 
@@ -51,10 +54,11 @@ def expected(kernel, rows, queries):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
-@pytest.mark.parametrize("kernel", oracles.PROFILES)
+@pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("kind", FORMS)
 def test_without_approximation_each_posterior_is_the_exact_gp(kind, kernel, backend):
-    rows, queries = sample_rows(), normal(25, 3, seed=3, dtype=torch.float32)
+    rows = sample_rows()
+    queries = normal(25, 3, seed=3, dtype=torch.float32)
     posterior, _, context = lossless(kind, rows, kernel, backend)
     moments = posterior.predict(context.products, Rows.of(queries, torch.zeros(25)))
     torch.testing.assert_close((moments.mean, moments.variance), expected(kernel, rows, queries), atol=1e-4, rtol=0)
@@ -66,7 +70,8 @@ def test_without_approximation_each_posterior_is_the_exact_gp(kind, kernel, back
 
 @pytest.mark.parametrize("kind", FORMS)
 def test_adding_rows_gives_the_gp_on_all_of_them(kind):
-    rows, queries = sample_rows(), normal(25, 3, seed=3, dtype=torch.float32)
+    rows = sample_rows()
+    queries = normal(25, 3, seed=3, dtype=torch.float32)
     posterior, options, context = lossless(kind, rows[:7], "laplace", "cpu")
     for part in rows[7:50], rows[50:]:  # the first has repeats of earlier rows
         posterior = posterior.extend(in_blocks(part, 20), options, context)
@@ -78,7 +83,7 @@ def test_adding_rows_gives_the_gp_on_all_of_them(kind):
     ("kind", "grouped"),
     [*((kind, False) for kind in (*POSTERIORS, "bound")), ("exact", True), ("vecchia", True), ("bound", True)],
 )
-def test_a_rehearsal_equals_refitting_without_the_row_or_its_group(kind, grouped):
+def test_leave_one_out_equals_refitting_without_the_row_or_its_group(kind, grouped):
     rows = sample_rows()
     left_out = rows.position % 7 if grouped else rows.position
     rows = replace(rows, group=left_out, identity=rows.position + 99) if grouped else rows
@@ -95,10 +100,11 @@ def test_auto_chooses_by_size(rows, kind):
     assert RFMGPRegressor(**PLAIN).fit(*wave(rows, seed=0)[:2]).posterior_ == kind
 
 
-@pytest.mark.parametrize("kernel", ["matern32", "matern52", "rbf"])
+@pytest.mark.parametrize("kernel", SMOOTH_KERNELS)
 @pytest.mark.parametrize("kind", POSTERIORS)
 def test_smooth_kernels_fit_a_function_without_noise(kind, kernel):
-    (x, _, y, _), (x_test, _, y_test, _) = wave(600, seed=0), wave(300, seed=1)
+    x, _, y, _ = wave(600, seed=0)
+    x_test, _, y_test, _ = wave(300, seed=1)
     model = RFMGPRegressor(**PLAIN | {"refine": True}, posterior=kind, kernel=kernel).fit(x, y)
     assert rmse(model.predict(x_test), y_test) < 0.02
 
@@ -130,7 +136,8 @@ def test_away_from_the_data_the_std_rises_to_the_priors(kind):
     model = RFMGPRegressor(**QUICK, posterior=kind, tame_outliers=False, calibration_fraction=0).fit(x, y)
     _, std = model.predict(np.outer([0, 3, 6, 20, 1e5], [1, 1, 0]), return_std=True)
     posterior = model._model.posterior
-    prior = getattr(posterior, "fallback", getattr(posterior, "engine", posterior)).fitted
+    stationary = getattr(posterior, "global_model", getattr(posterior, "engine", posterior))
+    prior = stationary.hyperparameters
     assert (np.diff(std) > 0).all()
     assert std[-1] == pytest.approx(y.std() * np.sqrt(prior.scale * (1 + prior.ridge)))
     with pytest.warns(ExtrapolationWarning, match="calibrate.*order_by") as caught:
@@ -140,9 +147,11 @@ def test_away_from_the_data_the_std_rises_to_the_priors(kind):
 
 def test_beyond_the_local_gps_reach_the_noise_still_varies():
     """Each day has a shock that only its own rows reveal, and the noise grows with the mean."""
-    rng, day = np.random.default_rng(0), np.arange(330).repeat(30)
+    rng = np.random.default_rng(0)
+    day = np.arange(330).repeat(30)
     level = rng.uniform(1, 10, len(day))
-    x, y = np.c_[day, level], level * (1 + 0.1 * rng.normal(size=330)[day] + 0.01 * rng.normal(size=len(day)))
+    x = np.c_[day, level]
+    y = level * (1 + 0.1 * rng.normal(size=330)[day] + 0.01 * rng.normal(size=len(day)))
     model = RFMGPRegressor(**QUICK).fit(x[day < 300], y[day < 300])
     soon = (day >= 300) & (day < 310)  # further on, the global model hands over to the prior in its turn
     with pytest.warns(ExtrapolationWarning):
@@ -156,7 +165,8 @@ def test_groups_keep_an_entitys_rows_from_vouching_for_each_other():
         jitter = 0.01 * np.random.default_rng(seed).normal(size=(5 * count, 4))
         return x.repeat(5, 0) + jitter[:, :3], y.repeat(5) + jitter[:, 3], np.arange(count).repeat(5)
 
-    (x, y, groups), (x_new, y_new, _) = entities(1_500, seed=0), entities(1_000, seed=1)
+    x, y, groups = entities(1_500, seed=0)
+    x_new, y_new, _ = entities(1_000, seed=1)
     model = RFMGPRegressor(**QUICK, calibration_fraction=0.25)
     assert covered(model.fit(x, y, groups=groups).predict_interval(x_new, 0.9), y_new).mean() == pytest.approx(
         0.9, abs=0.05

@@ -80,7 +80,8 @@ def test_saving_never_replaces_what_is_not_a_model(model, tmp_path):
 )
 def test_a_damaged_or_newer_model_is_refused(damage, tmp_path):
     shutil.copytree(SAVED / "format-1" / "exact", folder := tmp_path / "model")
-    array, manifest = next(folder.glob("*/3.npy")), folder / "model.json"
+    array = next(folder.glob("*/3.npy"))
+    manifest = folder / "model.json"
     text = manifest.read_text()
     {
         "cut array": lambda: array.write_bytes(array.read_bytes()[:-4]),
@@ -111,7 +112,8 @@ def test_predictions_stream_in_order(small, out, files, tmp_path):
     table.loc[5, "x0"] = 50
     table.to_parquet(tmp_path / "in.parquet", row_group_size=50_000)
     small.predict_parquet(tmp_path / "in.parquet", tmp_path / out, coverage=0.9, quantiles=[0.5], keep=["id"])
-    written, some = pd.read_parquet(tmp_path / out), table[::1_000]
+    written = pd.read_parquet(tmp_path / out)
+    some = table[::1_000]
     expected = np.c_[*small.predict(some, return_std=True), small.predict_quantiles(some, [0.05, 0.95, 0.5])]
     assert list(written) == ["id", "mean", "std", "lower", "upper", "q0.5", "extrapolating"]
     assert written.id.equals(table.id)

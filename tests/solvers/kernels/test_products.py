@@ -119,6 +119,16 @@ def test_the_number_of_threads_changes_no_bit():
     assert torch.equal(*results)
 
 
+def test_each_devices_thread_leaves_torch_one_thread():
+    products = Products("laplace", "torch", ("cpu", "cpu"))
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)  # which new threads take
+    try:
+        assert products.on_each_device(2, lambda *_: torch.get_num_threads()) == [1, 1]
+    finally:
+        torch.set_num_threads(before)
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [

@@ -1,18 +1,25 @@
 """Read-only containers, and systems that lack what POSIX has."""
 
+import importlib
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import scalerfm
 import scalerfm_solvers
+from scalerfm_solvers._kernels import TorchProducts, own_cache, products
+from scalerfm_solvers._kernels.keops import loading as keops_loading
+from scalerfm_solvers._kernels.triton.launching import TritonError
 from scalerfm_solvers._machine import over_chunks, own_threads
+from scalerfm_solvers._machine.compiling import _helpers_checksum
 from scalerfm_solvers._neighbours import RecordFile
 from scalerfm_solvers._shards import Folder
 
@@ -110,8 +117,10 @@ def test_scratch_files_that_are_in_use_do_not_stop_the_clearing(tmp_path, monkey
         raise PermissionError("The process cannot access the file because it is being used")
 
     scratch = Folder(tmp_path)
-    kept, spent = Folder(scratch), Folder(scratch)
-    index, in_use = kept.write([1]), scratch.write([2])
+    kept = Folder(scratch)
+    spent = Folder(scratch)
+    index = kept.write([1])
+    in_use = scratch.write([2])
     spent.write([3])
     monkeypatch.setattr(Path, "rename", refuse)
     monkeypatch.setattr(Path, "unlink", refuse)
@@ -126,3 +135,87 @@ def test_having_no_temporary_folder_names_the_remedy(monkeypatch):
     monkeypatch.setattr(tempfile, "_candidate_tempdir_list", list)
     with pytest.raises(OSError, match=r"No usable temporary directory.*`scratch_dir`"):
         Folder(None)
+
+
+WITH_KEOPS = """
+import os, torch
+import scalerfm.gpytorch
+from scalerfm_solvers import kernel_matmul
+
+x = torch.ones(3, 2)
+assert kernel_matmul(x, x, x[:, 0], backend="keops").tolist() == [3, 3, 3]
+assert "KEOPS_CACHE_FOLDER" not in os.environ
+print(*os.listdir(os.environ["TMPDIR"]))
+"""
+
+
+def test_keops_compiles_in_a_temporary_folder_if_home_cannot_be_written(tmp_path):
+    (home := tmp_path / "home").touch()
+    (temporary := tmp_path / "temporary").mkdir()
+    environment = os.environ | {"HOME": str(home), "TMPDIR": str(temporary)}
+    environment.pop("KEOPS_CACHE_FOLDER", None)
+    assert "scalerfm-keops-" in run(WITH_KEOPS, env=environment)
+    assert not list(temporary.glob("scalerfm-keops-*"))
+
+
+def test_auto_falls_back_on_torch_if_keops_has_nowhere_to_compile(tmp_path, monkeypatch):
+    (blocked := tmp_path / "file").touch()
+    monkeypatch.setenv("KEOPS_CACHE_FOLDER", str(blocked))
+    monkeypatch.setattr(tempfile, "tempdir", str(blocked))
+    for name in "_environment", "_fault":  # as in a new process
+        monkeypatch.setattr(keops_loading, name, getattr(keops_loading, name).__wrapped__)
+
+    def no_triton(_):
+        raise TritonError("Triton cannot run.")
+
+    monkeypatch.setattr(products, "require_triton", no_triton)
+    with pytest.warns(UserWarning, match="backend='torch'.*set KEOPS_CACHE_FOLDER"):
+        assert products._best_backend.__wrapped__((torch.device("meta"),)) is TorchProducts
+
+
+def test_threads_that_import_keops_at_once_leave_the_environment_as_it_was():
+    def import_later():
+        with own_cache():
+            first_has_left.wait(60)
+
+    before = dict(os.environ)
+    first_has_left = threading.Event()
+    second = threading.Thread(target=import_later)
+    with own_cache():
+        second.start()
+        second.join(0.2)  # its chance to take the first one's variables for the user's
+    first_has_left.set()
+    second.join()
+    assert os.environ == before
+
+
+LOOP = """
+from helper import factor
+from scalerfm_solvers._machine import compiled
+
+@compiled
+def loop(x):
+    return factor() * x
+"""
+HELPER = """
+from scalerfm_solvers._machine import inlined
+
+@inlined
+def factor():
+    return {}
+"""
+
+
+def test_a_cached_loop_is_compiled_afresh_only_when_a_helper_in_another_file_changes(tmp_path, monkeypatch):
+    def result_and_cache_hits(factor):
+        (tmp_path / "helper.py").write_text(HELPER.format(factor))
+        _helpers_checksum.cache_clear()  # as in a new process
+        try:
+            loop = importlib.import_module("loop").loop
+            return loop(1), loop.stats.cache_hits.total()
+        finally:
+            del sys.modules["loop"], sys.modules["helper"]
+
+    (tmp_path / "loop.py").write_text(LOOP)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert list(map(result_and_cache_hits, [2, 2, 30])) == [(2, 0), (2, 1), (30, 0)]

@@ -66,7 +66,8 @@ def test_results_are_combined_in_a_tree_of_fixed_shape(count):
 
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_partition_keeps_every_row_in_order(on_disk, tmp_path):
-    rows, runner = Rows.of(torch.zeros(100, 1), torch.zeros(100)), Runner(Folder(tmp_path) if on_disk else None)
+    rows = Rows.of(torch.zeros(100, 1), torch.zeros(100))
+    runner = Runner(Folder(tmp_path) if on_disk else None)
     parts = in_blocks(rows, 40).on(runner).cache().partition(lambda block: block.position % 3, 4)
     assert [part.position.tolist() for part in parts] == [*(list(range(j, 100, 3)) for j in range(3)), []]
     assert len(gather(parts)) == 100
