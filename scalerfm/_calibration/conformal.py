@@ -97,7 +97,7 @@ class Calibration:
     @classmethod
     def fit(cls, blocks: Iterable[Scored], by: str | None = None, scratch_dir: Any = None) -> Self:
         """One pass over the rows. Scratch disk takes 32 bytes a row, or 48 with groups."""
-        folder = scratch_dir and Path(scratch_dir).expanduser()
+        folder = None if scratch_dir is None else str(Path(scratch_dir).expanduser())
         with tempfile.SpooledTemporaryFile(_SPOOLED_BYTES, dir=folder) as scratch:
             runs = SortedRuns(scratch)
             labels, sums = _write_series(blocks, runs, by)
