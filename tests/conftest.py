@@ -15,7 +15,7 @@ TESTS = Path(__file__).parent
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads when it is imported
-    # The formulas get a cache of their own, so that no real fit finds these slower builds.
+    # The formulas get a cache of their own, so that no real fit finds these builds.
     os.environ["CXX"] = str(TESTS / "quick_compiler.sh")
     os.environ["KEOPS_CACHE_FOLDER"] = str(TESTS.parent / ".keops_cache")
 

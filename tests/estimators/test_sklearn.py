@@ -15,9 +15,8 @@ from synthetic import PLAIN, covered, wave
 WEIGHTS = {"check_sample_weight_equivalence_on_dense_data": "repeating a row changes the internal splits"}
 
 
-# Every stage of the default, with less in each, since the checks make about a hundred fits.
 @parametrize_with_checks(
-    [RFMRegressor(), RFMGPRegressor(n_rounds=1, n_neighbours=8)], expected_failed_checks=lambda _: WEIGHTS
+    [RFMRegressor(), RFMGPRegressor()], expected_failed_checks=lambda _: WEIGHTS
 )
 @pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")
 def test_estimator_checks(estimator, check):

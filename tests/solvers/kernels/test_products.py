@@ -14,8 +14,14 @@ from scalerfm_solvers._machine import own_threads
 
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-11}
 SHAPES = [(3, 2, 2), (301, 67, 8), (7, 4_200, 3), (30, 33, 300), (50, 20, 1)]
+WITHOUT_KEOPS = set()  # the kernels that do not fit its formula
 
 every_kernel = pytest.mark.parametrize("kernel", KERNELS)
+
+
+def skip_if_lacking(backend, kernel):
+    if backend == "keops" and kernel in WITHOUT_KEOPS:
+        pytest.skip("KeOps has no formula for this kernel")
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
@@ -31,6 +37,7 @@ def test_products_match_the_dense_matrix(backend, kernel, dtype, n, m, d):
 @pytest.mark.parametrize(("n", "m", "d"), [(301, 67, 8), (50, 20, 1)])
 def test_keops_products_match_the_dense_matrix(kernel, dtype, n, m, d):
     """Each further width would compile afresh."""
+    skip_if_lacking("keops", kernel)
     check_products("keops", kernel, dtype, n, m, d)
 
 
@@ -78,6 +85,7 @@ def test_keops_compiles_nothing_more_for_a_lone_row():
 @pytest.mark.parametrize("backend", ["cpu", "torch", "keops"])
 @every_kernel
 def test_distant_rows_give_zero(backend, kernel):
+    skip_if_lacking(backend, kernel)
     x = torch.tensor([[1e3], [1e9], [1e30]])
     assert kernel_matmul(x, torch.zeros(1, 1), torch.ones(1), kernel, backend).tolist() == [0, 0, 0]
 
