@@ -19,8 +19,9 @@ if not torch.cuda.is_available():
     os.environ["CXX"] = str(TESTS / "quick_compiler.sh")
     os.environ["KEOPS_CACHE_FOLDER"] = str(TESTS.parent / ".keops_cache")
 
-# Dask's workers would otherwise profile themselves 100 times a second.
+# Each of Dask's workers, nannies and schedulers would otherwise wake 50 or 100 times a second.
 os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
+os.environ["DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL"] = "500ms"
 
 # A group of tests runs in one process. Each file is a group, apart from these, which share a long fit.
 WITH_BIG_MODEL = {"test_dask", "test_out_of_core", "test_parquet"}

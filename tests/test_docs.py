@@ -3,6 +3,7 @@
 import ast
 import re
 import runpy
+import sys
 from pathlib import Path
 
 import nbclient
@@ -75,7 +76,9 @@ def test_the_benchmark_of_gpu_check_runs(monkeypatch, capsys):
 
 
 @third_party_noise
-def test_the_notebook_runs(monkeypatch):
+def test_the_notebook_runs(monkeypatch, request):
+    # Starting a kernel imports this, and later fits would then take themselves to be in a notebook.
+    request.addfinalizer(lambda: sys.modules.pop("ipykernel", None))
     monkeypatch.delenv("MPLBACKEND")
     text = (ROOT / "examples/flights.ipynb").read_text().replace("ROWS = 60_000", "ROWS = 3_000")
     notebook = nbclient.execute(nbformat.reads(text, 4), cwd=str(ROOT / "examples"))

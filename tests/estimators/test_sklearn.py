@@ -15,9 +15,7 @@ from synthetic import PLAIN, covered, wave
 WEIGHTS = {"check_sample_weight_equivalence_on_dense_data": "repeating a row changes the internal splits"}
 
 
-@parametrize_with_checks(
-    [RFMRegressor(), RFMGPRegressor()], expected_failed_checks=lambda _: WEIGHTS
-)
+@parametrize_with_checks([RFMRegressor(), RFMGPRegressor()], expected_failed_checks=lambda _: WEIGHTS)
 @pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")
 def test_estimator_checks(estimator, check):
     check(estimator)

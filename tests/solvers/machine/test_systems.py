@@ -138,12 +138,11 @@ def test_having_no_temporary_folder_names_the_remedy(monkeypatch):
 
 
 WITH_KEOPS = """
-import os, torch
+import os
 import scalerfm.gpytorch
-from scalerfm_solvers import kernel_matmul
+from scalerfm_solvers._kernels import Products
 
-x = torch.ones(3, 2)
-assert kernel_matmul(x, x, x[:, 0], backend="keops").tolist() == [3, 3, 3]
+Products("laplace", "keops").check()  # which compiles and runs a trial sum
 assert "KEOPS_CACHE_FOLDER" not in os.environ
 print(*os.listdir(os.environ["TMPDIR"]))
 """
