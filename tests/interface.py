@@ -22,7 +22,7 @@ def facts():
     model = RFMGPRegressor(n_rounds=0, refine=False, calibration=None).fit(table, "minutes")
     yield from _of_members("plan()", type(model.plan(table, "minutes")))
     yield from _of_members("solves_[0]", type(model.solves_[0]))
-    yield from _of_members("evaluate().by_width[0]", type(model.evaluate(table).by_width[0]))
+    yield from _of_members("evaluate().by_width[0]", type(model.evaluate(trips(200, seed=1)).by_width[0]))
     yield from _of_object("to_gpytorch().inputs", model.to_gpytorch().inputs)
     yield from _of_commands()
 

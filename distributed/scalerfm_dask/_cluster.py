@@ -5,7 +5,7 @@ import math
 import numbers
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
@@ -93,7 +93,8 @@ def _client(environments: list[dict[str, str]], threads: int | None) -> Iterator
     scheduler = {"cls": Scheduler, "options": dict(_LOOPBACK)}
     with (
         SpecCluster(workers, scheduler, silence_logs=logging.ERROR) as cluster,
-        Client(cluster) as client,
+        # A client's own `with` would leave a closed one current, if two closed out of order.
+        closing(Client(cluster)) as client,
     ):
         client.wait_for_workers(n_workers)
         yield client

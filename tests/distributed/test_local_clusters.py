@@ -1,6 +1,7 @@
 import os
 from contextlib import ExitStack
 
+import dask
 import pytest
 
 from scalerfm_dask import local_client
@@ -22,6 +23,7 @@ def test_overlapping_clusters_have_their_own_threads_and_leave_the_environment_a
         monkeypatch.setenv("SET_MEANWHILE", "kept")
         first.close()
     assert os.environ == before | {"SET_MEANWHILE": "kept"}
+    assert dask.delayed(abs)(-1).compute() == 1  # no closed client is left as the default
 
 
 def test_workers_share_the_cores_that_the_process_may_use(monkeypatch):

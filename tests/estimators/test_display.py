@@ -49,7 +49,8 @@ def test_names_and_labels_are_only_text(train, ax, tmp_path):
     for draw in plot.feature_matrix, plot.importances, lambda model, ax: plot.intervals(model, table, ax=ax):
         draw(model, ax=ax.figure.add_subplot())
     ax.figure.savefig(tmp_path / "picture.png")  # which would fail on those names as mathematics
-    report = model.evaluate(table, by="who")
+    with pytest.warns(UserWarning, match="fitted to"):
+        report = model.evaluate(table, by="who")
     assert "&lt;script&gt;" in report._repr_html_()
     assert "<script>" not in report._repr_html_()
     assert "\x1b" not in str(report)
