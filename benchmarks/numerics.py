@@ -51,7 +51,10 @@ def products(_):
     for d in 8, 32, 96:
         rates = _product_rates(d, peers)
         cells = (f"{rates[name]:.3g}" for name in ("scalerfm", *peers))
-        speed_up, share = rates["scalerfm"] / rates["alone"], rates["scalerfm"] * (2 * d + 28) / sgemm
+        speed_up, share = (
+            rates["scalerfm"] / rates["alone"],
+            rates["scalerfm"] * (2 * d + 28) / sgemm,
+        )
         row(d, *cells, f"{speed_up:.2f}", f"{share:.0%}", f"{rates['error']:.0e}")
 
 
@@ -65,7 +68,10 @@ def _product_rates(d, peers):
         with own_threads(1):
             kernel_matmul(x, z, v)
 
-    seconds = {"scalerfm": best_seconds(lambda: kernel_matmul(x, z, v), 20), "alone": best_seconds(alone, 20)}
+    seconds = {
+        "scalerfm": best_seconds(lambda: kernel_matmul(x, z, v), 20),
+        "alone": best_seconds(alone, 20),
+    }
     seconds["torch"] = min(best_seconds(partial(blocks, rows)) for rows in (64, 256, 1_024))
     if "Falkon" in peers:
         seconds["Falkon"] = best_seconds(lambda: falkon_kernel()[0].mmv(x, z, v))
@@ -85,10 +91,15 @@ def _product_rates(d, peers):
 def nystrom(data, n_centres=2_000, ridge=0.005):
     """Both get the encoded taxi rows in float32, and the same lengthscale and ridge. Each picks its own centres."""
     train, test = datasets.load(data, datasets.TAXI, most_test_rows=None)
-    encoder = RFMRegressor(categorical_features=datasets.CODES[datasets.TAXI], n_rounds=0, n_centres=10, random_state=0)
+    encoder = RFMRegressor(
+        categorical_features=datasets.CODES[datasets.TAXI], n_rounds=0, n_centres=10, random_state=0
+    )
     encoder.fit(train, "target")
     x, x_test = (torch.from_numpy(encoder.encode(part)) for part in (train, test))
-    y, y_test = (torch.tensor(part["target"].to_numpy()) - train["target"].to_numpy().mean() for part in (train, test))
+    y, y_test = (
+        torch.tensor(part["target"].to_numpy()) - train["target"].to_numpy().mean()
+        for part in (train, test)
+    )
     x, x_test = x / (lengthscale := 3 * rms_distance(x)), x_test / lengthscale
 
     def report(label, centres, alpha, steps, seconds):
@@ -111,7 +122,9 @@ def nystrom(data, n_centres=2_000, ridge=0.005):
         import falkon
 
         kernel, options = falkon_kernel()
-        model = falkon.Falkon(kernel, ridge / len(x), n_centres, maxiter=10, seed=0, options=options)
+        model = falkon.Falkon(
+            kernel, ridge / len(x), n_centres, maxiter=10, seed=0, options=options
+        )
         _, seconds = timed(lambda: model.fit(x, y.float()[:, None]))
         report("Falkon", model.ny_points_, model.alpha_, 10, seconds)
 
@@ -126,7 +139,9 @@ def neighbours(_, n=300_000, k=64):
             if installed(package):
                 search, building = timed(partial(build, x, k))
                 found, seconds = timed(partial(search, queries[:count]))
-                recall = (torch.as_tensor(found)[:300, :, None] == truth[:, None]).any(1).double().mean()
+                recall = (
+                    (torch.as_tensor(found)[:300, :, None] == truth[:, None]).any(1).double().mean()
+                )
                 row(d, label, f"{building:.1f}", f"{count / seconds:,.0f}", f"{recall:.3f}")
 
 

@@ -23,11 +23,16 @@ QUICK_CATEGORIES = {"one_hot_max_size": 16, "max_ctr_complexity": 2}
 
 def frames(train, test, codes):
     """Native categories, and timestamps as a trend with hour, weekday and day of the year."""
-    frame = pd.concat([train.to_pandas(), test.to_pandas()], ignore_index=True).drop(columns="target")
+    frame = pd.concat([train.to_pandas(), test.to_pandas()], ignore_index=True).drop(
+        columns="target"
+    )
     for name, column in list(frame.items()):
         if pd.api.types.is_datetime64_any_dtype(column):
             frame[f"{name}_hour"] = column.dt.hour + column.dt.minute / 60
-            frame[f"{name}_weekday"], frame[f"{name}_day"] = column.dt.day_of_week, column.dt.day_of_year
+            frame[f"{name}_weekday"], frame[f"{name}_day"] = (
+                column.dt.day_of_week,
+                column.dt.day_of_year,
+            )
             frame[name] = (column - column.min()).dt.total_seconds()
         elif name in codes or not pd.api.types.is_numeric_dtype(column):
             frame[name] = pd.Categorical(pd.factorize(column, use_na_sentinel=False)[0])
@@ -57,8 +62,16 @@ def lightgbm(x, y, tuning, seed, trees=None):
     import lightgbm
 
     large = len(x) > LARGE_ROWS
-    shared = {"learning_rate": 0.1 if large else 0.05, "num_leaves": 127 if large else 31, "seed": seed, "verbose": -1}
-    objectives = [{"objective": "l2"}, *({"objective": "quantile", "alpha": level} for level in (0.025, 0.975))]
+    shared = {
+        "learning_rate": 0.1 if large else 0.05,
+        "num_leaves": 127 if large else 31,
+        "seed": seed,
+        "verbose": -1,
+    }
+    objectives = [
+        {"objective": "l2"},
+        *({"objective": "quantile", "alpha": level} for level in (0.025, 0.975)),
+    ]
     data = lightgbm.Dataset(x, y)
     stop = tuning and {
         "valid_sets": [lightgbm.Dataset(*tuning, reference=data)],
@@ -66,9 +79,13 @@ def lightgbm(x, y, tuning, seed, trees=None):
     }
     models = [
         lightgbm.train(shared | objective, data, count, **stop or {})
-        for objective, count in zip(objectives, trees or [1_000 if large else 2_000] * 3, strict=True)
+        for objective, count in zip(
+            objectives, trees or [1_000 if large else 2_000] * 3, strict=True
+        )
     ]
-    return lambda rows: np.stack([model.predict(rows) for model in models], 1), [model.num_trees() for model in models]
+    return lambda rows: np.stack([model.predict(rows) for model in models], 1), [
+        model.num_trees() for model in models
+    ]
 
 
 def linear(x, y, tuning, seed):
@@ -107,17 +124,28 @@ def gpytorch_ard(x, y, tuning, seed):
             super().__init__(inputs, targets, gpytorch.likelihoods.GaussianLikelihood())
             self.mean = gpytorch.means.ConstantMean()
             # The bounds keep a line search from trying a singular matrix.
-            lengths, scales = (gpytorch.constraints.Interval(0.2, 1_000), gpytorch.constraints.Interval(0.01, 50))
-            laplace = gpytorch.kernels.MaternKernel(0.5, ard_num_dims=inputs.shape[1], lengthscale_constraint=lengths)
+            lengths, scales = (
+                gpytorch.constraints.Interval(0.2, 1_000),
+                gpytorch.constraints.Interval(0.01, 50),
+            )
+            laplace = gpytorch.kernels.MaternKernel(
+                0.5, ard_num_dims=inputs.shape[1], lengthscale_constraint=lengths
+            )
             self.kernel = gpytorch.kernels.ScaleKernel(laplace, outputscale_constraint=scales)
-            self.kernel.base_kernel.lengthscale, self.kernel.outputscale, self.likelihood.noise = (5.0, 1.0, 0.05)
+            self.kernel.base_kernel.lengthscale, self.kernel.outputscale, self.likelihood.noise = (
+                5.0,
+                1.0,
+                0.05,
+            )
 
         def forward(self, rows):
             return gpytorch.distributions.MultivariateNormal(self.mean(rows), self.kernel(rows))
 
     model = Model().double()
     likelihood = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
-    optimiser = torch.optim.LBFGS(model.parameters(), max_iter=20, tolerance_change=1e-4, line_search_fn="strong_wolfe")
+    optimiser = torch.optim.LBFGS(
+        model.parameters(), max_iter=20, tolerance_change=1e-4, line_search_fn="strong_wolfe"
+    )
 
     def loss():
         optimiser.zero_grad()
@@ -147,9 +175,13 @@ def svgp(x, y, tuning, seed):
     class Model(gpytorch.models.ApproximateGP):
         def __init__(self):
             law = gpytorch.variational.CholeskyVariationalDistribution(512)
-            super().__init__(gpytorch.variational.VariationalStrategy(self, inputs[order[:512]], law))
+            super().__init__(
+                gpytorch.variational.VariationalStrategy(self, inputs[order[:512]], law)
+            )
             self.mean = gpytorch.means.ConstantMean()
-            self.kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.MaternKernel(1.5, ard_num_dims=inputs.shape[1]))
+            self.kernel = gpytorch.kernels.ScaleKernel(
+                gpytorch.kernels.MaternKernel(1.5, ard_num_dims=inputs.shape[1])
+            )
             self.kernel.base_kernel.lengthscale = inputs.shape[1] ** 0.5
 
         def forward(self, rows):
@@ -166,8 +198,12 @@ def svgp(x, y, tuning, seed):
 
     @torch.no_grad()
     def predict(rows):
-        laws = (likelihood(model(block)) for block in torch.tensor(dense(rows)).float().split(2_048))
-        return torch.cat([torch.stack([centre + spread * law.mean, spread * law.stddev], 1) for law in laws]).numpy()
+        laws = (
+            likelihood(model(block)) for block in torch.tensor(dense(rows)).float().split(2_048)
+        )
+        return torch.cat(
+            [torch.stack([centre + spread * law.mean, spread * law.stddev], 1) for law in laws]
+        ).numpy()
 
     return predict, None
 
@@ -179,11 +215,15 @@ def xrfm(x, y, tuning, seed):
     dense, centre, spread = _densifier(x, ONE_HOT_LEVELS), y.mean(), y.std()
 
     def tensors(rows, targets):
-        return torch.tensor(dense(rows)).float(), torch.tensor((targets - centre) / spread).float()[:, None]
+        return torch.tensor(dense(rows)).float(), torch.tensor((targets - centre) / spread).float()[
+            :, None
+        ]
 
     model = xRFM(device=torch.device("cpu"), random_state=seed, verbose=False)
     model.fit(*tensors(x, y), *tensors(*tuning))
-    return lambda rows: np.c_[centre + spread * model.predict(dense(rows).astype("f4")), np.ones(len(rows))], None
+    return lambda rows: np.c_[
+        centre + spread * model.predict(dense(rows).astype("f4")), np.ones(len(rows))
+    ], None
 
 
 def gpboost(x, y, tuning, seed):
@@ -231,7 +271,10 @@ def run(method, estimator, train, test, codes):
     y = train["target"].to_numpy()
 
     def fit_on(split):
-        tunes, calibrates = (np.concatenate(list(table.batches.map(part))) for part in (split.tunes, split.calibrates))
+        tunes, calibrates = (
+            np.concatenate(list(table.batches.map(part)))
+            for part in (split.tunes, split.calibrates)
+        )
         trains = ~tunes & ~calibrates
         return *fit(x[trains], y[trains], (x[tunes], y[tunes]), estimator.random_state), calibrates
 
@@ -249,7 +292,9 @@ def _scores(held, y_held, columns, y):
     mean, tails = columns[:, 0], np.array([0.025, 0.975])
     scores = {"rmse": float(np.sqrt(np.mean((y - mean) ** 2)))}
     if columns.shape[1] == 3:  # CQR, each tail by itself
-        lower, upper = (columns[:, j] + _conformal(y_held - held[:, j], tails)[j - 1] for j in (1, 2))
+        lower, upper = (
+            columns[:, j] + _conformal(y_held - held[:, j], tails)[j - 1] for j in (1, 2)
+        )
     else:
         z, sd = (y_held - held[:, 0]) / held[:, 1], columns[:, 1]
         lower, upper = mean + sd * _conformal(z, tails)[:, None]
@@ -269,10 +314,16 @@ def _conformal(scores, levels):
 
 def _densifier(x, most_levels=None):
     """One-hot codes of the commonest levels, medians for nulls, and standard scores."""
-    levels = {name: x[name].value_counts().index[:most_levels].tolist() for name in x.select_dtypes("category")}
+    levels = {
+        name: x[name].value_counts().index[:most_levels].tolist()
+        for name in x.select_dtypes("category")
+    }
 
     def one_hot(rows):
-        return pd.get_dummies(rows.assign(**{k: rows[k].cat.set_categories(v) for k, v in levels.items()}), dtype=float)
+        return pd.get_dummies(
+            rows.assign(**{k: rows[k].cat.set_categories(v) for k, v in levels.items()}),
+            dtype=float,
+        )
 
     numbers = one_hot(x)
     median, mean, spread = numbers.median(), numbers.mean(), numbers.std().replace(0, 1)

@@ -13,7 +13,13 @@ import datasets
 from harness import header, in_new_process, parser_of, peak_gigabytes, row, warm_up
 from scalerfm import ConvergenceWarning, RFMGPRegressor, RFMRegressor
 from scalerfm_solvers._kernels import Products
-from scalerfm_solvers._linear import PRECONDITIONERS, KernelSystem, preconditioner, solve_cg, solve_eigenpro
+from scalerfm_solvers._linear import (
+    PRECONDITIONERS,
+    KernelSystem,
+    preconditioner,
+    solve_cg,
+    solve_eigenpro,
+)
 from scalerfm_solvers._machine import own_threads
 
 TAXI = {"categorical_features": datasets.CODES[datasets.TAXI], "random_state": 0}
@@ -29,17 +35,30 @@ def agreement(data, _):
     """Whole fits, rounds included. The variances share the direct fit's metric, so that only the solver differs."""
     train, test = datasets.load(data, "protein")
     train, test, fits = first_rows(train, 10_000), test[:1_000], {}
-    header("solver", "fit, s", "RMS gap to direct, % of sd", "variance over Cholesky's: least", "most")
+    header(
+        "solver", "fit, s", "RMS gap to direct, % of sd", "variance over Cholesky's: least", "most"
+    )
     for solver in "direct", "cg", "eigenpro":
         start = time.perf_counter()
         point = RFMRegressor(solver=solver, random_state=0).fit(train, "target")
-        seconds, matrix = time.perf_counter() - start, fits["direct"][0] if fits else point.feature_matrix_
-        exact = RFMGPRegressor(**BARE, posterior="exact", solver=solver, feature_matrix=matrix, random_state=0)
-        variance = exact.fit(train, "target").predict(test, return_std=True, include_noise=False)[1] ** 2
+        seconds, matrix = (
+            time.perf_counter() - start,
+            fits["direct"][0] if fits else point.feature_matrix_,
+        )
+        exact = RFMGPRegressor(
+            **BARE, posterior="exact", solver=solver, feature_matrix=matrix, random_state=0
+        )
+        variance = (
+            exact.fit(train, "target").predict(test, return_std=True, include_noise=False)[1] ** 2
+        )
         fits[solver] = matrix, point.predict(test), variance
-        gap = np.sqrt(np.mean((fits[solver][1] - fits["direct"][1]) ** 2)) / np.std(train["target"].to_numpy())
+        gap = np.sqrt(np.mean((fits[solver][1] - fits["direct"][1]) ** 2)) / np.std(
+            train["target"].to_numpy()
+        )
         ratio = variance / fits["direct"][2]
-        row(solver, f"{seconds:.0f}", f"{100 * gap:.2f}", f"{ratio.min():.6f}", f"{ratio.max():.4f}")
+        row(
+            solver, f"{seconds:.0f}", f"{100 * gap:.2f}", f"{ratio.min():.6f}", f"{ratio.max():.4f}"
+        )
     bound = exact.set_params(solver="cg", variance="bound").fit(train, "target")
     ratio = bound.predict(test, return_std=True, include_noise=False)[1] ** 2 / fits["direct"][2]
     print(
@@ -52,9 +71,18 @@ def race(data, picture):
     from matplotlib.figure import Figure
 
     train = first_rows(datasets.load(data, datasets.TAXI)[0], 30_000)
-    engine = RFMGPRegressor(**TAXI, **BARE, posterior="exact").fit(train, "target")._model.posterior.engine
-    system = KernelSystem(Products("laplace"), engine.rows.x, engine.hyperparameters.ridge / engine.rows.weight)
-    y, ax = (engine.rows.y - engine.hyperparameters.mean)[:, None], Figure((7, 4), layout="constrained").add_subplot()
+    engine = (
+        RFMGPRegressor(**TAXI, **BARE, posterior="exact")
+        .fit(train, "target")
+        ._model.posterior.engine
+    )
+    system = KernelSystem(
+        Products("laplace"), engine.rows.x, engine.hyperparameters.ridge / engine.rows.weight
+    )
+    y, ax = (
+        (engine.rows.y - engine.hyperparameters.mean)[:, None],
+        Figure((7, 4), layout="constrained").add_subplot(),
+    )
 
     def timed(work):
         start = time.perf_counter()
@@ -62,22 +90,43 @@ def race(data, picture):
             return work(), time.perf_counter() - start
 
     def cg(kind, cap):
-        precondition, set_up = timed(lambda: preconditioner(system, kind, 0) if kind else torch.clone)
-        return *timed(lambda: solve_cg(system, precondition, y, TARGET, int(cap / step), None)), set_up
+        precondition, set_up = timed(
+            lambda: preconditioner(system, kind, 0) if kind else torch.clone
+        )
+        return *timed(
+            lambda: solve_cg(system, precondition, y, TARGET, int(cap / step), None)
+        ), set_up
 
     def eigenpro():
         set_up = timed(lambda: solve_eigenpro(system, y, TARGET, 0, None, 0))[1] - step
-        solution, seconds = timed(lambda: solve_eigenpro(system, y, TARGET, int(TIME_CAP / step), None, 0))
+        solution, seconds = timed(
+            lambda: solve_eigenpro(system, y, TARGET, int(TIME_CAP / step), None, 0)
+        )
         return solution, seconds - set_up, set_up
 
     step = min(timed(lambda: system.multiply(y))[1] for _ in range(3))
     header("solver", "set-up, s", "steps", "total, s", "residual")
-    runs = {**{f"cg, {kind}": cg(kind, TIME_CAP) for kind in PRECONDITIONERS}, "eigenpro": eigenpro()}
+    runs = {
+        **{f"cg, {kind}": cg(kind, TIME_CAP) for kind in PRECONDITIONERS},
+        "eigenpro": eigenpro(),
+    }
     runs["plain CG"] = cg(None, 4.2 * sum(runs["cg, nystrom"][1:]))
     for name, (solution, seconds, set_up) in runs.items():
-        row(name, f"{set_up:.1f}", solution.steps, f"{set_up + seconds:.1f}", f"{solution.residual:.1e}")
-        ax.semilogy(set_up + np.linspace(0, seconds, solution.steps + 1), [1, *solution.history], label=name)
-    ax.set(xlabel="seconds, set-up included", ylabel="relative residual", title="(K + σ²I) α = y on 30,000 taxi rows")
+        row(
+            name,
+            f"{set_up:.1f}",
+            solution.steps,
+            f"{set_up + seconds:.1f}",
+            f"{solution.residual:.1e}",
+        )
+        ax.semilogy(
+            set_up + np.linspace(0, seconds, solution.steps + 1), [1, *solution.history], label=name
+        )
+    ax.set(
+        xlabel="seconds, set-up included",
+        ylabel="relative residual",
+        title="(K + σ²I) α = y on 30,000 taxi rows",
+    )
     ax.axhline(TARGET, color="0.6", linewidth=0.8)
     ax.legend()
     ax.figure.savefig(picture, dpi=110)
@@ -103,15 +152,31 @@ def large_fit(folder, name, parameters, queries):
 
 def largest(data, _):
     train, test = datasets.load(data, datasets.TAXI)
-    header("fit", "queries", "steps", "fit, s", "their variances, s", "peak GB", "RMSE", "95% coverage")
+    header(
+        "fit", "queries", "steps", "fit, s", "their variances, s", "peak GB", "RMSE", "95% coverage"
+    )
     with tempfile.TemporaryDirectory() as name:
         for part, table in {"all": train, "some": first_rows(train, 100_000), "test": test}.items():
             pq.write_table(table, Path(name) / part)
         for label, part, parameters, queries in [
-            ("exact, 100,000 rows, solved variance", "some", BARE | {"posterior": "exact", "variance": "solve"}, 100),
-            ("Nyström, every row in every round", "all", {"posterior": "nystrom", "max_round_rows": None}, 30_000),
+            (
+                "exact, 100,000 rows, solved variance",
+                "some",
+                BARE | {"posterior": "exact", "variance": "solve"},
+                100,
+            ),
+            (
+                "Nyström, every row in every round",
+                "all",
+                {"posterior": "nystrom", "max_round_rows": None},
+                30_000,
+            ),
         ]:
-            row(label, f"{queries:,}", *in_new_process(large_fit, Path(name), part, parameters, queries))
+            row(
+                label,
+                f"{queries:,}",
+                *in_new_process(large_fit, Path(name), part, parameters, queries),
+            )
 
 
 def main():

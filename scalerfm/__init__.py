@@ -11,7 +11,14 @@ from scalerfm import _legacy_pickles
 _legacy_pickles.install()
 
 __version__ = "0.1.0"
-__all__ = ["ConvergenceWarning", "ExtrapolationWarning", "RFMGPRegressor", "RFMRegressor", "Report", "load"]
+__all__ = [
+    "ConvergenceWarning",
+    "ExtrapolationWarning",
+    "RFMGPRegressor",
+    "RFMRegressor",
+    "Report",
+    "load",
+]
 
 if TYPE_CHECKING:
     from scalerfm._estimators import RFMGPRegressor, RFMRegressor, load

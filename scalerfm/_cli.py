@@ -52,7 +52,9 @@ def _client(options: Options, stack: ExitStack) -> Any:
         from distributed import Client
         from scalerfm_dask import local_client
     except ImportError as error:
-        raise ImportError("--workers and --scheduler need Dask. Install scalerfm's `dask` extra.") from error
+        raise ImportError(
+            "--workers and --scheduler need Dask. Install scalerfm's `dask` extra."
+        ) from error
     if scheduler is not None:
         return stack.enter_context(Client(scheduler))
     return stack.enter_context(local_client(workers, options.get("n_jobs")))
@@ -103,7 +105,9 @@ def _load(options: Options) -> "RFMGPRegressor":
     path = options.pop("model")
     model = scalerfm.load(path, memory_limit=options.pop("memory_limit", None))
     if not isinstance(model, scalerfm.RFMGPRegressor):
-        raise TypeError(f"{path} is an RFMRegressor, which has no intervals. Use it from Python, or fit again.")
+        raise TypeError(
+            f"{path} is an RFMRegressor, which has no intervals. Use it from Python, or fit again."
+        )
     for name in "backend", "device", "scratch_dir", "encoding":
         if name in options:
             model.set_params(**{name: options.pop(name)})
@@ -119,13 +123,23 @@ def _or_none(convert: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="scalerfm", description="Regression with calibrated intervals.")
+    parser = argparse.ArgumentParser(
+        prog="scalerfm", description="Regression with calibrated intervals."
+    )
     parser.add_argument("--version", action="version", version=scalerfm.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     table = {
         "fit": (_fit, _fit_arguments, "Fit and calibrate a model."),
-        "predict": (_predict, _predict_arguments, "Write means, intervals and quantiles to Parquet or CSV."),
-        "calibrate": (_calibrate, _calibrate_arguments, "Replace a model's calibration with one from new rows."),
+        "predict": (
+            _predict,
+            _predict_arguments,
+            "Write means, intervals and quantiles to Parquet or CSV.",
+        ),
+        "calibrate": (
+            _calibrate,
+            _calibrate_arguments,
+            "Replace a model's calibration with one from new rows.",
+        ),
         "evaluate": (_evaluate, _evaluate_arguments, "Score a model on held-out rows."),
     }
     for name, (run, own_arguments, summary) in table.items():
@@ -184,7 +198,13 @@ def _fit_arguments(add: Add) -> None:
     add("--calibration", type=_or_none(str), help="sharp, sharp-gp, scaled, residual or none")
     add("--calibration-fraction", type=float, metavar="SHARE")
     add("--target-transform", type=_or_none(str), help="log or log1p")
-    add("--target-bounds", type=_or_none(float), nargs=2, metavar=("LOW", "HIGH"), help="either may be none")
+    add(
+        "--target-bounds",
+        type=_or_none(float),
+        nargs=2,
+        metavar=("LOW", "HIGH"),
+        help="either may be none",
+    )
     for count in "rounds", "centres", "neighbours":
         add(f"--n-{count}", type=int, metavar="N")
     for cap in "round", "global", "refine", "tuning", "calibration":
@@ -201,7 +221,12 @@ def _predict_arguments(add: Add) -> None:
 
 
 def _calibrate_arguments(add: Add) -> None:
-    add("--out", required=True, metavar="MODEL", help="the folder to write, which may be MODEL itself")
+    add(
+        "--out",
+        required=True,
+        metavar="MODEL",
+        help="the folder to write, which may be MODEL itself",
+    )
     add("--target", dest="y", **_COLUMN, help="default: the one that the model was fitted to")
     add("--by", **_COLUMN, help="calibrate each of its groups")
 

@@ -81,7 +81,9 @@ class _Importer:
         name = module.__name__
         if name in _MOVED:
             today = vars(importlib.import_module(_MOVED[name]))
-            vars(module).update({key: value for key, value in today.items() if isinstance(value, type)})
+            vars(module).update(
+                {key: value for key, value in today.items() if isinstance(value, type)}
+            )
         vars(module).update({record: type(record, (), {}) for record in _RECORDS.get(name, [])})
         vars(module).update(_CALLED.get(name, {}))
 

@@ -46,7 +46,9 @@ class RFMKernel(gpytorch.kernels.Kernel):  # type: ignore[misc]
         self.kernel = kernel
         self.register_buffer("factor", torch.from_numpy(vectors * np.sqrt(values.clip(min=0))))
 
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **_: Any) -> Tensor:
+    def forward(
+        self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **_: Any
+    ) -> Tensor:
         if last_dim_is_batch or x1.shape[-1] != len(self.factor):
             raise ValueError(
                 f"RFMKernel takes all {len(self.factor)} encoded coordinates together. Got {x1.shape[-1]}."
@@ -78,7 +80,9 @@ class _FittedGP(gpytorch.models.ExactGP):  # type: ignore[misc]
         self._embedding = gp.embedding
 
         self.mean_module = gpytorch.means.ConstantMean().double()
-        self.mean_module.constant = y.new_tensor(target.centre + target.spread * gp.hyperparameters.mean)
+        self.mean_module.constant = y.new_tensor(
+            target.centre + target.spread * gp.hyperparameters.mean
+        )
         isotropic = RFMKernel(np.eye(z.shape[1]), kernel)
         self.covar_module = gpytorch.kernels.ScaleKernel(isotropic).double()
         self.covar_module.outputscale = y.new_tensor(scale)
@@ -86,7 +90,9 @@ class _FittedGP(gpytorch.models.ExactGP):  # type: ignore[misc]
         self.eval()
 
     def __getstate__(self) -> dict[str, Any]:
-        return dict(super().__getstate__()) | {name: to_pickle(getattr(self, name)) for name in _RECORDS}
+        return dict(super().__getstate__()) | {
+            name: to_pickle(getattr(self, name)) for name in _RECORDS
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {name: from_pickle(state[name]) for name in _RECORDS})

@@ -23,7 +23,9 @@ _LONGEST_NAME = 32  # characters. Arbitrary
 _LEAST_RESIDUAL = 1e-17  # a log axis cannot show zero. This is just under float64's rounding
 
 
-def feature_matrix(model: RFMGPRegressor | RFMRegressor, *, most: int = 25, ax: Axes | None = None) -> Axes:
+def feature_matrix(
+    model: RFMGPRegressor | RFMRegressor, *, most: int = 25, ax: Axes | None = None
+) -> Axes:
     """The metric M, over the ``most`` coordinates with the largest diagonal."""
     matrix = model.feature_matrix_
     shown = np.sort(np.argsort(-matrix.diagonal(), kind="stable")[:most])
@@ -39,7 +41,9 @@ def feature_matrix(model: RFMGPRegressor | RFMRegressor, *, most: int = 25, ax: 
     return ax
 
 
-def importances(model: RFMGPRegressor | RFMRegressor, *, most: int = 25, ax: Axes | None = None) -> Axes:
+def importances(
+    model: RFMGPRegressor | RFMRegressor, *, most: int = 25, ax: Axes | None = None
+) -> Axes:
     """`feature_importances_`, by input column."""
     shares = model.feature_importances_
     shown = np.argsort(shares, kind="stable")[-most:]

@@ -18,19 +18,34 @@ from unittest.mock import patch
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, return_and_correct_aliasing
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    return_and_correct_aliasing,
+)
 
 from scalerfm._runtime import Progress
 from scalerfm_solvers._kernels.triton.launching import triton_installed
 
 NAME = "meta"
 PAIR = ["meta:0", "meta:1"]
-NEEDS_CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+NEEDS_CUDA = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device"),
+]
 HOST = torch.device("cpu")
 aten = torch.ops.aten
 
 # Scalar reads; results whose shape depends on the values; and routines that read their own error codes.
-WAITING = {"_local_scalar_dense", "equal", "is_nonzero", "nonzero", "_unique2", "bincount", "masked_select"}
+WAITING = {
+    "_local_scalar_dense",
+    "equal",
+    "is_nonzero",
+    "nonzero",
+    "_unique2",
+    "bincount",
+    "masked_select",
+}
 WAITING |= {"_linalg_check_errors", "_linalg_eigh"}
 
 
@@ -38,7 +53,11 @@ class OnCard(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, held, card):
-        layout = {"strides": held.stride(), "storage_offset": held.storage_offset(), "dtype": held.dtype}
+        layout = {
+            "strides": held.stride(),
+            "storage_offset": held.storage_offset(),
+            "dtype": held.dtype,
+        }
         tensor = torch.Tensor._make_wrapper_subclass(
             cls, held.shape, device=NAME, dispatch_device=card.index is not None, **layout
         )
@@ -81,20 +100,32 @@ class Ledger:
             target = place_of(args[0])
         elif len(cards) > 1:
             raise RuntimeError(f"{operation} mixes two cards")
-        elif cards and (stray := [each for each in tensors if not isinstance(each, OnCard) and each.ndim]):
-            raise RuntimeError(f"{operation} mixes the card with a CPU tensor of shape {tuple(stray[0].shape)}")
+        elif cards and (
+            stray := [each for each in tensors if not isinstance(each, OnCard) and each.ndim]
+        ):
+            raise RuntimeError(
+                f"{operation} mixes the card with a CPU tensor of shape {tuple(stray[0].shape)}"
+            )
 
         plain = {name: unwrapped(value) for name, value in kwargs.items()}
-        out = operation(*unwrapped(args), **plain | ({"device": HOST} if "device" in kwargs else {}))
+        out = operation(
+            *unwrapped(args), **plain | ({"device": HOST} if "device" in kwargs else {})
+        )
         target = target or cards.pop()
         self.count(operation.overloadpacket.__name__, **costs(operation, args, target, out))
-        if operation._schema.is_mutable and isinstance(out, torch.Tensor) and out is unwrapped(args[0]):
+        if (
+            operation._schema.is_mutable
+            and isinstance(out, torch.Tensor)
+            and out is unwrapped(args[0])
+        ):
             return args[0]
         if target == HOST:
             return out
         if operation.is_view:
             return return_and_correct_aliasing(operation, args, kwargs, wrapped(out, target))
-        self.by_card[target] += (size := max((each.nbytes for each in tensors_in([out])), default=0))
+        self.by_card[target] += (
+            size := max((each.nbytes for each in tensors_in([out])), default=0)
+        )
         if size > self.largest:
             self.operations["out of memory"] += 1
             raise torch.cuda.OutOfMemoryError(f"Tried to allocate {size:,} bytes")
@@ -106,8 +137,14 @@ def costs(operation, args, target, out):
     if name in ("_to_copy", "copy_") and (source := place_of(args[name == "copy_"])) != target:
         if target == HOST:
             return {"waits": 1}
-        return {"uploads": 1, "uploaded bytes": out.nbytes} if source == HOST else {"crossed bytes": out.nbytes}
-    masked = name.startswith("index") and any(each.dtype == torch.bool for each in tensors_in(args[1:2]))
+        return (
+            {"uploads": 1, "uploaded bytes": out.nbytes}
+            if source == HOST
+            else {"crossed bytes": out.nbytes}
+        )
+    masked = name.startswith("index") and any(
+        each.dtype == torch.bool for each in tensors_in(args[1:2])
+    )
     return {"waits": 1} if masked or name in WAITING else {}
 
 
@@ -116,7 +153,9 @@ def place_of(tensor):
 
 
 def tensors_in(values):
-    flat = (each for value in values for each in (value if isinstance(value, list | tuple) else [value]))
+    flat = (
+        each for value in values for each in (value if isinstance(value, list | tuple) else [value])
+    )
     return [each for each in flat if isinstance(each, torch.Tensor)]
 
 
@@ -170,13 +209,20 @@ def emulated(largest=math.inf):
 
     @contextmanager
     def named_stage(progress, name, *arguments, **options):
-        with patch.object(ledger, "stage", name), stage(progress, name, *arguments, **options) as advance:
+        with (
+            patch.object(ledger, "stage", name),
+            stage(progress, name, *arguments, **options) as advance,
+        ):
             yield advance
 
     with ExitStack() as stack:
         # torch's modes belong to one thread.
         stack.enter_context(
-            patch.object(ThreadPoolExecutor, "submit", lambda pool, *a, **k: submit(pool, in_the_emulation, *a, **k))
+            patch.object(
+                ThreadPoolExecutor,
+                "submit",
+                lambda pool, *a, **k: submit(pool, in_the_emulation, *a, **k),
+            )
         )
         stack.enter_context(patch.object(Progress, "stage", named_stage))
         stack.enter_context(interpreting(ledger))

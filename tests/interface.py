@@ -22,7 +22,9 @@ def facts():
     model = RFMGPRegressor(n_rounds=0, refine=False, calibration=None).fit(table, "minutes")
     yield from _of_members("plan()", type(model.plan(table, "minutes")))
     yield from _of_members("solves_[0]", type(model.solves_[0]))
-    yield from _of_members("evaluate().by_width[0]", type(model.evaluate(trips(200, seed=1)).by_width[0]))
+    yield from _of_members(
+        "evaluate().by_width[0]", type(model.evaluate(trips(200, seed=1)).by_width[0])
+    )
     yield from _of_object("to_gpytorch().inputs", model.to_gpytorch().inputs)
     yield from _of_commands()
 
@@ -50,7 +52,9 @@ def _of_members(name, kind):
 
 
 def _of_parameters(name, function):
-    parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    parameters = [
+        each for each in inspect.signature(function).parameters.values() if each.name != "self"
+    ]
     for place, parameter in enumerate(parameters):
         yield f"{name} takes {parameter.name}"
         if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
@@ -58,7 +62,9 @@ def _of_parameters(name, function):
         if parameter.default is not parameter.empty:
             yield f"{name} can do without {parameter.name}"
     variadic = inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL
-    required = [each.name for each in parameters if each.default is each.empty and each.kind not in variadic]
+    required = [
+        each.name for each in parameters if each.default is each.empty and each.kind not in variadic
+    ]
     yield f"{name} needs only ({', '.join(required)})"
 
 
@@ -68,8 +74,14 @@ def _of_commands():
     for command, parser in commands.choices.items():
         for action in parser._actions:
             count = 1 if action.nargs is None else action.nargs
-            yield from (f"scalerfm {command} {flag}, with {count} values" for flag in action.option_strings)
-        required = [(action.option_strings or [action.metavar])[0] for action in parser._actions if action.required]
+            yield from (
+                f"scalerfm {command} {flag}, with {count} values" for flag in action.option_strings
+            )
+        required = [
+            (action.option_strings or [action.metavar])[0]
+            for action in parser._actions
+            if action.required
+        ]
         yield f"scalerfm {command} needs only {' '.join(required)}"
 
 

@@ -24,7 +24,9 @@ def gp(name, x, y, noise, queries):
 
 def gp_covariance(name, x, noise, queries):
     cross = kernel(name, x, queries)
-    return kernel(name, queries, queries) - cross.T @ torch.linalg.solve(kernel(name, x, x) + noise.diag(), cross)
+    return kernel(name, queries, queries) - cross.T @ torch.linalg.solve(
+        kernel(name, x, x) + noise.diag(), cross
+    )
 
 
 def nystrom_gp(name, x, y, noise, centres, jitter, queries):
@@ -37,7 +39,9 @@ def nystrom_gp(name, x, y, noise, centres, jitter, queries):
 
 
 def normal(*shape, seed, dtype=torch.float64):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64).to(dtype)
+    return torch.randn(
+        *shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64
+    ).to(dtype)
 
 
 def relative_error(actual, expected):

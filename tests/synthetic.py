@@ -4,9 +4,19 @@ import numpy as np
 import pandas as pd
 
 QUICK = {"n_centres": 200, "n_rounds": 2, "random_state": 0}
-PLAIN = QUICK | {"refine": False, "noise": "constant", "calibration": "scaled", "calibration_fraction": 0.2}
+PLAIN = QUICK | {
+    "refine": False,
+    "noise": "constant",
+    "calibration": "scaled",
+    "calibration_fraction": 0.2,
+}
 # Every stage of the default, with the caps set low enough to bite on a table of a few blocks.
-LIGHT = QUICK | {"n_rounds": 1, "n_neighbours": 16, "max_round_rows": 3_000, "max_global_rows": 5_000}
+LIGHT = QUICK | {
+    "n_rounds": 1,
+    "n_neighbours": 16,
+    "max_round_rows": 3_000,
+    "max_global_rows": 5_000,
+}
 LIGHT |= {"max_refine_rows": 3_000, "max_tuning_rows": 1_000, "max_calibration_rows": 3_000}
 
 
@@ -15,14 +25,22 @@ def trips(n, seed):
     rng = np.random.default_rng(seed)
     km = rng.uniform(0, 7, n)
     zone = rng.integers(40, size=n)
-    start = pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.uniform(0, 60 * 86_400, n).round(), "s")
+    start = pd.Timestamp("2024-01-01") + pd.to_timedelta(
+        rng.uniform(0, 60 * 86_400, n).round(), "s"
+    )
     vehicle = rng.choice(["car", "van", "bike"], n)
     rain = rng.random(n) < 0.3
     rush = np.sin(2 * np.pi * (start.hour + start.minute / 60) / 24).to_numpy()
     minutes = 10 + 3 * km + 4 * rush + 3 * np.sin(7.0 * zone) + 5 * (vehicle == "bike") + 2 * rain
     minutes += (0.3 + 0.3 * km) * (rng.gamma(4, 0.5, n) - 2)
     junk = np.where(rng.random(n) < 0.2, np.nan, rng.normal(size=n))
-    columns = {"km": km, "zone": [f"z{z}" for z in zone], "start": start, "vehicle": vehicle, "rain": rain}
+    columns = {
+        "km": km,
+        "zone": [f"z{z}" for z in zone],
+        "start": start,
+        "vehicle": vehicle,
+        "rain": rain,
+    }
     return pd.DataFrame(columns | {"junk": junk, "minutes": minutes})
 
 

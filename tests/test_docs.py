@@ -15,7 +15,9 @@ from synthetic import trips
 
 ROOT = Path(__file__).parent.parent
 third_party_noise = pytest.mark.filterwarnings(
-    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning", "ignore:.*torch.jit.script"
+    "ignore::ResourceWarning",
+    "ignore::pytest.PytestUnraisableExceptionWarning",
+    "ignore:.*torch.jit.script",
 )
 
 
@@ -24,13 +26,19 @@ def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.syspath_prepend(ROOT / "examples")
-    for seed, (name, rows) in enumerate({"trips": 300, "new": 300, "recent": 300, "houses": 600}.items()):
+    for seed, (name, rows) in enumerate(
+        {"trips": 300, "new": 300, "recent": 300, "houses": 600}.items()
+    ):
         trips(rows, seed).to_parquet(f"{name}.parquet")
 
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/guide.md", *(f"docs/{name}.md" for name in ("method", "reference", "solvers", "scaling"))],
+    [
+        "README.md",
+        "docs/guide.md",
+        *(f"docs/{name}.md" for name in ("method", "reference", "solvers", "scaling")),
+    ],
 )
 @third_party_noise
 def test_the_code_in_the_docs_runs(page):
@@ -42,8 +50,12 @@ def test_the_code_in_the_docs_runs(page):
 def test_the_reference_lists_every_parameter_with_its_default():
     table = (ROOT / "docs/reference.md").read_text().split("### Parameters")[1].split("\n## ")[0]
     rows = re.findall(r"^\| `(\w+)`( †)? \| `(.+?)` \|", table, re.MULTILINE)
-    assert {name: ast.literal_eval(value) for name, _, value in rows} == RFMGPRegressor().get_params()
-    assert {name: ast.literal_eval(value) for name, shared, value in rows if shared} == RFMRegressor().get_params()
+    assert {
+        name: ast.literal_eval(value) for name, _, value in rows
+    } == RFMGPRegressor().get_params()
+    assert {
+        name: ast.literal_eval(value) for name, shared, value in rows if shared
+    } == RFMRegressor().get_params()
 
 
 @pytest.mark.parametrize(
@@ -55,8 +67,14 @@ def test_the_reference_lists_every_parameter_with_its_default():
         ("multi_gpu.py --rows 1000 --devices cpu cpu", r"coverage +0\.9"),
         ("gpytorch_kernel.py", r"learned metric +0\.[3-9]\d+\nlearned metric \+ periodic +0\.[01]"),
         ("toy_problem.py --columns 12 20", r"\n +20 +0\.\d+"),
-        ("feature_matrices.py trips.parquet --target minutes", "full: the most important column is km"),
-        ("house_shift.py houses.parquet --target minutes --covariate km", "covariate shift: shifted, recalibrated"),
+        (
+            "feature_matrices.py trips.parquet --target minutes",
+            "full: the most important column is km",
+        ),
+        (
+            "house_shift.py houses.parquet --target minutes --covariate km",
+            "covariate shift: shifted, recalibrated",
+        ),
     ],
 )
 @third_party_noise
@@ -72,7 +90,9 @@ def test_the_benchmark_of_gpu_check_runs(monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     monkeypatch.setattr("sys.argv", ["gpu.py", "--device", "cpu", "--rows", "2400"])
     runpy.run_path(str(ROOT / "benchmarks/gpu.py"))["main"]()
-    assert re.search(r"(?s)queries a second \| [\d,]+ .*Refining.*coverage.* 0\.9\d+ \|", capsys.readouterr().out)
+    assert re.search(
+        r"(?s)queries a second \| [\d,]+ .*Refining.*coverage.* 0\.9\d+ \|", capsys.readouterr().out
+    )
 
 
 @third_party_noise
@@ -82,6 +102,11 @@ def test_the_notebook_runs(monkeypatch, request):
     monkeypatch.delenv("MPLBACKEND")
     text = (ROOT / "examples/flights.ipynb").read_text().replace("ROWS = 60_000", "ROWS = 3_000")
     notebook = nbclient.execute(nbformat.reads(text, 4), cwd=str(ROOT / "examples"))
-    shown = [kind for cell in notebook.cells for output in cell.get("outputs", []) for kind in output.get("data", {})]
+    shown = [
+        kind
+        for cell in notebook.cells
+        for output in cell.get("outputs", [])
+        for kind in output.get("data", {})
+    ]
     assert shown.count("image/png") == 5
     assert "text/html" in shown

@@ -37,7 +37,9 @@ def local_client(workers: int, threads: int | None = None) -> Iterator[Client]:
 
 
 @contextmanager
-def gpu_client(gpus: Sequence[int | str] | None = None, threads: int | None = None) -> Iterator[Client]:
+def gpu_client(
+    gpus: Sequence[int | str] | None = None, threads: int | None = None
+) -> Iterator[Client]:
     """As `local_client`, with one worker for each GPU, which it sees as ``cuda:0``.
 
     ``gpus`` are entries for ``CUDA_VISIBLE_DEVICES``: by default, all that this process can see.

@@ -21,7 +21,9 @@ _broadcasts: dict[int, Broadcast] = {}
 
 def write_frame(frame: Any, folder: Folder, client: Any) -> list[str]:
     """Compute each partition once, into a file: a fit makes many passes, in a fixed order."""
-    tasks = [dask.delayed(_write, pure=False)(partition, folder) for partition in frame.to_delayed()]
+    tasks = [
+        dask.delayed(_write, pure=False)(partition, folder) for partition in frame.to_delayed()
+    ]
     return list(dask.compute(*tasks, scheduler=client))
 
 
@@ -32,7 +34,11 @@ def with_values(frame: Any, values: Any, name: str) -> Any:
 
 
 def map_model(
-    frame: Any, model: object, function: Callable[[Any, Any], Any], shape: Sequence[int], folder: Callable[[], Folder]
+    frame: Any,
+    model: object,
+    function: Callable[[Any, Any], Any],
+    shape: Sequence[int],
+    folder: Callable[[], Folder],
 ) -> Any:
     """A Dask array of ``function(model, partition)``, with one chunk for each partition."""
     if id(model) not in _broadcasts:

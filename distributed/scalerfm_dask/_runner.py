@@ -89,7 +89,9 @@ class DaskRunner(Runner):
                 advance(len(blocks))
                 yield from blocks
 
-    def fold(self, parts: Sequence[Part], combine: Callable[[T, T], T], advance: Callable[[int], object]) -> T:
+    def fold(
+        self, parts: Sequence[Part], combine: Callable[[T, T], T], advance: Callable[[int], object]
+    ) -> T:
         """The tree of `fold_tree`, as tasks, so that only its root reaches the driver.
 
         The levels are chained generators, so a node is submitted right after its children, and so
@@ -118,7 +120,9 @@ class DaskRunner(Runner):
             return results[0]
 
     @contextmanager
-    def _pass(self, parts: Sequence[Part], combine: object = None) -> Iterator[Callable[..., Future]]:
+    def _pass(
+        self, parts: Sequence[Part], combine: object = None
+    ) -> Iterator[Callable[..., Future]]:
         """Yield a way to submit tasks. Any that are left end at once, as their broadcast goes."""
         assert self.scratch is not None
         broadcast = Broadcast.of((parts, combine), self.scratch)

@@ -5,4 +5,14 @@ from scalerfm._calibration.curves import Curves, Shape, Symmetric
 from scalerfm._calibration.sharp import Sharp
 from scalerfm._calibration.sharp_gp import SharpGP
 
-__all__ = ["MOST_GROUPS", "Calibration", "Curves", "Scored", "Scores", "Shape", "Sharp", "SharpGP", "Symmetric"]
+__all__ = [
+    "MOST_GROUPS",
+    "Calibration",
+    "Curves",
+    "Scored",
+    "Scores",
+    "Shape",
+    "Sharp",
+    "SharpGP",
+    "Symmetric",
+]

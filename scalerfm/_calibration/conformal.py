@@ -195,7 +195,9 @@ def _write_series(
             series.append(np.array([series_of[label] for label in distinct])[index])
             values.append(block.score)
         if len(series_of) > MOST_GROUPS:
-            raise ValueError(f"by={by!r} has more than {MOST_GROUPS:,} groups. Use a coarser column.")
+            raise ValueError(
+                f"by={by!r} has more than {MOST_GROUPS:,} groups. Use a coarser column."
+            )
 
         runs.add(np.concatenate(series), np.concatenate(values))
         for each in series:

@@ -45,7 +45,9 @@ class Sharp:
     gaps: Tensor  # (levels - 1,) between their quantiles
 
     @classmethod
-    def fit(cls, held_out: LeaveOneOut, start: KernelBasis | None, generator: torch.Generator) -> Self:
+    def fit(
+        cls, held_out: LeaveOneOut, start: KernelBasis | None, generator: torch.Generator
+    ) -> Self:
         """``start`` is a trained basis, such as the noise model's, whose metric is a head start."""
         forecast = held_out.forecast
         grid = normal_scores(_LEVELS).to(forecast.sd)

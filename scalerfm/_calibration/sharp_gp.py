@@ -50,7 +50,9 @@ class _Queries:
     scale: Tensor  # (n,) the output scale at θ = 0, at which σ is about the forecast's own sd
 
     @classmethod
-    def of(cls, forecast: Forecast, z: Tensor, near: Rows, ridge: float, products: Products) -> Self:
+    def of(
+        cls, forecast: Forecast, z: Tensor, near: Rows, ridge: float, products: Products
+    ) -> Self:
         unscaled = cls(
             offsets=near.x - z[:, None],
             weight=near.weight.clone(),

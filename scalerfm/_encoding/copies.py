@@ -25,10 +25,14 @@ from scalerfm_solvers._shards import scramble
 _LEAST_COPIED_SHARE = 0.8
 _MOST_DIFFERING = 1 / 8  # arbitrary: targets of equal features, as a share of those of any two rows
 _DISCRETE_VALUES = 20  # arbitrary: a number or a time with more of them could take any
-_FILLED_SHARE = 0.05  # arbitrary: of the combinations of discrete values, in a table that looks them up
+_FILLED_SHARE = (
+    0.05  # arbitrary: of the combinations of discrete values, in a table that looks them up
+)
 
 
-def without_copies(table: TrainingTable, encoder: Encoder, sketch: Sketch, context: Context) -> TrainingTable | None:
+def without_copies(
+    table: TrainingTable, encoder: Encoder, sketch: Sketch, context: Context
+) -> TrainingTable | None:
     """The distinct rows, or None if the table is not mostly copies. Takes 24 bytes a distinct row."""
     if not _is_mostly_copies(sketch, table) or _is_lookup(sketch, table, encoder):
         return None
@@ -41,7 +45,9 @@ def without_copies(table: TrainingTable, encoder: Encoder, sketch: Sketch, conte
         return _Distinct.of(keys, batch.position, batch.weight)
 
     distinct = table.batches.reduce(distinct_rows, _Distinct.then)
-    if len(distinct.keys) > (1 - _LEAST_COPIED_SHARE / 2) * table.n_rows:  # their times or groups differ
+    if (
+        len(distinct.keys) > (1 - _LEAST_COPIED_SHARE / 2) * table.n_rows
+    ):  # their times or groups differ
         return None
     warn(
         f"Most rows are exact copies of others, so the {table.n_rows:,} rows were merged into "

@@ -29,7 +29,9 @@ def choose_features(
             f"There are {len(names):,} features, and the limit is {_MOST_FEATURES:,}. Choose some with `features`."
         )
     if isinstance(roles.y, str) and roles.y in names:
-        raise ValueError(f"The target {roles.y!r} is among the features. Remove it from `features`.")
+        raise ValueError(
+            f"The target {roles.y!r} is among the features. Remove it from `features`."
+        )
     undeclared = categorical is None or (isinstance(categorical, str) and categorical == "auto")
     return names, [] if undeclared else _names(source, categorical, "categorical_features")
 
@@ -51,9 +53,13 @@ def _names(source: Source, given: Any, parameter: str) -> list[str]:
     for item in [given] if isinstance(given, str) else given:
         if isinstance(item, str):
             names.append(str(item))
-        elif isinstance(item, int | np.integer) and not isinstance(item, bool) and 0 <= item < width:
+        elif (
+            isinstance(item, int | np.integer) and not isinstance(item, bool) and 0 <= item < width
+        ):
             names.append(source.names[item])
         else:
-            raise ValueError(f"{parameter} holds {item!r}. Give column names, or positions from 0 to {width - 1}.")
+            raise ValueError(
+                f"{parameter} holds {item!r}. Give column names, or positions from 0 to {width - 1}."
+            )
     source.require(names, parameter)
     return list(dict.fromkeys(names))

@@ -45,7 +45,9 @@ def admit_real_rows(
         return target
     n_absurd, n_rows = _count(target, targets)
     if n_absurd:
-        target = replace(target, fences=_moved_fences(target, encoder, batches, n_absurd, n_rows, seed))
+        target = replace(
+            target, fences=_moved_fences(target, encoder, batches, n_absurd, n_rows, seed)
+        )
         n_absurd, _ = _count(target, targets)
     if n_absurd:
         low, high = target.plausible_range
@@ -58,7 +60,9 @@ def admit_real_rows(
 
 
 def _count(target: Target, targets: Shards[Batch]) -> tuple[int, int]:
-    absurd, rows = targets.reduce(lambda batch: np.array([target.absurd(batch.y).sum(), len(batch)]))
+    absurd, rows = targets.reduce(
+        lambda batch: np.array([target.absurd(batch.y).sum(), len(batch)])
+    )
     return int(absurd), int(rows)
 
 

@@ -31,7 +31,9 @@ class Encoding:
     seed: int  # of the folds of the target means
 
     @classmethod
-    def of(cls, table: TrainingTable, split: Split, encoder: Encoder, target: Target, context: Context) -> Self:
+    def of(
+        cls, table: TrainingTable, split: Split, encoder: Encoder, target: Target, context: Context
+    ) -> Self:
         grouped = table.roles.groups is not None
         return cls(encoder, target, split, table.mean_weight, grouped, context.seed("folds"))
 
@@ -63,7 +65,9 @@ def prepare(table: TrainingTable, encoding: Encoding, context: Context) -> tuple
     plausible = table.batches.map(encoding.target.plausible)
     seen = plausible.map_on_threads(encoding.split.without_calibration_rows)
     with context.progress.over("Encoding", seen, passes=2 if categories else 1) as seen:
-        encoder = encoding.encoder.with_target_means(seen.map(encoding.training_part), encoding.seed)
+        encoder = encoding.encoder.with_target_means(
+            seen.map(encoding.training_part), encoding.seed
+        )
         divided = seen.map_on_threads(replace(encoding, encoder=encoder).divide).cache()
         divided = placed(divided, context.products.used_names)
     pa.default_memory_pool().release_unused()

@@ -106,11 +106,17 @@ class Splitter:
     horizon: Horizon | None
 
     @classmethod
-    def of(cls, targets: Shards[Batch], n_rows: int, options: SplitOptions, context: Context) -> Self:
+    def of(
+        cls, targets: Shards[Batch], n_rows: int, options: SplitOptions, context: Context
+    ) -> Self:
         """One pass. Only the keys that may be held out are kept, with a block's worth to spare."""
         unsplit = Split(context.seed("split"), by_time=bool(options.order_by))
-        most_held_out = (options.max_tuning_rows or n_rows) + (options.max_calibration_rows or n_rows)
-        census = Census.take(targets, unsplit, n_rows if unsplit.by_time else most_held_out + BLOCK_ROWS)
+        most_held_out = (options.max_tuning_rows or n_rows) + (
+            options.max_calibration_rows or n_rows
+        )
+        census = Census.take(
+            targets, unsplit, n_rows if unsplit.by_time else most_held_out + BLOCK_ROWS
+        )
         check_labelled(census.rows, census.unlabelled)
         if not unsplit.by_time:
             return cls(options, census, unsplit, None)
@@ -141,7 +147,9 @@ class Splitter:
             return split
         rows = self._rows(_TUNING_SHARE, self.options.max_tuning_rows)
         free = ~_within(self.census.keys, calibration)
-        return replace(split, tuning_up_to=_reach(self.census.keys[free], self.census.counts[free], rows))
+        return replace(
+            split, tuning_up_to=_reach(self.census.keys[free], self.census.counts[free], rows)
+        )
 
     def _rows(self, share: float, cap: int | None) -> int:
         """A window in time is never cut short, but sampled later."""
@@ -176,6 +184,8 @@ def check_labelled(usable: int, unlabelled: int) -> None:
         cause = "it is empty, or every weight is zero"
         if unlabelled:
             cause = f"all {unlabelled:,} lack a target"
-        raise ValueError(f"The data has no rows to use: {cause}. Check the table, and any filter on it.")
+        raise ValueError(
+            f"The data has no rows to use: {cause}. Check the table, and any filter on it."
+        )
     if unlabelled:
         warn(f"Dropped {unlabelled:,} of {usable + unlabelled:,} rows that have no target.")

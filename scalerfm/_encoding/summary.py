@@ -27,7 +27,11 @@ class Summary:
 
     @staticmethod
     def take(
-        batches: Shards[Batch], n_rows: int, features: Sequence[str], declared: Collection[str], seed: int
+        batches: Shards[Batch],
+        n_rows: int,
+        features: Sequence[str],
+        declared: Collection[str],
+        seed: int,
     ) -> "Summary":
         def of_batch(batch: Batch) -> Summary:
             table = batch.columns.select(features)
@@ -65,7 +69,9 @@ class Summary:
         return _ID_ROWS <= len(pc.unique(column)) == len(column)
 
     def _plus(self, other: "Summary") -> "Summary":
-        counts = {name: _added(name, each, other.counts[name]) for name, each in self.counts.items()}
+        counts = {
+            name: _added(name, each, other.counts[name]) for name, each in self.counts.items()
+        }
         return Summary(pa.concat_tables([self.sample, other.sample]), counts)
 
 

@@ -30,7 +30,9 @@ class Survey(NamedTuple):
             counts = [lacking(column, batch).sum() for column in encoder.columns]
             return Sketch.of(row_keys(encoder, batch)), np.array(counts)
 
-        sketch, counts = table.batches.reduce_on_threads(inspect, lambda a, b: (a[0] + b[0], a[1] + b[1]))
+        sketch, counts = table.batches.reduce_on_threads(
+            inspect, lambda a, b: (a[0] + b[0], a[1] + b[1])
+        )
         return cls(encoder, sketch, counts)
 
 

@@ -58,7 +58,9 @@ class TrainingTable:
         # Values that are given apart must find every record in its place.
         source = open_source(data, workspace, skip_empty_rows=isinstance(given["y"], str))
         roles = Roles.resolve(source, split_options.order_by, **given)
-        features, categorical = choose_features(source, roles, options.features, options.categorical_features)
+        features, categorical = choose_features(
+            source, roles, options.features, options.categorical_features
+        )
         source = expecting_features(source, roles, features, categorical)
         _check_horizon(source, split_options)
 
@@ -75,7 +77,9 @@ class TrainingTable:
         batches = read_batches(source, features, roles, context.runner).map(Batch.usable)
         if source.n_rows <= BLOCK_ROWS:
             batches = batches.cache()
-        return cls(options, source, roles, features, categorical, batches, targets, splitter, target)
+        return cls(
+            options, source, roles, features, categorical, batches, targets, splitter, target
+        )
 
     @property
     def n_rows(self) -> int:
@@ -102,7 +106,9 @@ class TrainingTable:
                 check_finite(batch.columns[name], f"column {name!r}")
             return split.without_calibration_rows(batch)
 
-        named = self.categorical if self.options.features is None else [*self.categorical, *features]
+        named = (
+            self.categorical if self.options.features is None else [*self.categorical, *features]
+        )
         with context.progress.over("Reading", self.batches) as batches:
             return Encoder.fit(
                 batches.map(checked),
@@ -117,9 +123,13 @@ class TrainingTable:
 
 def _check_roles(given: dict[str, Any], options: SplitOptions) -> None:
     if given["y"] is None:
-        raise ValueError("fit requires y to be passed, but the target y is None. Give a column name or values.")
+        raise ValueError(
+            "fit requires y to be passed, but the target y is None. Give a column name or values."
+        )
     if given.get("groups") is not None and options.order_by:
-        raise ValueError("groups and order_by ask for different splits, by entity and by time. Give one of them.")
+        raise ValueError(
+            "groups and order_by ask for different splits, by entity and by time. Give one of them."
+        )
 
 
 def _notice_categorical_target(source: Source, y: str | Column | None, declared: list[str]) -> None:

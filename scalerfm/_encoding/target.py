@@ -61,7 +61,9 @@ class Target:
         for rule, broken in rules.items():
             if broken.any():
                 row = int(broken.argmax())
-                raise ValueError(f"Row {batch.position[row]} has target {batch.y[row]:g}, {rule}, or remove the row.")
+                raise ValueError(
+                    f"Row {batch.position[row]} has target {batch.y[row]:g}, {rule}, or remove the row."
+                )
         return batch
 
     def absurd(self, y: Array) -> Array:

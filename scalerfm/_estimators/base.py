@@ -22,7 +22,15 @@ from scalerfm._store import from_pickle, to_pickle, write_model
 from scalerfm._tables import Roles, is_dask, is_dask_frame
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._linear import import_falkon
-from scalerfm_solvers._machine import HOST, Array, device_names, moved, naming_card_errors, own_threads, plain_torch
+from scalerfm_solvers._machine import (
+    HOST,
+    Array,
+    device_names,
+    moved,
+    naming_card_errors,
+    own_threads,
+    plain_torch,
+)
 from scalerfm_solvers._shards import BLOCK_ROWS, Folder
 
 M = TypeVar("M", Model, PointModel)
@@ -77,7 +85,9 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
             self._model = moved(model, HOST)  # at rest, a model is the same wherever it was fitted
         return self
 
-    def plan(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Estimate:
+    def plan(
+        self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None
+    ) -> Estimate:
         """What `fit` would do, and its memory, disk and time. This reads and checks the table, but fits nothing."""
         with self._training(X, y=y, sample_weight=sample_weight, groups=groups) as training:
             return estimate(*training)
@@ -87,7 +97,9 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
 
         def coordinates(model: M, query: Query) -> Iterator[Array]:
             encoder = model.schema.encoder
-            return query.map("Encoding", encoder.inputs, Roles(), lambda batch: encoder.encode(batch).x.numpy())
+            return query.map(
+                "Encoding", encoder.inputs, Roles(), lambda batch: encoder.encode(batch).x.numpy()
+            )
 
         return self._collect(X, coordinates, (len(self.encoded_feature_names_),))
 
@@ -130,7 +142,9 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
         twin.__dict__.update(self.__dict__)
         return twin
 
-    def _fit(self, table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace) -> M:
+    def _fit(
+        self, table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace
+    ) -> M:
         raise NotImplementedError
 
     def _fitted(self) -> M:
@@ -160,22 +174,35 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
     def _running(self, client: Any) -> Iterator[Workspace]:
         jobs = self.n_jobs
         if jobs is not None and (not isinstance(jobs, int | np.integer) or jobs == 0):
-            raise ValueError(f"n_jobs={jobs!r} is not valid. It must be None, a number of threads, or -1 for all.")
+            raise ValueError(
+                f"n_jobs={jobs!r} is not valid. It must be None, a number of threads, or -1 for all."
+            )
         if client is not None and not hasattr(client, "nthreads"):
-            raise TypeError(f"client={client!r} is not valid. It must be None or a distributed.Client.")
+            raise TypeError(
+                f"client={client!r} is not valid. It must be None or a distributed.Client."
+            )
         workspace = Workspace(client, self.scratch_dir, self.memory_limit, self.encoding)
-        with own_threads(None if jobs is None else int(jobs)), plain_torch(), naming_card_errors(), workspace:
+        with (
+            own_threads(None if jobs is None else int(jobs)),
+            plain_torch(),
+            naming_card_errors(),
+            workspace,
+        ):
             yield workspace
 
     @contextmanager
-    def _training(self, data: Any, **given: Any) -> Iterator[tuple[TrainingTable, FitOptions, Context, Workspace]]:
+    def _training(
+        self, data: Any, **given: Any
+    ) -> Iterator[tuple[TrainingTable, FitOptions, Context, Workspace]]:
         """All that can fail before any work is done fails here."""
         with self._running(self.client) as workspace:
             options, context = self._configuration()
             if options.metric.solver.name == "falkon":
                 import_falkon()
             context = context.running_on(workspace.runner)
-            table = TrainingTable.open(data, given, options.encoding, options.split, context, workspace)
+            table = TrainingTable.open(
+                data, given, options.encoding, options.split, context, workspace
+            )
             yield table, options, context, workspace
 
     @contextmanager
@@ -189,7 +216,9 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
             source = source.with_labels(set(model.columns) - set(model.schema.encoder.inputs))
             yield Query(source, self._products, workspace, Progress(self.verbose))
 
-    def _collect(self, data: Any, blocks: Callable[[M, Query], Iterator[Array]], shape: tuple[int, ...]) -> Array:
+    def _collect(
+        self, data: Any, blocks: Callable[[M, Query], Iterator[Array]], shape: tuple[int, ...]
+    ) -> Array:
         """An array with ``shape`` for each row, which for a Dask DataFrame is lazy."""
         model = self._fitted()
         if not is_dask_frame(data):
@@ -202,9 +231,13 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
         products = self._products
 
         def partition(model: M, frame: Any) -> Array:
-            query = Query(model.schema.open(frame, name, Workspace()), products, Workspace(), Progress(0))
+            query = Query(
+                model.schema.open(frame, name, Workspace()), products, Workspace(), Progress(0)
+            )
             return np.concatenate(list(blocks(model, query)))
 
-        model.schema.open(data._meta_nonempty, name, Workspace())  # a missing column need not wait for compute()
+        model.schema.open(
+            data._meta_nonempty, name, Workspace()
+        )  # a missing column need not wait for compute()
         result: Array = map_model(data, model, partition, shape, lambda: Folder(self.scratch_dir))
         return result

@@ -36,7 +36,10 @@ def seconds(duration: Any) -> float | None:
     """Of a timedelta, or of text such as "7d", "1h 30min", "2 weeks" or "P7D". Otherwise None."""
     if isinstance(duration, datetime.timedelta):
         return duration.total_seconds()
-    if isinstance(duration, np.timedelta64) and np.datetime_data(duration.dtype)[0] not in ("M", "Y"):
+    if isinstance(duration, np.timedelta64) and np.datetime_data(duration.dtype)[0] not in (
+        "M",
+        "Y",
+    ):
         return float(duration / np.timedelta64(1, "s"))
     if not isinstance(duration, str):
         return None
@@ -48,7 +51,9 @@ def seconds(duration: Any) -> float | None:
         return None
     total = 0.0
     for amount, unit in re.findall(_TERM, text, re.IGNORECASE):
-        sizes = [size for names, size in _SECONDS.items() if re.fullmatch(names, unit, re.IGNORECASE)]
+        sizes = [
+            size for names, size in _SECONDS.items() if re.fullmatch(names, unit, re.IGNORECASE)
+        ]
         if not sizes:
             return None
         total += float(amount) * sizes[0]

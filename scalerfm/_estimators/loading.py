@@ -8,7 +8,9 @@ from scalerfm._predict import PointModel
 from scalerfm._store import read_model
 
 
-def load(path: str | os.PathLike[str], *, memory_limit: str | int | None = None) -> RFMGPRegressor | RFMRegressor:
+def load(
+    path: str | os.PathLike[str], *, memory_limit: str | int | None = None
+) -> RFMGPRegressor | RFMRegressor:
     """Open a model that `save` wrote. No code is run.
 
     A neighbour index that would crowd ``memory_limit`` (by default, the one that was saved) stays on disk.

@@ -14,7 +14,16 @@ from scalerfm._posteriors import PosteriorOptions
 from scalerfm._runtime import parse_size
 
 # These say where and how a fit runs, so they may change when it resumes.
-_EXECUTION = ("backend", "device", "memory_limit", "client", "scratch_dir", "checkpoint_dir", "n_jobs", "verbose")
+_EXECUTION = (
+    "backend",
+    "device",
+    "memory_limit",
+    "client",
+    "scratch_dir",
+    "checkpoint_dir",
+    "n_jobs",
+    "verbose",
+)
 # What a point model has in place of the parameters that it lacks.
 _OF_A_POINT_MODEL = {
     "noise": "constant",
@@ -38,7 +47,9 @@ def fit_options(parameters: dict[str, Any], estimator: str) -> FitOptions:
     checkpoint = None
     if given.checkpoint_dir is not None:
         of_the_model = {name: value for name, value in parameters.items() if name not in _EXECUTION}
-        checkpoint = CheckpointOptions(given.checkpoint_dir, {"estimator": estimator} | of_the_model)
+        checkpoint = CheckpointOptions(
+            given.checkpoint_dir, {"estimator": estimator} | of_the_model
+        )
 
     return FitOptions(
         encoding=EncodingOptions(
@@ -52,7 +63,9 @@ def fit_options(parameters: dict[str, Any], estimator: str) -> FitOptions:
         metric=metric,
         posterior=_posterior(given, metric) if "posterior" in parameters else None,
         spread=SpreadOptions(given.noise == "varying", quantiles=given.calibration or "scaled"),
-        calibration_share=0 if given.calibration is None else _float_or_none(given.calibration_fraction),
+        calibration_share=0
+        if given.calibration is None
+        else _float_or_none(given.calibration_fraction),
         checkpoint=checkpoint,
     )
 

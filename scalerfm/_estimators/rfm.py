@@ -66,5 +66,7 @@ class RFMRegressor(Estimator[PointModel]):
 
         return self._collect(X, means, ())
 
-    def _fit(self, table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace) -> PointModel:
+    def _fit(
+        self, table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace
+    ) -> PointModel:
         return fit_point_model(table, options, context, workspace)

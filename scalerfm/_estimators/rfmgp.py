@@ -154,13 +154,27 @@ class RFMGPRegressor(Estimator[Model]):
 
     @overload
     def predict(
-        self, X: Any, return_std: bool = False, return_cov: bool = False, *, include_noise: bool = True
+        self,
+        X: Any,
+        return_std: bool = False,
+        return_cov: bool = False,
+        *,
+        include_noise: bool = True,
     ) -> Any: ...
 
-    def predict(self, X: Any, return_std: bool = False, return_cov: bool = False, *, include_noise: bool = True) -> Any:
+    def predict(
+        self,
+        X: Any,
+        return_std: bool = False,
+        return_cov: bool = False,
+        *,
+        include_noise: bool = True,
+    ) -> Any:
         """The predictive mean, and if asked the std or the covariance: of new observations, or of the function."""
         if return_std and return_cov:
-            raise ValueError("Ask for return_std or for return_cov, not both. The covariance's diagonal is std².")
+            raise ValueError(
+                "Ask for return_std or for return_cov, not both. The covariance's diagonal is std²."
+            )
         if return_cov:
             joint = self._joint(X, include_noise)
             return joint.prediction.mean, joint.covariance
@@ -192,7 +206,9 @@ class RFMGPRegressor(Estimator[Model]):
         the std of `predict`.
         """
         if not isinstance(n_samples, int | np.integer) or n_samples < 1:
-            raise ValueError(f"n_samples={n_samples!r} is not valid. It must be a whole number, 1 or more.")
+            raise ValueError(
+                f"n_samples={n_samples!r} is not valid. It must be a whole number, 1 or more."
+            )
         rng = check_random_state(random_state)
         return self._joint(X, include_noise, int(n_samples)).sample(n_samples, rng)
 
@@ -221,7 +237,11 @@ class RFMGPRegressor(Estimator[Model]):
         return self._each(X, levels, (), roles["y"])
 
     def predict_table(
-        self, data: Any, coverage: float = 0.95, quantiles: Sequence[float] = (), keep: Sequence[str] = ()
+        self,
+        data: Any,
+        coverage: float = 0.95,
+        quantiles: Sequence[float] = (),
+        keep: Sequence[str] = (),
     ) -> pa.Table:
         """All that `predict_parquet` writes, from one pass, as an Arrow table."""
         with self._tables(data, coverage, quantiles, keep) as (tables, _):
@@ -255,7 +275,9 @@ class RFMGPRegressor(Estimator[Model]):
                 Groups of under 100 rows, and unseen ones, use the calibration of all the rows together.
         """
         if not isinstance(by, str | None):
-            raise TypeError(f"by must be a column's name, so that predictions can find it. Got a {type(by).__name__}.")
+            raise TypeError(
+                f"by must be a column's name, so that predictions can find it. Got a {type(by).__name__}."
+            )
         model = replace(self._fitted(), calibration=None)
         products = self._products
 
@@ -291,7 +313,9 @@ class RFMGPRegressor(Estimator[Model]):
             return Totals.of(batch, model.predict(batch, products), coverage)
 
         with self._labelled(data, y, by=by) as (query, roles):
-            totals = _held_out(query, model, roles, total, "Evaluating", "the scores will flatter it")
+            totals = _held_out(
+                query, model, roles, total, "Evaluating", "the scores will flatter it"
+            )
             return evaluate(totals, coverage)
 
     def to_gpytorch(self) -> Any:
@@ -303,11 +327,17 @@ class RFMGPRegressor(Estimator[Model]):
 
         return _export(self._fitted())
 
-    def _fit(self, table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace) -> Model:
+    def _fit(
+        self, table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace
+    ) -> Model:
         return fit_model(table, options, context, workspace)
 
     def _each(
-        self, data: Any, extract: Callable[[Batch, Prediction], Array], shape: tuple[int, ...], y: Any = None
+        self,
+        data: Any,
+        extract: Callable[[Batch, Prediction], Array],
+        shape: tuple[int, ...],
+        y: Any = None,
     ) -> Array:
         def blocks(model: Model, query: Query) -> Iterator[Array]:
             return query.predict(model, extract, Roles.resolve(query.source, y=y))
@@ -331,7 +361,9 @@ class RFMGPRegressor(Estimator[Model]):
             query.source.require(kept, "keep")
             yield query.predict(self._fitted(), table, Roles(), kept), query.source.files
 
-    def _against_truth(self, data: Any, y: Any, extract: Callable[[Array, Prediction], Array]) -> Array:
+    def _against_truth(
+        self, data: Any, y: Any, extract: Callable[[Array, Prediction], Array]
+    ) -> Array:
         model = self._fitted()
         products = self._products
 
@@ -354,20 +386,26 @@ class RFMGPRegressor(Estimator[Model]):
     @contextmanager
     def _labelled(self, data: Any, y: Any, **roles: Any) -> Iterator[tuple[Query, Roles]]:
         if y is None and (y := self._fitted().schema.target_name) is None:
-            raise ValueError("y is needed, since the model was not fitted to a named column. Give a name or values.")
+            raise ValueError(
+                "y is needed, since the model was not fitted to a named column. Give a name or values."
+            )
         data, given = attach_lazy_values(data, y=y, **roles)
         with self._querying(data) as query:
             yield query, Roles.resolve(query.source, **given)
 
     def _tails(self, coverage: float) -> Array:
         if not 0 < coverage < 1:
-            raise ValueError(f"coverage={coverage!r} is not valid. It must lie between 0 and 1, such as 0.95.")
+            raise ValueError(
+                f"coverage={coverage!r} is not valid. It must lie between 0 and 1, such as 0.95."
+            )
         return self._supported(np.array([1 - coverage, 1 + coverage]) / 2, f"coverage={coverage}")
 
     def _levels(self, quantiles: Sequence[float]) -> Array:
         levels = np.array(quantiles, np.float64, ndmin=1)
         if levels.ndim != 1 or not ((levels > 0) & (levels < 1)).all():
-            raise ValueError(f"quantiles={quantiles!r} is not valid. Each must lie strictly between 0 and 1.")
+            raise ValueError(
+                f"quantiles={quantiles!r} is not valid. Each must lie strictly between 0 and 1."
+            )
         return self._supported(levels, f"quantiles={levels.tolist()}")
 
     def _supported(self, levels: Array, asked: str) -> Array:
@@ -384,7 +422,12 @@ class RFMGPRegressor(Estimator[Model]):
 
 
 def _held_out(
-    query: Query, model: Model, roles: Roles, work: Callable[[Batch], T], stage: str, consequence: str
+    query: Query,
+    model: Model,
+    roles: Roles,
+    work: Callable[[Batch], T],
+    stage: str,
+    consequence: str,
 ) -> Iterator[T]:
     """``work`` on rows that the model should not have seen, with a warning if it has."""
 

@@ -22,7 +22,9 @@ class _Rule(NamedTuple):
 
 
 def _is_count(value: Any, least: int) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least
+    return (
+        isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least
+    )
 
 
 def _is_positive(value: Any, below: float = math.inf) -> bool:
@@ -42,11 +44,17 @@ def _are_bounds(bounds: Any) -> bool:
         return False
     low = -math.inf if bounds[0] is None else bounds[0]
     high = math.inf if bounds[1] is None else bounds[1]
-    return isinstance(low, numbers.Real) and isinstance(high, numbers.Real) and float(low) < float(high)
+    return (
+        isinstance(low, numbers.Real)
+        and isinstance(high, numbers.Real)
+        and float(low) < float(high)
+    )
 
 
 def _one_of(*choices: str | None) -> _Rule:
-    return _Rule(lambda value: isinstance(value, str | None) and value in choices, f"one of {choices}")
+    return _Rule(
+        lambda value: isinstance(value, str | None) and value in choices, f"one of {choices}"
+    )
 
 
 def _count(least: int) -> _Rule:
@@ -58,14 +66,24 @@ def _at_most(most: int) -> _Rule:
 
 
 _FLAG = _Rule(lambda value: isinstance(value, bool | np.bool_), "True or False")
-_FOLDER = _Rule(lambda value: isinstance(value, str | os.PathLike | None), "None or a folder's path")
-_CAP = _Rule(lambda value: value is None or _is_count(value, 1), "a positive whole number, or None for no cap")
-_AUTO_OR_POSITIVE = _Rule(lambda value: _is_auto(value) or _is_positive(value), "'auto' or a positive number")
+_FOLDER = _Rule(
+    lambda value: isinstance(value, str | os.PathLike | None), "None or a folder's path"
+)
+_CAP = _Rule(
+    lambda value: value is None or _is_count(value, 1),
+    "a positive whole number, or None for no cap",
+)
+_AUTO_OR_POSITIVE = _Rule(
+    lambda value: _is_auto(value) or _is_positive(value), "'auto' or a positive number"
+)
 _SHARE = _Rule(
     lambda value: _is_auto(value) or _is_zero(value) or _is_positive(value, below=1),
     "'auto', or at least 0 and below 1",
 )
-_BOUNDS = _Rule(lambda value: value is None or _are_bounds(value), "None or (low, high), where either may be None")
+_BOUNDS = _Rule(
+    lambda value: value is None or _are_bounds(value),
+    "None or (low, high), where either may be None",
+)
 _HORIZON = _Rule(
     lambda value: value is None or _is_positive(span(value)),
     "a positive number or timedelta, or text such as '12h' or '7d'. Write months and years in days",
@@ -127,5 +145,7 @@ def check_parameters(parameters: dict[str, Any]) -> None:
 
     if parameters.get("variance", "auto") != "auto" and parameters["posterior"] != "exact":
         raise refuse("variance", "'auto', unless posterior='exact'")
-    if parameters.get("horizon") is not None and (parameters["order_by"] is None or not len(parameters["order_by"])):
+    if parameters.get("horizon") is not None and (
+        parameters["order_by"] is None or not len(parameters["order_by"])
+    ):
         raise refuse("horizon", "None, unless order_by names the time")

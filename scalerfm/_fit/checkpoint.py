@@ -28,7 +28,9 @@ class Checkpoint:
     budget: float
 
     @classmethod
-    def open(cls, options: CheckpointOptions, table: TrainingTable, budget: float, context: Context) -> Self:
+    def open(
+        cls, options: CheckpointOptions, table: TrainingTable, budget: float, context: Context
+    ) -> Self:
         """A folder from other data or parameters is refused. That takes one pass over the data."""
         folder = Path(options.folder).expanduser()
         with context.progress.over("Checking the checkpoint", table.batches) as batches:
@@ -67,7 +69,9 @@ def saved_seed(folder: str | os.PathLike[str]) -> int | None:
 def _start(folder: Path, identity: dict[str, str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if any(not path.name.endswith(".partial") for path in folder.iterdir()):
-        raise FileExistsError(f"checkpoint_dir={folder} holds other files. Give a new or an empty folder.")
+        raise FileExistsError(
+            f"checkpoint_dir={folder} holds other files. Give a new or an empty folder."
+        )
     with staged(folder / _IDENTITY) as stage:
         stage.write_text(json.dumps(identity), encoding="utf-8")
 

@@ -38,7 +38,9 @@ class Estimate:
         return "\n".join(f"{name:<13}{value}" for name, value in lines.items())
 
 
-def estimate(table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace) -> Estimate:
+def estimate(
+    table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace
+) -> Estimate:
     """This surveys the table, as a fit would."""
     setup = Setup.of(table, options, context)
     plan = setup.plan

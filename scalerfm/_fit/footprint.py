@@ -86,7 +86,9 @@ def _working_bytes(workload: Workload, workspace: Workspace) -> float:
     )
     on_host = [*_needs(workload), blocks]
     if workload.rates.card_bytes is not None:
-        _require([need for need in on_host if need.on_device], workload.rates.card_bytes, "on the card")
+        _require(
+            [need for need in on_host if need.on_device], workload.rates.card_bytes, "on the card"
+        )
         on_host = [need for need in on_host if not need.on_device]
     limit = workspace.memory_limit
     _require(on_host, workspace.budget, f"under memory_limit={limit!r}" if limit else "")
@@ -132,4 +134,6 @@ def _require(needs: list[_Need], available: float, where: str) -> None:
     room = f"{available / 1e9:,.2f} GB is available {where}".rstrip()
     for need in needs:
         if need.size > available:
-            raise MemoryError(f"{need.what} needs about {need.size / 1e9:,.2f} GB, but {room}. {need.remedy}")
+            raise MemoryError(
+                f"{need.what} needs about {need.size / 1e9:,.2f} GB, but {room}. {need.remedy}"
+            )

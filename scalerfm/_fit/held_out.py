@@ -42,7 +42,9 @@ class HeldOut:
         products = self.context.products
         score = self._rolling_scorer() or self._scorer()
         share = self.table.splitter.calibration_rows(self.split) / self.table.n_rows
-        sparse = share < _SPARSE_SHARE and self.model.posterior_name == "vecchia" and products.on_host
+        sparse = (
+            share < _SPARSE_SHARE and self.model.posterior_name == "vecchia" and products.on_host
+        )
 
         def score_any(batch: Batch) -> Scored | None:
             return score(batch) if len(batch) else None
@@ -63,7 +65,9 @@ class HeldOut:
             return None
         model = self.model
         products = self.context.products
-        encode = Encoding.of(self.table, self.split, model.schema.encoder, model.schema.target, self.context)
+        encode = Encoding.of(
+            self.table, self.split, model.schema.encoder, model.schema.target, self.context
+        )
         everything = self.table.batches.map(encode.target.plausible).map(encode)
         rolling = model.posterior.rolling(everything, self.context)
         if rolling is None:

@@ -24,7 +24,9 @@ _MOST_ROWS = 512  # for each column
 _FAMILIAR_ROWS = 100  # that lack a value in training, or a twentieth of a short table's
 
 
-def fit_unseen_values(model: Model, trials: list[HeldOut], setup: Setup, context: Context) -> UnseenValues | None:
+def fit_unseen_values(
+    model: Model, trials: list[HeldOut], setup: Setup, context: Context
+) -> UnseenValues | None:
     """Common nulls have been learned like any other value, and may mean something. They are left."""
     schema = model.schema
     familiar = setup.survey.lacking >= min(_FAMILIAR_ROWS, setup.table.n_rows / 20)
@@ -33,19 +35,24 @@ def fit_unseen_values(model: Model, trials: list[HeldOut], setup: Setup, context
     places = [
         place
         for place in np.argsort(-schema.importances, kind="stable")
-        if columns[place].name in used and (isinstance(columns[place], Category) or not familiar[place])
+        if columns[place].name in used
+        and (isinstance(columns[place], Category) or not familiar[place])
     ]
     if not places:
         return None
 
     tried = places[:_MOST_COLUMNS]
     n_rows = np.clip(_QUERIES // len(tried), _LEAST_ROWS, _MOST_ROWS)
-    parts = [_trial(held_out, tried, math.ceil(n_rows / len(trials)), context) for held_out in trials]
+    parts = [
+        _trial(held_out, tried, math.ceil(n_rows / len(trials)), context) for held_out in trials
+    ]
     trial = Trial(*map(np.concatenate, zip(*parts, strict=True)))
     if not len(trial.errors):
         return None
     names = tuple(columns[place].name for place in places)
-    return UnseenValues.fit(names, schema.importances[places], familiar[places], trial, setup.plan.calibrates)
+    return UnseenValues.fit(
+        names, schema.importances[places], familiar[places], trial, setup.plan.calibrates
+    )
 
 
 def _trial(held_out: HeldOut, places: list[int], n_rows: int, context: Context) -> Trial:

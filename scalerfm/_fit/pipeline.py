@@ -23,11 +23,15 @@ from scalerfm_solvers._machine import map_together
 from scalerfm_solvers._shards import placed
 
 
-def fit_model(table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace) -> Model:
+def fit_model(
+    table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace
+) -> Model:
     setup, context = _begin(table, options, context, workspace)
     model, *fold_models = _fit_each_split(setup, context)
     held_out = _held_out(model, fold_models, setup, context)
-    unseen = context.resume("unseen values", partial(fit_unseen_values, model, held_out, setup, context))
+    unseen = context.resume(
+        "unseen values", partial(fit_unseen_values, model, held_out, setup, context)
+    )
     model = replace(model, unseen=unseen, sketch=setup.survey.sketch)
     if setup.plan.calibrates:
         calibration = context.resume("calibration", partial(_calibration, held_out, workspace))
@@ -46,16 +50,24 @@ def _fit_split(setup: Setup, split: Split, context: Context) -> Model:
 
     encoder, training = prepare(table, setup.encoding(split, context), context)
     metric = learn_metric(training, options.metric, context)
-    posterior_stage = partial(fit_posterior, training, metric.embedding, setup.posterior, context, fit_noise)
+    posterior_stage = partial(
+        fit_posterior, training, metric.embedding, setup.posterior, context, fit_noise
+    )
     posterior = context.resume("posterior", posterior_stage)
-    spread_stage = partial(fit_spread, training, posterior, setup.posterior.name, setup.target, options.spread, context)
+    spread_stage = partial(
+        fit_spread, training, posterior, setup.posterior.name, setup.target, options.spread, context
+    )
     spread = Spread(*context.resume("spread", spread_stage))
 
     schema = Schema.of(table, encoder, setup.target, metric)
-    return Model(schema, context.products.kernel, setup.posterior.name, posterior, **spread._asdict())
+    return Model(
+        schema, context.products.kernel, setup.posterior.name, posterior, **spread._asdict()
+    )
 
 
-def fit_point_model(table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace) -> PointModel:
+def fit_point_model(
+    table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace
+) -> PointModel:
     setup, context = _begin(table, options, context, workspace)
 
     encoder, training = prepare(setup.table, setup.encoding(setup.plan.split, context), context)
@@ -66,7 +78,9 @@ def fit_point_model(table: TrainingTable, options: FitOptions, context: Context,
     return PointModel(schema, context.products.kernel, function)
 
 
-def _begin(table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace) -> tuple[Setup, Context]:
+def _begin(
+    table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace
+) -> tuple[Setup, Context]:
     """The context gains the checkpoint, and a place for the encoded rows."""
     posterior = Plan.of(table, options).posterior
     workload = Workload(table.n_rows, len(table.features), options.metric, posterior, context.rates)
@@ -89,7 +103,9 @@ def _fit_each_split(setup: Setup, context: Context) -> list[Model]:
         return [_fit_split(setup, plan.split, context)]
 
     def fit_quietly(split: Split) -> Model:
-        return _fit_split(setup, split, context.silent() if split is plan.split else context.aside())
+        return _fit_split(
+            setup, split, context.silent() if split is plan.split else context.aside()
+        )
 
     on_own_cores = not context.runner.remote and context.products.on_host
     at_once = context.runner.blocks_at_once if on_own_cores else 1
@@ -101,7 +117,9 @@ def _fit_each_split(setup: Setup, context: Context) -> list[Model]:
     return models
 
 
-def _held_out(model: Model, fold_models: list[Model], setup: Setup, context: Context) -> list[HeldOut]:
+def _held_out(
+    model: Model, fold_models: list[Model], setup: Setup, context: Context
+) -> list[HeldOut]:
     """Each calibration row goes to a model that has not seen it."""
     table = setup.table
     if fold_models:

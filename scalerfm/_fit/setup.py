@@ -4,7 +4,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
-from scalerfm._encoding import Encoding, Split, Survey, Target, TrainingTable, fit_target, without_copies
+from scalerfm._encoding import (
+    Encoding,
+    Split,
+    Survey,
+    Target,
+    TrainingTable,
+    fit_target,
+    without_copies,
+)
 from scalerfm._fit.options import FitOptions
 from scalerfm._fit.plan import Plan
 from scalerfm._fit.workload import Workload
@@ -27,7 +35,9 @@ class Setup:
         if distinct is not None:
             table = distinct
             plan, survey = _surveyed(table, options, context, "survey of distinct rows")
-        target = context.resume("target", partial(fit_target, table, plan.split, survey.encoder, context))
+        target = context.resume(
+            "target", partial(fit_target, table, plan.split, survey.encoder, context)
+        )
         return cls(table, options, plan, survey, target)
 
     @property
@@ -40,9 +50,13 @@ class Setup:
 
     def workload(self, context: Context) -> Workload:
         width = len(self.survey.encoder.outputs)
-        return Workload(self.table.n_rows, width, self.options.metric, self.plan.posterior, context.rates)
+        return Workload(
+            self.table.n_rows, width, self.options.metric, self.plan.posterior, context.rates
+        )
 
 
-def _surveyed(table: TrainingTable, options: FitOptions, context: Context, stage: str) -> tuple[Plan, Survey]:
+def _surveyed(
+    table: TrainingTable, options: FitOptions, context: Context, stage: str
+) -> tuple[Plan, Survey]:
     plan = Plan.of(table, options)
     return plan, Survey(*context.resume(stage, partial(Survey.of, table, plan.split, context)))

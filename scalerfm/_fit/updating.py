@@ -15,7 +15,9 @@ from scalerfm_solvers._machine import HOST, moved
 from scalerfm_solvers._shards import Rows, placed
 
 
-def update_model(model: Model, query: Query, roles: Roles, options: FitOptions, context: Context) -> Model:
+def update_model(
+    model: Model, query: Query, roles: Roles, options: FitOptions, context: Context
+) -> Model:
     """Only the posterior's rows change. The encoding, metric, hyperparameters and calibration stay."""
     assert options.posterior is not None
     schema = model.schema
@@ -28,12 +30,16 @@ def update_model(model: Model, query: Query, roles: Roles, options: FitOptions, 
 
     batches = read_batches(query.source, schema.encoder.inputs, roles, context.runner)
     targets = read_batches(query.source, [], roles, context.runner).map(schema.target.check)
-    usable, unlabelled = targets.reduce(lambda batch: np.array([len(batch.usable()), np.isnan(batch.y).sum()]))
+    usable, unlabelled = targets.reduce(
+        lambda batch: np.array([len(batch.usable()), np.isnan(batch.y).sum()])
+    )
     check_labelled(usable, unlabelled)
     batches = batches.map(Batch.usable)
     target = schema.target
     if options.encoding.tame_outliers:
-        target = admit_real_rows(target, schema.encoder, batches, targets.map(Batch.usable), context.seed("scales"))
+        target = admit_real_rows(
+            target, schema.encoder, batches, targets.map(Batch.usable), context.seed("scales")
+        )
         batches = batches.map(target.plausible)
 
     def encode(batch: Batch) -> tuple[Rows, Sketch]:
@@ -50,7 +56,9 @@ def update_model(model: Model, query: Query, roles: Roles, options: FitOptions, 
     shards = blocks.map(itemgetter(0))
     if not shards.reduce(len):
         return model
-    posterior = model.posterior.extend(placed(shards, context.products.used_names), options.posterior, context)
+    posterior = model.posterior.extend(
+        placed(shards, context.products.used_names), options.posterior, context
+    )
     updated = replace(
         model,
         schema=replace(schema, n_rows=n_rows, target=target),

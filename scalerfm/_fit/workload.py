@@ -74,13 +74,20 @@ class Workload:
         speed_up = cores**_SCALING
         training = 0 if self.posterior is None else min(1, n / 10_000)  # of a long table's steps
         reading = 4 * n * (self.width + 10) / _VALUES_READ
-        to_index_a_row = 0.6 * self.directions * math.sqrt(n) / _FLOPS + 3 * (self.directions + 14) / _VALUES_READ
+        to_index_a_row = (
+            0.6 * self.directions * math.sqrt(n) / _FLOPS
+            + 3 * (self.directions + 14) / _VALUES_READ
+        )
         on_host = reading + work.indexed * to_index_a_row
 
         rates = self.rates
         if rates.searched_pairs is not None:
             searched = work.queries * min(work.indexed, TritonSearcher.exact_rows)
-            on_card = work.pairs / rates.pairs + work.flops / rates.flops + searched / rates.searched_pairs
+            on_card = (
+                work.pairs / rates.pairs
+                + work.flops / rates.flops
+                + searched / rates.searched_pairs
+            )
             return float(on_host / speed_up + on_card + training * _CARD_TRAINING_SECONDS)
 
         flops_a_pair = 3 * self.directions + 30

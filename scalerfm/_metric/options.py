@@ -42,7 +42,11 @@ def check_matrix(given: Any) -> None:
     matrix = np.asarray(given, np.float64)
     square = matrix.ndim == 2 and matrix.shape[0] == matrix.shape[1]
     if not (square and np.isfinite(matrix).all() and matrix.any()):
-        raise ValueError(f"feature_matrix must be square, finite and not zero. Got an array of shape {matrix.shape}.")
+        raise ValueError(
+            f"feature_matrix must be square, finite and not zero. Got an array of shape {matrix.shape}."
+        )
     slack = 1e-6 * np.abs(matrix).max()
     if np.abs(matrix - matrix.T).max() > slack or np.linalg.eigvalsh(matrix)[0] < -slack:
-        raise ValueError("feature_matrix must be symmetric and positive semi-definite, as a fitted feature_matrix_ is.")
+        raise ValueError(
+            "feature_matrix must be symmetric and positive semi-definite, as a fitted feature_matrix_ is."
+        )

@@ -55,7 +55,13 @@ class ShapeParameters(SizeParameters):
     """Also a scale and a warp for each column and, if ``full``, a linear change and levels' offsets."""
 
     def __init__(
-        self, start: Refined, probe: Rows, n_levels: tuple[int, ...], full: bool, steps: int, pace: float
+        self,
+        start: Refined,
+        probe: Rows,
+        n_levels: tuple[int, ...],
+        full: bool,
+        steps: int,
+        pace: float,
     ) -> None:
         self.start = start
         self.factor = start.embedding.factor[:, : _MOST_DIRECTIONS if full else None]

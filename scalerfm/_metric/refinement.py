@@ -41,7 +41,9 @@ _DEGREES_OF_FREEDOM = 6  # of the errors
 _EM_STEPS = 8  # for their common scale
 
 
-def refine(training: Training, embedding: Embedding, options: RefinementOptions, context: Context) -> Refined:
+def refine(
+    training: Training, embedding: Embedding, options: RefinementOptions, context: Context
+) -> Refined:
     """Fit a local GP's lengthscale and ridge and, unless the form is "fixed", its embedding too."""
     phases = _PHASES if options.form != "fixed" and training.can_tune else 0
     with context.progress.stage("Refining", phases + 1) as advance:
@@ -57,7 +59,9 @@ def refine(training: Training, embedding: Embedding, options: RefinementOptions,
         tuning_examples = pool.examples(tuning_rows)
         best_loss = _loss(context.products, best, tuning_examples)
         full = options.form == "full"
-        parameters = ShapeParameters(best, probe, training.n_levels, full, phases * schedule.steps, schedule.pace)
+        parameters = ShapeParameters(
+            best, probe, training.n_levels, full, phases * schedule.steps, schedule.pace
+        )
         # The late, small steps hardly move the neighbours, and a long table's index is dear.
         phases_that_reindex = phases - (2 if len(pool) > _LONG_ROWS else 1)
 
@@ -135,7 +139,9 @@ class _Pool:
         """A row's repeats are left out with it, or they would drive the fitted noise to zero."""
         before = self.training.cutoffs(rows)
         z = self.embedding(rows).x
-        found = self.neighbours.query(self.context.products, z, self.n_neighbours, rows.group, before)
+        found = self.neighbours.query(
+            self.context.products, z, self.n_neighbours, rows.group, before
+        )
         positions = torch.where(found.weight > 0, found.position, self.positions[0])
         y = torch.cat([rows.y[:, None], found.y], 1)
         weight = torch.cat([rows.weight[:, None], found.weight], 1)

@@ -98,7 +98,11 @@ def residuals(shards: Shards[Rows], embedding: Embedding, mean: float) -> Shards
 
 
 def factorise(
-    embedded: Shards[Rows], ridge: float, n_centres: int, context: Context, gram_rows: Shards[Rows] | None = None
+    embedded: Shards[Rows],
+    ridge: float,
+    n_centres: int,
+    context: Context,
+    gram_rows: Shards[Rows] | None = None,
 ) -> NystromFactors:
     """Choose the centres, and factorise their preconditioner.
 
@@ -120,7 +124,9 @@ def solve_on_centres(
     products = context.products
     limits = options.tolerance, options.max_steps
     if options.name == "falkon":
-        return embedded.runner.call(lambda: solve_falkon(products, gather(embedded), factors, *limits))
+        return embedded.runner.call(
+            lambda: solve_falkon(products, gather(embedded), factors, *limits)
+        )
     return solve_nystrom(products, embedded, factors, *limits)
 
 

@@ -31,7 +31,9 @@ _LIKELIHOOD_ROWS = 1_000  # for the kept function's hyperparameters
 # Rules of thumb, since the gradients' directions hardly depend on them.
 _LENGTHSCALE = 3.0  # in RMS distances between rows
 _RIDGE = 0.005  # for a target of unit variance
-_SLIGHT = 0.02  # arbitrary: a wide table's last directions, with this share of variance, are dropped
+_SLIGHT = (
+    0.02  # arbitrary: a wide table's last directions, with this share of variance, are dropped
+)
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,9 @@ def learn_metric(training: Training, options: MetricOptions, context: Context) -
     return replace(kept.metric, solves=solves)
 
 
-def fit_function(training: Training, embedding: Embedding, options: MetricOptions, context: Context) -> KernelRidge:
+def fit_function(
+    training: Training, embedding: Embedding, options: MetricOptions, context: Context
+) -> KernelRidge:
     """Kernel ridge regression on every row, by likelihood unless the lengthscale or ridge is given."""
     with context.progress.stage("Fitting every row", 1):
         probe = embedding(sample(training.everything, _LIKELIHOOD_ROWS, context.seed("likelihood")))
@@ -83,7 +87,9 @@ def fit_function(training: Training, embedding: Embedding, options: MetricOption
             hyperparameters = context.on_a_worker(lambda own: fit_likelihood(own.products, probe))
         else:
             hyperparameters = _by_rule_of_thumb(probe, training.mean_weight, options)
-        return fit_ridge(training.everything, embedding, hyperparameters, options.solver, context, "function")
+        return fit_ridge(
+            training.everything, embedding, hyperparameters, options.solver, context, "function"
+        )
 
 
 @dataclass(frozen=True)
@@ -118,7 +124,9 @@ def _unrepeated(tuning: Rows, fitted: Shards[Rows]) -> Rows:
     return tuning[~repeated] if repeated.sum() > len(tuning) / 2 else tuning
 
 
-def _fit_round(stage: str, rows: _RoundRows, last: Round | None, options: MetricOptions, context: Context) -> Round:
+def _fit_round(
+    stage: str, rows: _RoundRows, last: Round | None, options: MetricOptions, context: Context
+) -> Round:
     if last is None:
         matrix = _first_matrix(options, width=rows.probe.x.shape[1])
     else:
@@ -129,7 +137,9 @@ def _fit_round(stage: str, rows: _RoundRows, last: Round | None, options: Metric
 
     hyperparameters = _by_rule_of_thumb(embedding(rows.probe), rows.mean_weight, options)
     start = None if last is None else last.alpha
-    function = fit_ridge(rows.shards, embedding, hyperparameters, options.solver, context, stage, start)
+    function = fit_ridge(
+        rows.shards, embedding, hyperparameters, options.solver, context, stage, start
+    )
 
     outer = _outer_product(context.products, function, rows.for_gradients, options.centre_gradients)
     metric = Metric(matrix, embedding, outer.diagonal() * rows.variances, (function.solve,))
@@ -143,7 +153,9 @@ def _rougher(solver: SolverOptions) -> SolverOptions:
     return replace(solver, n_centres=n_centres, tolerance=min(5 * solver.tolerance, 0.5))
 
 
-def _by_rule_of_thumb(embedded: Rows, mean_weight: float, options: MetricOptions) -> Hyperparameters:
+def _by_rule_of_thumb(
+    embedded: Rows, mean_weight: float, options: MetricOptions
+) -> Hyperparameters:
     lengthscale = options.lengthscale or _LENGTHSCALE * rms_distance(embedded.x)
     ridge = _RIDGE if options.ridge is None else options.ridge / mean_weight
     return Hyperparameters(mean=0.0, scale=1.0, lengthscale=lengthscale, ridge=ridge)
@@ -178,7 +190,9 @@ def _factor(matrix: Tensor) -> Embedding:
     return Embedding((vectors[:, kept] * values[kept].sqrt()).flip(1))
 
 
-def _outer_product(products: Products, function: KernelRidge, shards: Shards[Rows], centred: bool) -> Tensor:
+def _outer_product(
+    products: Products, function: KernelRidge, shards: Shards[Rows], centred: bool
+) -> Tensor:
     """The AGOP in the encoded coordinates, by the chain rule from the kernel's own."""
     embedded = shards.map(function.embedding)
     inner = agop(products, embedded, function.centres, function.alpha, centred)

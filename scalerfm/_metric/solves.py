@@ -21,10 +21,16 @@ class Solve:
     def of(cls, stage: str, solver: str, solution: Solution, tolerance: float) -> Self:
         """Warns if the solve fell short."""
         if solution.status != "converged":
-            remedy = "Raise `max_steps`" if solution.status == "max_steps" else "Rounding stalled it: raise `ridge`"
+            remedy = (
+                "Raise `max_steps`"
+                if solution.status == "max_steps"
+                else "Rounding stalled it: raise `ridge`"
+            )
             warn(
                 f"The {solver!r} solver, in stage {stage!r}, stopped after {solution.steps} steps at residual "
                 f"{solution.residual:.2g}, above {tolerance:g}. {remedy} or `tolerance`, or try another `solver`.",
                 ConvergenceWarning,
             )
-        return cls(stage, solver, solution.status, solution.steps, solution.residual, solution.history)
+        return cls(
+            stage, solver, solution.status, solution.steps, solution.residual, solution.history
+        )

@@ -7,4 +7,13 @@ from scalerfm._noise.model import NoiseModel
 from scalerfm._noise.smearing import Smearing
 from scalerfm._noise.unseen import Trial, UnseenValues
 
-__all__ = ["Forecast", "GlobalNoise", "KernelBasis", "LeaveOneOut", "NoiseModel", "Smearing", "Trial", "UnseenValues"]
+__all__ = [
+    "Forecast",
+    "GlobalNoise",
+    "KernelBasis",
+    "LeaveOneOut",
+    "NoiseModel",
+    "Smearing",
+    "Trial",
+    "UnseenValues",
+]

@@ -127,7 +127,9 @@ class KernelBasis(Transient):
             penalised.fill_(2 * _PRIOR_PRECISION / n)
 
         snapshots = [start]
-        batches = n_tuning + torch.randint(n, (steps, batch), generator=generator, dtype=torch.int32)
+        batches = n_tuning + torch.randint(
+            n, (steps, batch), generator=generator, dtype=torch.int32
+        )
         for step, rows in enumerate(batches.to(h.device), 1):
             gradient = gradient_of(h, rows, objective).div_(batch)
             optimiser.descend(gradient.addcmul_(decay, optimiser.values - start))

@@ -6,7 +6,17 @@ consecutive rows.
 
 import numpy as np
 
-from scalerfm_solvers._machine import BYTES, Array, compiled, decay, load, store, total, where_positive, zeros
+from scalerfm_solvers._machine import (
+    BYTES,
+    Array,
+    compiled,
+    decay,
+    load,
+    store,
+    total,
+    where_positive,
+    zeros,
+)
 
 _LANES = BYTES // 4  # float32 numbers in a vector
 _FAR = 27.7  # 40 log 2: the |u - c|² / 2 at which an activation is held at 2⁻⁴⁰, as in `basis`
@@ -53,7 +63,9 @@ def forward(
 
 
 @compiled
-def backward(d_out: Array, h: Array, u: Array, activations: Array, centres: Array, weights: Array) -> Array:
+def backward(
+    d_out: Array, h: Array, u: Array, activations: Array, centres: Array, weights: Array
+) -> Array:
     """The gradient in all the parameters, end to end. ``d_out`` is zero on the padding."""
     d_exponent = np.dot(weights, d_out)  # the gradient in the activations, until it is overwritten
     by_row = np.zeros(len(h), np.float32)

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from scalerfm._encoding import Training
-from scalerfm._posteriors import ByRow, Moments, Posterior, novelty_threshold_of, over_shared_queries, trust
+from scalerfm._posteriors import (
+    ByRow,
+    Moments,
+    Posterior,
+    novelty_threshold_of,
+    over_shared_queries,
+    trust,
+)
 from scalerfm._runtime import Context
 from scalerfm_solvers._shards import Rows, sample
 
@@ -25,11 +32,15 @@ class Forecast(ByRow):
     inputs: Tensor  # (n, f) what the noise model and the quantiles may depend on
 
     @classmethod
-    def of(cls, rows: Rows, moments: Moments, novelty_threshold: float, with_coordinates: bool) -> Self:
+    def of(
+        cls, rows: Rows, moments: Moments, novelty_threshold: float, with_coordinates: bool
+    ) -> Self:
         """By the rows' coordinates, a model of the spread can memorise episodes of the past."""
         total = moments.total
         log_novelty = (moments.novelty + 1e-9).log()
-        summary = torch.stack([total.log(), log_novelty, moments.mean, (3 * moments.mean).asinh()], 1)
+        summary = torch.stack(
+            [total.log(), log_novelty, moments.mean, (3 * moments.mean).asinh()], 1
+        )
         inputs = [summary, moments.error_features]
         if with_coordinates:
             inputs.append(rows.x)
@@ -53,11 +64,18 @@ class LeaveOneOut:
 
     @classmethod
     def run(
-        cls, posterior: Posterior, training: Training, n_rows: int, with_coordinates: bool, context: Context
+        cls,
+        posterior: Posterior,
+        training: Training,
+        n_rows: int,
+        with_coordinates: bool,
+        context: Context,
     ) -> Self:
         sampled = sample(training.shards, n_rows, context.seed("rehearsal"))
         rows = Rows.concatenate([training.tuning, sampled])
-        moments = over_shared_queries(posterior, rows, training.horizon, posterior.leave_one_out, context)
+        moments = over_shared_queries(
+            posterior, rows, training.horizon, posterior.leave_one_out, context
+        )
         threshold = novelty_threshold_of(moments.novelty)
         forecast = Forecast.of(rows, moments, threshold, with_coordinates)
         return cls(forecast, len(training.tuning), training.cutoffs(rows), threshold)

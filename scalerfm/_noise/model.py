@@ -59,7 +59,11 @@ class NoiseModel:
         variance = _components(scale, forecast) @ self.mixture.to(scale)
         own = forecast.moments.total
         trust = torch.where(variance > own, forecast.trust**self.caution, forecast.trust)
-        return replace(forecast, sd=own.lerp(variance, trust).sqrt(), scale=own.lerp(scale.square(), trust).sqrt())
+        return replace(
+            forecast,
+            sd=own.lerp(variance, trust).sqrt(),
+            scale=own.lerp(scale.square(), trust).sqrt(),
+        )
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,9 @@ from scalerfm._noise.forecast import Forecast
 from scalerfm_solvers._machine import Array
 
 _PRIOR_SD = 0.3  # arbitrary: of each slope, in the logarithm of the factor for a standardised term
-_MOST_SHARE = 0.05  # arbitrary: of a long table's mean that one row may make, since it may be a typo
+_MOST_SHARE = (
+    0.05  # arbitrary: of a long table's mean that one row may make, since it may be a typo
+)
 _LARGEST_LOG = 30.0  # arbitrary, and far from overflow
 
 
@@ -31,7 +33,9 @@ class Smearing:
 
     @classmethod
     def fit(cls, held_out: Forecast, target: Target) -> Self:
-        mean, sd, y = (each.cpu().numpy() for each in (held_out.moments.mean, held_out.sd, held_out.rows.y))
+        mean, sd, y = (
+            each.cpu().numpy() for each in (held_out.moments.mean, held_out.sd, held_out.rows.y)
+        )
         log_ratios = target.spread * (y - target.log_normal_centre(mean, sd**2))
         ratios = _capped(np.exp(log_ratios.clip(-_LARGEST_LOG, _LARGEST_LOG)))
 

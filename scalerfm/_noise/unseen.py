@@ -47,7 +47,14 @@ class UnseenValues:
     least_variance: float  # that is worth adding
 
     @classmethod
-    def fit(cls, columns: tuple[str, ...], importances: Array, familiar: Array, trial: Trial, held_out: bool) -> Self:
+    def fit(
+        cls,
+        columns: tuple[str, ...],
+        importances: Array,
+        familiar: Array,
+        trial: Trial,
+        held_out: bool,
+    ) -> Self:
         """Lacking a ``familiar`` column is common in training, so is flagged only if it widens.
 
         Unless the rows were ``held_out``, their errors are too small, and the model's sd stands in.

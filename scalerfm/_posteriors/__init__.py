@@ -1,13 +1,25 @@
 """Stage 2: Gaussian process posteriors in the learned metric."""
 
-from scalerfm._posteriors.base import ByRow, ExactGP, Moments, Posterior, novelty_threshold_of, trust
+from scalerfm._posteriors.base import (
+    ByRow,
+    ExactGP,
+    Moments,
+    Posterior,
+    novelty_threshold_of,
+    trust,
+)
 from scalerfm._posteriors.choice import fit_posterior
 from scalerfm._posteriors.cholesky import Cholesky
 from scalerfm._posteriors.exact import ExactPosterior, exact_solver
 from scalerfm._posteriors.iterative import BLOCK_ENTRIES, Iterative, VarianceSolver
 from scalerfm._posteriors.nystrom import NystromPosterior
 from scalerfm._posteriors.options import PosteriorOptions
-from scalerfm._posteriors.queries import QUERY_ROWS, over_queries, over_shared_queries, visiting_order
+from scalerfm._posteriors.queries import (
+    QUERY_ROWS,
+    over_queries,
+    over_shared_queries,
+    visiting_order,
+)
 from scalerfm._posteriors.vecchia import VecchiaPosterior
 
 __all__ = [

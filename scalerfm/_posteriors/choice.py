@@ -19,7 +19,11 @@ _GRAM_ROWS_PER_CENTRE = 5  # arbitrary: the global model's variance serves only 
 
 
 def fit_posterior(
-    training: Training, embedding: Embedding, options: PosteriorOptions, context: Context, fit_noise: FitNoise | None
+    training: Training,
+    embedding: Embedding,
+    options: PosteriorOptions,
+    context: Context,
+    fit_noise: FitNoise | None,
 ) -> Posterior:
     """``fit_noise`` gives a global model its own varying noise, where the posterior has one."""
     if options.name == "vecchia":
@@ -35,8 +39,12 @@ def fit_posterior(
     return fit(training.everything, embedding, hyperparameters, options, context)
 
 
-def _refined(training: Training, embedding: Embedding, options: PosteriorOptions, context: Context) -> Refined:
-    return context.resume("refinement", partial(refine, training, embedding, options.refinement, context))
+def _refined(
+    training: Training, embedding: Embedding, options: PosteriorOptions, context: Context
+) -> Refined:
+    return context.resume(
+        "refinement", partial(refine, training, embedding, options.refinement, context)
+    )
 
 
 def _by_likelihood(
@@ -54,5 +62,7 @@ def _global_model(
     hyperparameters = _by_likelihood(training, embedding, options, context)
     rows = capped(training.shards, options.max_global_rows, context.seed("global"))
     gram_rows = _GRAM_ROWS_PER_CENTRE * options.solver.n_centres
-    fit = partial(NystromPosterior.fit, rows, embedding, hyperparameters, options, gram_rows=gram_rows)
+    fit = partial(
+        NystromPosterior.fit, rows, embedding, hyperparameters, options, gram_rows=gram_rows
+    )
     return fit(context) if options.max_global_rows is None else context.on_a_worker(fit)

@@ -80,7 +80,9 @@ class Cholesky(Transient):
     solves_for_queries = False
 
     @classmethod
-    def fit(cls, products: Products, rows: Rows, embedding: Embedding, hyperparameters: Hyperparameters) -> Self:
+    def fit(
+        cls, products: Products, rows: Rows, embedding: Embedding, hyperparameters: Hyperparameters
+    ) -> Self:
         rows = moved(rows[rows.position.argsort()], products.device)
         factored = _Factored.of(products, rows, hyperparameters)
         solve = Solve("posterior", "direct", "converged", 0, factored.residual(products), ())

@@ -62,7 +62,9 @@ class ExactPosterior(Posterior):
             return cls(Iterative.fit(gp, replace(options, solver=solver), context))
 
     def refit(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
-        return self.fit(shards, self.engine.embedding, self.engine.hyperparameters, options, context)
+        return self.fit(
+            shards, self.engine.embedding, self.engine.hyperparameters, options, context
+        )
 
     def extend(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
         held = self.engine.on(context.products.device).rows

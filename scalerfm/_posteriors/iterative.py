@@ -22,7 +22,13 @@ from scalerfm_solvers._kernels import ON_HOST, Products, device_rates
 from scalerfm_solvers._learning import Hyperparameters
 from scalerfm_solvers._linear import KernelSystem, Operator, preconditioner, solve_errors
 from scalerfm_solvers._machine import HOST, Transient, moved, over_blocks
-from scalerfm_solvers._neighbours import Local, Neighbours, build_index, neighbour_noise, solve_local
+from scalerfm_solvers._neighbours import (
+    Local,
+    Neighbours,
+    build_index,
+    neighbour_noise,
+    solve_local,
+)
 from scalerfm_solvers._shards import Rows, in_blocks
 
 _SOLVED_ROWS = 20_000  # arbitrary: up to here on the host, variance="auto" solves
@@ -68,8 +74,18 @@ class Iterative(Transient):
         variance_solver = None
         affordable = len(rows) <= context.rates.lazy_rows(_SOLVED_ROWS)
         if options.variance == "solve" or (options.variance == "auto" and affordable):
-            variance_solver = VarianceSolver(solver.preconditioner, solver.tolerance, solver.max_steps)
-        return cls(gp.embedding, gp.hyperparameters, rows, solution.value, solve, options.n_neighbours, variance_solver)
+            variance_solver = VarianceSolver(
+                solver.preconditioner, solver.tolerance, solver.max_steps
+            )
+        return cls(
+            gp.embedding,
+            gp.hyperparameters,
+            rows,
+            solution.value,
+            solve,
+            options.n_neighbours,
+            variance_solver,
+        )
 
     def predict(self, products: Products, rows: Rows) -> Moments:
         z = self.embedding(rows).x
@@ -145,7 +161,9 @@ class Iterative(Transient):
         on_host = min(BLOCK_ENTRIES // n, _MOST_BLOCK_QUERIES)
         return over_blocks(solve, len(z), z.device, _ENTRY_BYTES * n, on_host)
 
-    def _system(self, products: Products, device: torch.device, kind: str) -> tuple[KernelSystem, Operator]:
+    def _system(
+        self, products: Products, device: torch.device, kind: str
+    ) -> tuple[KernelSystem, Operator]:
         """With its preconditioner, which is built once."""
         if (products, device) not in self._systems:
             rows = self.on(device).rows

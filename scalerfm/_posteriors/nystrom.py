@@ -55,7 +55,9 @@ class NystromPosterior(Transient, Posterior):
 
         stage = "global model" if gram_rows else "posterior"
         solve = Solve.of(stage, solver.name, solution, solver.tolerance)
-        function = KernelRidge(embedding, factors.centres, solution.value, hyperparameters.mean, solve)
+        function = KernelRidge(
+            embedding, factors.centres, solution.value, hyperparameters.mean, solve
+        )
         return cls(function, factors, replace(hyperparameters, lengthscale=1.0), gram_rows)
 
     def refit(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
@@ -71,7 +73,9 @@ class NystromPosterior(Transient, Posterior):
             added = choose_centres(embedded, room, context.seed("centres"))
             nearest = centres[assign(added, centres)]
             added = added[(added != nearest).any(1)]
-        factors, alpha = extend_nystrom(context.products, self.factors, self.function.alpha, embedded, added)
+        factors, alpha = extend_nystrom(
+            context.products, self.factors, self.function.alpha, embedded, added
+        )
         function = replace(self.function, centres=factors.centres, alpha=alpha)
         return replace(self, function=function, factors=factors)
 

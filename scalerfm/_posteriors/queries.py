@@ -23,7 +23,9 @@ T = TypeVar("T")
 R = TypeVar("R", bound=ByRow)
 
 
-def over_queries(posterior: Posterior, products: Products, n: int, work: Callable[[slice], T]) -> list[T]:
+def over_queries(
+    posterior: Posterior, products: Products, n: int, work: Callable[[slice], T]
+) -> list[T]:
     """Run ``work`` on slices of n rows: as large as a card has room for, or else one a thread."""
     if not products.on_host or posterior.solves_for_queries:
         return list(over_blocks(work, n, products.device, _QUERY_BYTES, QUERY_ROWS))

@@ -27,7 +27,14 @@ from torch import Tensor
 
 from scalerfm._encoding import Training
 from scalerfm._metric import Embedding, Refined, Solve
-from scalerfm._posteriors.base import ByRow, Moments, Posterior, Support, novelty_threshold_of, trust
+from scalerfm._posteriors.base import (
+    ByRow,
+    Moments,
+    Posterior,
+    Support,
+    novelty_threshold_of,
+    trust,
+)
 from scalerfm._posteriors.error_features import error_size, local_error_features
 from scalerfm._posteriors.joint import local_covariance
 from scalerfm._posteriors.nystrom import NystromPosterior
@@ -36,7 +43,13 @@ from scalerfm._posteriors.queries import QUERY_ROWS, over_shared_queries
 from scalerfm._runtime import Context
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._machine import HOST, moved
-from scalerfm_solvers._neighbours import Neighbours, RecordFile, build_index, neighbour_noise, solve_local
+from scalerfm_solvers._neighbours import (
+    Neighbours,
+    RecordFile,
+    build_index,
+    neighbour_noise,
+    solve_local,
+)
 from scalerfm_solvers._shards import Rows, Shards, capped, sample
 
 _TUNING_ROWS = 8_192  # arbitrary, and plenty for five numbers
@@ -82,7 +95,9 @@ class VecchiaPosterior(Posterior):
     ) -> Self:
         embedding = refined.embedding
         neighbours = _index(training.everything, embedding, global_model, context)
-        posterior = cls(embedding, neighbours, options.n_neighbours, float(refined.ridge), global_model)
+        posterior = cls(
+            embedding, neighbours, options.n_neighbours, float(refined.ridge), global_model
+        )
         with context.progress.stage("Tuning", 2) as advance:
             if fit_noise is not None and training.can_tune:
                 noise = context.on_a_worker(partial(fit_noise, global_model, training.tuning))
@@ -219,7 +234,9 @@ class VecchiaPosterior(Posterior):
         )
 
 
-def _index(shards: Shards[Rows], embedding: Embedding, global_model: NystromPosterior, context: Context) -> Neighbours:
+def _index(
+    shards: Shards[Rows], embedding: Embedding, global_model: NystromPosterior, context: Context
+) -> Neighbours:
     with context.progress.over("Indexing", shards, passes=1.5) as watched:
         embedded = _embedded(watched, embedding, global_model, context.products)
         return build_index(context.products, embedded, context.seed("cells"))

@@ -42,7 +42,10 @@ class Doubts:
 
     def warn(self) -> None:
         if self.incomplete:
-            named = [f"{count:,} in column {name!r}" for name, count in self.lacking.most_common(_MOST_NAMED)]
+            named = [
+                f"{count:,} in column {name!r}"
+                for name, count in self.lacking.most_common(_MOST_NAMED)
+            ]
             if len(self.lacking) > _MOST_NAMED:
                 named.append(f"and others in {len(self.lacking) - _MOST_NAMED:,} more")
             warn(

@@ -99,7 +99,9 @@ class Model(Transient):
     def for_means(self) -> "Model":
         """Without a transform the mean does not depend on the variance, so none need be solved for."""
         if self.schema.target.transform is not None:
-            return replace(self)  # and not itself, whose cycle would delay the freeing of its memory
+            return replace(
+                self
+            )  # and not itself, whose cycle would delay the freeing of its memory
         return replace(self, posterior=self.posterior.for_means())
 
     @cached_property
@@ -141,7 +143,9 @@ class Model(Transient):
             place=place,
         )
 
-    def score(self, batch: Batch, products: Products, forecast: _Standardised | None = None) -> Scored:
+    def score(
+        self, batch: Batch, products: Products, forecast: _Standardised | None = None
+    ) -> Scored:
         """What the conformal step needs. It takes no credit for the widening of incomplete rows."""
         target = self.schema.target
         if forecast is None:
@@ -160,7 +164,9 @@ class Model(Transient):
         """Before calibration. The moments are the posterior's, unless another source is given."""
         find_moments = moments_of or partial(self.posterior.predict, products)
         if not len(rows):
-            return _Standardised.of(torch.tensor([-1.0, 1.0], dtype=torch.float64), np.empty((0, 6)))
+            return _Standardised.of(
+                torch.tensor([-1.0, 1.0], dtype=torch.float64), np.empty((0, 6))
+            )
         order = visiting_order(self.posterior, products, rows)
         rows = moved(rows, products.device)
         # Inference mode makes the many small calls of a short batch cheaper.
@@ -170,20 +176,33 @@ class Model(Transient):
             with untracked():
                 own = rows[part if order is None else order[part]]
                 moments = find_moments(own)
-                forecast = Forecast.of(own, moments, self.novelty_threshold, self.spread_sees_coordinates)
+                forecast = Forecast.of(
+                    own, moments, self.novelty_threshold, self.spread_sees_coordinates
+                )
                 if self.noise is not None:
                     forecast = self.noise(forecast)
                 curves = self.quantiles(forecast, self.posterior, products)
-                summary = [moments.mean, moments.novelty, forecast.sd, moments.variance / moments.total]
+                summary = [
+                    moments.mean,
+                    moments.novelty,
+                    forecast.sd,
+                    moments.variance / moments.total,
+                ]
                 return curves.grid, torch.cat([torch.stack(summary, 1), curves.knots], 1)
 
         grids, parts = zip(*over_queries(self.posterior, products, len(rows), work), strict=True)
         table = torch.cat(parts).cpu().numpy()
         if not np.isfinite(table[:, :3]).all():
-            raise FloatingPointError("A prediction is not finite. The model may be damaged: load or fit it again.")
-        return _Standardised.of(grids[0], table if order is None else table[order.numpy().argsort()])
+            raise FloatingPointError(
+                "A prediction is not finite. The model may be damaged: load or fit it again."
+            )
+        return _Standardised.of(
+            grids[0], table if order is None else table[order.numpy().argsort()]
+        )
 
-    def _mean_and_std(self, forecast: _Standardised, added_variance: Array | float = 0.0) -> tuple[Array, Array]:
+    def _mean_and_std(
+        self, forecast: _Standardised, added_variance: Array | float = 0.0
+    ) -> tuple[Array, Array]:
         """In the target's units."""
         target = self.schema.target
         mean = forecast.mean

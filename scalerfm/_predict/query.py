@@ -22,14 +22,20 @@ class Query:
     workspace: Workspace
     progress: Progress
 
-    def map(self, stage: str, columns: Sequence[str], roles: Roles, work: Callable[[Batch], T]) -> Iterator[T]:
+    def map(
+        self, stage: str, columns: Sequence[str], roles: Roles, work: Callable[[Batch], T]
+    ) -> Iterator[T]:
         self.source.require(columns, "the calibration by group")  # the features have been checked
         batches = read_batches(self.source, columns, roles, self.workspace.runner)
         with self.progress.over(stage, batches, delay=1.0) as watched:
             yield from watched.map(work)
 
     def predict(
-        self, model: Model, extract: Callable[[Batch, Prediction], T], roles: Roles, keep: Sequence[str] = ()
+        self,
+        model: Model,
+        extract: Callable[[Batch, Prediction], T],
+        roles: Roles,
+        keep: Sequence[str] = (),
     ) -> Iterator[T]:
         """What ``extract`` takes from each block's prediction. Any warning comes once, at the end."""
         products = self.products
@@ -46,7 +52,9 @@ class Query:
             yield result
         all_doubts.warn()
 
-    def labelled(self, stage: str, columns: Sequence[str], roles: Roles, work: Callable[[Batch], T]) -> Iterator[T]:
+    def labelled(
+        self, stage: str, columns: Sequence[str], roles: Roles, work: Callable[[Batch], T]
+    ) -> Iterator[T]:
         """As `map`, on the rows that have a target."""
 
         def counted(batch: Batch) -> list[tuple[T, int]]:

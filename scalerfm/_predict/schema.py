@@ -54,7 +54,9 @@ class Schema:
         """Columns go by name, or by position where one side has no names."""
         inputs = self.encoder.inputs
         if source.named and (self.named or set(inputs) <= set(source.names)):
-            return source.spelt_like(inputs if self.target_name is None else [*inputs, self.target_name])
+            return source.spelt_like(
+                inputs if self.target_name is None else [*inputs, self.target_name]
+            )
         if len(source.names) != len(self.array_columns):
             raise ValueError(
                 f"X has {len(source.names)} features, but {estimator} is expecting "

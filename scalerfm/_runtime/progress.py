@@ -20,7 +20,9 @@ class Progress:
     verbose: int | None  # None: only where a person is watching
 
     @contextmanager
-    def stage(self, name: str, total: float, delay: float = 0.0) -> Iterator[Callable[[float], object]]:
+    def stage(
+        self, name: str, total: float, delay: float = 0.0
+    ) -> Iterator[Callable[[float], object]]:
         """Yield a function that advances the bar. The bar appears after ``delay`` seconds."""
         watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
         if not (watched if self.verbose is None else self.verbose):
@@ -31,7 +33,9 @@ class Progress:
             bar.update(total - bar.n)
 
     @contextmanager
-    def over(self, name: str, shards: Shards[B], passes: float = 1.0, delay: float = 0.0) -> Iterator[Shards[B]]:
+    def over(
+        self, name: str, shards: Shards[B], passes: float = 1.0, delay: float = 0.0
+    ) -> Iterator[Shards[B]]:
         """Yield the shards, of which each finished block advances the bar. The stage lasts as long as ``passes``."""
         with self.stage(name, passes * shards.n_blocks, delay) as advance:
             yield replace(shards, advance=advance)

@@ -80,7 +80,9 @@ FORMAT = len(_MIGRATIONS) + 1
 
 def check_format(version: int, source: object) -> None:
     if version > FORMAT:
-        raise ValueError(f"{source} has format {version}, and this release reads up to {FORMAT}. Upgrade scalerfm.")
+        raise ValueError(
+            f"{source} has format {version}, and this release reads up to {FORMAT}. Upgrade scalerfm."
+        )
 
 
 def migrate(document: Node, version: int) -> Node:
@@ -90,7 +92,9 @@ def migrate(document: Node, version: int) -> Node:
     return document
 
 
-def _migrate_record(migration: Callable[[str, dict[str, Node]], Tagged], node: dict[str, Any]) -> Node:
+def _migrate_record(
+    migration: Callable[[str, dict[str, Node]], Tagged], node: dict[str, Any]
+) -> Node:
     if "record" not in node:
         return node
     tag, fields = migration(node["record"], node["fields"])

@@ -8,10 +8,26 @@ its meaning, see `migrations`.
 from typing import Any, NamedTuple
 
 from scalerfm._calibration import Calibration, Scores, Sharp, SharpGP, Symmetric
-from scalerfm._encoding import Category, Encoder, Number, Scaling, Sketch, Target, TargetMeans, Timestamp
+from scalerfm._encoding import (
+    Category,
+    Encoder,
+    Number,
+    Scaling,
+    Sketch,
+    Target,
+    TargetMeans,
+    Timestamp,
+)
 from scalerfm._metric import Embedding, KernelRidge, Metric, Refined, Round, Solve, Warps
 from scalerfm._noise import GlobalNoise, KernelBasis, NoiseModel, Smearing, UnseenValues
-from scalerfm._posteriors import Cholesky, ExactPosterior, Iterative, NystromPosterior, VarianceSolver, VecchiaPosterior
+from scalerfm._posteriors import (
+    Cholesky,
+    ExactPosterior,
+    Iterative,
+    NystromPosterior,
+    VarianceSolver,
+    VecchiaPosterior,
+)
 from scalerfm._predict import Model, PointModel, Schema
 from scalerfm_solvers._learning import Hyperparameters
 from scalerfm_solvers._linear import NystromFactors
@@ -47,11 +63,15 @@ RECORDS = {
     "encoder": _record(Encoder, "columns", "target_means"),
     "scaling": _record(Scaling, "centre", "spread", "fill"),
     "number column": _record(Number, "name", "scaling", "flag_nulls", "tame"),
-    "timestamp column": _record(Timestamp, "name", "zone", "scaling", "cycles", "flag_nulls", "placeholders"),
+    "timestamp column": _record(
+        Timestamp, "name", "zone", "scaling", "cycles", "flag_nulls", "placeholders"
+    ),
     "category column": _record(Category, "name", "levels", "n_hot"),
     "target means": _record(TargetMeans, "members", "keys", "means"),
     "sketch": _record(Sketch, "keys", "counts"),
-    "rows": _record(Rows, "x", "levels", "y", "weight", "position", "identity", "group", "time", "baseline"),
+    "rows": _record(
+        Rows, "x", "levels", "y", "weight", "position", "identity", "group", "time", "baseline"
+    ),
     # The metric
     "embedding": _record(Embedding, "factor", "warps", "offsets"),
     "warps": _record(Warps, "columns", "knots", "slopes"),
@@ -62,10 +82,19 @@ RECORDS = {
     "exact posterior": _record(ExactPosterior, "engine"),
     "cholesky engine": _record(Cholesky, "embedding", "hyperparameters", "rows", "solve"),
     "iterative engine": _record(
-        Iterative, "embedding", "hyperparameters", "rows", "alpha", "solve", "n_neighbours", "variance_solver"
+        Iterative,
+        "embedding",
+        "hyperparameters",
+        "rows",
+        "alpha",
+        "solve",
+        "n_neighbours",
+        "variance_solver",
     ),
     "variance solver": _record(VarianceSolver, "preconditioner", "tolerance", "max_steps"),
-    "nystrom posterior": _record(NystromPosterior, "function", "factors", "hyperparameters", "gram_rows"),
+    "nystrom posterior": _record(
+        NystromPosterior, "function", "factors", "hyperparameters", "gram_rows"
+    ),
     "nystrom factors": _record(NystromFactors, "centres", "ridge", "prior", "precision"),
     "vecchia posterior": _record(
         VecchiaPosterior,
@@ -76,12 +105,23 @@ RECORDS = {
     "index layer": _record(Layer, "tiles", "starts", "earliest", "groups"),
     # Noise and calibration
     "kernel basis": _record(
-        KernelBasis, "low", "high", "centre", "spread", "metric", "centres", "weights", "linear", "bias"
+        KernelBasis,
+        "low",
+        "high",
+        "centre",
+        "spread",
+        "metric",
+        "centres",
+        "weights",
+        "linear",
+        "bias",
     ),
     "noise model": _record(NoiseModel, "basis", "level", "mixture", "caution"),
     "global noise": _record(GlobalNoise, "model", "novelty_threshold"),
     "smearing": _record(Smearing, "low", "high", "slopes", "intercept"),
-    "unseen values": _record(UnseenValues, "columns", "covariance", "lesser_variances", "matters", "least_variance"),
+    "unseen values": _record(
+        UnseenValues, "columns", "covariance", "lesser_variances", "matters", "least_variance"
+    ),
     "symmetric quantiles": _record(Symmetric, "scaled"),
     "sharp quantiles": _record(Sharp, "basis", "median", "gaps"),
     "sharp gp quantiles": _record(SharpGP, "thetas", "betas"),
@@ -101,7 +141,9 @@ def tagged(value: Any) -> tuple[str, dict[str, Any]] | None:
     tag = _TAGS.get(type(value))
     if tag is None:
         return None
-    return tag, {field: getattr(value, attribute) for field, attribute in RECORDS[tag].attributes.items()}
+    return tag, {
+        field: getattr(value, attribute) for field, attribute in RECORDS[tag].attributes.items()
+    }
 
 
 def build(tag: str, fields: dict[str, Any]) -> Any:

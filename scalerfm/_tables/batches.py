@@ -166,9 +166,13 @@ def _resolve(source: Source, role: str, value: Any) -> str | Column | None:
                     DataConversionWarning,
                 )
         if value.ndim != 1:
-            raise ValueError(f"{role} must be a column name or one value a row. Got shape {value.shape}.")
+            raise ValueError(
+                f"{role} must be a column name or one value a row. Got shape {value.shape}."
+            )
     if len(value) != source.n_rows:
-        raise ValueError(f"{role} has {len(value):,} values for {source.n_rows:,} rows. Give one value a row.")
+        raise ValueError(
+            f"{role} has {len(value):,} values for {source.n_rows:,} rows. Give one value a row."
+        )
     return to_arrow(value, role)
 
 
@@ -181,7 +185,9 @@ def _filter(part: Any, mask: Array) -> Any:
 def _weights(column: Column) -> Array:
     weight = numbers(column, "sample_weight")
     if not (weight >= 0).all():
-        raise ValueError("sample_weight has a negative or missing value. Give every row a weight of 0 or more.")
+        raise ValueError(
+            "sample_weight has a negative or missing value. Give every row a weight of 0 or more."
+        )
     return weight
 
 
@@ -205,7 +211,9 @@ def _times(table: pa.Table, names: tuple[str, ...], undated: tuple[float, float]
     else:
         time = numbers(first, label)
     if np.isnan(time).any():
-        raise ValueError(f"order_by={names} has a missing value. Give every row a time, or filter those out.")
+        raise ValueError(
+            f"order_by={names} has a missing value. Give every row a time, or filter those out."
+        )
     return time if undated is None else np.where(time >= undated[0], undated[1], time)
 
 

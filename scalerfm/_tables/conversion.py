@@ -27,7 +27,9 @@ def to_arrow(values: Any, name: str) -> Column:
         return plain(values)
     dtype = getattr(values, "dtype", None)
     if getattr(dtype, "kind", "") == "c":
-        raise ValueError(f"Complex data not supported, in {name}. Give its real and imaginary parts separately.")
+        raise ValueError(
+            f"Complex data not supported, in {name}. Give its real and imaginary parts separately."
+        )
     objects = isinstance(dtype, np.dtype) and dtype.kind == "O"
     try:
         return plain(_from_objects(values, name) if objects else pa.array(values, from_pandas=True))
@@ -93,7 +95,9 @@ def _from_objects(values: Any, name: str) -> Column:
     valid = column.is_valid().to_pylist()
     times = [value if known else None for value, known in zip(values, valid, strict=True)]
     if len({getattr(time, "tzinfo", None) is None for time in times if time is not None}) > 1:
-        raise ValueError(f"The times in {name} mix some with a time zone and some without. Give all one, or none.")
+        raise ValueError(
+            f"The times in {name} mix some with a time zone and some without. Give all one, or none."
+        )
     if pa.types.is_date(column.type) and any(isinstance(time, datetime.datetime) for time in times):
         return pa.array(np.array(times, "datetime64[us]"), from_pandas=True)
     return column

@@ -26,18 +26,24 @@ def choose_encoding(path: str, stream: pa.NativeFile, given: str | None) -> str:
         try:
             b"a".decode(given, "ignore")
         except (LookupError, TypeError) as error:
-            raise ValueError(f"encoding={given!r} is not valid. Name one such as 'utf-8' or 'cp1252'.") from error
+            raise ValueError(
+                f"encoding={given!r} is not valid. Name one such as 'utf-8' or 'cp1252'."
+            ) from error
         return given
     sample = _telling_bytes(stream)
     detected = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
     encoding = codecs.lookup(detected["encoding"] or "utf-8").name
     if encoding == "cp1252":
-        warn(f"{path} is not UTF-8, so it was read as Windows-1252. To choose, set `encoding` (--encoding).")
+        warn(
+            f"{path} is not UTF-8, so it was read as Windows-1252. To choose, set `encoding` (--encoding)."
+        )
     return encoding
 
 
 def not_text(path: str, encoding: str) -> ValueError:
-    return ValueError(f"{path} is not text in {encoding}. Save it as CSV in UTF-8, or name its `encoding`.")
+    return ValueError(
+        f"{path} is not text in {encoding}. Save it as CSV in UTF-8, or name its `encoding`."
+    )
 
 
 def _telling_bytes(stream: pa.NativeFile) -> bytes:

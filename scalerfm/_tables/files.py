@@ -50,12 +50,18 @@ def list_files(given: Location | Sequence[Location]) -> Listing:
     found = [_find(location) for location in locations]
     label = ", ".join(locations[:3])
     if len({location.rpartition("://")[0] for location in locations}) > 1:
-        raise ValueError(f"The paths {label} are on different kinds of storage. Give paths on one kind.")
+        raise ValueError(
+            f"The paths {label} are on different kinds of storage. Give paths on one kind."
+        )
     sizes = {path: size for each in found for path, size in each.sizes.items()}
     if empty := [path for path, size in sizes.items() if size == 0]:
-        warn(f"Skipped {len(empty):,} of {len(sizes):,} files that have no bytes, such as {empty[0]}.")
+        warn(
+            f"Skipped {len(empty):,} of {len(sizes):,} files that have no bytes, such as {empty[0]}."
+        )
     if not (paths := [path for path, size in sizes.items() if size]):
-        raise ValueError(f"{label} holds no files. Give a Parquet or CSV file, or a folder of them.")
+        raise ValueError(
+            f"{label} holds no files. Give a Parquet or CSV file, or a folder of them."
+        )
 
     base = posixpath.commonpath([each.root for each in found])
     while len(locations) > 1 and "=" in posixpath.basename(base):
@@ -71,7 +77,9 @@ def naming_file(path: str) -> Iterator[None]:
         if isinstance(error, MemoryError):
             raise
         kind = type(error) if isinstance(error, FileNotFoundError | PermissionError) else ValueError
-        raise kind(f"{path} cannot be read as Parquet. Convert, repair or remove it: {error}") from error
+        raise kind(
+            f"{path} cannot be read as Parquet. Convert, repair or remove it: {error}"
+        ) from error
 
 
 def _find(location: str) -> _Found:

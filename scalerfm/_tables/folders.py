@@ -70,7 +70,9 @@ def _unified(schemas: list[pa.Schema], folder: str) -> pa.Schema:
     try:
         unified = pa.unify_schemas(decoded, promote_options="permissive")
     except (pa.ArrowTypeError, pa.ArrowInvalid) as error:
-        raise ValueError(f"The files in {folder} disagree on a column's type. Make them agree: {error}") from error
+        raise ValueError(
+            f"The files in {folder} disagree on a column's type. Make them agree: {error}"
+        ) from error
 
     # Nanoseconds end in the year 2262, and another file's later dates would wrap around.
     coarse = {each.name for schema in decoded for each in schema if _unit(each) not in (None, "ns")}

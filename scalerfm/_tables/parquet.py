@@ -144,7 +144,9 @@ def reblocked(
         size = min(BLOCK_ROWS, rows.stop - start)
         while held < size:
             if (table := next(tables, None)) is None:
-                raise OSError("The data has fewer rows than when it was opened. Do not change it while it is in use.")
+                raise OSError(
+                    "The data has fewer rows than when it was opened. Do not change it while it is in use."
+                )
             if skip < len(table):
                 waiting.append(table.slice(skip))
                 held += len(table) - skip

@@ -150,7 +150,9 @@ class Readings:
             return None
         if name in self.table.categorical:
             if many and INTEGER not in evidence.fitting:
-                self._warn_of_labels(name, "holds numbers or dates, but its type is a category. Convert it.")
+                self._warn_of_labels(
+                    name, "holds numbers or dates, but its type is a category. Convert it."
+                )
             return None
         spelling = settle(evidence, Kind.ANY, None, self.table.dialect)
         if spelling is None:
@@ -168,11 +170,15 @@ class Readings:
         n_levels = len(evidence.levels)
         repeated = n_levels <= min(FEW_LEVELS, evidence.values / _LEAST_REPEATS)
         if not (repeated or name in self.table.keys):
-            raise ValueError(f"Column {name!r} {doubt} If it holds labels, name it in `categorical_features`.")
+            raise ValueError(
+                f"Column {name!r} {doubt} If it holds labels, name it in `categorical_features`."
+            )
         self._warn_of_labels(name, doubt)
 
     def _warn_of_labels(self, name: str, doubt: str) -> None:
-        warn(f"Column {name!r} {doubt} It was taken as labels: if that is right, name it in `categorical_features`.")
+        warn(
+            f"Column {name!r} {doubt} It was taken as labels: if that is right, name it in `categorical_features`."
+        )
 
     def _doubt(self, name: str, kind: Kind) -> str:
         evidence = self._evidence[name]
@@ -196,7 +202,9 @@ class Readings:
         if (reading == DURATION or is_duration(stored)) != (remembered == DURATION):
             then = "durations" if remembered == DURATION else "numbers"
             now = "numbers" if remembered == DURATION else "durations"
-            raise TypeError(f"Column {name!r} holds {now}, but in training it held {then}. Convert it to {then}.")
+            raise TypeError(
+                f"Column {name!r} holds {now}, but in training it held {then}. Convert it to {then}."
+            )
 
 
 def read_column(column: pa.ChunkedArray, reading: str) -> Column:

@@ -77,7 +77,9 @@ class _ShortLines:
         if not row.text.strip(self._blank):
             return "skip"
         shape = f"has {row.actual_columns} cells where the others have {row.expected_columns}"
-        fault = f"A row {shape}: {row.text[:80]!r}. Repair or remove that row, and check its quotes."
+        fault = (
+            f"A row {shape}: {row.text[:80]!r}. Repair or remove that row, and check its quotes."
+        )
         if self._is_comment(row.text):
             self._comment = fault
             return "skip"
@@ -102,7 +104,9 @@ def _named(path: str, batch: pa.RecordBatch, names: list[str]) -> pa.Table:
     first_named = next(place for place, name in enumerate(names) if name)
     for place, name in enumerate(names):
         if not name and place > first_named and not _empty_cells(batch.column(place)).all():
-            raise ValueError(f"Column {place + 1} of {path} has values but no name. Name it in the header.")
+            raise ValueError(
+                f"Column {place + 1} of {path} has values but no name. Name it in the header."
+            )
     return pa.table({name: cells for name, cells in zip(names, batch.columns, strict=True) if name})
 
 

@@ -96,7 +96,9 @@ class Source:
                 f"{hint}Add it, or use its columns: {listed(self.names)}."
             )
         if repeated := [name for name in names if counts[name] > 1]:
-            raise ValueError(f"The data has several columns called {listed(repeated)}. Rename them.")
+            raise ValueError(
+                f"The data has several columns called {listed(repeated)}. Rename them."
+            )
 
     def renamed(self, names: Sequence[str]) -> Self:
         """The same columns, by position, under other names."""

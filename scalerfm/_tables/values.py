@@ -46,7 +46,9 @@ def numbers(column: Column, name: str) -> Array:
     if column.null_count == len(column):
         return np.full(len(column), np.nan)
     if not is_number(kind):
-        raise TypeError(f"Expected numbers in {name}, but {_holding(column)}. Convert it to numbers.")
+        raise TypeError(
+            f"Expected numbers in {name}, but {_holding(column)}. Convert it to numbers."
+        )
     if is_duration(kind):
         return _seconds(column)
     if not (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
@@ -61,7 +63,9 @@ def check_finite(column: Column, name: str) -> None:
 
 def _finite(values: Array, name: str) -> Array:
     if np.isinf(values).any():
-        raise ValueError(f"There is an infinite value in {name}. Remove the row, or set the value to null.")
+        raise ValueError(
+            f"There is an infinite value in {name}. Remove the row, or set the value to null."
+        )
     return values
 
 
@@ -71,7 +75,9 @@ def instants(column: Column, name: str, zone: str | None) -> tuple[Array, Array]
     if column.null_count == len(column):
         return np.full(len(column), np.nan), np.full(len(column), np.nan)
     if not is_instant(column.type):
-        raise TypeError(f"Expected timestamps in {name}, but {_holding(column)}. Convert it to timestamps.")
+        raise TypeError(
+            f"Expected timestamps in {name}, but {_holding(column)}. Convert it to timestamps."
+        )
     if pa.types.is_date(column.type):
         column = column.cast(pa.timestamp("ms"))
     if (column.type.tz is None) != (zone is None):
@@ -89,7 +95,9 @@ def labels(column: Column, name: str) -> tuple[list[str | None], Array]:
     """The distinct values as text, and each row's place among them. 7, 7.0 and "7" are one."""
     column = decoded(column)
     if pa.types.is_nested(column.type):
-        raise TypeError(f"Expected labels in {name}, but its type is {column.type}. Convert it to text.")
+        raise TypeError(
+            f"Expected labels in {name}, but its type is {column.type}. Convert it to text."
+        )
     if column.null_count == len(column):
         return [None] if len(column) else [], np.zeros(len(column), np.int64)
     if len(column) == 1 and (pa.types.is_integer(column.type) or is_text(column.type)):

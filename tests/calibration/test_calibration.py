@@ -28,7 +28,9 @@ def blocks(scores, size=50_000):
 
 def test_ranks_are_rounded_outwards():
     calibration = Calibration.fit(blocks(np.arange(39.0, 0, -1)))
-    assert calibration.pooled.at(np.array([(1 - 0.95) / 2, 0.06, 0.5, 0.94, 0.975])).round(6).tolist() == [
+    assert calibration.pooled.at(np.array([(1 - 0.95) / 2, 0.06, 0.5, 0.94, 0.975])).round(
+        6
+    ).tolist() == [
         1,
         2,
         20,
@@ -91,7 +93,11 @@ def test_every_calibration_works_with_every_posterior(posterior, calibration):
     x, y, *_ = wave(3_000, 0, rising_noise)
     x_test, y_test, *_ = wave(5_000, 1, rising_noise)
     model = RFMGPRegressor(
-        **QUICK, refine=False, posterior=posterior, calibration=calibration, calibration_fraction=0.7
+        **QUICK,
+        refine=False,
+        posterior=posterior,
+        calibration=calibration,
+        calibration_fraction=0.7,
     )
     quantiles = model.fit(x, y).predict_quantiles(x_test, LEVELS)
     error = np.sqrt(LEVELS * (1 - LEVELS) * (1 / 2_100 + 1 / 5_000))
@@ -100,15 +106,21 @@ def test_every_calibration_works_with_every_posterior(posterior, calibration):
     assert (np.diff(quantiles) >= 0).all()
 
     levels = model.predict_cdf(x_test[:40], y_test[:40]).clip(0.001, 0.999)
-    at, above = (np.diag(model.predict_quantiles(x_test[:40], each)) for each in (levels, levels + 1e-4))
+    at, above = (
+        np.diag(model.predict_quantiles(x_test[:40], each)) for each in (levels, levels + 1e-4)
+    )
     assert ((at <= y_test[:40] + 1e-7) & (y_test[:40] < above)).all()
 
 
 def test_sharp_gp_is_narrower_than_scaled_where_the_noise_varies():
     x, y, *_ = wave(6_000, 0, rising_noise)
     held = wave(10_000, 1, rising_noise)[:2]
-    models = (RFMGPRegressor(**PLAIN | {"calibration": name}).fit(x, y) for name in ("scaled", "sharp-gp"))
-    scaled, sharp = (model.calibrate(*held).evaluate(*held) for model in models)  # which makes the coverages equal
+    models = (
+        RFMGPRegressor(**PLAIN | {"calibration": name}).fit(x, y) for name in ("scaled", "sharp-gp")
+    )
+    scaled, sharp = (
+        model.calibrate(*held).evaluate(*held) for model in models
+    )  # which makes the coverages equal
     assert sharp.coverage == pytest.approx(scaled.coverage, abs=1e-3)
     assert sharp.width < 0.85 * scaled.width
 
@@ -117,18 +129,31 @@ def test_sharp_follows_a_skew_that_changes_sides():
     rng = np.random.default_rng(0)
     x = rng.uniform(-1, 1, (16_000, 2))
     y = x[:, 0] + np.sign(x[:, 1]) * (rng.exponential(size=len(x)) - 1)
-    models = (RFMGPRegressor(**QUICK, refine=False, calibration=name) for name in ("scaled", "sharp"))
-    scaled, sharp = (model.fit(x[:10_000], y[:10_000]).evaluate(x[10_000:], y[10_000:]) for model in models)
+    models = (
+        RFMGPRegressor(**QUICK, refine=False, calibration=name) for name in ("scaled", "sharp")
+    )
+    scaled, sharp = (
+        model.fit(x[:10_000], y[:10_000]).evaluate(x[10_000:], y[10_000:]) for model in models
+    )
     assert sharp.interval_score < 0.85 * scaled.interval_score
 
 
 @pytest.mark.parametrize(
     ("draw", "parameters"),
     [
-        (lambda mean, rng: np.exp(mean + 0.5 * rng.normal(size=len(mean))), {"target_transform": "log"}),
+        (
+            lambda mean, rng: np.exp(mean + 0.5 * rng.normal(size=len(mean))),
+            {"target_transform": "log"},
+        ),
         (lambda mean, rng: mean + 0.2 * rng.standard_t(1.5, len(mean)), {}),
-        (lambda mean, rng: (rng.random(len(mean)) < 0.3) * rng.gamma(2, np.exp(mean)), {"target_bounds": (0, None)}),
-        (lambda mean, rng: rng.poisson(np.exp(mean)), {"target_transform": "log1p", "target_bounds": (0, None)}),
+        (
+            lambda mean, rng: (rng.random(len(mean)) < 0.3) * rng.gamma(2, np.exp(mean)),
+            {"target_bounds": (0, None)},
+        ),
+        (
+            lambda mean, rng: rng.poisson(np.exp(mean)),
+            {"target_transform": "log1p", "target_bounds": (0, None)},
+        ),
         (lambda mean, rng: mean.round(), {}),
     ],
     ids=["skewed", "heavy-tailed", "zero-inflated", "counts", "steps"],
@@ -137,7 +162,9 @@ def test_sharp_follows_a_skew_that_changes_sides():
 def test_hard_targets_are_covered(draw, parameters):
     x, _, mean, _ = wave(10_000, seed=0)
     y = draw(mean, np.random.default_rng(1))
-    model = RFMGPRegressor(**QUICK, **parameters, calibration_fraction=0.4).fit(x[:5_000], y[:5_000])
+    model = RFMGPRegressor(**QUICK, **parameters, calibration_fraction=0.4).fit(
+        x[:5_000], y[:5_000]
+    )
     intervals = model.predict_interval(x[5_000:], 0.9)
     assert covered(intervals, y[5_000:]).mean() > 0.875
     assert np.median(np.diff(intervals)) < np.ptp(np.quantile(y, [0.05, 0.95]))
@@ -195,12 +222,20 @@ def test_groups_are_calibrated_alone_unless_small_or_unseen():
         y = mean + np.where(site == "calm", 0.1, 1) * rng.normal(size=n)
         return pd.DataFrame(x, columns=list("abc")).assign(site=site, y=y)
 
-    pooled = RFMGPRegressor(**PLAIN, features=list("abc")).fit(table(1_000, 0), "y").calibrate(table(6_000, 1))
+    pooled = (
+        RFMGPRegressor(**PLAIN, features=list("abc"))
+        .fit(table(1_000, 0), "y")
+        .calibrate(table(6_000, 1))
+    )
     model = copy.copy(pooled).calibrate(table(6_000, 1), by="site")
     test = table(6_000, 2)
-    before, after = (each.evaluate(test, by="site", coverage=0.9).by_group for each in (pooled, model))
+    before, after = (
+        each.evaluate(test, by="site", coverage=0.9).by_group for each in (pooled, model)
+    )
     assert before["wild"].coverage < 0.8
-    assert [after[site].coverage for site in ("calm", "wild")] == pytest.approx([0.9, 0.9], abs=0.03)
+    assert [after[site].coverage for site in ("calm", "wild")] == pytest.approx(
+        [0.9, 0.9], abs=0.03
+    )
     for site in "rare", "unseen":
         np.testing.assert_array_equal(
             model.predict_interval(test[:9].assign(site=site)), pooled.predict_interval(test[:9])
@@ -242,10 +277,14 @@ def objective_and_losses(name, n, dtype):
 @pytest.mark.parametrize(("name", "outputs"), [("student", 1), ("pinball", 10)])
 def test_the_basis_and_its_gradients_match_the_formula_under_autograd(name, outputs):
     shapes = [(5, 4), (7, 4), (7, outputs), (5, outputs), (outputs,)]
-    metric, centres, weights, linear, bias = free = [normal(*s, seed=j).requires_grad_() for j, s in enumerate(shapes)]
+    metric, centres, weights, linear, bias = free = [
+        normal(*s, seed=j).requires_grad_() for j, s in enumerate(shapes)
+    ]
     h = normal(900, 5, seed=9)
     limit = torch.full([5], 9.0, dtype=torch.float64)
-    out = (-(h @ metric - centres[:, None]).square().sum(2) / 2).exp().T @ weights + h @ linear + bias
+    out = (
+        (-(h @ metric - centres[:, None]).square().sum(2) / 2).exp().T @ weights + h @ linear + bias
+    )
     basis = KernelBasis(-limit, limit, 0 * limit, limit / 9, *(each.detach() for each in free))
     torch.testing.assert_close(basis(h), out.detach())
 

@@ -36,7 +36,9 @@ from scalerfm_solvers._shards import BLOCK_ROWS, Shards
 from synthetic import LIGHT, PLAIN, rmse, trips
 
 # distributed leaves some of its sockets to the garbage collector.
-pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
 
 
 @pytest.fixture(scope="module")
@@ -51,16 +53,21 @@ def assert_same(actual, expected, table):
 
 @pytest.mark.parametrize("posterior", ["exact", "nystrom", "vecchia"])
 @pytest.mark.parametrize(
-    ("solver", "backend"), [("direct", "cpu"), ("nystrom", "cpu"), ("cg", "cpu"), ("eigenpro", "torch")]
+    ("solver", "backend"),
+    [("direct", "cpu"), ("nystrom", "cpu"), ("cg", "cpu"), ("eigenpro", "torch")],
 )
-def test_every_solver_and_posterior_runs_on_the_workers(solver, backend, posterior, client, train, test, tmp_path):
+def test_every_solver_and_posterior_runs_on_the_workers(
+    solver, backend, posterior, client, train, test, tmp_path
+):
     check_on_workers(solver, backend, posterior, client, train, test, tmp_path)
 
 
 def test_keops_runs_on_a_worker(train, test, tmp_path, monkeypatch):
     """Just one, since each would compile for itself. It gets the earlier tests' formulas, and adds the rest."""
     compiled = keops_loading._environment()["KEOPS_CACHE_FOLDER"]
-    shutil.copytree(compiled, tmp_path / "keops" / "process-0", ignore=shutil.ignore_patterns("*.pkl"))
+    shutil.copytree(
+        compiled, tmp_path / "keops" / "process-0", ignore=shutil.ignore_patterns("*.pkl")
+    )
     monkeypatch.setenv("KEOPS_CACHE_FOLDER", str(tmp_path / "keops"))
     with local_client(1, threads=1) as client:
         for posterior in "exact", "nystrom", "vecchia":
@@ -79,20 +86,26 @@ def check_on_workers(solver, backend, posterior, client, train, test, tmp_path):
     assert len(tasks.data) > 20
 
 
-def test_several_workers_and_ragged_row_groups_give_the_local_model(client, big, big_model, test, tmp_path):
+def test_several_workers_and_ragged_row_groups_give_the_local_model(
+    client, big, big_model, test, tmp_path
+):
     big.to_parquet(tmp_path / "big.parquet", row_group_size=7_001)
     model = RFMGPRegressor(**LIGHT, client=client).fit(tmp_path / "big.parquet", "minutes")
     assert_same(model.predict_interval(test), big_model.predict_interval(test), big)
 
 
-def test_one_worker_and_one_row_group_give_the_local_model_which_outlives_them(big, big_model, test, tmp_path):
+def test_one_worker_and_one_row_group_give_the_local_model_which_outlives_them(
+    big, big_model, test, tmp_path
+):
     big.to_parquet(tmp_path / "big.parquet", row_group_size=10**6)
     with local_client(1) as client:
         model = RFMGPRegressor(**LIGHT, client=client).fit(tmp_path / "big.parquet", "minutes")
     assert_same(model.predict_interval(test), big_model.predict_interval(test), big)
 
 
-def test_a_worker_that_is_killed_in_mid_pass_costs_only_time(client, big, big_model, test, tmp_path, monkeypatch):
+def test_a_worker_that_is_killed_in_mid_pass_costs_only_time(
+    client, big, big_model, test, tmp_path, monkeypatch
+):
     def die_once(batch, marker=tmp_path / "killed"):
         if batch.position[0] > 0 and not marker.exists():
             marker.touch()
@@ -109,7 +122,9 @@ def test_a_worker_that_is_killed_in_mid_pass_costs_only_time(client, big, big_mo
     client.wait_for_workers(3)
 
 
-def test_a_dask_frame_with_empty_partitions_fits_and_predicts_lazily(client, train, test, model, tmp_path):
+def test_a_dask_frame_with_empty_partitions_fits_and_predicts_lazily(
+    client, train, test, model, tmp_path
+):
     def frame(table):
         parts = [table[:0], table[:1_000], table[:0], table[1_000:]]
         return dd.from_delayed(list(map(dask.delayed, parts)), meta=table[:0])
@@ -117,7 +132,9 @@ def test_a_dask_frame_with_empty_partitions_fits_and_predicts_lazily(client, tra
     lazy = frame(train)
     queries = frame(test)
     remote = (
-        clone(model).set_params(client=client, scratch_dir=tmp_path).fit(lazy.drop(columns="minutes"), lazy.minutes)
+        clone(model)
+        .set_params(client=client, scratch_dir=tmp_path)
+        .fit(lazy.drop(columns="minutes"), lazy.minutes)
     )
     with get_task_stream(client) as tasks:
         intervals = remote.predict_interval(queries)
@@ -126,20 +143,27 @@ def test_a_dask_frame_with_empty_partitions_fits_and_predicts_lazily(client, tra
     assert not tasks.data
     assert_same(intervals.compute(), model.predict_interval(test), train)
     assert_same(std.compute(), model.predict(test, return_std=True)[1], train)
-    assert remote.calibrate(queries, "minutes").evaluate(queries, "minutes").coverage == pytest.approx(0.95, abs=0.001)
+    assert remote.calibrate(queries, "minutes").evaluate(
+        queries, "minutes"
+    ).coverage == pytest.approx(0.95, abs=0.001)
     with pytest.raises(ValueError, match="no column 'km'"):
         remote.predict(queries.drop(columns="km"))
 
 
 def test_two_fits_share_one_client_and_leave_only_their_indexes(client, train, test, tmp_path):
-    models = [RFMGPRegressor(**PLAIN, client=client, scratch_dir=tmp_path), RFMRegressor(random_state=0, n_centres=99)]
+    models = [
+        RFMGPRegressor(**PLAIN, client=client, scratch_dir=tmp_path),
+        RFMRegressor(random_state=0, n_centres=99),
+    ]
     models[1].set_params(client=client, scratch_dir=tmp_path)
     threads = [threading.Thread(target=model.fit, args=(train, "minutes")) for model in models]
     for step in threading.Thread.start, threading.Thread.join:
         list(map(step, threads))
     for model in models:
         assert_same(
-            model.predict(test), clone(model).set_params(client=None).fit(train, "minutes").predict(test), train
+            model.predict(test),
+            clone(model).set_params(client=None).fit(train, "minutes").predict(test),
+            train,
         )
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["index"]
     copied = pickle.loads(pickle.dumps(models[0]))
@@ -150,17 +174,25 @@ def test_two_fits_share_one_client_and_leave_only_their_indexes(client, train, t
     assert copied.predict(test).shape == (len(test),)
 
 
-def test_the_command_starts_or_joins_a_cluster_and_its_model_stands_alone(client, model, train, test, tmp_path):
+def test_the_command_starts_or_joins_a_cluster_and_its_model_stands_alone(
+    client, model, train, test, tmp_path
+):
     train.to_parquet(data := tmp_path / "train.parquet")
     test.to_parquet(queries := tmp_path / "test.parquet")
     fit = f"fit {data} --target minutes --out {tmp_path}/a --n-centres 200 --n-rounds 2 --random-state 0"
     assert main([*fit.split(), "--scheduler", client.scheduler.address]) == 0
     data.unlink()
     for name, options in {"alone": "", "workers": "--workers 1"}.items():
-        command = f"-m scalerfm predict {tmp_path}/a {queries} --out {tmp_path}/{name}.parquet {options}"
-        result = subprocess.run([sys.executable, *command.split()], capture_output=True, text=True, check=True)
+        command = (
+            f"-m scalerfm predict {tmp_path}/a {queries} --out {tmp_path}/{name}.parquet {options}"
+        )
+        result = subprocess.run(
+            [sys.executable, *command.split()], capture_output=True, text=True, check=True
+        )
         assert result.stderr == ""
-        assert_same(pd.read_parquet(tmp_path / f"{name}.parquet")["mean"], model.predict(test), train)
+        assert_same(
+            pd.read_parquet(tmp_path / f"{name}.parquet")["mean"], model.predict(test), train
+        )
 
 
 def test_a_filter_holds_on_the_workers(client, big, tmp_path):
@@ -183,7 +215,9 @@ def test_the_workers_combine_in_the_local_order(count, client):
 def test_a_giant_row_group_is_shared_between_tasks(client, tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "_MOST_BLOCKS_PER_TASK", 2)
     pq.write_table(
-        table := pa.table({"a": np.arange(5 * BLOCK_ROWS + 7)}), tmp_path / "a.parquet", row_group_size=10**7
+        table := pa.table({"a": np.arange(5 * BLOCK_ROWS + 7)}),
+        tmp_path / "a.parquet",
+        row_group_size=10**7,
     )
     with Workspace(client) as workspace:
         blocks = open_source(tmp_path, workspace).read(["a"], workspace.runner)
@@ -195,7 +229,9 @@ def test_a_workers_errors_and_warnings_reach_the_caller(client, big, train, tmp_
     (scratch := tmp_path / "scratch").mkdir()
     big.to_parquet(path := tmp_path / "big.parquet", row_group_size=20_000)
     content = bytearray(path.read_bytes())
-    content[len(content) // 2 : len(content) * 9 // 10] = bytes(len(content) * 9 // 10 - len(content) // 2)
+    content[len(content) // 2 : len(content) * 9 // 10] = bytes(
+        len(content) * 9 // 10 - len(content) // 2
+    )
     path.write_bytes(content)
     with pytest.raises(ValueError, match=r"big\.parquet cannot be read"):
         RFMRegressor(client=client, scratch_dir=scratch).fit(path, "minutes")
@@ -205,7 +241,9 @@ def test_a_workers_errors_and_warnings_reach_the_caller(client, big, train, tmp_
 
 
 def test_ctrl_c_stops_a_pass_and_leaves_the_cluster_usable(client, tmp_path, request):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
+    before = signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a background job ignores the signal
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt), Workspace(client, tmp_path) as workspace:
@@ -234,7 +272,9 @@ if __name__ == "__main__":
 def test_a_gpu_worker_has_its_card_before_it_imports_the_users_script_after_a_restart_too(tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT_THAT_STARTS_CUDA)
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "5,2"}
-    result = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, script], env=environment, capture_output=True, text=True
+    )
     assert result.stdout == "['2', '5'] ['2', '5'] 5,2\n", result.stderr
 
 
@@ -245,7 +285,13 @@ def test_workers_and_a_driver_with_cards_of_their_own_give_the_hosts_model(train
         dask_worker.emulation = card.emulated()
         dask_worker.executor.submit(dask_worker.emulation.__enter__).result()
 
-    options = PLAIN | {"n_rounds": 1, "n_centres": 40, "n_neighbours": 8, "features": ["km", "rain"], "tolerance": 1e-4}
+    options = PLAIN | {
+        "n_rounds": 1,
+        "n_centres": 40,
+        "n_neighbours": 8,
+        "features": ["km", "rain"],
+        "tolerance": 1e-4,
+    }
     cases = [
         {"posterior": "vecchia", "solver": "nystrom", "noise": "varying"},
         {"posterior": "nystrom", "solver": "eigenpro", "max_round_rows": None},
@@ -258,7 +304,10 @@ def test_workers_and_a_driver_with_cards_of_their_own_give_the_hosts_model(train
             expected = model.fit(train[:300], "minutes").predict_interval(test[:50], 0.8)
             with card.emulated():
                 model.set_params(client=client, device=card.NAME).fit(train[:300], "minutes")
-                assert rmse(model.predict_interval(test[:50], 0.8), expected) < 0.01 * train.minutes.std()
+                assert (
+                    rmse(model.predict_interval(test[:50], 0.8), expected)
+                    < 0.01 * train.minutes.std()
+                )
 
 
 def test_each_gpu_gets_a_worker_and_losing_them_all_is_an_error(monkeypatch):
@@ -268,7 +317,8 @@ def test_each_gpu_gets_a_worker_and_losing_them_all_is_an_error(monkeypatch):
         assert sorted(client.run(lambda: os.environ["CUDA_VISIBLE_DEVICES"]).values()) == ["2", "5"]
         assert set(client.run(torch.get_num_threads).values()) == {1}
         assert all(
-            "//127.0.0.1:" in each for each in (client.scheduler.address, client.dashboard_link, *client.nthreads())
+            "//127.0.0.1:" in each
+            for each in (client.scheduler.address, client.dashboard_link, *client.nthreads())
         )
 
         threading.Timer(1, client.cluster.scale, [0]).start()

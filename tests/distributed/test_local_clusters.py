@@ -8,7 +8,9 @@ from scalerfm_dask import local_client
 from scalerfm_dask._cluster import _threads_each
 
 # distributed leaves some of its sockets to the garbage collector.
-pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
 
 
 def test_overlapping_clusters_have_their_own_threads_and_leave_the_environment_alone(monkeypatch):

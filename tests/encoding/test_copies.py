@@ -42,7 +42,9 @@ def test_replicates_with_their_own_noise_do_not_choose_the_metric():
 @pytest.mark.parametrize("target", ["a rule", "a rare count"])
 def test_rows_that_repeat_by_chance_are_not_merged(target):
     rng = np.random.default_rng(0)
-    x = np.c_[rng.integers(2, size=3_000), rng.integers(5 if target == "a rule" else 50, size=3_000)]
+    x = np.c_[
+        rng.integers(2, size=3_000), rng.integers(5 if target == "a rule" else 50, size=3_000)
+    ]
     y = x[:, 0] * (x[:, 1] > 2) if target == "a rule" else rng.poisson(0.01, len(x))
     model = RFMGPRegressor(**QUICK).fit(x, y)
     assert model.n_calibration_rows_ == 300
@@ -52,13 +54,17 @@ def test_rows_that_repeat_by_chance_are_not_merged(target):
     model.evaluate(x[fresh], y[fresh])  # which are like any new rows, so there is no warning
 
 
-@pytest.mark.parametrize(("method", "message"), [("calibrate", "no guarantee"), ("evaluate", "flatter")])
+@pytest.mark.parametrize(
+    ("method", "message"), [("calibrate", "no guarantee"), ("evaluate", "flatter")]
+)
 def test_rows_that_were_fitted_to_are_noticed(method, message, model, train, test, tmp_path):
     call = getattr(copy.copy(model), method)
     call(test[:300])
     train[1_000:1_100].to_csv(tmp_path / "seen.csv", index=False)
     for seen, share in (tmp_path / "seen.csv", 100), (pd.concat([test[:300], train[:100]]), 25):
-        with pytest.warns(UserWarning, match=f"About {share}% of these rows .* fitted to.*{message}"):
+        with pytest.warns(
+            UserWarning, match=f"About {share}% of these rows .* fitted to.*{message}"
+        ):
             call(seen)
 
 

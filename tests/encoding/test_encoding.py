@@ -16,13 +16,20 @@ from synthetic import PLAIN, rmse
 
 
 def encoder_for(table, **parameters):
-    with RFMRegressor(**parameters)._training(table, y=np.zeros(len(table))) as (opened, _, context, _):
+    with RFMRegressor(**parameters)._training(table, y=np.zeros(len(table))) as (
+        opened,
+        _,
+        context,
+        _,
+    ):
         return opened.fit_encoder(opened.splitter.unsplit, context)
 
 
 def encode(encoder, table):
     (batch,) = read_batches(open_source(table, Workspace()), encoder.inputs, Roles(), Runner())
-    return pd.DataFrame(encoder.encode(batch).x.numpy(), columns=[name for name, _ in encoder.outputs])
+    return pd.DataFrame(
+        encoder.encode(batch).x.numpy(), columns=[name for name, _ in encoder.outputs]
+    )
 
 
 def test_a_small_spread_about_a_huge_value_survives():
@@ -41,7 +48,9 @@ def test_one_absurd_value_does_not_flatten_the_rest():
 
 
 def test_nulls_are_filled_and_flagged_and_idle_columns_vanish():
-    table = pa.table({"a": [1.0, 2.0, None, np.nan, 9.0], "same": [3] * 5, "word": ["w"] * 5, "void": [None] * 5})
+    table = pa.table(
+        {"a": [1.0, 2.0, None, np.nan, 9.0], "same": [3] * 5, "word": ["w"] * 5, "void": [None] * 5}
+    )
     encoded = encode(encoder_for(table), table)
     assert list(encoded) == ["a", "a is null"]
     assert encoded.a[1] == encoded.a[2] == encoded.a[3]
@@ -68,10 +77,14 @@ def test_anything_ordered_is_standardised(column):
 
 
 def test_the_calendar_follows_the_training_zone_in_any_unit():
-    local = pd.date_range("2024-03-01", periods=24 * 30, freq="h", tz="America/New_York")  # across a clock change
+    local = pd.date_range(
+        "2024-03-01", periods=24 * 30, freq="h", tz="America/New_York"
+    )  # across a clock change
     encoder = encoder_for(pd.DataFrame({"t": local}))
     encoded = encode(encoder, pd.DataFrame({"t": local.tz_convert("Asia/Tokyo").as_unit("s")}))
-    np.testing.assert_allclose(encoded["t hour sin"], np.sin(2 * np.pi * local.hour / 24), atol=1e-6)
+    np.testing.assert_allclose(
+        encoded["t hour sin"], np.sin(2 * np.pi * local.hour / 24), atol=1e-6
+    )
     np.testing.assert_array_equal(encoded["t weekend"], local.day_of_week >= 5)
     with pytest.raises(TypeError, match="time zone of column 't' is None"):
         encode(encoder, pd.DataFrame({"t": [datetime.datetime(2024, 3, 1)]}))
@@ -79,7 +92,11 @@ def test_the_calendar_follows_the_training_zone_in_any_unit():
 
 def test_a_code_is_one_level_however_it_is_stored():
     encoder = encoder_for(pa.table({"c": [7, 7, 7, 8, 8, None]}), categorical_features=["c"])
-    for column in [8.0, np.nan, 7.0, 99.0], ["8", None, "7", "99"], pd.Categorical([8, None, 7, 99]):
+    for column in (
+        [8.0, np.nan, 7.0, 99.0],
+        ["8", None, "7", "99"],
+        pd.Categorical([8, None, 7, 99]),
+    ):
         encoded = encode(encoder, pd.DataFrame({"c": column}))
         assert list(encoded) == ["c=7", "c=8", "c=null"]
         assert encoded.to_numpy().tolist() == [[0, 1, 0], [0, 0, 1], [1, 0, 0], [0, 0, 0]]
@@ -87,13 +104,27 @@ def test_a_code_is_one_level_however_it_is_stored():
 
 def test_target_means_never_hold_a_rows_own_target():
     rng = np.random.default_rng(0)
-    table = pa.table({"c": rng.integers(1_000, size=5_000).astype(str), "d": rng.integers(30, size=5_000).astype(str)})
-    with RFMRegressor(random_state=0)._training(table, y=rng.normal(size=5_000)) as (opened, _, context, _):
+    table = pa.table(
+        {
+            "c": rng.integers(1_000, size=5_000).astype(str),
+            "d": rng.integers(30, size=5_000).astype(str),
+        }
+    )
+    with RFMRegressor(random_state=0)._training(table, y=rng.normal(size=5_000)) as (
+        opened,
+        _,
+        context,
+        _,
+    ):
         split = opened.splitter.hold_out(0, tune=True)
         encoder = opened.fit_encoder(split, context)
         target = fit_target(opened, split, encoder, context)
-        encoder, training = prepare(opened, Encoding.of(opened, split, encoder, target, context), context)
-    assert [name for name, _ in encoder.outputs][-3:] == [f"target mean by {c}" for c in ("c", "d", "c and d")]
+        encoder, training = prepare(
+            opened, Encoding.of(opened, split, encoder, target, context), context
+        )
+    assert [name for name, _ in encoder.outputs][-3:] == [
+        f"target mean by {c}" for c in ("c", "d", "c and d")
+    ]
     rows = gather(training.everything)
     assert torch.corrcoef(torch.cat([rows.y[None], rows.x.T[-3:]]))[0, 1:].abs().max() < 0.05
 
@@ -102,7 +133,12 @@ def test_a_category_of_100_000_levels_is_learned():
     rng = np.random.default_rng(0)
     effect, level = rng.normal(size=100_000), rng.permutation(600_000) % 100_000
     table = pa.table({"user": level, "y": effect[level] + 0.3 * rng.normal(size=len(level))})
-    caps = {"posterior": "nystrom", "n_centres": 30, "max_tuning_rows": 1_000, "max_calibration_rows": 1_000}
+    caps = {
+        "posterior": "nystrom",
+        "n_centres": 30,
+        "max_tuning_rows": 1_000,
+        "max_calibration_rows": 1_000,
+    }
     model = RFMGPRegressor(**PLAIN | caps, categorical_features="user").fit(table, "y")
     assert rmse(model.predict(table[:5_000]), effect[level[:5_000]]) < 0.2
     with pytest.warns(ExtrapolationWarning, match="1 in column 'user'"):
@@ -112,8 +148,20 @@ def test_a_category_of_100_000_levels_is_learned():
 def test_each_column_tells_which_rows_lack_its_value():
     day = datetime.date(2024, 3, 1)
     later = day + datetime.timedelta(9)
-    fitted = {"full": [1.0, 2.0], "gappy": [1.0, None], "same": [3, 3], "day": [day, later], "shop": ["a", "b"]}
-    new = {"full": [np.nan, 9], "gappy": [None, 9], "same": [None, 9], "day": [day, None], "shop": ["A", "b"]}
+    fitted = {
+        "full": [1.0, 2.0],
+        "gappy": [1.0, None],
+        "same": [3, 3],
+        "day": [day, later],
+        "shop": ["a", "b"],
+    }
+    new = {
+        "full": [np.nan, 9],
+        "gappy": [None, 9],
+        "same": [None, 9],
+        "day": [day, None],
+        "shop": ["A", "b"],
+    }
     (batch,) = read_batches(open_source(pa.table(new), Workspace()), list(new), Roles(), Runner())
     columns = encoder_for(pa.table(fitted)).columns
     marks = {each.name: lacking(each, batch).tolist() for each in columns}

@@ -22,7 +22,9 @@ def orders(n, seed, cause=None, size=5_000, wholesale=0.005):
     table["kind"] = np.where(rng.random(n) < wholesale, "wholesale", "retail")
     table["shop"] = [f"s{each}" for each in rng.integers(200, size=n)]
     y = 50 + 5 * table.a + rng.normal(size=n)
-    return table.assign(y=y if cause is None else y.mask(CAUSES[cause](table), size * rng.normal(1, 0.05, n)))
+    return table.assign(
+        y=y if cause is None else y.mask(CAUSES[cause](table), size * rng.normal(1, 0.05, n))
+    )
 
 
 def absurd_rows(table):

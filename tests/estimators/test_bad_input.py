@@ -19,22 +19,54 @@ def spoil(table, column, value):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        (lambda t: ("nowhere.parquet", "minutes"), FileNotFoundError, "nowhere.parquet does not exist"),
+        (
+            lambda t: ("nowhere.parquet", "minutes"),
+            FileNotFoundError,
+            "nowhere.parquet does not exist",
+        ),
         (lambda t: (__file__, "minutes"), ValueError, "cannot be read as Parquet"),
-        (lambda t: (t, "minute"), ValueError, "no column 'minute', needed for the target. Did you mean 'minutes'"),
+        (
+            lambda t: (t, "minute"),
+            ValueError,
+            "no column 'minute', needed for the target. Did you mean 'minutes'",
+        ),
         (lambda t: (t,), ValueError, "the target y is None"),
         (lambda t: (t, "zone"), TypeError, "Expected numbers in the target 'zone'"),
         (lambda t: (t, t.minutes[:5]), ValueError, "y has 5 values for 3,000 rows"),
-        (lambda t: (t, t[["km", "minutes"]]), ValueError, r"one value a row. Got shape \(3000, 2\)"),
+        (
+            lambda t: (t, t[["km", "minutes"]]),
+            ValueError,
+            r"one value a row. Got shape \(3000, 2\)",
+        ),
         (lambda t: (t[:0], "minutes"), ValueError, "no rows to use: it is empty"),
         (lambda t: (t.assign(minutes=np.nan), "minutes"), ValueError, "all 3,000 lack a target"),
         (lambda t: (t[["minutes"]], "minutes"), ValueError, "0 feature"),
         (lambda t: (t.km, t.minutes), ValueError, "Reshape your data"),
-        (lambda t: (spoil(t, "km", np.inf), "minutes"), ValueError, "infinite value in column 'km'"),
-        (lambda t: (spoil(t, "minutes", -np.inf), "minutes"), ValueError, "infinite value in the target"),
-        (lambda t: (spoil(t.astype({"km": object}), "km", "far"), "minutes"), TypeError, "'km' have no common type"),
-        (lambda t: (t.assign(tags=[[1]] * len(t)), "minutes"), TypeError, "'tags' has type list.*`features`"),
-        (lambda t: (t.rename(columns={"junk": "km"}), "minutes"), ValueError, "several columns called 'km'"),
+        (
+            lambda t: (spoil(t, "km", np.inf), "minutes"),
+            ValueError,
+            "infinite value in column 'km'",
+        ),
+        (
+            lambda t: (spoil(t, "minutes", -np.inf), "minutes"),
+            ValueError,
+            "infinite value in the target",
+        ),
+        (
+            lambda t: (spoil(t.astype({"km": object}), "km", "far"), "minutes"),
+            TypeError,
+            "'km' have no common type",
+        ),
+        (
+            lambda t: (t.assign(tags=[[1]] * len(t)), "minutes"),
+            TypeError,
+            "'tags' has type list.*`features`",
+        ),
+        (
+            lambda t: (t.rename(columns={"junk": "km"}), "minutes"),
+            ValueError,
+            "several columns called 'km'",
+        ),
         (lambda t: (t, "minutes", t.km - 1), ValueError, "sample_weight has a negative"),
         (lambda t: (t, "minutes", None, "junk"), ValueError, "groups has a missing value"),
     ],
@@ -83,11 +115,17 @@ def test_a_bad_setting_is_named(parameters, message, train):
             {"posterior": "exact", "solver": "direct"},
             "posterior='exact' on 1,000,000 rows needs about 24,000.00 GB.*'cg'",
         ),
-        ({"posterior": "exact", "memory_limit": "2GB"}, "posterior='exact' on 1,000,000 rows.*Use posterior='vecchia'"),
+        (
+            {"posterior": "exact", "memory_limit": "2GB"},
+            "posterior='exact' on 1,000,000 rows.*Use posterior='vecchia'",
+        ),
         ({"solver": "direct", "max_round_rows": None}, "solver='direct' on 1,000,000 rows"),
         ({"n_centres": 50_000, "memory_limit": "100GB"}, "n_centres=50,000"),
         ({"n_neighbours": 1_000, "memory_limit": "2GB"}, "n_neighbours=1,000"),
-        ({"memory_limit": "50MB", "n_centres": 9, "n_neighbours": 9}, "A block of rows.*memory_limit='50MB'"),
+        (
+            {"memory_limit": "50MB", "n_centres": 9, "n_neighbours": 9},
+            "A block of rows.*memory_limit='50MB'",
+        ),
     ],
 )
 def test_a_setting_that_cannot_fit_in_memory_is_refused(parameters, message):
@@ -96,7 +134,9 @@ def test_a_setting_that_cannot_fit_in_memory_is_refused(parameters, message):
 
 
 def test_a_log_transform_refuses_a_zero():
-    with pytest.raises(ValueError, match="Row 1 has target 0, but target_transform='log' needs y > 0"):
+    with pytest.raises(
+        ValueError, match="Row 1 has target 0, but target_transform='log' needs y > 0"
+    ):
         RFMGPRegressor(target_transform="log").fit([[1], [2]], [1, 0])
 
 
@@ -113,11 +153,27 @@ def test_groups_and_order_by_exclude_each_other(train):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda m, t: m.predict(t.drop(columns="km")), ValueError, "no column 'km', needed for prediction"),
-        (lambda m, t: m.predict(np.ones((3, 2))), ValueError, "X has 2 features, but RFMGPRegressor is expecting 6"),
-        (lambda m, t: m.predict(spoil(t, "junk", np.inf)), ValueError, "infinite value in column 'junk'"),
+        (
+            lambda m, t: m.predict(t.drop(columns="km")),
+            ValueError,
+            "no column 'km', needed for prediction",
+        ),
+        (
+            lambda m, t: m.predict(np.ones((3, 2))),
+            ValueError,
+            "X has 2 features, but RFMGPRegressor is expecting 6",
+        ),
+        (
+            lambda m, t: m.predict(spoil(t, "junk", np.inf)),
+            ValueError,
+            "infinite value in column 'junk'",
+        ),
         (lambda m, t: m.predict(t.assign(km="far")), TypeError, "Expected numbers in column 'km'"),
-        (lambda m, t: m.predict(t.assign(start=1)), TypeError, "Expected timestamps in column 'start'"),
+        (
+            lambda m, t: m.predict(t.assign(start=1)),
+            TypeError,
+            "Expected timestamps in column 'start'",
+        ),
         (lambda m, t: m.predict_interval(t, 95), ValueError, "coverage=95 is not valid"),
         (
             lambda m, t: m.predict_interval(t, 0.999),
@@ -158,4 +214,6 @@ def test_rows_without_a_target_are_dropped_and_counted(train):
     assert model.n_calibration_rows_ + len(model._model.posterior.engine.rows) == 300
     with pytest.warns(UserWarning, match="Dropped 100 of 400 rows"):
         assert model.evaluate(table).rows == 300
-    np.testing.assert_array_equal(np.isnan(model.predict_cdf(table, "minutes")), table.minutes.isna())
+    np.testing.assert_array_equal(
+        np.isnan(model.predict_cdf(table, "minutes")), table.minutes.isna()
+    )

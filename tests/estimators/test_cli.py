@@ -23,16 +23,25 @@ def run(line):
 
 
 def test_the_four_commands_give_what_python_gives(folder, model, test, capsys):
-    assert run("fit train.parquet --target minutes --out a --n-centres 200 --n-rounds 2 --random-state 0") == 0
+    assert (
+        run(
+            "fit train.parquet --target minutes --out a --n-centres 200 --n-rounds 2 --random-state 0"
+        )
+        == 0
+    )
     assert run("predict a test.parquet --out out.parquet --coverage 0.8 --keep zone km") == 0
     written = pd.read_parquet("out.parquet")
-    np.testing.assert_allclose(written[["lower", "upper"]], model.predict_interval(test, 0.8), rtol=1e-12)
+    np.testing.assert_allclose(
+        written[["lower", "upper"]], model.predict_interval(test, 0.8), rtol=1e-12
+    )
     assert list(written)[:3] == ["zone", "km", "mean"]
 
     assert run("calibrate a test.parquet --out b --by vehicle") == 0
     assert run("evaluate b test.parquet --by vehicle --json") == 0
     groups = json.loads(capsys.readouterr().out)["by_group"]
-    assert [groups[name]["coverage"] for name in ("bike", "car", "van")] == pytest.approx([0.95] * 3, abs=0.005)
+    assert [groups[name]["coverage"] for name in ("bike", "car", "van")] == pytest.approx(
+        [0.95] * 3, abs=0.005
+    )
     assert run("evaluate a test.parquet") == 0
     assert f"rmse              {model.evaluate(test).rmse:.4g}" in capsys.readouterr().out
 
@@ -40,7 +49,10 @@ def test_the_four_commands_give_what_python_gives(folder, model, test, capsys):
 def test_options_reach_the_estimator(folder):
     options = "--posterior nystrom --n-centres 20 --no-refine --calibration none --order-by start --horizon 2d"
     assert (
-        run(f"fit train.parquet --target minutes --out a {options} --target-bounds none 99 --max-round-rows none") == 0
+        run(
+            f"fit train.parquet --target minutes --out a {options} --target-bounds none 99 --max-round-rows none"
+        )
+        == 0
     )
     expected = {
         "refine": False,
@@ -57,7 +69,10 @@ def test_options_reach_the_estimator(folder):
     [
         ("fit absent --target minutes --out a", "absent does not exist"),
         ("fit train.parquet --target hours --out a", "no column 'hours'"),
-        ("fit absent --target minutes --out test.parquet", "is not a scalerfm model"),  # known before any fitting
+        (
+            "fit absent --target minutes --out test.parquet",
+            "is not a scalerfm model",
+        ),  # known before any fitting
         ("fit train.parquet --target minutes --out a --memory-limit 1MB", "memory_limit='1MB'"),
         ("evaluate absent test.parquet", "absent does not exist"),
     ],
@@ -72,7 +87,10 @@ def test_an_error_is_one_line_and_writes_nothing(folder, line, message, capsys):
 
 def test_help_imports_nothing_heavy():
     result = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "scalerfm", "--help"], capture_output=True, text=True, check=True
+        [sys.executable, "-X", "importtime", "-m", "scalerfm", "--help"],
+        capture_output=True,
+        text=True,
+        check=True,
     )
     assert "calibrate" in result.stdout
     assert "numpy" not in result.stderr

@@ -44,9 +44,17 @@ def test_convergence_has_a_line_for_each_solve(model, ax):
 
 
 def test_names_and_labels_are_only_text(train, ax, tmp_path):
-    table = train[:200].rename(columns={"km": r"$\broken{$", "minutes": "$^^$"}).assign(who="<script>\x1b[2J")
+    table = (
+        train[:200]
+        .rename(columns={"km": r"$\broken{$", "minutes": "$^^$"})
+        .assign(who="<script>\x1b[2J")
+    )
     model = RFMGPRegressor(**PLAIN).fit(table, "$^^$")
-    for draw in plot.feature_matrix, plot.importances, lambda model, ax: plot.intervals(model, table, ax=ax):
+    for draw in (
+        plot.feature_matrix,
+        plot.importances,
+        lambda model, ax: plot.intervals(model, table, ax=ax),
+    ):
         draw(model, ax=ax.figure.add_subplot())
     ax.figure.savefig(tmp_path / "picture.png")  # which would fail on those names as mathematics
     with pytest.warns(UserWarning, match="fitted to"):

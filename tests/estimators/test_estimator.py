@@ -28,14 +28,26 @@ def test_the_default_learns_every_kind_of_column(model, test):
 def test_every_container_gives_the_same_model(train, test, tmp_path):
     train = train[:600]
     for part in range(3):
-        train[200 * part : 200 * part + 200].to_parquet(tmp_path / f"{part}.parquet", row_group_size=70)
-    train.set_axis(train.index[::-1] ** 2).to_parquet(one_file := tmp_path / "_one.parquet")  # saves its index
+        train[200 * part : 200 * part + 200].to_parquet(
+            tmp_path / f"{part}.parquet", row_group_size=70
+        )
+    train.set_axis(train.index[::-1] ** 2).to_parquet(
+        one_file := tmp_path / "_one.parquet"
+    )  # saves its index
     features = train.drop(columns="minutes")
-    sources = [(each, "minutes") for each in (pa.table(train), tmp_path, str(one_file), ds.dataset(tmp_path))]
-    sources += [(features, train.minutes), (features.astype({"zone": "category"}), train[["minutes"]].to_numpy())]
+    sources = [
+        (each, "minutes")
+        for each in (pa.table(train), tmp_path, str(one_file), ds.dataset(tmp_path))
+    ]
+    sources += [
+        (features, train.minutes),
+        (features.astype({"zone": "category"}), train[["minutes"]].to_numpy()),
+    ]
     expected = RFMGPRegressor(**PLAIN).fit(train, "minutes").predict_interval(test)
     for data, y in sources:
-        np.testing.assert_array_equal(RFMGPRegressor(**PLAIN).fit(data, y).predict_interval(test), expected)
+        np.testing.assert_array_equal(
+            RFMGPRegressor(**PLAIN).fit(data, y).predict_interval(test), expected
+        )
 
 
 def test_columns_are_matched_by_name_and_extra_ones_are_ignored(model, test):
@@ -66,12 +78,16 @@ def test_weights_and_groups_named_by_column_are_not_features(train):
 
 def test_a_row_gets_the_same_answer_alone_and_in_a_batch(model, test):
     alone = [model.predict_quantiles(test[i : i + 1], [0.1, 0.9]) for i in range(30)]
-    np.testing.assert_allclose(np.concatenate(alone), model.predict_quantiles(test, [0.1, 0.9])[:30], rtol=1e-9)
+    np.testing.assert_allclose(
+        np.concatenate(alone), model.predict_quantiles(test, [0.1, 0.9])[:30], rtol=1e-9
+    )
 
 
 def test_the_torch_back_end_predicts_the_same(model, test):
     other = copy.copy(model).set_params(backend="torch")
-    np.testing.assert_allclose(other.predict_interval(test[:200]), model.predict_interval(test[:200]), rtol=1e-6)
+    np.testing.assert_allclose(
+        other.predict_interval(test[:200]), model.predict_interval(test[:200]), rtol=1e-6
+    )
 
 
 def test_a_notebooks_torch_state_changes_nothing_and_is_left_alone(model, train, test):
@@ -96,7 +112,9 @@ def test_the_number_of_threads_changes_no_bit(model, train, test):
 
 
 def test_pickling(model, test):
-    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(test), model.predict(test))
+    np.testing.assert_array_equal(
+        pickle.loads(pickle.dumps(model)).predict(test), model.predict(test)
+    )
 
 
 @pytest.mark.parametrize("posterior", ["exact", "nystrom", "vecchia"])
@@ -145,4 +163,7 @@ def test_progress_names_each_stage_and_the_time_left(capsys):
     assert capsys.readouterr() == ("", "")
     RFMGPRegressor(**PLAIN, posterior="vecchia", verbose=1).fit(x, y)
     shown = capsys.readouterr().err
-    assert all(word in shown for word in ("Reading", "Learning the metric", "Indexing", "Calibrating", "100%", "left"))
+    assert all(
+        word in shown
+        for word in ("Reading", "Learning the metric", "Indexing", "Calibrating", "100%", "left")
+    )

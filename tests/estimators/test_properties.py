@@ -18,15 +18,24 @@ pytestmark = pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")
 
 NUMBERS = st.floats(-1e100, 1e100)
 TIMES = st.datetimes(datetime.datetime(1900, 1, 1), datetime.datetime(2200, 1, 1))
-KINDS = {"km": (NUMBERS, pa.float64()), "junk": (NUMBERS, pa.float64()), "rain": (st.booleans(), pa.bool_())}
-KINDS |= {name: (st.sampled_from(["z1", "car"]) | st.text(max_size=3), pa.string()) for name in ("zone", "vehicle")}
+KINDS = {
+    "km": (NUMBERS, pa.float64()),
+    "junk": (NUMBERS, pa.float64()),
+    "rain": (st.booleans(), pa.bool_()),
+}
+KINDS |= {
+    name: (st.sampled_from(["z1", "car"]) | st.text(max_size=3), pa.string())
+    for name in ("zone", "vehicle")
+}
 KINDS |= {"start": (TIMES, pa.timestamp("us"))}
 
 
 def tables(least=1):
     rows = st.fixed_dictionaries({name: st.none() | values for name, (values, _) in KINDS.items()})
     schema = pa.schema([(name, kind) for name, (_, kind) in KINDS.items()])
-    return st.lists(rows, min_size=least, max_size=25).map(lambda rows: pa.Table.from_pylist(rows, schema))
+    return st.lists(rows, min_size=least, max_size=25).map(
+        lambda rows: pa.Table.from_pylist(rows, schema)
+    )
 
 
 @seeded
@@ -54,7 +63,9 @@ def test_quantiles_are_ordered_and_do_not_depend_on_the_batch(model, table, leve
 @seeded
 @given(tables(least=5), st.sampled_from(["exact", "nystrom", "vecchia"]))
 def test_any_model_survives_saving(table, posterior):
-    model = RFMGPRegressor(**PLAIN | {"n_rounds": 1}, posterior=posterior).fit(table, np.arange(len(table)) % 3)
+    model = RFMGPRegressor(**PLAIN | {"n_rounds": 1}, posterior=posterior).fit(
+        table, np.arange(len(table)) % 3
+    )
     with tempfile.TemporaryDirectory() as folder:
         model.save(folder)
         np.testing.assert_array_equal(load(folder).predict(table, True), model.predict(table, True))

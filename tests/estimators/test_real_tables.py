@@ -16,8 +16,14 @@ from synthetic import PLAIN, QUICK, rmse, wave
 
 def test_polars_eager_and_lazy(train, test):
     expected = RFMGPRegressor(**PLAIN).fit(train[:400], "minutes").predict(test)
-    frame, queries = pl.from_pandas(train).with_columns(pl.col("vehicle").cast(pl.Categorical)), pl.from_pandas(test)
-    for data, y in (frame[:400].drop("minutes"), frame["minutes"][:400]), (frame.lazy().head(400), "minutes"):
+    frame, queries = (
+        pl.from_pandas(train).with_columns(pl.col("vehicle").cast(pl.Categorical)),
+        pl.from_pandas(test),
+    )
+    for data, y in (
+        (frame[:400].drop("minutes"), frame["minutes"][:400]),
+        (frame.lazy().head(400), "minutes"),
+    ):
         model = RFMGPRegressor(**PLAIN).fit(data, y)
         for each in queries, queries.lazy():
             np.testing.assert_array_equal(model.predict(each), expected)
@@ -29,8 +35,13 @@ def test_tensors_and_memory_maps(tmp_path):
     np.save(tmp_path / "x.npy", x.astype(">f8"))
     expected = RFMRegressor(**QUICK).fit(x, y).predict(x)
     tensor, mapped = torch.tensor(x, requires_grad=True), np.load(tmp_path / "x.npy", mmap_mode="r")
-    for data, target in (tensor, torch.tensor(y[:, None], requires_grad=True)), (mapped, y[:, None]):
-        np.testing.assert_array_equal(RFMRegressor(**QUICK).fit(data, target).predict(data), expected)
+    for data, target in (
+        (tensor, torch.tensor(y[:, None], requires_grad=True)),
+        (mapped, y[:, None]),
+    ):
+        np.testing.assert_array_equal(
+            RFMRegressor(**QUICK).fit(data, target).predict(data), expected
+        )
 
 
 @pytest.mark.parametrize(
@@ -56,13 +67,22 @@ def test_each_kind_of_column_is_learned_from(spell):
 
 def test_a_target_near_1e9_keeps_its_small_spread():
     (x, y, *_), (x_new, _, truth, _) = wave(400, seed=0), wave(200, seed=1)
-    assert rmse(RFMGPRegressor(**PLAIN).fit(x, 1e9 + y / 100).predict(x_new), 1e9 + truth / 100) < 0.001
+    assert (
+        rmse(RFMGPRegressor(**PLAIN).fit(x, 1e9 + y / 100).predict(x_new), 1e9 + truth / 100)
+        < 0.001
+    )
 
 
-@pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")  # a zone is rare in so few rows
+@pytest.mark.filterwarnings(
+    "ignore::scalerfm.ExtrapolationWarning"
+)  # a zone is rare in so few rows
 def test_ids_and_free_text_are_left_out_with_a_warning(train, test):
-    table = train[:300].assign(trip_id=np.arange(300), note=[f"note {i}" for i in range(300)], step=np.arange(300))
-    with pytest.warns(UserWarning, match="Left out 'trip_id', 'note': nearly every value is different"):
+    table = train[:300].assign(
+        trip_id=np.arange(300), note=[f"note {i}" for i in range(300)], step=np.arange(300)
+    )
+    with pytest.warns(
+        UserWarning, match="Left out 'trip_id', 'note': nearly every value is different"
+    ):
         model = RFMGPRegressor(**PLAIN).fit(table, "minutes")
     assert list(model.feature_names_in_) == [*train.columns[:-1], "step"]
     assert model.predict(test[:5].assign(step=1)).shape == (5,)
@@ -81,7 +101,10 @@ def test_a_thousand_columns():
 
 def test_a_few_absurd_rows_hardly_matter(model, train, test):
     spoiled = train.copy()
-    spoiled.loc[::500, "minutes"], spoiled.loc[7, "km"] = [-525_900, 1e7, 1_440, 1e30, -1e4, 9e4], 314_199
+    spoiled.loc[::500, "minutes"], spoiled.loc[7, "km"] = (
+        [-525_900, 1e7, 1_440, 1e30, -1e4, 9e4],
+        314_199,
+    )
     with pytest.warns(UserWarning, match=r"rows have a target outside .* tame_outliers=False"):
         report = RFMGPRegressor(**QUICK).fit(spoiled, "minutes").evaluate(test)
     clean = model.evaluate(test)
@@ -93,7 +116,11 @@ def test_a_few_absurd_rows_hardly_matter(model, train, test):
 def test_a_heavy_tail_is_not_absurd(law):
     rng = np.random.default_rng(0)
     y = rng.normal(size=20_000)
-    y = {"normal": y, "log-normal": np.exp(2 * y), "rare claims": np.exp(8 + y) * (rng.random(len(y)) < 0.03)}[law]
+    y = {
+        "normal": y,
+        "log-normal": np.exp(2 * y),
+        "rare claims": np.exp(8 + y) * (rng.random(len(y)) < 0.03),
+    }[law]
     low, high = _fences(y)
     assert low <= y.min() < y.max() <= high
 
@@ -102,8 +129,14 @@ def test_a_heavy_tail_is_not_absurd(law):
     ("table", "message"),
     [
         (lambda: np.zeros((3, 5_001)), "5,001 features, and the limit is 5,000"),
-        (lambda: pa.table({f"c{j}": list("abcdefghijklmnop") for j in range(700)}), "11,200 coordinates"),
-        (lambda: pa.table({"c": (np.arange(1_100_000) // 2).astype(str)}), "'c' has over 500,000 levels"),
+        (
+            lambda: pa.table({f"c{j}": list("abcdefghijklmnop") for j in range(700)}),
+            "11,200 coordinates",
+        ),
+        (
+            lambda: pa.table({"c": (np.arange(1_100_000) // 2).astype(str)}),
+            "'c' has over 500,000 levels",
+        ),
     ],
 )
 def test_a_table_beyond_the_limits_is_refused(table, message):

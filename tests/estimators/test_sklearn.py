@@ -12,10 +12,14 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from scalerfm import RFMGPRegressor, RFMRegressor
 from synthetic import PLAIN, covered, wave
 
-WEIGHTS = {"check_sample_weight_equivalence_on_dense_data": "repeating a row changes the internal splits"}
+WEIGHTS = {
+    "check_sample_weight_equivalence_on_dense_data": "repeating a row changes the internal splits"
+}
 
 
-@parametrize_with_checks([RFMRegressor(), RFMGPRegressor()], expected_failed_checks=lambda _: WEIGHTS)
+@parametrize_with_checks(
+    [RFMRegressor(), RFMGPRegressor()], expected_failed_checks=lambda _: WEIGHTS
+)
 @pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")
 def test_estimator_checks(estimator, check):
     check(estimator)
@@ -35,7 +39,9 @@ def test_pipelines_searches_and_cross_validation(estimator):
 def test_mapie(estimator):
     x, y, *_ = wave(1_200, seed=0)
     x_new, y_new, *_ = wave(2_000, seed=1)
-    mapie = SplitConformalRegressor(estimator, confidence_level=0.9, prefit=False).fit(x[:400], y[:400])
+    mapie = SplitConformalRegressor(estimator, confidence_level=0.9, prefit=False).fit(
+        x[:400], y[:400]
+    )
     _, intervals = mapie.conformalize(x[400:], y[400:]).predict_interval(x_new)
     assert covered(intervals[..., 0], y_new).mean() == pytest.approx(0.9, abs=0.04)
     assert np.diff(intervals[..., 0]).mean() < 0.5

@@ -30,7 +30,15 @@ from scalerfm_solvers._linear.lazy_preconditioner import LazyPreconditioner
 from scalerfm_solvers._machine import HOST, moved, tensor_bytes
 from scalerfm_solvers._machine.devices import _found
 from scalerfm_solvers._neighbours import solve_local
-from scalerfm_solvers._shards import Rows, cached_for_passes, gather, in_blocks, placed, reduce_with, sample
+from scalerfm_solvers._shards import (
+    Rows,
+    cached_for_passes,
+    gather,
+    in_blocks,
+    placed,
+    reduce_with,
+    sample,
+)
 from synthetic import PLAIN, QUICK, rmse, trips
 
 needs_cuda = card.NEEDS_CUDA
@@ -54,7 +62,13 @@ def test_the_emulated_card_catches_a_stray_tensor_and_counts():
 @pytest.mark.parametrize(
     "parameters",
     [
-        {"posterior": "vecchia", "solver": "nystrom", "refine": True, "noise": "varying", "calibration": "sharp"},
+        {
+            "posterior": "vecchia",
+            "solver": "nystrom",
+            "refine": True,
+            "noise": "varying",
+            "calibration": "sharp",
+        },
         {"posterior": "vecchia", "order_by": "start", "horizon": 86_400},
         {"posterior": "nystrom", "solver": "eigenpro"},
         {"posterior": "exact", "solver": "direct", "calibration": "sharp-gp"},
@@ -64,9 +78,13 @@ def test_the_emulated_card_catches_a_stray_tensor_and_counts():
 @pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")
 def test_a_fit_on_a_device_is_the_fit_on_the_host(device, parameters, train, test):
     def outputs(where):
-        model = RFMGPRegressor(**SMALL | parameters, backend="torch", device=where).fit(train[:300], "minutes")
+        model = RFMGPRegressor(**SMALL | parameters, backend="torch", device=where).fit(
+            train[:300], "minutes"
+        )
         model.update(train[300:330])
-        return np.c_[model.predict_interval(test[:50], 0.8), model.predict(test[:50], return_cov=True)[1]]
+        return np.c_[
+            model.predict_interval(test[:50], 0.8), model.predict(test[:50], return_cov=True)[1]
+        ]
 
     assert rmse(outputs(device), outputs("cpu")) < 0.01 * train.minutes.std()
 
@@ -74,14 +92,23 @@ def test_a_fit_on_a_device_is_the_fit_on_the_host(device, parameters, train, tes
 @pytest.mark.parametrize("posterior", ["exact", "vecchia"])
 def test_groups_on_a_device_are_left_out_as_on_the_host(device, posterior, train, test):
     def intervals(where):
-        model = RFMGPRegressor(**SMALL | {"calibration": "sharp"}, posterior=posterior, backend="torch", device=where)
+        model = RFMGPRegressor(
+            **SMALL | {"calibration": "sharp"}, posterior=posterior, backend="torch", device=where
+        )
         return model.fit(train[:300], "minutes", groups="zone").predict_interval(test[:50], 0.8)
 
     assert rmse(intervals(device), intervals("cpu")) < 0.01 * train.minutes.std()
 
 
-def test_a_fit_by_triton_is_the_hosts_and_either_model_predicts_on_the_other(device, triton, train, test, tmp_path):
-    options = SMALL | {"posterior": "vecchia", "solver": "nystrom", "tolerance": 0.003, "features": ["km", "rain"]}
+def test_a_fit_by_triton_is_the_hosts_and_either_model_predicts_on_the_other(
+    device, triton, train, test, tmp_path
+):
+    options = SMALL | {
+        "posterior": "vecchia",
+        "solver": "nystrom",
+        "tolerance": 0.003,
+        "features": ["km", "rain"],
+    }
     on_card = RFMGPRegressor(**options, backend="triton", device=device).fit(train[:250], "minutes")
     on_host = RFMGPRegressor(**options, device="cpu").fit(train[:250], "minutes")
     assert tensor_bytes(on_card._model) > 0
@@ -93,8 +120,14 @@ def test_a_fit_by_triton_is_the_hosts_and_either_model_predicts_on_the_other(dev
 
     on_card.save(tmp_path / "model")
     assert scalerfm.load(tmp_path / "model").backend == "auto"
-    for copied in scalerfm.load(tmp_path / "model"), pickle.loads(pickle.dumps(on_card)).set_params(backend="auto"):
-        assert rmse(copied.set_params(device="cpu").predict_interval(queries, 0.8), expected) < 1e-5 * sd
+    for copied in (
+        scalerfm.load(tmp_path / "model"),
+        pickle.loads(pickle.dumps(on_card)).set_params(backend="auto"),
+    ):
+        assert (
+            rmse(copied.set_params(device="cpu").predict_interval(queries, 0.8), expected)
+            < 1e-5 * sd
+        )
     expected = on_host.predict_interval(queries, 0.8)
     on_host.save(tmp_path / "model")
     loaded = scalerfm.load(tmp_path / "model").set_params(backend="triton", device=device)
@@ -104,15 +137,23 @@ def test_a_fit_by_triton_is_the_hosts_and_either_model_predicts_on_the_other(dev
 @pytest.mark.filterwarnings("ignore:Falling back")
 def test_a_default_model_predicts_on_a_device_what_it_has_on_the_host(device, model, test):
     normal_scores.cache_clear()
-    queries = test[:200].assign(km=np.linspace(0, 30, 200))  # most of them far out, where the global model serves
+    queries = test[:200].assign(
+        km=np.linspace(0, 30, 200)
+    )  # most of them far out, where the global model serves
     with pytest.warns(scalerfm.ExtrapolationWarning):
         expected = copy.copy(model).set_params(device="cpu").predict_interval(queries)
-        actual = copy.copy(model).set_params(device=device, backend="torch").predict_interval(queries)
+        actual = (
+            copy.copy(model).set_params(device=device, backend="torch").predict_interval(queries)
+        )
     np.testing.assert_allclose(actual, expected, rtol=1e-5)
 
 
-def test_a_point_model_resumes_on_a_device_from_a_checkpoint_of_either(device, train, test, tmp_path):
-    model = RFMRegressor(n_centres=60, n_rounds=1, solver="cg", backend="torch", checkpoint_dir=tmp_path)
+def test_a_point_model_resumes_on_a_device_from_a_checkpoint_of_either(
+    device, train, test, tmp_path
+):
+    model = RFMRegressor(
+        n_centres=60, n_rounds=1, solver="cg", backend="torch", checkpoint_dir=tmp_path
+    )
     expected = model.set_params(device=device).fit(train[:300], "minutes").predict(test[:50])
     for where in "cpu", device:
         (tmp_path / "round-1").rename(tmp_path / f"lost on {where}")
@@ -124,7 +165,9 @@ def test_a_default_fit_keeps_within_its_budget_of_operations_waits_and_uploads()
     """From about this size on, the counts hardly grow with the rows. `benchmarks/gpu.py` gives them for any table."""
     table = trips(5_000, seed=0)
     with card.emulated() as ledger:
-        model = RFMGPRegressor(n_centres=200, n_neighbours=8, backend="torch", device=card.NAME, random_state=0)
+        model = RFMGPRegressor(
+            n_centres=200, n_neighbours=8, backend="torch", device=card.NAME, random_state=0
+        )
         model.fit(table, "minutes")
         total = ledger.total
         stages = dict(ledger.stages)
@@ -148,14 +191,21 @@ def test_a_default_fit_keeps_within_its_budget_of_operations_waits_and_uploads()
 
 
 def test_a_card_draws_the_hosts_random_numbers(device):
-    rows = replace(Rows.of(torch.zeros(999, 1), torch.zeros(999)), position=(2**60 * normal(999, seed=0)).long())
+    rows = replace(
+        Rows.of(torch.zeros(999, 1), torch.zeros(999)),
+        position=(2**60 * normal(999, seed=0)).long(),
+    )
     for seed in 0, 2**62 + 5:
         assert torch.equal(moved(rows, torch.device(device)).draws(seed).cpu(), rows.draws(seed))
 
 
 @pytest.mark.parametrize("resident", [True, False])
-@pytest.mark.parametrize("devices", [[card.NAME], card.PAIR, pytest.param(["cuda"], marks=needs_cuda)], ids=str)
-def test_blocks_stay_on_their_cards_if_they_fit_and_stream_through_them_if_not(devices, resident, monkeypatch):
+@pytest.mark.parametrize(
+    "devices", [[card.NAME], card.PAIR, pytest.param(["cuda"], marks=needs_cuda)], ids=str
+)
+def test_blocks_stay_on_their_cards_if_they_fit_and_stream_through_them_if_not(
+    devices, resident, monkeypatch
+):
     x = normal(20_000, 5, seed=0).float()
     v = normal(30, seed=1)
     rows = Rows.of(x, x[:, 0])
@@ -163,17 +213,27 @@ def test_blocks_stay_on_their_cards_if_they_fit_and_stream_through_them_if_not(d
     if not resident:
         monkeypatch.setattr("scalerfm_solvers._shards.placement.spare_bytes", lambda _: rows.nbytes)
     with card.emulated_for(devices) as ledger:
-        shards = placed(in_blocks(rows, 2_000), products.device_names).map(lambda block: block.at(2 * block.x))
+        shards = placed(in_blocks(rows, 2_000), products.device_names).map(
+            lambda block: block.at(2 * block.x)
+        )
         shards = cached_for_passes(shards)
-        assert [block.device for block in shards] == list(products.devices) * (1 if resident else 10 // len(devices))
+        assert [block.device for block in shards] == list(products.devices) * (
+            1 if resident else 10 // len(devices)
+        )
         function = moved((x[:30], v), products.device)
         before = ledger.total
-        total = reduce_with(shards, function, lambda block, own: products.normal(block.x, *own, block.y, block.weight))
+        total = reduce_with(
+            shards,
+            function,
+            lambda block, own: products.normal(block.x, *own, block.y, block.weight),
+        )
         one_pass = ledger.total - before
         assert total.device == products.device
         dense = oracles.kernel("laplace", 2 * x, x[:30])
         assert relative_error(total.cpu(), dense.T @ (dense @ v - rows.y)) < 1e-10
-        assert torch.equal(sample(shards, 99, seed=0).position.cpu(), sample(in_blocks(rows), 99, seed=0).position)
+        assert torch.equal(
+            sample(shards, 99, seed=0).position.cpu(), sample(in_blocks(rows), 99, seed=0).position
+        )
         whole = moved(gather(shards), HOST)
         assert torch.equal(whole.x[whole.position.argsort()], 2 * x)
     if devices != ["cuda"]:
@@ -189,9 +249,21 @@ def test_rows_that_turn_out_not_to_fit_are_streamed():
 
 
 @pytest.mark.parametrize("posterior", ["nystrom", "vecchia"])
-def test_a_fit_that_streams_through_two_cards_is_the_fit_on_the_host(posterior, big, test, monkeypatch):
-    options = SMALL | {"posterior": posterior, "features": ["km", "rain"], "n_centres": 20, "max_tuning_rows": 100}
-    options |= {"max_calibration_rows": 100, "max_refine_rows": 500, "max_global_rows": None, "max_round_rows": None}
+def test_a_fit_that_streams_through_two_cards_is_the_fit_on_the_host(
+    posterior, big, test, monkeypatch
+):
+    options = SMALL | {
+        "posterior": posterior,
+        "features": ["km", "rain"],
+        "n_centres": 20,
+        "max_tuning_rows": 100,
+    }
+    options |= {
+        "max_calibration_rows": 100,
+        "max_refine_rows": 500,
+        "max_global_rows": None,
+        "max_round_rows": None,
+    }
     options |= {"n_rounds": 0, "tolerance": 1e-3}
     monkeypatch.setattr("scalerfm._fit.spread.QUERY_ROWS", 100)
     expected = RFMGPRegressor(**options).fit(big, "minutes").predict_interval(test[:50], 0.8)
@@ -203,8 +275,17 @@ def test_a_fit_that_streams_through_two_cards_is_the_fit_on_the_host(posterior, 
 
 @pytest.mark.parametrize("devices", [[card.NAME, "cpu"], ["cpu", card.NAME]], ids=str)
 def test_a_list_of_devices_may_have_the_host_among_them(devices, train, test):
-    options = SMALL | {"posterior": "vecchia", "solver": "nystrom", "features": ["km", "rain"], "backend": "torch"}
-    expected = RFMGPRegressor(**options, device="cpu").fit(train[:250], "minutes").predict_interval(test[:50], 0.8)
+    options = SMALL | {
+        "posterior": "vecchia",
+        "solver": "nystrom",
+        "features": ["km", "rain"],
+        "backend": "torch",
+    }
+    expected = (
+        RFMGPRegressor(**options, device="cpu")
+        .fit(train[:250], "minutes")
+        .predict_interval(test[:50], 0.8)
+    )
     with card.emulated():
         model = RFMGPRegressor(**options, device=devices).fit(train[:250], "minutes")
         assert rmse(model.predict_interval(test[:50], 0.8), expected) < 0.01 * train.minutes.std()
@@ -227,7 +308,12 @@ def test_a_block_that_runs_out_of_memory_is_halved_and_counts_once():
     dense = oracles.kernel("laplace", x, x[:50])
     with card.emulated(largest=dense.nbytes / 5) as ledger:
         assert relative_error(products.gram(x, z, y.abs()), dense.T * y.abs() @ dense) < 1e-10
-        assert relative_error(products.normal(x, z, y[:50], y, y), dense.T @ (y * (dense @ y[:50] - y))) < 1e-10
+        assert (
+            relative_error(
+                products.normal(x, z, y[:50], y, y), dense.T @ (y * (dense @ y[:50] - y))
+            )
+            < 1e-10
+        )
     assert ledger.operations["out of memory"] == 2 * 3
 
 
@@ -235,9 +321,13 @@ def test_when_nothing_fits_the_error_says_what_was_needed(train):
     offsets = normal(4, 300, 1, seed=0)
     ones = torch.ones(4, 300).double()
     with card.emulated(largest=1e5):
-        with pytest.raises(MemoryError, match=r"block of one row, which needs about 4.33 MB.*device='cpu'"):
+        with pytest.raises(
+            MemoryError, match=r"block of one row, which needs about 4.33 MB.*device='cpu'"
+        ):
             solve_local(Products("laplace", "torch", (card.NAME,)), offsets, ones, ones)
-        with pytest.raises(MemoryError, match=r"too little memory.*fewer centres.*Tried to allocate [\d,]+ bytes"):
+        with pytest.raises(
+            MemoryError, match=r"too little memory.*fewer centres.*Tried to allocate [\d,]+ bytes"
+        ):
             RFMRegressor(backend="torch", device=card.NAME).fit(train[:300], "minutes")
 
 
@@ -251,16 +341,24 @@ def test_the_exact_system_and_its_preconditioner_stay_on_the_cards(devices, kind
         products = Products("laplace", "torch", tuple(devices))
         system = KernelSystem(products, *moved((z, noise), products.device))
         sides = b.to(products.device)
-        precondition = LazyPreconditioner.build(system, 300, 0) if kind == "lazy" else preconditioner(system, kind, 0)
+        precondition = (
+            LazyPreconditioner.build(system, 300, 0)
+            if kind == "lazy"
+            else preconditioner(system, kind, 0)
+        )
         before = ledger.total
-        solution = conjugate_gradient(system.multiply, sides, 1e-6, 40, precondition, check_every=system.check_every)
+        solution = conjugate_gradient(
+            system.multiply, sides, 1e-6, 40, precondition, check_every=system.check_every
+        )
         solving = ledger.total - before
         assert solution.status == "converged"
         expected = torch.linalg.solve(oracles.kernel("laplace", z, z) + noise.diag(), b)
         assert relative_error(solution.value.cpu(), expected) < 1e-4
     assert solving["uploads"] == 0
     assert solving["waits"] <= 4 + solution.steps // 8
-    assert solving["crossed bytes"] <= z.nbytes + noise.nbytes + 1.5 * b.nbytes * (solution.steps + 8)
+    assert solving["crossed bytes"] <= z.nbytes + noise.nbytes + 1.5 * b.nbytes * (
+        solution.steps + 8
+    )
 
 
 H100 = SimpleNamespace(multi_processor_count=132, major=9, minor=0, total_memory=80e9)
@@ -269,10 +367,26 @@ CONSUMER = SimpleNamespace(multi_processor_count=46, major=8, minor=6, total_mem
 
 def test_the_thresholds_follow_the_cards_rate_and_stay_within_its_memory():
     options, _ = RFMGPRegressor()._configuration()
-    ladder = [HOST_RATES, card_rates(TritonProducts, [CONSUMER]), card_rates(TritonProducts, [H100])]
-    assert [ridge_solver(options.metric.solver, 2_001, each) for each in ladder] == ["nystrom", "direct", "direct"]
-    assert [ridge_solver(options.metric.solver, 10_000, each) for each in ladder] == ["nystrom", "nystrom", "direct"]
-    assert [exact_solver(options.posterior, 12_000, each) for each in ladder] == ["cg", "direct", "direct"]
+    ladder = [
+        HOST_RATES,
+        card_rates(TritonProducts, [CONSUMER]),
+        card_rates(TritonProducts, [H100]),
+    ]
+    assert [ridge_solver(options.metric.solver, 2_001, each) for each in ladder] == [
+        "nystrom",
+        "direct",
+        "direct",
+    ]
+    assert [ridge_solver(options.metric.solver, 10_000, each) for each in ladder] == [
+        "nystrom",
+        "nystrom",
+        "direct",
+    ]
+    assert [exact_solver(options.posterior, 12_000, each) for each in ladder] == [
+        "cg",
+        "direct",
+        "direct",
+    ]
     assert [exact_solver(options.posterior, 14_000, each) for each in ladder] == [
         "cg",
         "cg",
@@ -289,10 +403,14 @@ def test_the_plan_follows_the_cards_rate_and_counts_its_matrices_against_the_car
         return RFMGPRegressor(features=["km"], posterior="exact", **parameters).plan(big, "minutes")
 
     backends = [(TorchProducts, [H100]), (TritonProducts, [H100]), (TritonProducts, [H100] * 4)]
-    seconds = [plan(rates).seconds for rates in (HOST_RATES, *(card_rates(*each) for each in backends))]
+    seconds = [
+        plan(rates).seconds for rates in (HOST_RATES, *(card_rates(*each) for each in backends))
+    ]
     assert seconds == sorted(set(seconds), reverse=True)
     assert seconds[0] > 20 * seconds[2]
-    with pytest.raises(MemoryError, match=r"135.00 GB, but 80.00 GB is available on the card. Use solver='cg'"):
+    with pytest.raises(
+        MemoryError, match=r"135.00 GB, but 80.00 GB is available on the card. Use solver='cg'"
+    ):
         plan(card_rates(TritonProducts, [H100]), solver="direct")
 
 
@@ -311,7 +429,9 @@ def test_one_thread_alone_makes_the_first_call_into_each_cards_linear_algebra(mo
 
     def solve(_):
         ones = torch.ones(2, 3).double()
-        return solve_local(Products("laplace", "torch", tuple(card.PAIR)), normal(2, 3, 1, seed=0), ones, ones).mean
+        return solve_local(
+            Products("laplace", "torch", tuple(card.PAIR)), normal(2, 3, 1, seed=0), ones, ones
+        ).mean
 
     _found.cache_clear()
     monkeypatch.setattr(torch.linalg, "cholesky_ex", lazily_loaded)
@@ -331,13 +451,23 @@ def test_two_devices_both_get_work_at_the_same_time(model, test, monkeypatch):
 
     monkeypatch.setattr(TorchProducts, "matmul", after_meeting)
     both = copy.copy(model).set_params(backend="torch", device=["cpu:0", "cpu:1"])
-    np.testing.assert_allclose(both.predict_interval(test[:1_000]), model.predict_interval(test[:1_000]), rtol=1e-6)
+    np.testing.assert_allclose(
+        both.predict_interval(test[:1_000]), model.predict_interval(test[:1_000]), rtol=1e-6
+    )
     assert shares[:2] == [500, 500]
 
 
 def test_a_fit_on_two_devices_is_the_fit_on_one(train, test):
-    options = PLAIN | {"refine": True, "posterior": "vecchia", "backend": "torch", "n_neighbours": 12}
-    one, two = (RFMGPRegressor(**options, device=["cpu"] * count).fit(train[:400], "minutes") for count in (1, 2))
+    options = PLAIN | {
+        "refine": True,
+        "posterior": "vecchia",
+        "backend": "torch",
+        "n_neighbours": 12,
+    }
+    one, two = (
+        RFMGPRegressor(**options, device=["cpu"] * count).fit(train[:400], "minutes")
+        for count in (1, 2)
+    )
     assert rmse(one.predict(test[:200]), two.predict(test[:200])) < 0.001 * train.minutes.std()
 
 
@@ -371,7 +501,9 @@ def test_reduced_precision_left_on_changes_nothing(where, interface, train, test
         torch.set_float32_matmul_precision("highest")
 
 
-@pytest.mark.parametrize("backend", [pytest.param(name, marks=needs_cuda) for name in ("auto", "torch", "keops")])
+@pytest.mark.parametrize(
+    "backend", [pytest.param(name, marks=needs_cuda) for name in ("auto", "torch", "keops")]
+)
 @pytest.mark.parametrize("kernel", oracles.PROFILES)
 @pytest.mark.filterwarnings("ignore:Falling back")
 def test_products_on_cuda(backend, kernel):

@@ -63,7 +63,9 @@ def test_a_disk_that_fills_up_is_named(big, tmp_path):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (3_000_000, before[1]))
     try:
-        with pytest.raises(OSError, match=f"Cannot write scratch files in {tmp_path}.*`scratch_dir`") as caught:
+        with pytest.raises(
+            OSError, match=f"Cannot write scratch files in {tmp_path}.*`scratch_dir`"
+        ) as caught:
             RFMGPRegressor(**LIGHT, **TIGHT, scratch_dir=tmp_path).fit(big, "minutes")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
@@ -81,13 +83,31 @@ def test_the_budget_respects_a_container(tmp_path, monkeypatch):
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(big, tmp_path, capsys):
     big.to_parquet(tmp_path / "big.parquet")
-    assert main(f"fit {tmp_path}/big.parquet --target minutes --dry-run --memory-limit 400MB".split()) == 0
+    assert (
+        main(f"fit {tmp_path}/big.parquet --target minutes --dry-run --memory-limit 400MB".split())
+        == 0
+    )
     plan = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
-    assert list(plan) == ["rows", "coordinates", "solver", "posterior", "passes", "memory", "disk", "time"]
-    assert (plan["rows"], plan["solver"], plan["posterior"]) == (f"{len(big):,}", "nystrom", "vecchia")
+    assert list(plan) == [
+        "rows",
+        "coordinates",
+        "solver",
+        "posterior",
+        "passes",
+        "memory",
+        "disk",
+        "time",
+    ]
+    assert (plan["rows"], plan["solver"], plan["posterior"]) == (
+        f"{len(big):,}",
+        "nystrom",
+        "vecchia",
+    )
     assert plan["disk"] != "none"
     assert files(tmp_path) == ["big.parquet"]
-    default, lifted = (RFMGPRegressor(max_round_rows=cap).plan(big, "minutes") for cap in (20_000, None))
+    default, lifted = (
+        RFMGPRegressor(max_round_rows=cap).plan(big, "minutes") for cap in (20_000, None)
+    )
     assert not default.on_disk
     assert lifted.passes > default.passes
     assert lifted.seconds > default.seconds
@@ -103,7 +123,10 @@ model.fit(sys.argv[1], "minutes")
 
 def test_a_killed_fit_resumes_from_its_last_stage(model, train, test, tmp_path, monkeypatch):
     train.to_parquet(data := tmp_path / "train.parquet", row_group_size=700)
-    assert subprocess.run([sys.executable, "-c", KILLED_FIT, data, tmp_path / "saved"]).returncode == -signal.SIGKILL
+    assert (
+        subprocess.run([sys.executable, "-c", KILLED_FIT, data, tmp_path / "saved"]).returncode
+        == -signal.SIGKILL
+    )
 
     def run_again(*_, **__):
         pytest.fail("A stage that had finished ran again.")
@@ -117,7 +140,9 @@ def test_a_killed_fit_resumes_from_its_last_stage(model, train, test, tmp_path, 
 def test_a_checkpoint_from_other_data_or_settings_is_refused(train, tmp_path):
     table = train[:300]
     options = PLAIN | {"random_state": None, "checkpoint_dir": tmp_path / "saved"}
-    first, again = (RFMGPRegressor(**options, n_jobs=jobs).fit(table, "minutes") for jobs in (None, 1))
+    first, again = (
+        RFMGPRegressor(**options, n_jobs=jobs).fit(table, "minutes") for jobs in (None, 1)
+    )
     np.testing.assert_array_equal(first.predict(table), again.predict(table))
     edited = table.assign(zone=table.zone.where(table.index != 7, "z99"))
     with pytest.raises(ValueError, match="made with different data"):

@@ -18,7 +18,9 @@ def weather(shocks, rows_a_day=20):
     day = np.arange(len(shocks)).repeat(rows_a_day)
     x = rng.uniform(-2, 2, len(day))
     y = 2 * np.sin(2 * x) + shocks[day] + 0.1 * rng.normal(size=len(day))
-    return pd.DataFrame({"date": pd.Timestamp("2022-01-01") + pd.to_timedelta(day, "D"), "x": x, "y": y})
+    return pd.DataFrame(
+        {"date": pd.Timestamp("2022-01-01") + pd.to_timedelta(day, "D"), "x": x, "y": y}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +31,9 @@ def past_and_future():
 
 def test_without_order_by_the_local_gp_hands_over_to_the_global_model(past_and_future):
     past, future = past_and_future
-    local, nystrom = (RFMGPRegressor(**QUICK, posterior=kind).fit(past, "y") for kind in ("vecchia", "nystrom"))
+    local, nystrom = (
+        RFMGPRegressor(**QUICK, posterior=kind).fit(past, "y") for kind in ("vecchia", "nystrom")
+    )
     with pytest.warns(ExtrapolationWarning):
         local.predict(future)
     ahead = local.evaluate(future)
@@ -42,7 +46,11 @@ def test_without_order_by_the_local_gp_hands_over_to_the_global_model(past_and_f
 @pytest.mark.parametrize("posterior", ["vecchia", "nystrom"])
 def test_with_order_by_the_future_is_covered(past_and_future, posterior):
     past, future = past_and_future
-    report = RFMGPRegressor(**QUICK, posterior=posterior, order_by="date").fit(past, "y").evaluate(future)
+    report = (
+        RFMGPRegressor(**QUICK, posterior=posterior, order_by="date")
+        .fit(past, "y")
+        .evaluate(future)
+    )
     assert report.coverage > 0.88
     assert report.rmse < 1.25
 
@@ -56,7 +64,9 @@ def test_the_final_model_holds_the_latest_rows(posterior):
 
 def test_a_horizon_of_one_day_gives_a_random_walks_one_step_intervals():
     table = weather(np.random.default_rng(0).normal(0, 0.3, 600).cumsum(), rows_a_day=10)
-    model = RFMGPRegressor(**QUICK, order_by="date", horizon=datetime.timedelta(days=1)).fit(table[:-10], "y")
+    model = RFMGPRegressor(**QUICK, order_by="date", horizon=datetime.timedelta(days=1)).fit(
+        table[:-10], "y"
+    )
     report = model.evaluate(table[-10:])
     assert report.width == pytest.approx(2 * 1.96 * np.hypot(0.3, 0.1), rel=0.25)
     assert report.coverage >= 0.8
@@ -64,7 +74,13 @@ def test_a_horizon_of_one_day_gives_a_random_walks_one_step_intervals():
 
 def test_calendar_columns_become_elapsed_time():
     table = pd.DataFrame({"year": [2023, 2024], "month": [12, 3], "day": [31, 1], "hour": [23, 0]})
-    (batch,) = read_batches(open_source(table, Workspace()), [], Roles(order_by=tuple(table)), Runner())
+    (batch,) = read_batches(
+        open_source(table, Workspace()), [], Roles(order_by=tuple(table)), Runner()
+    )
     assert batch.time.tolist() == [stamp.timestamp() for stamp in pd.to_datetime(table)]
     with pytest.raises(ValueError, match="must be year, month, day"):
-        list(read_batches(open_source(table, Workspace()), [], Roles(order_by=("month", "year")), Runner()))
+        list(
+            read_batches(
+                open_source(table, Workspace()), [], Roles(order_by=("month", "year")), Runner()
+            )
+        )

@@ -25,10 +25,17 @@ from scalerfm_solvers._shards import Rows, in_blocks
 from synthetic import PLAIN, rmse, wave
 
 HAS_FALKON = importlib.util.find_spec("falkon") is not None
-FALKON = pytest.param("falkon", marks=pytest.mark.skipif(not HAS_FALKON, reason="Falkon is not on PyPI"))
+FALKON = pytest.param(
+    "falkon", marks=pytest.mark.skipif(not HAS_FALKON, reason="Falkon is not on PyPI")
+)
 ITERATIVE = ["nystrom", "cg", "eigenpro"]
 # columns, ridge
-CASES = {"ordinary": (4, 0.05), "tiny ridge": (4, 1e-7), "one column": (1, 0.01), "300 columns": (300, 0.01)}
+CASES = {
+    "ordinary": (4, 0.05),
+    "tiny ridge": (4, 1e-7),
+    "one column": (1, 0.01),
+    "300 columns": (300, 0.01),
+}
 
 
 def problem(columns, dtype):
@@ -37,7 +44,9 @@ def problem(columns, dtype):
     x = normal(n, columns, seed=0, dtype=dtype) / columns**0.5
     x[20:40] = x[:20]
     rows = Rows.of(x, x.sum(1).sin() + 0.1 * normal(n, seed=1), normal(n, seed=2).exp())
-    return replace(rows, identity=x.unique(dim=0, return_inverse=True)[1]), normal(30, columns, seed=3) / columns**0.5
+    return replace(rows, identity=x.unique(dim=0, return_inverse=True)[1]), normal(
+        30, columns, seed=3
+    ) / columns**0.5
 
 
 def solve(solver, rows, ridge, **parameters):
@@ -54,14 +63,20 @@ def solve(solver, rows, ridge, **parameters):
 def check(solver, case, dtype, kernel="laplace", **parameters):
     columns, ridge = CASES[case]
     rows, queries = problem(columns, dtype)
-    centres, solution = solve(solver, rows, ridge, tolerance=1e-5, max_steps=500, kernel=kernel, **parameters)
+    centres, solution = solve(
+        solver, rows, ridge, tolerance=1e-5, max_steps=500, kernel=kernel, **parameters
+    )
     if solver in ON_CENTRES:
-        expected, _ = oracles.nystrom_gp(kernel, rows.x, rows.y, ridge / rows.weight, centres, JITTER, queries)
+        expected, _ = oracles.nystrom_gp(
+            kernel, rows.x, rows.y, ridge / rows.weight, centres, JITTER, queries
+        )
     else:
         expected, _ = oracles.gp(kernel, rows.x, rows.y, ridge / rows.weight, queries)
     assert solution.status == "converged"
     assert solution.residual < 1.1e-5
-    assert relative_error(oracles.kernel(kernel, queries, centres) @ solution.value, expected) < 1e-3
+    assert (
+        relative_error(oracles.kernel(kernel, queries, centres) @ solution.value, expected) < 1e-3
+    )
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -80,15 +95,21 @@ def test_every_solver_takes_every_kernel(solver, kernel):
 
 @pytest.mark.parametrize("backend", ["cpu", "torch", "keops"])
 @pytest.mark.parametrize("solver", ITERATIVE)
-@pytest.mark.parametrize(("status", "limits"), [("max_steps", (1e-5, 2)), ("stalled", (1e-17, 3_000))])
+@pytest.mark.parametrize(
+    ("status", "limits"), [("max_steps", (1e-5, 2)), ("stalled", (1e-17, 3_000))]
+)
 def test_a_solve_that_falls_short_says_why_with_its_true_residual(status, limits, solver, backend):
     rows = problem(4, torch.float32)[0].merge_repeats()[:400]
-    _, solution = solve(solver, rows, 0.05, backend=backend, tolerance=limits[0], max_steps=limits[1])
+    _, solution = solve(
+        solver, rows, 0.05, backend=backend, tolerance=limits[0], max_steps=limits[1]
+    )
     assert (solution.status, solution.steps) == (status, len(solution.history))
     assert solution.residual > limits[0]
     if solver != "nystrom":
         matrix = oracles.kernel("laplace", rows.x, rows.x) + (0.05 / rows.weight).diag()
-        assert solution.residual == pytest.approx(relative_error(matrix @ solution.value, rows.y), abs=1e-6)
+        assert solution.residual == pytest.approx(
+            relative_error(matrix @ solution.value, rows.y), abs=1e-6
+        )
 
 
 @pytest.mark.parametrize("solver", ITERATIVE)
@@ -146,7 +167,9 @@ def test_rare_checks_give_the_answer_and_the_report_of_checking_each_step(check_
 
 def test_a_large_smooth_systems_preconditioner_stays_definite():
     z = normal(20_001, 2, seed=0) / 8
-    precondition = preconditioner(KernelSystem(Products("rbf"), z, torch.full_like(z[:, 0], 1e-7)), "auto", seed=0)
+    precondition = preconditioner(
+        KernelSystem(Products("rbf"), z, torch.full_like(z[:, 0], 1e-7)), "auto", seed=0
+    )
     smooth = torch.stack([z[:, 0] ** i * z[:, 1] ** j for i in range(3) for j in range(3)], 1)
     assert ((smooth * precondition(smooth)).sum(0) > 0).all()
 
@@ -175,9 +198,9 @@ def test_the_model_keeps_a_report_of_every_solve(solver):
 @pytest.mark.parametrize("solver", [*ITERATIVE, FALKON])
 def test_not_converging_warns_and_names_the_remedy(solver):
     with pytest.warns(ConvergenceWarning, match=f"'{solver}' solver.*Raise `max_steps`"):
-        model = RFMRegressor(solver=solver, n_rounds=0, n_centres=99, max_steps=1, tolerance=1e-6).fit(
-            *wave(700, seed=0)[:2]
-        )
+        model = RFMRegressor(
+            solver=solver, n_rounds=0, n_centres=99, max_steps=1, tolerance=1e-6
+        ).fit(*wave(700, seed=0)[:2])
     assert (model.solves_[-1].status, model.solves_[-1].steps) == ("max_steps", 1)
 
 
@@ -186,7 +209,12 @@ def test_the_iterative_variance_comes_down_to_choleskys_and_never_passes_it():
     queries, *_ = wave(200, seed=1)
 
     def variance(**parameters):
-        fixed = {"calibration": None, "feature_matrix": "identity", "posterior": "exact", "n_neighbours": 8}
+        fixed = {
+            "calibration": None,
+            "feature_matrix": "identity",
+            "posterior": "exact",
+            "n_neighbours": 8,
+        }
         model = RFMGPRegressor(**PLAIN | fixed | parameters).fit(x, y)
         return model.predict(queries, return_std=True, include_noise=False)[1] ** 2
 
@@ -230,7 +258,9 @@ def test_without_a_compiler_auto_falls_back_once_and_keops_is_an_error(tmp_path)
         "KEOPS_CACHE_FOLDER": str(tmp_path),
         "PYTHONPATH": str(Path(__file__).parents[1]),
     }
-    result = subprocess.run([sys.executable, "-c", BROKEN_KEOPS], env=environment, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-c", BROKEN_KEOPS], env=environment, capture_output=True, text=True
+    )
     error, sums, warning = result.stdout.splitlines()
     assert error.startswith("KeOps cannot run on cpu")
     assert "C++ compiler" in error

@@ -26,7 +26,9 @@ def shops(n, seed, n_shops=8):
     columns = {"x": x, "z": z, "junk": junk, "shop": [f"s{each}" for each in shop]}
     columns["when"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(day.round(), "D")
     columns["till"] = rng.choice(["a", "b", "c"], n)
-    return pd.DataFrame(columns).assign(y=3 * x + z + 2 * np.sin(7.0 * shop) + 0.4 * day + 0.4 * noise)
+    return pd.DataFrame(columns).assign(
+        y=3 * x + z + 2 * np.sin(7.0 * shop) + 0.4 * day + 0.4 * noise
+    )
 
 
 @pytest.fixture(scope="module", params=KINDS)
@@ -89,7 +91,9 @@ def test_every_kind_of_prediction_widens_alike_also_after_loading(model, test, t
     upper = loaded.predict_quantiles(lacking, [0.9])[:, 0]
     np.testing.assert_array_equal(upper, model.predict_interval(lacking, 0.8)[:, 1])
     np.testing.assert_allclose(loaded.predict_cdf(lacking, upper), 0.9)
-    assert (loaded.sample_y(lacking, 2_000) <= upper[:, None]).mean() == pytest.approx(0.9, abs=0.025)
+    assert (loaded.sample_y(lacking, 2_000) <= upper[:, None]).mean() == pytest.approx(
+        0.9, abs=0.025
+    )
     assert (loaded.predict(lacking, return_std=True, include_noise=False)[1] > 2).all()
 
 

@@ -36,7 +36,9 @@ def lossless(kind, rows, kernel, backend):
         "solved": {"solver": "cg", "n_neighbours": 5},
         "bound": {"posterior": "exact", "variance": "bound", "n_neighbours": 80},
     }.get(kind, {})
-    estimator = RFMGPRegressor(kernel=kernel, backend=backend, tolerance=1e-7, random_state=0, **parameters)
+    estimator = RFMGPRegressor(
+        kernel=kernel, backend=backend, tolerance=1e-7, random_state=0, **parameters
+    )
     options, context = estimator._configuration()
     shards = in_blocks(rows, 33)
     embedding = Embedding(torch.eye(3).double())
@@ -49,7 +51,9 @@ def lossless(kind, rows, kernel, backend):
 
 
 def expected(kernel, rows, queries):
-    mean, variance = oracles.gp(kernel, rows.x, rows.y - FITTED.mean, FITTED.ridge / rows.weight, queries)
+    mean, variance = oracles.gp(
+        kernel, rows.x, rows.y - FITTED.mean, FITTED.ridge / rows.weight, queries
+    )
     return FITTED.mean + mean, FITTED.scale * variance
 
 
@@ -61,9 +65,13 @@ def test_without_approximation_each_posterior_is_the_exact_gp(kind, kernel, back
     queries = normal(25, 3, seed=3, dtype=torch.float32)
     posterior, _, context = lossless(kind, rows, kernel, backend)
     moments = posterior.predict(context.products, Rows.of(queries, torch.zeros(25)))
-    torch.testing.assert_close((moments.mean, moments.variance), expected(kernel, rows, queries), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        (moments.mean, moments.variance), expected(kernel, rows, queries), atol=1e-4, rtol=0
+    )
     assert moments.noise.eq(FITTED.scale * FITTED.ridge).all()
-    covariance = FITTED.scale * oracles.gp_covariance(kernel, rows.x, FITTED.ridge / rows.weight, queries)
+    covariance = FITTED.scale * oracles.gp_covariance(
+        kernel, rows.x, FITTED.ridge / rows.weight, queries
+    )
     actual = posterior.covariance(context.products, Rows.of(queries, torch.zeros(25)))
     torch.testing.assert_close(actual, covariance, atol=1e-4, rtol=0)
 
@@ -76,12 +84,19 @@ def test_adding_rows_gives_the_gp_on_all_of_them(kind):
     for part in rows[7:50], rows[50:]:  # the first has repeats of earlier rows
         posterior = posterior.extend(in_blocks(part, 20), options, context)
     moments = posterior.predict(context.products, Rows.of(queries, torch.zeros(25)))
-    torch.testing.assert_close((moments.mean, moments.variance), expected("laplace", rows, queries), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        (moments.mean, moments.variance), expected("laplace", rows, queries), atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize(
     ("kind", "grouped"),
-    [*((kind, False) for kind in (*POSTERIORS, "bound")), ("exact", True), ("vecchia", True), ("bound", True)],
+    [
+        *((kind, False) for kind in (*POSTERIORS, "bound")),
+        ("exact", True),
+        ("vecchia", True),
+        ("bound", True),
+    ],
 )
 def test_leave_one_out_equals_refitting_without_the_row_or_its_group(kind, grouped):
     rows = sample_rows()
@@ -89,9 +104,14 @@ def test_leave_one_out_equals_refitting_without_the_row_or_its_group(kind, group
     rows = replace(rows, group=left_out, identity=rows.position + 99) if grouped else rows
     posterior, _, context = lossless(kind, rows, "laplace", "cpu")
     moments = posterior.leave_one_out(context.products, rows[:20], None)
-    refits = [expected("laplace", rows[left_out != left_out[i]], rows.x[i : i + 1]) for i in range(20)]
+    refits = [
+        expected("laplace", rows[left_out != left_out[i]], rows.x[i : i + 1]) for i in range(20)
+    ]
     torch.testing.assert_close(
-        (moments.mean, moments.variance), tuple(map(torch.cat, zip(*refits, strict=True))), atol=1e-4, rtol=0
+        (moments.mean, moments.variance),
+        tuple(map(torch.cat, zip(*refits, strict=True))),
+        atol=1e-4,
+        rtol=0,
     )
 
 
@@ -113,8 +133,12 @@ def test_refinement_finds_detail_that_the_agop_cannot_see():
     rng = np.random.default_rng(0)
     x = rng.uniform(-1, 1, (9_000, 4))
     y = 3 * x[:, 1:].sum(1) + np.sin(25 * x[:, 0]) + 0.05 * rng.normal(size=len(x))
-    plain, refined = (RFMGPRegressor(**PLAIN | {"refine": on}).fit(x[:8_000], y[:8_000]) for on in (False, True))
-    assert rmse(refined.predict(x[8_000:]), y[8_000:]) < 0.5 * rmse(plain.predict(x[8_000:]), y[8_000:])
+    plain, refined = (
+        RFMGPRegressor(**PLAIN | {"refine": on}).fit(x[:8_000], y[:8_000]) for on in (False, True)
+    )
+    assert rmse(refined.predict(x[8_000:]), y[8_000:]) < 0.5 * rmse(
+        plain.predict(x[8_000:]), y[8_000:]
+    )
 
 
 @pytest.mark.parametrize("kind", POSTERIORS)
@@ -133,7 +157,9 @@ def test_the_noise_and_the_functions_error_are_told_apart(kind):
 @pytest.mark.parametrize("kind", POSTERIORS)
 def test_away_from_the_data_the_std_rises_to_the_priors(kind):
     x, y, *_ = wave(1_500, seed=0)
-    model = RFMGPRegressor(**QUICK, posterior=kind, tame_outliers=False, calibration_fraction=0).fit(x, y)
+    model = RFMGPRegressor(
+        **QUICK, posterior=kind, tame_outliers=False, calibration_fraction=0
+    ).fit(x, y)
     _, std = model.predict(np.outer([0, 3, 6, 20, 1e5], [1, 1, 0]), return_std=True)
     posterior = model._model.posterior
     stationary = getattr(posterior, "global_model", getattr(posterior, "engine", posterior))
@@ -153,7 +179,9 @@ def test_beyond_the_local_gps_reach_the_noise_still_varies():
     x = np.c_[day, level]
     y = level * (1 + 0.1 * rng.normal(size=330)[day] + 0.01 * rng.normal(size=len(day)))
     model = RFMGPRegressor(**QUICK).fit(x[day < 300], y[day < 300])
-    soon = (day >= 300) & (day < 310)  # further on, the global model hands over to the prior in its turn
+    soon = (day >= 300) & (
+        day < 310
+    )  # further on, the global model hands over to the prior in its turn
     with pytest.warns(ExtrapolationWarning):
         _, std = model.predict(x[soon], return_std=True)
     assert std[level[soon] > 8].mean() > 2 * std[level[soon] < 3].mean()
@@ -163,14 +191,18 @@ def test_groups_keep_an_entitys_rows_from_vouching_for_each_other():
     def entities(count, seed):
         x, y, *_ = wave(count, seed, noise=lambda x: 0.5 + 0 * x[:, 0])
         jitter = 0.01 * np.random.default_rng(seed).normal(size=(5 * count, 4))
-        return x.repeat(5, 0) + jitter[:, :3], y.repeat(5) + jitter[:, 3], np.arange(count).repeat(5)
+        return (
+            x.repeat(5, 0) + jitter[:, :3],
+            y.repeat(5) + jitter[:, 3],
+            np.arange(count).repeat(5),
+        )
 
     x, y, groups = entities(1_500, seed=0)
     x_new, y_new, _ = entities(1_000, seed=1)
     model = RFMGPRegressor(**QUICK, calibration_fraction=0.25)
-    assert covered(model.fit(x, y, groups=groups).predict_interval(x_new, 0.9), y_new).mean() == pytest.approx(
-        0.9, abs=0.05
-    )
+    assert covered(
+        model.fit(x, y, groups=groups).predict_interval(x_new, 0.9), y_new
+    ).mean() == pytest.approx(0.9, abs=0.05)
     with pytest.warns(ExtrapolationWarning):
         model.fit(x, y).predict(x_new)
 

@@ -20,17 +20,22 @@ with warnings.catch_warnings(action="ignore"):  # GPyTorch uses parts of torch t
     from scalerfm.gpytorch import RFMKernel, gpytorch
 
 POSTERIORS = [{"posterior": name} for name in ("exact", "nystrom", "vecchia")]
-POSTERIORS += [{"posterior": "exact", "solver": "cg", "variance": name} for name in ("solve", "bound")]
+POSTERIORS += [
+    {"posterior": "exact", "solver": "cg", "variance": name} for name in ("solve", "bound")
+]
 
 
 @pytest.mark.parametrize("parameters", POSTERIORS)
 def test_covariance_and_samples_agree_with_the_std(parameters):
-    model = RFMGPRegressor(**QUICK, **parameters, calibration_fraction=0.2).fit(*wave(500, seed=0)[:2])
+    model = RFMGPRegressor(**QUICK, **parameters, calibration_fraction=0.2).fit(
+        *wave(500, seed=0)[:2]
+    )
     queries = np.r_[wave(6, seed=1)[0], [[5, 5, 0], [5, 5.01, 0]]]
     queries[1] = queries[0]
     for noisy in True, False:
         (mean, std), (same, covariance) = (
-            model.predict(queries, **{name: True}, include_noise=noisy) for name in ("return_std", "return_cov")
+            model.predict(queries, **{name: True}, include_noise=noisy)
+            for name in ("return_std", "return_cov")
         )
         np.testing.assert_allclose(np.c_[same, covariance.diagonal()], np.c_[mean, std**2])
         assert np.linalg.eigvalsh(covariance)[0] > -1e-9
@@ -55,10 +60,14 @@ def test_samples_keep_to_the_transform_and_the_bounds():
     assert draws.min() > 0
     np.testing.assert_allclose(np.c_[draws.mean(1), draws.std(1)], np.c_[mean, std], rtol=0.03)
     assert model.sample_y(x[:5], 1_000).min() > 0
-    assert RFMGPRegressor(**PLAIN, target_bounds=(0, None)).fit(x, y.clip(0)).sample_y(x, 9).min() == 0
+    assert (
+        RFMGPRegressor(**PLAIN, target_bounds=(0, None)).fit(x, y.clip(0)).sample_y(x, 9).min() == 0
+    )
 
 
-@pytest.mark.parametrize("parameters", [{"target_bounds": (0, None)}, {"target_transform": "log1p"}])
+@pytest.mark.parametrize(
+    "parameters", [{"target_bounds": (0, None)}, {"target_transform": "log1p"}]
+)
 def test_draws_of_skewed_counts_follow_the_quantiles_and_agree_with_the_mean(parameters):
     rng = np.random.default_rng(0)
     x = rng.uniform(-1, 1, (2_500, 2))
@@ -67,13 +76,17 @@ def test_draws_of_skewed_counts_follow_the_quantiles_and_agree_with_the_mean(par
     queries = rng.uniform(-1, 1, (40, 2))
     draws = model.sample_y(queries, 10_000)
     assert draws.mean() == pytest.approx(model.predict(queries).mean(), rel=0.04)
-    for level, quantile in zip([0.6, 0.9], model.predict_quantiles(queries, [0.6, 0.9]).T, strict=True):
+    for level, quantile in zip(
+        [0.6, 0.9], model.predict_quantiles(queries, [0.6, 0.9]).T, strict=True
+    ):
         np.testing.assert_allclose((draws <= quantile[:, None]).mean(1), level, atol=0.035)
     function = model.sample_y(queries, 10_000, include_noise=False)
     assert function.mean() == pytest.approx(model.predict(queries).mean(), rel=0.02)
 
 
-def test_a_covariance_that_would_break_the_memory_limit_is_refused_at_once(model, test, monkeypatch):
+def test_a_covariance_that_would_break_the_memory_limit_is_refused_at_once(
+    model, test, monkeypatch
+):
     limited = copy.copy(model).set_params(memory_limit="1GB")
     assert limited.predict(test[:50], return_cov=True)[1].shape == (50, 50)
     monkeypatch.delattr("scalerfm._predict.model.Model.predict")
@@ -85,7 +98,10 @@ def test_a_covariance_that_would_break_the_memory_limit_is_refused_at_once(model
     ("call", "message"),
     [
         (lambda m, t: m.predict(t, True, True), "not both"),
-        (lambda m, t: m.sample_y(t.sample(5_000, replace=True)), "at most 4,096 rows, and got 5,000"),
+        (
+            lambda m, t: m.sample_y(t.sample(5_000, replace=True)),
+            "at most 4,096 rows, and got 5,000",
+        ),
         (lambda m, t: m.sample_y(t[:5], 0), "n_samples=0"),
         (lambda m, t: m.to_gpytorch(), "needs posterior='exact'"),
     ],
@@ -103,7 +119,10 @@ def test_an_update_learns_a_new_region_and_keeps_the_metric(parameters, tmp_path
     options = PLAIN | parameters | {"n_centres": 900}
     RFMGPRegressor(**options).fit(x[left], y[left]).save(tmp_path)
     model = load(tmp_path)
-    matrix, (before, std_before) = model.feature_matrix_, model.predict(x_new[right], return_std=True)
+    matrix, (before, std_before) = (
+        model.feature_matrix_,
+        model.predict(x_new[right], return_std=True),
+    )
     after, std_after = model.update(x[~left], y[~left]).predict(x_new[right], return_std=True)
     assert rmse(after, truth[right]) < 0.1 < rmse(before, truth[right]) / 3
     assert std_after.mean() < std_before.mean() / 2
@@ -120,9 +139,14 @@ def test_bayesian_optimisation_finds_the_optimum_as_the_data_grows(posterior):
     def objective(x):
         return -np.square(x - 0.6).sum(1)
 
-    model, tried = RFMGPRegressor(posterior=posterior, calibration=None, random_state=0).fit(x, objective(x)), []
+    model, tried = (
+        RFMGPRegressor(posterior=posterior, calibration=None, random_state=0).fit(x, objective(x)),
+        [],
+    )
     for step in range(25):
-        best = candidates[[model.sample_y(candidates, random_state=step, include_noise=False).argmax()]]
+        best = candidates[
+            [model.sample_y(candidates, random_state=step, include_noise=False).argmax()]
+        ]
         model.update(best, objective(best))
         tried.append(objective(best)[0])
     assert objective(x).max() < -0.3
@@ -131,12 +155,25 @@ def test_bayesian_optimisation_finds_the_optimum_as_the_data_grows(posterior):
 
 @pytest.mark.filterwarnings("ignore::gpytorch.utils.warnings.GPInputWarning")
 @pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize(("kernel", "solver"), [("laplace", "direct"), ("laplace", "cg"), ("matern52", "direct")])
-def test_gpytorch_agrees_on_mean_variance_and_marginal_likelihood(kernel, solver, weighted, train, test):
-    options = {"calibration": None, "refine": True, "kernel": kernel, "solver": solver, "tolerance": 1e-6}
+@pytest.mark.parametrize(
+    ("kernel", "solver"), [("laplace", "direct"), ("laplace", "cg"), ("matern52", "direct")]
+)
+def test_gpytorch_agrees_on_mean_variance_and_marginal_likelihood(
+    kernel, solver, weighted, train, test
+):
+    options = {
+        "calibration": None,
+        "refine": True,
+        "kernel": kernel,
+        "solver": solver,
+        "tolerance": 1e-6,
+    }
     weights = np.random.default_rng(0).uniform(0.5, 2, 300) if weighted else None
     model = RFMGPRegressor(**PLAIN | options).fit(train[:300], "minutes", weights)
-    gp, (mean, std) = model.to_gpytorch(), model.predict(test[:40], return_std=True, include_noise=False)
+    gp, (mean, std) = (
+        model.to_gpytorch(),
+        model.predict(test[:40], return_std=True, include_noise=False),
+    )
     with torch.no_grad(), gpytorch.settings.max_cholesky_size(999):
         ours = gp(gp.inputs(test[:40]))
         # GPyTorch's own kernel in place of ours, so that it shares no code with the model.
@@ -144,13 +181,17 @@ def test_gpytorch_agrees_on_mean_variance_and_marginal_likelihood(kernel, solver
             0.5 if kernel == "laplace" else 2.5
         ).double()
         gp.covar_module.base_kernel.lengthscale = torch.tensor(1.0).double()
-        likelihood = gpytorch.ExactMarginalLogLikelihood(gp.likelihood, gp)(gp(*gp.train_inputs), gp.train_targets)
+        likelihood = gpytorch.ExactMarginalLogLikelihood(gp.likelihood, gp)(
+            gp(*gp.train_inputs), gp.train_targets
+        )
         for law in ours, gp.eval()(gp.inputs(test[:40])):
             np.testing.assert_allclose(np.c_[law.mean, law.stddev], np.c_[mean, std], rtol=1e-4)
 
     engine, spread = model._model.posterior.engine, model._model.schema.target.spread
     loss, _, _ = _profile(Products(kernel), engine.rows, 1.0, engine.hyperparameters.ridge)
-    assert float(likelihood) == pytest.approx(-(loss + 1 + math.log(2 * math.pi * spread**2)) / 2, abs=1e-4)
+    assert float(likelihood) == pytest.approx(
+        -(loss + 1 + math.log(2 * math.pi * spread**2)) / 2, abs=1e-4
+    )
 
 
 def test_the_gpytorch_kernel_is_the_learned_metrics_and_composes():

@@ -51,7 +51,9 @@ def free():
 
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("group", ["", "pod", "pod/task"])
-def test_a_containers_other_processes_count_and_its_reclaimable_cache_does_not(version, group, cgroups):
+def test_a_containers_other_processes_count_and_its_reclaimable_cache_does_not(
+    version, group, cgroups
+):
     cgroups(version, group, limit=16, usage=10)
     assert free() == 6
     assert budget(None) == LIBRARY_BYTES + 0.7 * (6 * GB)

@@ -19,8 +19,12 @@ def fitted_models():
     train = trips(300, seed=0)
     exact = RFMGPRegressor(**SMALL, posterior="exact", calibration="sharp-gp")
     iterative = RFMGPRegressor(**SMALL, posterior="exact", solver="cg", calibration_fraction=0.3)
-    nystrom = RFMGPRegressor(**SMALL, posterior="nystrom", calibration="scaled", target_transform="log1p")
-    vecchia = RFMGPRegressor(**SMALL, posterior="vecchia", calibration_fraction=0.2).fit(train, "minutes")
+    nystrom = RFMGPRegressor(
+        **SMALL, posterior="nystrom", calibration="scaled", target_transform="log1p"
+    )
+    vecchia = RFMGPRegressor(**SMALL, posterior="vecchia", calibration_fraction=0.2).fit(
+        train, "minutes"
+    )
     return {
         "exact": exact.fit(train[:150], "minutes"),
         "iterative": iterative.fit(train[:150], "minutes"),

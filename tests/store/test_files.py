@@ -26,14 +26,26 @@ def contents(folder):
     "parameters",
     [
         {"posterior": "exact", "calibration": "sharp-gp", "features": np.array(["km", "zone"])},
-        {"posterior": "exact", "solver": "eigenpro", "device": torch.device("cpu"), "refine": False},
-        {"posterior": "nystrom", "calibration": None, "target_bounds": (-50, None), "n_centres": np.int64(50)},
+        {
+            "posterior": "exact",
+            "solver": "eigenpro",
+            "device": torch.device("cpu"),
+            "refine": False,
+        },
+        {
+            "posterior": "nystrom",
+            "calibration": None,
+            "target_bounds": (-50, None),
+            "n_centres": np.int64(50),
+        },
         {"posterior": "vecchia", "order_by": ["start"], "horizon": datetime.timedelta(days=2)},
         {"features": ["km"], "feature_matrix": np.eye(1), "calibration": "residual"},
     ],
 )
 def test_a_model_comes_back_whole(parameters, train, tmp_path):
-    model = RFMGPRegressor(**QUICK | parameters, calibration_fraction=0.2).fit(train[:500], "minutes")
+    model = RFMGPRegressor(**QUICK | parameters, calibration_fraction=0.2).fit(
+        train[:500], "minutes"
+    )
     model.save(tmp_path / "model")
     loaded = load(tmp_path / "model")
     assert loaded.evaluate(train[500:]) == model.evaluate(train[500:])
@@ -47,7 +59,9 @@ def test_a_loaded_model_can_be_saved_over_itself(model, test, tmp_path):
     loaded = load(tmp_path).calibrate(test, by="vehicle")
     loaded.save(tmp_path)
     assert len(list(tmp_path.iterdir())) == 2
-    np.testing.assert_array_equal(load(tmp_path).predict_interval(test), loaded.predict_interval(test))
+    np.testing.assert_array_equal(
+        load(tmp_path).predict_interval(test), loaded.predict_interval(test)
+    )
 
 
 @pytest.mark.parametrize("failure", [OSError("No space left on device"), KeyboardInterrupt()])
@@ -76,7 +90,16 @@ def test_saving_never_replaces_what_is_not_a_model(model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "damage", ["cut array", "flipped bit", "edited number", "lost array", "cut manifest", "foreign class", "newer"]
+    "damage",
+    [
+        "cut array",
+        "flipped bit",
+        "edited number",
+        "lost array",
+        "cut manifest",
+        "foreign class",
+        "newer",
+    ],
 )
 def test_a_damaged_or_newer_model_is_refused(damage, tmp_path):
     shutil.copytree(SAVED / "format-1" / "exact", folder := tmp_path / "model")
@@ -85,12 +108,18 @@ def test_a_damaged_or_newer_model_is_refused(damage, tmp_path):
     text = manifest.read_text()
     {
         "cut array": lambda: array.write_bytes(array.read_bytes()[:-4]),
-        "flipped bit": lambda: array.write_bytes(array.read_bytes()[:-1] + bytes([array.read_bytes()[-1] ^ 1])),
-        "edited number": lambda: manifest.write_text(text.replace('"lengthscale": 1.0', '"lengthscale": 2.0')),
+        "flipped bit": lambda: array.write_bytes(
+            array.read_bytes()[:-1] + bytes([array.read_bytes()[-1] ^ 1])
+        ),
+        "edited number": lambda: manifest.write_text(
+            text.replace('"lengthscale": 1.0', '"lengthscale": 2.0')
+        ),
         "lost array": array.unlink,
         "cut manifest": lambda: manifest.write_text(text[:500]),
         "foreign class": lambda: manifest.write_text(text.replace('"Schema"', '"Popen"')),
-        "newer": lambda: manifest.write_text(json.dumps(json.loads(text) | {"scalerfm_format": FORMAT + 1})),
+        "newer": lambda: manifest.write_text(
+            json.dumps(json.loads(text) | {"scalerfm_format": FORMAT + 1})
+        ),
     }[damage]()
     with pytest.raises(ValueError, match="Upgrade scalerfm" if damage == "newer" else "is damaged"):
         load(folder)
@@ -103,7 +132,9 @@ def small():
 
 
 def queries(n):
-    return pd.DataFrame(wave(n, seed=1)[0], columns=["x0", "x1", "x2"]).assign(id=np.arange(n).astype(str))
+    return pd.DataFrame(wave(n, seed=1)[0], columns=["x0", "x1", "x2"]).assign(
+        id=np.arange(n).astype(str)
+    )
 
 
 @pytest.mark.parametrize(("out", "files"), [("out.parquet", 0), ("out", 2)])
@@ -111,13 +142,19 @@ def test_predictions_stream_in_order(small, out, files, tmp_path):
     table = queries(4 * BLOCK_ROWS + 10)
     table.loc[5, "x0"] = 50
     table.to_parquet(tmp_path / "in.parquet", row_group_size=50_000)
-    small.predict_parquet(tmp_path / "in.parquet", tmp_path / out, coverage=0.9, quantiles=[0.5], keep=["id"])
+    small.predict_parquet(
+        tmp_path / "in.parquet", tmp_path / out, coverage=0.9, quantiles=[0.5], keep=["id"]
+    )
     written = pd.read_parquet(tmp_path / out)
     some = table[::1_000]
-    expected = np.c_[*small.predict(some, return_std=True), small.predict_quantiles(some, [0.05, 0.95, 0.5])]
+    expected = np.c_[
+        *small.predict(some, return_std=True), small.predict_quantiles(some, [0.05, 0.95, 0.5])
+    ]
     assert list(written) == ["id", "mean", "std", "lower", "upper", "q0.5", "extrapolating"]
     assert written.id.equals(table.id)
-    pd.testing.assert_frame_equal(small.predict_table(table[:9], 0.9, [0.5], "id").to_pandas(), written[:9])
+    pd.testing.assert_frame_equal(
+        small.predict_table(table[:9], 0.9, [0.5], "id").to_pandas(), written[:9]
+    )
     np.testing.assert_allclose(written.iloc[::1_000, 1:6], expected, atol=1e-9)
     assert written.extrapolating[5]
     assert written.extrapolating.mean() < 0.1

@@ -27,13 +27,17 @@ with_gpytorch = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def fixture(version, pickled, name):
     """What was kept under this name, and a table with the predictions that were made then."""
     folder = SAVED / (f"format-{version}-pickles" if pickled else f"format-{version}")
-    kept = pickle.loads((folder / f"{name}.pickle").read_bytes()) if pickled else load(folder / name)
+    kept = (
+        pickle.loads((folder / f"{name}.pickle").read_bytes()) if pickled else load(folder / name)
+    )
     return kept, pd.read_parquet(folder / "expected.parquet")
 
 
 @with_gpytorch
 def test_nothing_has_left_the_interface():
-    released = {fact for file in SAVED.glob("interface-*.txt") for fact in file.read_text().splitlines()}
+    released = {
+        fact for file in SAVED.glob("interface-*.txt") for fact in file.read_text().splitlines()
+    }
     assert "scalerfm.RFMGPRegressor.fit takes groups in place 3" in released
     assert released - set(interface.facts()) == set()
 
@@ -48,13 +52,17 @@ def test_models_from_every_format_still_predict_the_same(version, pickled, name)
     np.testing.assert_allclose(model.predict(table), table[f"{name} mean"], rtol=1e-6)
     if name != "point":
         actual = np.c_[model.predict(table, return_std=True)[1], model.predict_interval(table, 0.8)]
-        np.testing.assert_allclose(actual, table[[f"{name} {part}" for part in ("std", "lower", "upper")]], rtol=1e-5)
+        np.testing.assert_allclose(
+            actual, table[[f"{name} {part}" for part in ("std", "lower", "upper")]], rtol=1e-5
+        )
 
 
 @pytest.mark.parametrize("name", GPS)
 @saved_or_pickled
 @every_format
-def test_models_from_every_format_can_be_updated_calibrated_and_kept_again(version, pickled, name, tmp_path):
+def test_models_from_every_format_can_be_updated_calibrated_and_kept_again(
+    version, pickled, name, tmp_path
+):
     model, _ = fixture(version, pickled, name)
     later = trips(60, seed=4).assign(minutes=lambda table: table.minutes + 8)
     error_before = np.mean(later.minutes - model.predict(later))
@@ -75,7 +83,9 @@ def test_other_pickled_results_open(version):
     assert results["unfitted"].get_params() == RFMGPRegressor(kernel="rbf").get_params()
     assert isinstance(results["report"], Report)
     assert results["report"].rmse == pytest.approx(model.evaluate(table).rmse)
-    assert sum(subset["rows"] for subset in results["report"].to_dict()["by_group"].values()) == len(table)
+    assert sum(
+        subset["rows"] for subset in results["report"].to_dict()["by_group"].values()
+    ) == len(table)
     assert "posterior    exact" in str(results["plan"])
     assert results["solves"] == model.solves_
     torch.testing.assert_close(results["gp"].inputs(table), results["gp inputs"])

@@ -16,7 +16,9 @@ from scalerfm._runtime import Workspace
 from scalerfm._tables import open_source
 from synthetic import PLAIN
 
-CLEAN = "town,km,fare,day\nZürich,1.5,1200.25,2024-03-14\nNA,,-3,2024-04-01\nBâle,20,0.5,2024-12-31\n"
+CLEAN = (
+    "town,km,fare,day\nZürich,1.5,1200.25,2024-03-14\nNA,,-3,2024-04-01\nBâle,20,0.5,2024-12-31\n"
+)
 VALUES = {
     "town": ["Zürich", "NA", "Bâle"],
     "km": [1.5, None, 20],
@@ -40,7 +42,11 @@ def read(tmp_path):
 
 
 def dated(*days):
-    return CLEAN.replace("2024-03-14", days[0]).replace("2024-04-01", days[1]).replace("2024-12-31", days[2])
+    return (
+        CLEAN.replace("2024-03-14", days[0])
+        .replace("2024-04-01", days[1])
+        .replace("2024-12-31", days[2])
+    )
 
 
 VARIANTS = {
@@ -94,7 +100,9 @@ def test_other_kinds_of_column(read):
     )
     assert table["zip"] == ["01234", "99501"]
     assert table["ok"] == [True, False]
-    assert table["at"] == [datetime.datetime(2024, 1, 1, hour, tzinfo=datetime.UTC) for hour in (10, 9)]
+    assert table["at"] == [
+        datetime.datetime(2024, 1, 1, hour, tzinfo=datetime.UTC) for hour in (10, 9)
+    ]
     assert [each.total_seconds() for each in table["took"]] == [13.5 * 3_600, 301]
     assert table["note"] == ["a,\nb", None]
     assert read("a;b\n1.234;0,5\n") == {"a": [1234], "b": [0.5]}
@@ -104,7 +112,10 @@ def test_other_kinds_of_column(read):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (dated("03/04/2024", "01/04/2024", "05/05/2024"), "'day' is ambiguous: '03/04/2024' in data row 1.*day first"),
+        (
+            dated("03/04/2024", "01/04/2024", "05/05/2024"),
+            "'day' is ambiguous: '03/04/2024' in data row 1.*day first",
+        ),
         ("a;b\n1.234;7\n", "'a' is ambiguous: '1.234'.*decimal point.*decimal comma"),
         ('a,b\n"1,234",7\n', "'a' is ambiguous: '1,234'"),
         (CLEAN.replace(",-3", ",free"), "'fare' looks like numbers.*'free' in data row 2"),
@@ -119,7 +130,10 @@ def test_other_kinds_of_column(read):
         ("id,a,b\n1,2,3\n#7,2\n4,5,6\n", "has 2 cells where the others have 3: '#7,2'"),
         ("id,a,b\n1,2,3\n#7\n4,5,6\n", "has 1 cells where the others have 3: '#7'"),
         ("id,a,b\n#1 A,2,3\n#7 B\n#4 C,5,6\n", "has 1 cells where the others have 3: '#7 B'"),
-        ("t,a\n2024-01-01 10:00Z,1\n2024-01-01 11:00,2\n", "'t' mixes times with and without a time zone"),
+        (
+            "t,a\n2024-01-01 10:00Z,1\n2024-01-01 11:00,2\n",
+            "'t' mixes times with and without a time zone",
+        ),
         (b"\x81\x8d\x00\xff" * 9 + b"a" * 99, "is not text"),
     ],
 )
@@ -141,7 +155,10 @@ def test_the_last_block_can_change_how_the_first_is_read(read):
 
 @pytest.mark.filterwarnings("ignore:.*seldom or never seen")
 def test_csv_gives_the_frames_model_and_its_output_holds_no_formula(train, test, tmp_path):
-    train, test = train[:300], test[:5].assign(note=["=1+1", "@cmd", "-2", "\tx", " +a"]).rename(columns={"note": "=n"})
+    train, test = (
+        train[:300],
+        test[:5].assign(note=["=1+1", "@cmd", "-2", "\tx", " +a"]).rename(columns={"note": "=n"}),
+    )
     train.to_csv(tmp_path / "train.csv", sep=";", decimal=",", date_format="%d.%m.%Y %H:%M:%S")
     test.to_csv(tmp_path / "test.tsv", sep="\t", index=False)
     model = RFMGPRegressor(**PLAIN).fit(tmp_path / "train.csv", "minutes")
@@ -149,16 +166,30 @@ def test_csv_gives_the_frames_model_and_its_output_holds_no_formula(train, test,
     np.testing.assert_array_equal(model.predict(tmp_path / "test.tsv"), expected)
 
     model.save(tmp_path / "model")
-    assert main(f"predict {tmp_path}/model {tmp_path}/test.tsv --out {tmp_path}/a.csv --keep =n".split()) == 0
+    assert (
+        main(
+            f"predict {tmp_path}/model {tmp_path}/test.tsv --out {tmp_path}/a.csv --keep =n".split()
+        )
+        == 0
+    )
     np.testing.assert_allclose(pd.read_csv(tmp_path / "a.csv")["mean"], expected)
     model.predict_parquet(test, tmp_path / "b.csv", keep=["=n"])
     with (tmp_path / "b.csv").open(newline="") as file:
-        assert [row[0] for row in csv.reader(file)] == ["'=n", "'=1+1", "'@cmd", "-2", "'\tx", "' +a"]
+        assert [row[0] for row in csv.reader(file)] == [
+            "'=n",
+            "'=1+1",
+            "'@cmd",
+            "-2",
+            "'\tx",
+            "' +a",
+        ]
 
 
 @pytest.mark.filterwarnings("ignore:.*that the model was fitted to")
 def test_a_numeric_feature_can_also_be_the_group(train, tmp_path):
-    train[:400].assign(band=train.km.astype(int) // 4).to_csv(path := tmp_path / "train.csv", index=False)
+    train[:400].assign(band=train.km.astype(int) // 4).to_csv(
+        path := tmp_path / "train.csv", index=False
+    )
     model = RFMGPRegressor(**PLAIN).fit(path, "minutes").calibrate(path, by="band")
     assert list(model.evaluate(path, by="band").by_group) == ["0", "1"]
 
@@ -172,7 +203,9 @@ def test_a_row_of_empty_cells_is_a_record(read):
 def test_a_fit_skips_empty_rows_and_refuses_a_bare_header(train, test, tmp_path):
     path = tmp_path / "train.csv"
     path.write_text(train[:200].to_csv(index=False).replace("\n", "\n,,,,,,\n"))
-    expected = RFMRegressor(n_rounds=1, random_state=0).fit(train[:200], "minutes").predict(test[:5])
+    expected = (
+        RFMRegressor(n_rounds=1, random_state=0).fit(train[:200], "minutes").predict(test[:5])
+    )
     model = RFMRegressor(n_rounds=1, random_state=0).fit(path, "minutes")
     np.testing.assert_array_equal(model.predict(test[:5]), expected)
     train[:0].to_csv(path, index=False)
@@ -186,14 +219,19 @@ def test_an_undecodable_byte_harms_only_its_column(byte, line_end, read):
     lines = ["Title", "town,note", *["Zürich,fine"] * 9, "Bâle,a@b", "Bern,"]
     content = line_end.join(lines).encode().replace(b"@", byte)
     assert read(content, columns=["town"])["town"][-3:] == ["Zürich", "Bâle", "Bern"]
-    with pytest.raises(ValueError, match=r"'note' has a byte that is not utf-8, on line 12 of .*`encoding`"):
+    with pytest.raises(
+        ValueError, match=r"'note' has a byte that is not utf-8, on line 12 of .*`encoding`"
+    ):
         read(content)
 
 
 def test_an_encoding_can_show_late_or_be_named(read):
     with pytest.warns(UserWarning, match="read as Windows-1252"):
         assert read(("a,b\n" + "x,1\n" * 99_999 + "é,2\n").encode("cp1252"))["a"][-1] == "é"
-    assert read("город,b\nМосква,1\n".encode("cp1251"), encoding="cp1251") == {"город": ["Москва"], "b": [1]}
+    assert read("город,b\nМосква,1\n".encode("cp1251"), encoding="cp1251") == {
+        "город": ["Москва"],
+        "b": [1],
+    }
     assert read(CLEAN.encode("utf-8-sig"), encoding="utf-8") == VALUES
     with pytest.raises(ValueError, match="encoding='klingon' is not valid"):
         read(CLEAN, encoding="klingon")
@@ -209,7 +247,9 @@ def test_unused_columns_are_never_surveyed(tmp_path):
 
 
 def test_distant_years_durations_and_periods(read):
-    table = read("a,b,c,d\n0001-01-01,-1 days +23:59:58,2024-03,2024Q2\n9999-12-31,2 days,2024-11,2025Q1\n")
+    table = read(
+        "a,b,c,d\n0001-01-01,-1 days +23:59:58,2024-03,2024Q2\n9999-12-31,2 days,2024-11,2025Q1\n"
+    )
     assert [each.year for each in table["a"]] == [1, 9999]
     assert [each.total_seconds() for each in table["b"]] == [-2, 2 * 86_400]
     assert [str(each.date()) for each in table["c"] + table["d"]] == [

@@ -22,14 +22,18 @@ DAYS = pd.date_range("2024-01-01", periods=60)
 
 def fitted(data, y="y", **parameters):
     """Its coordinates are all that a model sees of a table, so the cheapest fit serves."""
-    roles = {name: parameters.pop(name) for name in ("sample_weight", "groups") if name in parameters}
+    roles = {
+        name: parameters.pop(name) for name in ("sample_weight", "groups") if name in parameters
+    }
     cheap = {"n_rounds": 1, "feature_matrix": "identity", "lengthscale": 2.0, "ridge": 0.1}
     return RFMRegressor(**cheap, random_state=0, **parameters).fit(data, y, **roles)
 
 
 def frame(**columns):
     """Each column's values are repeated to fill the rows."""
-    repeated = {name: pd.Series(values).iloc[np.arange(N) % len(values)] for name, values in columns.items()}
+    repeated = {
+        name: pd.Series(values).iloc[np.arange(N) % len(values)] for name, values in columns.items()
+    }
     table = pd.DataFrame({name: values.reset_index(drop=True) for name, values in repeated.items()})
     return table.assign(y=np.sin(np.arange(N)))
 
@@ -88,7 +92,11 @@ def write_route(route, table, key, path):
             table.to_parquet(path, partition_cols=[key])
         case "bare folders":
             ds.write_dataset(
-                arrow.replace_schema_metadata(), path, format="parquet", partitioning=[key], partitioning_flavor="hive"
+                arrow.replace_schema_metadata(),
+                path,
+                format="parquet",
+                partitioning=[key],
+                partitioning_flavor="hive",
             )
         case "polars folders":
             pl.from_arrow(arrow).write_parquet(path, partition_by=key)
@@ -99,7 +107,11 @@ def write_route(route, table, key, path):
         case "arrow csv":
             pyarrow.csv.write_csv(arrow, path := path.with_suffix(".csv"))
         case "european csv":
-            european = table.assign(dashed=table.dashed.str.replace(".", ",")) if "dashed" in table else table
+            european = (
+                table.assign(dashed=table.dashed.str.replace(".", ","))
+                if "dashed" in table
+                else table
+            )
             european.to_csv(path := path.with_suffix(".csv"), sep=";", decimal=",", index=False)
         case "read_csv":
             table.to_csv(path, index=False)
@@ -107,7 +119,16 @@ def write_route(route, table, key, path):
     return path
 
 
-ROUTES = ["pandas", "arrow", "polars", "parquet", "folders", "bare folders", "polars folders", "dask files"]
+ROUTES = [
+    "pandas",
+    "arrow",
+    "polars",
+    "parquet",
+    "folders",
+    "bare folders",
+    "polars folders",
+    "dask files",
+]
 ROUTES += ["csv", "arrow csv", "european csv", "read_csv"]
 
 
@@ -116,7 +137,10 @@ ROUTES += ["csv", "arrow csv", "european csv", "read_csv"]
 def test_one_table_gives_one_result_by_every_route_whatever_other_rows_it_holds(seed, new_path):
     rng = np.random.default_rng(seed)
     pools = {name: pd.Series(values) for name, values in POOLS.items()}
-    columns = {name: pool[rng.permutation(N) % len(pool)].reset_index(drop=True) for name, pool in pools.items()}
+    columns = {
+        name: pool[rng.permutation(N) % len(pool)].reset_index(drop=True)
+        for name, pool in pools.items()
+    }
     table = pd.DataFrame(columns).assign(y=rng.normal(size=N))
     options = {"features": list(POOLS), "categorical_features": DECLARED}
     if ROUTES[seed] == "read_csv":  # which has made numbers of the codes
@@ -134,7 +158,8 @@ def test_one_table_gives_one_result_by_every_route_whatever_other_rows_it_holds(
         expected = reference.encode(rows)
         if "folders" in route:
             actual, expected = (
-                each[np.argsort(each @ np.sqrt(np.arange(2, 2 + each.shape[1])))] for each in (actual, expected)
+                each[np.argsort(each @ np.sqrt(np.arange(2, 2 + each.shape[1])))]
+                for each in (actual, expected)
             )
         if ROUTES[seed] == "read_csv":  # its null, in place of "NA", ranks last among equals
             actual, expected = np.sort(actual), np.sort(expected)
@@ -166,10 +191,26 @@ def test_the_fit_settles_what_a_later_file_cannot_prove(written, later, value, c
     [
         ("a,y\n0.5,1\n2000,2\n", "a;y\n1,234;0\n", "'a' is ambiguous: '1,234'"),
         ("a,y\n01/01/2020,1\n01/01/2021,2\n", "a,y\n03/04/2024,0\n", "'a' is ambiguous"),
-        ("a,y\n0.5,1\n2000,2\n", "a,y\n1,0\nfree,0\n", "'a' should hold numbers, but has 'free' in data row 2"),
-        ("a,y\n0.5,1\n2000,2\n", "a,y\nfree,0\n", "numbers in column 'a', but it holds text.*'free'"),
-        ("a,y\n2024-01-01,1\n2024-02-01,2\n", "a,y\n45365,0\n", "'a' should hold dates, but has '45365'"),
-        ("a,y\n0:05:00,1\n1:00:00,2\n", "a,y\n300000,0\n", "'a' holds numbers, but in training it held durations"),
+        (
+            "a,y\n0.5,1\n2000,2\n",
+            "a,y\n1,0\nfree,0\n",
+            "'a' should hold numbers, but has 'free' in data row 2",
+        ),
+        (
+            "a,y\n0.5,1\n2000,2\n",
+            "a,y\nfree,0\n",
+            "numbers in column 'a', but it holds text.*'free'",
+        ),
+        (
+            "a,y\n2024-01-01,1\n2024-02-01,2\n",
+            "a,y\n45365,0\n",
+            "'a' should hold dates, but has '45365'",
+        ),
+        (
+            "a,y\n0:05:00,1\n1:00:00,2\n",
+            "a,y\n300000,0\n",
+            "'a' holds numbers, but in training it held durations",
+        ),
     ],
 )
 def test_what_the_fit_cannot_settle_names_the_column(written, later, message, csv):
@@ -179,7 +220,9 @@ def test_what_the_fit_cannot_settle_names_the_column(written, later, message, cs
 
 def test_a_file_that_proves_the_other_order_of_dates_says_so(csv):
     model = fitted(csv("day,y\n25/03/2024,1\n01/05/2024,2\n"))
-    with pytest.warns(UserWarning, match="'day' had the day first in training, but has '03/25/2024'"):
+    with pytest.warns(
+        UserWarning, match="'day' had the day first in training, but has '03/25/2024'"
+    ):
         actual = model.encode(csv("day\n03/04/2024\n03/25/2024\n"))
     np.testing.assert_array_equal(actual, model.encode(csv("day\n2024-03-04\n2024-03-25\n")))
 
@@ -202,13 +245,17 @@ def test_a_level_is_found_in_any_spelling(levels, spellings):
     table = frame(c=levels)
     model = fitted(table, categorical_features="c")
     for values in spellings:
-        np.testing.assert_array_equal(model.encode(pd.DataFrame({"c": values})), model.encode(table[:1]), str(values))
+        np.testing.assert_array_equal(
+            model.encode(pd.DataFrame({"c": values})), model.encode(table[:1]), str(values)
+        )
 
 
 def test_levels_that_differ_only_in_spelling_stay_apart(csv):
     model = fitted(csv(frame(c=["1.1", "1.10", "2"])), categorical_features="c")
     assert model.encode(csv("c\n1.10\n1.1\n1.100\n")).tolist() == [[0, 1, 0], [1, 0, 0], [0, 0, 0]]
-    with pytest.raises(ValueError, match=r"1\.1 in column 'c' could be the level '1\.1' or '1\.10'"):
+    with pytest.raises(
+        ValueError, match=r"1\.1 in column 'c' could be the level '1\.1' or '1\.10'"
+    ):
         model.predict(pd.DataFrame({"c": [1.1]}))
 
 
@@ -223,14 +270,19 @@ def test_targets_weights_and_groups_are_the_same_by_every_route(csv):
     table = frame(x=np.arange(N) / 7, shop=[f"{shop:05}" for shop in range(30)], w=[1.0, 2.5])
     expected = fitted(table, sample_weight="w", groups="shop").predict(table)
     for data in csv(table, sep=";", decimal=","), pd.read_csv(csv(table)), table.astype(str):
-        np.testing.assert_allclose(fitted(data, sample_weight="w", groups="shop").predict(table), expected, atol=1e-9)
+        np.testing.assert_allclose(
+            fitted(data, sample_weight="w", groups="shop").predict(table), expected, atol=1e-9
+        )
 
 
 def test_a_later_target_is_read_as_the_fits_was(csv):
     model = RFMGPRegressor(**PLAIN | {"calibration_fraction": 0.4}).fit(
         csv(frame(x=range(N)), sep=";", decimal=","), "y"
     )
-    assert model.evaluate(csv("x;y\n3;1,234\n")).rmse == model.evaluate(pd.DataFrame({"x": [3], "y": [1.234]})).rmse
+    assert (
+        model.evaluate(csv("x;y\n3;1,234\n")).rmse
+        == model.evaluate(pd.DataFrame({"x": [3], "y": [1.234]})).rmse
+    )
 
 
 def test_dates_order_the_rows_by_every_route(new_path, csv):
@@ -265,15 +317,27 @@ def test_a_category_of_numbers_stays_one_in_parquet(new_path):
 
 @pytest.mark.filterwarnings("ignore:.*that the model was fitted to")
 def test_bins_and_periods_work_as_features_and_as_groups(new_path, csv):
-    table = frame(band=pd.cut([1, 2, 9], [0, 1.5, 5, 10]), month=pd.period_range("2024-01", periods=4, freq="M"))
+    table = frame(
+        band=pd.cut([1, 2, 9], [0, 1.5, 5, 10]),
+        month=pd.period_range("2024-01", periods=4, freq="M"),
+    )
     model = RFMGPRegressor(**PLAIN | {"calibration_fraction": 0.4}).fit(table, "y")
     assert list(model.encoded_feature_names_[[0, 3]]) == ["band=(5.0, 10.0]", "month"]
     table.astype({"band": "interval"}).to_parquet(path := new_path())
     for data in table, csv(table), path, dd.from_pandas(table, 2):
         np.testing.assert_array_equal(np.asarray(model.predict(data)), model.predict(table))
-        assert list(model.evaluate(data, by="band").by_group) == ["(0.0, 1.5]", "(1.5, 5.0]", "(5.0, 10.0]"]
+        assert list(model.evaluate(data, by="band").by_group) == [
+            "(0.0, 1.5]",
+            "(1.5, 5.0]",
+            "(5.0, 10.0]",
+        ]
     for by in "month", table.month:
-        assert list(model.evaluate(table, by=by).by_group) == ["2024-01", "2024-02", "2024-03", "2024-04"]
+        assert list(model.evaluate(table, by=by).by_group) == [
+            "2024-01",
+            "2024-02",
+            "2024-03",
+            "2024-04",
+        ]
 
 
 def test_polars_widest_integers_are_numbers():
@@ -298,10 +362,22 @@ def test_objects_keep_their_meaning():
 @pytest.mark.parametrize(
     ("values", "options", "message"),
     [
-        ([*map(str, np.arange(30) / 4), "free"], {}, "'c' looks like numbers or dates, but has 'free' in row 31"),
+        (
+            [*map(str, np.arange(30) / 4), "free"],
+            {},
+            "'c' looks like numbers or dates, but has 'free' in row 31",
+        ),
         (["03/04/2024", "01/05/2024"], {}, "'c' is ambiguous.*taken as labels"),
-        (pd.Categorical(DAYS[:30].astype(str)), {}, "'c' holds numbers or dates, but its type is a category"),
-        (np.arange(N) / 7, {"categorical_features": "c"}, "As a category, 'c' tells little or nothing"),
+        (
+            pd.Categorical(DAYS[:30].astype(str)),
+            {},
+            "'c' holds numbers or dates, but its type is a category",
+        ),
+        (
+            np.arange(N) / 7,
+            {"categorical_features": "c"},
+            "As a category, 'c' tells little or nothing",
+        ),
     ],
 )
 def test_a_measurement_that_becomes_labels_is_named(values, options, message):
@@ -317,7 +393,9 @@ def test_a_few_numbers_and_a_word_are_labels_in_a_csv_file_too(csv):
 
 
 @pytest.mark.parametrize("share", [0.01, 0.7])
-@pytest.mark.parametrize("placeholders", [["9999-12-31"], ["0001-01-01"], ["1900-01-01", "2099-12-31"], ["1970-01-01"]])
+@pytest.mark.parametrize(
+    "placeholders", [["9999-12-31"], ["0001-01-01"], ["1900-01-01", "2099-12-31"], ["1970-01-01"]]
+)
 def test_placeholders_leave_ordinary_dates_unharmed(placeholders, share):
     days = np.datetime64("2023-01-01", "us") + np.arange(300) * np.timedelta64(1, "D")
     ordinary = pd.DataFrame({"t": days, "y": np.arange(300) / 100})
@@ -325,13 +403,17 @@ def test_placeholders_leave_ordinary_dates_unharmed(placeholders, share):
     others = pd.DataFrame({"t": np.resize(np.array(placeholders, "M8[us]"), count), "y": 9.0})
     model = fitted(pd.concat([ordinary, others]))
     coordinates = model.encode(ordinary)
-    np.testing.assert_array_equal(coordinates[:, : -len(placeholders)], fitted(ordinary).encode(ordinary))
+    np.testing.assert_array_equal(
+        coordinates[:, : -len(placeholders)], fitted(ordinary).encode(ordinary)
+    )
     assert not coordinates[:, -len(placeholders) :].any()
     assert model.encode(others)[:, -len(placeholders) :].sum(1).tolist() == [1] * count
 
 
 def test_two_eras_are_both_ordinary():
-    table = frame(t=[*pd.date_range("1990-01-01", periods=20), *pd.date_range("2024-01-01", periods=100)])
+    table = frame(
+        t=[*pd.date_range("1990-01-01", periods=20), *pd.date_range("2024-01-01", periods=100)]
+    )
     assert not any("placeholder" in name for name in fitted(table).encoded_feature_names_)
 
 
@@ -352,18 +434,28 @@ def test_no_rows_give_one_empty_block(model, test, csv, new_path):
 
 def test_names_match_as_a_csv_header_would_have_them(csv):
     table = frame(**{"price ": [1.5, 2, 4]})
-    np.testing.assert_array_equal(fitted(table).predict(csv(table)), fitted(csv(table)).predict(table))
+    np.testing.assert_array_equal(
+        fitted(table).predict(csv(table)), fitted(csv(table)).predict(table)
+    )
 
 
 def test_copied_keys_have_their_types_unless_in_doubt(model, test, new_path):
-    table = pa.table(test[:3].assign(year=2024, size=["1", "2", "2T"], zip="01234")).replace_schema_metadata()
+    table = pa.table(
+        test[:3].assign(year=2024, size=["1", "2", "2T"], zip="01234")
+    ).replace_schema_metadata()
     keys = ["year", "size", "zip"]
-    ds.write_dataset(table, path := new_path(), format="parquet", partitioning=keys, partitioning_flavor="hive")
-    assert model.predict_table(path, keep=keys).select(keys).to_pydict() == table.select(keys).to_pydict()
+    ds.write_dataset(
+        table, path := new_path(), format="parquet", partitioning=keys, partitioning_flavor="hive"
+    )
+    assert (
+        model.predict_table(path, keep=keys).select(keys).to_pydict()
+        == table.select(keys).to_pydict()
+    )
 
 
 @pytest.mark.parametrize(
-    "levels", [["01234", "99501"], DAYS[[0, 24]].date, pd.period_range("2024Q1", "2024Q2", freq="Q")]
+    "levels",
+    [["01234", "99501"], DAYS[[0, 24]].date, pd.period_range("2024Q1", "2024Q2", freq="Q")],
 )
 @pytest.mark.parametrize("features", [["x"], ["x", "g"]])
 @pytest.mark.filterwarnings("ignore:.*that the model was fitted to")

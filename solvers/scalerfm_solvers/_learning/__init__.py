@@ -2,7 +2,12 @@
 
 from scalerfm_solvers._learning.adam import Adam, Schedule
 from scalerfm_solvers._learning.agop import agop
-from scalerfm_solvers._learning.likelihood import RIDGES, Hyperparameters, fit_likelihood, rms_distance
+from scalerfm_solvers._learning.likelihood import (
+    RIDGES,
+    Hyperparameters,
+    fit_likelihood,
+    rms_distance,
+)
 from scalerfm_solvers._learning.offsets_cpu import embedded_offsets
 from scalerfm_solvers._learning.piecewise import piecewise_linear
 

@@ -81,4 +81,6 @@ class Adam:
     def require_finite(self) -> None:
         """Call this after some steps. A gradient that was ever not finite has stayed in v."""
         if not self._second.sum().isfinite():
-            raise FloatingPointError("A training loss is not finite. Look for extreme targets or weights.")
+            raise FloatingPointError(
+                "A training loss is not finite. Look for extreme targets or weights."
+            )

@@ -59,7 +59,9 @@ def conjugate_gradient(
     def measure(r: Tensor, energy: Tensor) -> Tensor:
         return torch.as_tensor(r.norm(dim=0) / norms)
 
-    history = iterate(multiply, precondition, x, residual, measure, tolerance, max_steps, check_every)
+    history = iterate(
+        multiply, precondition, x, residual, measure, tolerance, max_steps, check_every
+    )
     # The recurrence drifts from the truth when the products are rounded to float32.
     true_errors = (b - multiply(x)).norm(dim=0) / norms
     error = require_finite(float(true_errors.max()))

@@ -81,4 +81,6 @@ def _falkon_model(products: Products, rows: Rows, factors: NystromFactors) -> An
     weight_fn = None if rows.weight.eq(1).all() else weights
     selector = falkon.center_selection.FixedSelector(centres, idx_centers=assign(centres, rows.x))
     penalty = factors.ridge / len(rows)
-    return falkon.Falkon(kernel, penalty, len(centres), selector, weight_fn=weight_fn, options=options)
+    return falkon.Falkon(
+        kernel, penalty, len(centres), selector, weight_fn=weight_fn, options=options
+    )

@@ -30,5 +30,7 @@ def status_of(residual: float, tolerance: float, steps: int, max_steps: int) -> 
 
 def require_finite(residual: float) -> float:
     if not residual < float("inf"):
-        raise FloatingPointError("The solver met a value that is not finite. Rescale the data, or raise `ridge`.")
+        raise FloatingPointError(
+            "The solver met a value that is not finite. Rescale the data, or raise `ridge`."
+        )
     return residual

@@ -96,6 +96,8 @@ def solve_cg(
     """A⁻¹b, for b of shape (n, t), by conjugate gradients at n² kernel evaluations a step."""
 
     def attempt(system: KernelSystem, steps: int, start: Tensor | None) -> Solution:
-        return conjugate_gradient(system.multiply, b, tolerance, steps, precondition, start, system.check_every)
+        return conjugate_gradient(
+            system.multiply, b, tolerance, steps, precondition, start, system.check_every
+        )
 
     return in_enough_precision(attempt, system, max_steps, start)

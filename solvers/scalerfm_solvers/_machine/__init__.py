@@ -1,6 +1,11 @@
 """The machine: devices, their memory, threads, the vector type, and dense algebra on every core."""
 
-from scalerfm_solvers._machine.card_memory import map_rows, naming_card_errors, over_blocks, spare_bytes
+from scalerfm_solvers._machine.card_memory import (
+    map_rows,
+    naming_card_errors,
+    over_blocks,
+    spare_bytes,
+)
 from scalerfm_solvers._machine.compiling import Array, as_array, compiled, inlined
 from scalerfm_solvers._machine.dense_algebra import (
     add_lower_gram,

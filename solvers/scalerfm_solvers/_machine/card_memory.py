@@ -29,7 +29,9 @@ def spare_bytes(device: torch.device) -> int:
     return int(torch.cuda.mem_get_info(device)[0] + unused)
 
 
-def over_blocks(work: Callable[[slice], T], n: int, device: torch.device, row_bytes: int, on_host: int) -> Iterator[T]:
+def over_blocks(
+    work: Callable[[slice], T], n: int, device: torch.device, row_bytes: int, on_host: int
+) -> Iterator[T]:
     """The results of ``work`` on consecutive slices of ``range(n)``, or on one empty slice.
 
     Args:
@@ -60,7 +62,9 @@ def _rows_that_fit(device: torch.device, row_bytes: int) -> int:
     return min(spare_bytes(device), _MOST_BYTES) // max(row_bytes, 1)
 
 
-def map_rows(work: Callable[[slice], Tensor], n: int, device: torch.device, row_bytes: int, on_host: int) -> Tensor:
+def map_rows(
+    work: Callable[[slice], Tensor], n: int, device: torch.device, row_bytes: int, on_host: int
+) -> Tensor:
     """As `over_blocks`, with the results joined, and the host's slices shared between threads."""
     if device == HOST:
         return joined(over_chunks(work, n or 1, on_host))

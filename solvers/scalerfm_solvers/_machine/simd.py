@@ -73,7 +73,9 @@ def _broadcast(context: Any, builder: Any, value: Any, kind: Any, lanes: _Lanes)
     return builder.shuffle_vector(first, empty, ir.VectorType(ir.IntType(32), lanes.count)(None))
 
 
-def _call(builder: Any, name: str, lanes: _Lanes, result: Any, *args: Any, flags: tuple[str, ...] = ()) -> Any:
+def _call(
+    builder: Any, name: str, lanes: _Lanes, result: Any, *args: Any, flags: tuple[str, ...] = ()
+) -> Any:
     kind = ir.FunctionType(result, [arg.type for arg in args])
     full_name = f"llvm.{name}.v{lanes.count}f{lanes.dtype.bitwidth}"
     function = cgutils.get_or_insert_function(builder.module, kind, full_name)

@@ -126,7 +126,9 @@ def over_chunks(work: Callable[[slice], T], n: int, chunk: int, alone: bool = Fa
     return [results[place] for place in range(len(slices))]
 
 
-def map_together(work: Callable[[B], T], items: Iterable[B], most: int, small: bool = False) -> Iterator[T]:
+def map_together(
+    work: Callable[[B], T], items: Iterable[B], most: int, small: bool = False
+) -> Iterator[T]:
     """As `map`, on threads.
 
     One item for each thread is in memory at a time, or several if they are ``small``, and never

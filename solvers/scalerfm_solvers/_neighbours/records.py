@@ -68,7 +68,9 @@ class RecordFile:
         owner: A scratch folder that must last as long as this does.
     """
 
-    def __init__(self, path: Path, offset: int, shape: tuple[int, int], owner: Folder | None = None) -> None:
+    def __init__(
+        self, path: Path, offset: int, shape: tuple[int, int], owner: Folder | None = None
+    ) -> None:
         self.path = path
         self.offset = offset
         self.shape = shape

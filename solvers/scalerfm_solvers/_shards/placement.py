@@ -51,7 +51,10 @@ def cached_for_passes(shards: Shards[Rows]) -> Shards[Rows]:
 
 
 def reduce_with(
-    shards: Shards[Rows], shared: B, function: Callable[[Rows, B], T], combine: Callable[[T, T], T] = operator.add
+    shards: Shards[Rows],
+    shared: B,
+    function: Callable[[Rows, B], T],
+    combine: Callable[[T, T], T] = operator.add,
 ) -> T:
     """Reduce ``function(block, shared)``. Every card gets ``shared`` before any starts."""
     devices = () if shards.cards is None or shards.runner.remote else shards.cards.devices

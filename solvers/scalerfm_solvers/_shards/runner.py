@@ -59,7 +59,9 @@ class Runner:
             if self.scratch is not None and done % _BLOCKS_A_RELEASE == 0:
                 release_freed_memory()
 
-    def fold(self, parts: Sequence[Part], combine: Callable[[T, T], T], advance: Callable[[int], object]) -> T:
+    def fold(
+        self, parts: Sequence[Part], combine: Callable[[T, T], T], advance: Callable[[int], object]
+    ) -> T:
         """Combine every block into one."""
         results: Iterator[T] = self.stream(parts, advance)
         return fold_tree(results, combine)

@@ -129,7 +129,9 @@ class Shards(Generic[B]):
         """These blocks, followed by the other's."""
         return Shards(self.parts + other.parts, self.runner, cards=self.cards)
 
-    def partition(self: "Shards[Rows]", key: Callable[[Rows], Tensor], n_keys: int) -> "Shards[Rows]":
+    def partition(
+        self: "Shards[Rows]", key: Callable[[Rows], Tensor], n_keys: int
+    ) -> "Shards[Rows]":
         """Regroup into one block for each key from 0 to n_keys - 1. Rows keep their order.
 
         An external distribution sort. One pass sizes the table, and a second cuts each block into
@@ -162,7 +164,9 @@ class Shards(Generic[B]):
         return Shards(tuple(parts), self.runner)
 
 
-def _regrouped(readers: list[Callable[[int], _Keyed]], place: int, keys: range, at_once: int) -> Iterator[Rows]:
+def _regrouped(
+    readers: list[Callable[[int], _Keyed]], place: int, keys: range, at_once: int
+) -> Iterator[Rows]:
     """A block for each of the keys of one range, from that range's piece of every block."""
     pieces = [read(place) for read in readers]
     rows = Rows.concatenate([piece_rows for piece_rows, _ in pieces])

@@ -201,5 +201,7 @@ def test_every_kernel_compiles_for_real_cards_without_heavy_spills():
     assert {each["constants"].get("KERNEL") for each in reports} >= set(KERNELS)
     for each in reports:
         assert each["spilled bytes"] <= 128, each  # an eighth of a thread's registers
-        assert each["shared bytes"] <= 99 * 1_024, each  # the least that such a card gives a program
+        assert each["shared bytes"] <= 99 * 1_024, (
+            each
+        )  # the least that such a card gives a program
         assert each["tensor cores"] == bool(each["constants"].get("WIDTH")), each

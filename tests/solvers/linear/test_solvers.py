@@ -62,7 +62,9 @@ def test_nystrom_mean_and_variance(rows, backend, kernel, ridge):
     for factors, most_steps in (falkon, 100), (exact, 3):
         solution = solve_nystrom(products, shards, factors, tolerance=1e-6, max_steps=most_steps)
         assert solution.status == "converged"
-        assert relative_error(oracles.kernel(kernel, queries, centres) @ solution.value, mean) < 1e-4
+        assert (
+            relative_error(oracles.kernel(kernel, queries, centres) @ solution.value, mean) < 1e-4
+        )
 
 
 def test_the_nystrom_variance_of_many_centres_and_queries(rows):

@@ -71,13 +71,17 @@ def test_a_fit_needs_no_cache_that_can_be_written(tmp_path):
     before = set(tmp_path.rglob("*"))
     # The torch back end and one small loop, since all the loops would take long to compile.
     script = FIT.format("RFMRegressor(n_rounds=1, backend='torch')")
-    script += "from scalerfm_solvers._machine import to_tiles; assert to_tiles(x)[1, 0, 0] == x[8, 0]"
+    script += (
+        "from scalerfm_solvers._machine import to_tiles; assert to_tiles(x)[1, 0, 0] == x[8, 0]"
+    )
     assert run(script, env=environment, cwd=tmp_path).startswith(str(install))
     assert set(tmp_path.rglob("*")) == before
 
 
 def test_a_fit_in_memory_needs_nothing_of_posix(tmp_path):
-    estimator = "RFMGPRegressor(posterior='vecchia', n_rounds=1, n_centres=60, calibration_fraction=0.2)"
+    estimator = (
+        "RFMGPRegressor(posterior='vecchia', n_rounds=1, n_centres=60, calibration_fraction=0.2)"
+    )
     reloading = "model.save('model'); print(scalerfm.load('model').predict_interval(x).shape)"
     assert "(300, 2)" in run(WITHOUT_POSIX + FIT.format(estimator) + reloading, cwd=tmp_path)
 
@@ -205,7 +209,9 @@ def factor():
 """
 
 
-def test_a_cached_loop_is_compiled_afresh_only_when_a_helper_in_another_file_changes(tmp_path, monkeypatch):
+def test_a_cached_loop_is_compiled_afresh_only_when_a_helper_in_another_file_changes(
+    tmp_path, monkeypatch
+):
     def result_and_cache_hits(factor):
         (tmp_path / "helper.py").write_text(HELPER.format(factor))
         _helpers_checksum.cache_clear()  # as in a new process

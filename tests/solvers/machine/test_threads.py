@@ -74,7 +74,9 @@ def machine(monkeypatch):
         return str(path).startswith("/sys/fs/cgroup")
 
     def fake_open(path, *arguments, **options):
-        return io.StringIO(cgroup[path]) if in_cgroup(path) else real_open(path, *arguments, **options)
+        return (
+            io.StringIO(cgroup[path]) if in_cgroup(path) else real_open(path, *arguments, **options)
+        )
 
     def confine(affinity=16, files=None):
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(affinity)), raising=False)
@@ -82,7 +84,9 @@ def machine(monkeypatch):
 
     monkeypatch.delenv("LOKY_MAX_CPU_COUNT", raising=False)
     monkeypatch.setattr(os, "cpu_count", lambda: 16)
-    monkeypatch.setattr(os.path, "exists", lambda path: path in cgroup if in_cgroup(path) else exists(path))
+    monkeypatch.setattr(
+        os.path, "exists", lambda path: path in cgroup if in_cgroup(path) else exists(path)
+    )
     monkeypatch.setattr(builtins, "open", fake_open)
     confine()
     return confine
@@ -177,7 +181,13 @@ def test_overlapping_calls_keep_plain_torch_until_the_last_ends():
 )
 def test_threads_respect_the_affinity_and_the_quota(confinement, cores, machine, users_threads):
     machine(**confinement)
-    for n_jobs, expected in {None: min(USERS, cores), -1: cores, -2: cores - 1, -99: 1, np.int64(20): 20}.items():
+    for n_jobs, expected in {
+        None: min(USERS, cores),
+        -1: cores,
+        -2: cores - 1,
+        -99: 1,
+        np.int64(20): 20,
+    }.items():
         with own_threads(n_jobs):
             assert available_threads() == thread_count(None) == expected
 

@@ -47,7 +47,9 @@ def test_a_small_table_is_searched_exactly(n, d):
     assert torch.equal(found.y, expected.y)
 
 
-@pytest.mark.parametrize(("d", "decay", "least"), [(3, 1.0, 0.99), (20, 0.7, 0.95), (60, 0.85, 0.8)])
+@pytest.mark.parametrize(
+    ("d", "decay", "least"), [(3, 1.0, 0.99), (20, 0.7, 0.95), (60, 0.85, 0.8)]
+)
 def test_recall_on_a_large_table(d, decay, least):
     rows = table(60_300, d, decay)
     queries = rows.x[:300]

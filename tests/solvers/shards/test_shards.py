@@ -11,15 +11,29 @@ import torch
 from scalerfm._runtime import Workspace
 from scalerfm._tables import open_source
 from scalerfm_solvers._machine import available_threads, own_threads
-from scalerfm_solvers._shards import BLOCK_ROWS, Folder, Rows, Runner, Shards, gather, in_blocks, sample, thinned
+from scalerfm_solvers._shards import (
+    BLOCK_ROWS,
+    Folder,
+    Rows,
+    Runner,
+    Shards,
+    gather,
+    in_blocks,
+    sample,
+    thinned,
+)
 
 N = 2 * BLOCK_ROWS + 5
 
 
-@pytest.mark.parametrize("kind", ["array", "frame", "arrow", "one row group", "ragged folder", "filtered"])
+@pytest.mark.parametrize(
+    "kind", ["array", "frame", "arrow", "one row group", "ragged folder", "filtered"]
+)
 def test_every_source_gives_the_same_blocks_on_every_pass(kind, tmp_path):
     table = pa.table({"x0": np.arange(N)})
-    data = {"array": np.arange(N)[:, None], "frame": table.to_pandas(), "arrow": table}.get(kind, tmp_path)
+    data = {"array": np.arange(N)[:, None], "frame": table.to_pandas(), "arrow": table}.get(
+        kind, tmp_path
+    )
     if kind == "one row group":
         pq.write_table(table, data := tmp_path / "all.parquet", row_group_size=N)
     elif kind == "ragged folder":
@@ -60,7 +74,10 @@ def test_a_sample_is_uniform_and_does_not_depend_on_the_blocks():
 def test_results_are_combined_in_a_tree_of_fixed_shape(count):
     level = list(range(count))
     while len(level) > 1:
-        level = [functools.reduce(lambda a, b: (a, b), level[start : start + 8]) for start in range(0, len(level), 8)]
+        level = [
+            functools.reduce(lambda a, b: (a, b), level[start : start + 8])
+            for start in range(0, len(level), 8)
+        ]
     assert Shards.of(range(count)).reduce(int, lambda a, b: (a, b)) == level[0]
 
 
@@ -69,7 +86,10 @@ def test_partition_keeps_every_row_in_order(on_disk, tmp_path):
     rows = Rows.of(torch.zeros(100, 1), torch.zeros(100))
     runner = Runner(Folder(tmp_path) if on_disk else None)
     parts = in_blocks(rows, 40).on(runner).cache().partition(lambda block: block.position % 3, 4)
-    assert [part.position.tolist() for part in parts] == [*(list(range(j, 100, 3)) for j in range(3)), []]
+    assert [part.position.tolist() for part in parts] == [
+        *(list(range(j, 100, 3)) for j in range(3)),
+        [],
+    ]
     assert len(gather(parts)) == 100
 
 
