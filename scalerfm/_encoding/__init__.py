@@ -3,7 +3,7 @@
 from scalerfm._encoding.columns import Category, Number, Scaling, Timestamp
 from scalerfm._encoding.copies import without_copies
 from scalerfm._encoding.encoder import Encoder, with_identities
-from scalerfm._encoding.lacking import hidden, lacking
+from scalerfm._encoding.missing import hidden, lacking
 from scalerfm._encoding.options import EncodingOptions
 from scalerfm._encoding.outliers import admit_real_rows
 from scalerfm._encoding.preparation import Encoding, prepare

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from scalerfm._encoding.encoder import Encoder
-from scalerfm._encoding.lacking import lacking
+from scalerfm._encoding.missing import lacking
 from scalerfm._encoding.outliers import admit_real_rows, draw_fences
 from scalerfm._encoding.sketch import Sketch, row_keys
 from scalerfm._encoding.splits import Split

@@ -26,7 +26,9 @@ from scalerfm_solvers._machine import Array, compiled
 _DEGREES_OF_FREEDOM = 8
 _FLOOR = 0.02  # the least factor on σ. Without one, repeated rows drive the scale to zero
 _LOG_CEILING = math.log(50)  # of the greatest
-_CAUTION = 1 / 8  # the power of the trust by which a wider variance counts
+_NOISY_KIND = 3  # novel rows whose scale has this many times the usual factor call for caution:
+_CAUTION = 1 / 8  # the power of the trust by which a wider variance then counts
+_MOST_CAUTIOUS = 9.0  # the variance up to which it does, in units of the target's
 _MIXTURE_STEPS = 100  # a fixed number, since a test of convergence would wait for the card
 
 
@@ -35,7 +37,7 @@ class NoiseModel:
     basis: KernelBasis
     level: float  # undoes the standardising of the residuals
     mixture: Tensor  # (4,) w
-    caution: float = _CAUTION
+    caution: float  # `_CAUTION`, or 1 for none
 
     @classmethod
     def fit(cls, held_out: LeaveOneOut, generator: torch.Generator) -> Self:
@@ -48,22 +50,24 @@ class NoiseModel:
 
         scale = _scale(basis, level, forecast)
         residual = forecast.rows.y - forecast.moments.mean
-        return cls(basis, level, _fit_mixture(_components(scale, forecast), residual))
+        mixture = _fit_mixture(_components(scale, forecast), residual)
+        return cls(basis, level, mixture, _CAUTION if _novel_is_noisy(scale, forecast) else 1.0)
 
     def __call__(self, forecast: Forecast) -> Forecast:
         """Beyond the data the model fades out, and the posterior's own variance stands.
 
-        Where it widens, it fades slowly. A rare kind of row is often both novel and noisy.
+        With caution, it fades slowly where it widens.
         """
         scale = _scale(self.basis, self.level, forecast)
         variance = _components(scale, forecast) @ self.mixture.to(scale)
         own = forecast.moments.total
-        trust = torch.where(variance > own, forecast.trust**self.caution, forecast.trust)
-        return replace(
-            forecast,
-            sd=own.lerp(variance, trust).sqrt(),
-            scale=own.lerp(scale.square(), trust).sqrt(),
-        )
+
+        def faded(learned: Tensor) -> Tensor:
+            cautious = own.lerp(learned, forecast.trust**self.caution).clamp_max(_MOST_CAUTIOUS)
+            plain = own.lerp(learned, forecast.trust)
+            return torch.where(variance > own, torch.maximum(plain, cautious), plain).sqrt()
+
+        return replace(forecast, sd=faded(variance), scale=faded(scale.square()))
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,13 @@ def _factor(out: Tensor) -> Tensor:
 def _scale(basis: KernelBasis, level: float, forecast: Forecast) -> Tensor:
     """(n,) s."""
     return level * forecast.sd * _factor(basis(forecast.inputs)[:, 0])
+
+
+def _novel_is_noisy(scale: Tensor, forecast: Forecast) -> bool:
+    """Whether the held-out rows hold a rare kind that is both, such as a shop's wholesale orders."""
+    factor = scale / forecast.sd
+    novel = forecast.trust < 1
+    return bool((factor * novel).sum() > _NOISY_KIND * factor.median() * novel.sum())
 
 
 def _components(scale: Tensor, forecast: Forecast) -> Tensor:

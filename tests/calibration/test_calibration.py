@@ -182,7 +182,8 @@ def test_repeated_rows_are_recognised_without_harming_the_others():
     x, y, *_ = wave(6_000, seed=0, noise=lambda x: 0.5 + 0 * x[:, 0])
     rows = np.concatenate([np.arange(3_000), np.arange(1_500)])
     model = RFMGPRegressor(**QUICK).fit(x[rows], y[rows])
-    repeats = model.evaluate(x[:1_500], y[:1_500])
+    with pytest.warns(UserWarning, match="ones that the model was fitted to"):
+        repeats = model.evaluate(x[:1_500], y[:1_500])
     fresh = model.evaluate(x[3_000:], y[3_000:])
     assert repeats.width < 0.3 * fresh.width
     assert fresh.rmse < 0.55

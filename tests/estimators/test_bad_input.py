@@ -207,12 +207,16 @@ def test_an_empty_folder_and_an_empty_filter_are_named(train, tmp_path):
 
 
 def test_rows_without_a_target_are_dropped_and_counted(train):
-    table = train[:400].assign(minutes=train.minutes[:400].where(train.index[:400] % 4 > 0))
+    table = train[:400].drop(columns="zone")  # whose levels are rare in so few rows
+    table["minutes"] = table.minutes.where(table.index % 4 > 0)
     with pytest.warns(UserWarning, match="Dropped 100 of 400 rows") as caught:
         model = RFMGPRegressor(**PLAIN).fit(table, "minutes")
     assert [warning.filename for warning in caught] == [__file__]
     assert model.n_calibration_rows_ + len(model._model.posterior.engine.rows) == 300
-    with pytest.warns(UserWarning, match="Dropped 100 of 400 rows"):
+    with (
+        pytest.warns(UserWarning, match="ones that the model was fitted to"),
+        pytest.warns(UserWarning, match="Dropped 100 of 400 rows"),
+    ):
         assert model.evaluate(table).rows == 300
     np.testing.assert_array_equal(
         np.isnan(model.predict_cdf(table, "minutes")), table.minutes.isna()

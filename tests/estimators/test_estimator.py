@@ -73,7 +73,8 @@ def test_weights_and_groups_named_by_column_are_not_features(train):
     table = train[:300].assign(w=np.arange(300) % 3 + 1, g=np.arange(300) // 2)
     by_name = RFMGPRegressor(**PLAIN).fit(table, "minutes", "w", "g")
     by_value = RFMGPRegressor(**PLAIN).fit(train[:300], "minutes", table.w, list(table.g))
-    np.testing.assert_array_equal(by_name.predict(table), by_value.predict(table))
+    common = table[table.groupby("zone").zone.transform("size") >= 5]  # a rare level warns
+    np.testing.assert_array_equal(by_name.predict(common), by_value.predict(common))
 
 
 def test_a_row_gets_the_same_answer_alone_and_in_a_batch(model, test):
