@@ -8,17 +8,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
+import dask.config
 import torch
 from distributed.system import MEMORY_LIMIT
 
 from distributed import Client, Scheduler, SpecCluster
 from scalerfm_dask._nanny import EnvironmentNanny
-from scalerfm_solvers._machine import thread_count
+from scalerfm_solvers._machine import SharedSetting, thread_count
 
 _LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}  # or it binds every interface
 _CARDS = "CUDA_VISIBLE_DEVICES"
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _PAUSE_SHARE = 0.8  # of its memory limit, at which Dask by default pauses a worker
+
+# A client sets this too. The last to close restores what it found, which may be another's setting.
+_AS_DEFAULT = SharedSetting(lambda: dask.config.set(scheduler="dask.distributed"))
 
 
 @contextmanager
@@ -94,6 +98,7 @@ def _client(environments: list[dict[str, str]], threads: int | None) -> Iterator
     }
     scheduler = {"cls": Scheduler, "options": dict(_LOOPBACK)}
     with (
+        _AS_DEFAULT,
         SpecCluster(workers, scheduler, silence_logs=logging.ERROR) as cluster,
         # A client's own `with` would leave a closed one current, if two closed out of order.
         closing(Client(cluster)) as client,

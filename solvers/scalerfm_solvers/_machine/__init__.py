@@ -23,6 +23,7 @@ from scalerfm_solvers._machine.devices import (
     moved,
     tensor_bytes,
 )
+from scalerfm_solvers._machine.shared_setting import SharedSetting
 from scalerfm_solvers._machine.simd import (
     BYTES,
     Vector,
@@ -54,6 +55,7 @@ __all__ = [
     "HOST",
     "Array",
     "Notice",
+    "SharedSetting",
     "Transient",
     "Vector",
     "add_lower_gram",
