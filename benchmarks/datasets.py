@@ -13,6 +13,17 @@ _MILES = pc.field("trip_distance")
 # The bounds are arbitrary.
 ORDINARY_TRIP = (_MINUTES >= 1) & (_MINUTES <= 120) & (_MILES >= 0.01) & (_MILES <= 100)
 CODES = {TAXI: ["VendorID", "RatecodeID", "PULocationID", "DOLocationID", "payment_type"]}
+TEXT_DATES = {"hotel-rates": "arrival_date"}  # scalerfm reads them as dates, so the peers must too
+NOISY = (
+    "check-times",
+    "chem97",
+    "deliveries",
+    "doctor-visits",
+    "food-budget",
+    "hotel-rates",
+    "net-assets",
+    "nls-wages",
+)
 TIME = {
     TAXI: ["lpep_pickup_datetime"],
     "beijing-pm25": ["year", "month", "day", "hour"],
@@ -32,6 +43,9 @@ def load(folder, name, split="random", seed=0, most_test_rows=MOST_TEST_ROWS):
     table = pq.read_table(folder / f"{name}.parquet")
     if name == TAXI:
         table = table.filter(ORDINARY_TRIP)
+    if column := TEXT_DATES.get(name):
+        place = table.column_names.index(column)
+        table = table.set_column(place, column, table[column].cast("timestamp[s]"))
     n = len(table)
     rng = np.random.default_rng(seed)
     test_share = 0.1 if name in UCI or n > LARGE_ROWS else 0.3
