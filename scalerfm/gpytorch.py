@@ -14,6 +14,7 @@ from scalerfm._runtime import Workspace
 from scalerfm._store import from_pickle, to_pickle
 from scalerfm._tables import Roles, read_batches
 from scalerfm_solvers._kernels import KERNELS, distances, own_cache, value
+from scalerfm_solvers._machine import warn
 
 try:
     with own_cache():  # GPyTorch imports KeOps
@@ -64,6 +65,13 @@ def _export(model: Model) -> "_FittedGP":
             f"to_gpytorch needs posterior='exact', and this model's is {model.posterior_name!r}. "
             "Fit with that, or use its feature_matrix_ in scalerfm.gpytorch.RFMKernel."
         )
+    if model.posterior.has_trees:
+        warn(
+            "This model's mean also uses boosted trees, which the exported GP leaves out. "
+            "Fit with posterior='exact' for a GP that predicts what the model does."
+        )
+    if model.schema.encoder.trend is not None:
+        warn("This model has a trend in time. The exported GP is of the target less that trend.")
     return _FittedGP(model.schema, model.kernel, gp)
 
 

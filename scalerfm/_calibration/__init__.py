@@ -4,6 +4,7 @@ from scalerfm._calibration.conformal import MOST_GROUPS, Calibration, Scored, Sc
 from scalerfm._calibration.curves import Curves, Shape, Symmetric
 from scalerfm._calibration.sharp import Sharp
 from scalerfm._calibration.sharp_gp import SharpGP
+from scalerfm._calibration.tree_quantiles import TreeQuantiles
 
 __all__ = [
     "MOST_GROUPS",
@@ -15,4 +16,5 @@ __all__ = [
     "Sharp",
     "SharpGP",
     "Symmetric",
+    "TreeQuantiles",
 ]

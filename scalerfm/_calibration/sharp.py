@@ -27,8 +27,8 @@ from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._machine import Array, compiled
 
 # The median, and the ends of the 50, 80, 95 and 99% intervals. Saved models depend on these.
-_LEVELS = (0.005, 0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975, 0.995)
-_MEDIAN = len(_LEVELS) // 2  # its place among them
+LEVELS = (0.005, 0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975, 0.995)
+_MEDIAN = len(LEVELS) // 2  # its place among them
 _MOST_STRETCH = 4.0  # in logarithms, either way. Arbitrary: it keeps a gap finite and above zero
 
 # The values of these four are arbitrary.
@@ -50,10 +50,10 @@ class Sharp:
     ) -> Self:
         """``start`` is a trained basis, such as the noise model's, whose metric is a head start."""
         forecast = held_out.forecast
-        grid = normal_scores(_LEVELS).to(forecast.sd)
+        grid = normal_scores(LEVELS).to(forecast.sd)
         inputs = forecast.inputs.float()
         z = forecast.z.float()
-        levels = z.new_tensor(_LEVELS)
+        levels = z.new_tensor(LEVELS)
         median, gaps = _starting_knots(z, levels, grid)
 
         objective = Pinball(
@@ -72,7 +72,7 @@ class Sharp:
 
     def __call__(self, forecast: Forecast, posterior: Posterior, products: Products) -> Curves:
         """Beyond the data the knots fade to the normal's."""
-        grid = normal_scores(_LEVELS)
+        grid = normal_scores(LEVELS)
         trust = forecast.trust[:, None]
         out = self.basis(forecast.inputs).T
         learned = self.median + _deviations(out, self.gaps.to(trust)).T
@@ -91,7 +91,7 @@ def _starting_knots(z: Tensor, levels: Tensor, grid: Tensor) -> tuple[float, Ten
 def _level_weights(grid: Tensor) -> Tensor:
     """The pinball loss of a tail is small, and unweighted would hardly count."""
     inverse_density = (grid.square() / 2).exp().float()
-    return inverse_density**_TAIL_EMPHASIS * _LOSS_SCALE / len(_LEVELS)
+    return inverse_density**_TAIL_EMPHASIS * _LOSS_SCALE / len(LEVELS)
 
 
 def _row_weights(z: Tensor, scale: Tensor) -> Tensor:

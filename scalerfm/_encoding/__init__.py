@@ -14,6 +14,7 @@ from scalerfm._encoding.table import TrainingTable
 from scalerfm._encoding.target import TRANSFORMS, Target
 from scalerfm._encoding.target_means import TargetMeans
 from scalerfm._encoding.training import LEAST_TUNING_ROWS, Training
+from scalerfm._encoding.trend import Trend
 
 __all__ = [
     "LEAST_TUNING_ROWS",
@@ -34,6 +35,7 @@ __all__ = [
     "Timestamp",
     "Training",
     "TrainingTable",
+    "Trend",
     "admit_real_rows",
     "check_labelled",
     "fit_target",

@@ -16,7 +16,7 @@ ONE_HOT_LEVELS = 16  # arbitrary
 _COMMON_LEVEL = 50  # among many, a level needs 1 row in this many to be one-hot; arbitrary
 _FURTHEST = 1e6  # standard deviations; keeps squared distances within float32
 _TAIL = 0.002  # the share at each end that has no say in the spread; arbitrary
-_TAME_FROM = 3  # standard deviations, past which a tamed value grows as a logarithm; arbitrary
+TAME_FROM = 3  # standard deviations, past which a tamed value grows as a logarithm; arbitrary
 _DAY = 86_400.0
 
 
@@ -84,7 +84,7 @@ class Number:
         if self.scaling.spread:
             scaled = self.scaling(values)
             if self.tame:
-                scaled = _TAME_FROM * np.arcsinh(scaled / _TAME_FROM)
+                scaled = TAME_FROM * np.arcsinh(scaled / TAME_FROM)
             coordinates.append(scaled)
         if self.flag_nulls:
             coordinates.append(np.isnan(values))

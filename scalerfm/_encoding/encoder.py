@@ -11,6 +11,7 @@ import torch
 from scalerfm._encoding.columns import Category, Number, Timestamp
 from scalerfm._encoding.summary import Summary
 from scalerfm._encoding.target_means import FOLDS, Tally, TargetMeans, joint_keys
+from scalerfm._encoding.trend import Trend
 from scalerfm._tables import Batch, is_instant, listed
 from scalerfm_solvers._machine import Array, over_chunks, warn
 from scalerfm_solvers._shards import Rows, Shards, scramble, uniform
@@ -27,6 +28,7 @@ _WASTED_SHARE = 0.75  # of a category's rows: if more have a level of their own,
 class Encoder:
     columns: tuple[Number | Timestamp | Category, ...]
     target_means: tuple[TargetMeans, ...] = ()
+    trend: Trend | None = None  # which `encode` takes out of y, and leaves in the baseline
 
     @classmethod
     def fit(
@@ -117,7 +119,8 @@ class Encoder:
         baseline = np.zeros(n)
         of_batch = batch.y, batch.weight, batch.position, identity, batch.group, batch.time
         arrays = x, codes, *of_batch, baseline
-        return Rows(*(torch.from_numpy(np.require(array, requirements="W")) for array in arrays))
+        rows = Rows(*(torch.from_numpy(np.require(array, requirements="W")) for array in arrays))
+        return rows if self.trend is None else self.trend.removed(rows)
 
     def _category_sets(self) -> list[tuple[int, ...]]:
         """Each many-level category, and the pairs among those with the fewest levels."""

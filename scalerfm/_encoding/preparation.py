@@ -12,9 +12,12 @@ from scalerfm._encoding.splits import Split
 from scalerfm._encoding.table import TrainingTable
 from scalerfm._encoding.target import Target
 from scalerfm._encoding.training import Training
+from scalerfm._encoding.trend import Trend
 from scalerfm._runtime import Context
 from scalerfm._tables import Batch
-from scalerfm_solvers._shards import Rows, placed, sample
+from scalerfm_solvers._shards import Rows, Shards, placed, sample
+
+_TREND_ROWS = 20_000  # arbitrary
 
 _Divided = tuple[Rows, int]  # a block whose training rows come first, and their number
 
@@ -69,6 +72,10 @@ def prepare(table: TrainingTable, encoding: Encoding, context: Context) -> tuple
             seen.map(encoding.training_part), encoding.seed
         )
         divided = seen.map_on_threads(replace(encoding, encoder=encoder).divide).cache()
+        trend = _trend(divided, context) if encoding.split.by_time else None
+        if trend is not None:
+            encoder = replace(encoder, trend=trend)
+            divided = divided.map(lambda block: (trend.removed(block[0]), block[1]))
         divided = placed(divided, context.products.used_names)
     pa.default_memory_pool().release_unused()
 
@@ -84,6 +91,10 @@ def prepare(table: TrainingTable, encoding: Encoding, context: Context) -> tuple
         horizon=table.splitter.horizon,
         n_levels=tuple(len(category.levels) for category in categories),
     )
+
+
+def _trend(divided: Shards[_Divided], context: Context) -> Trend | None:
+    return Trend.fit(sample(divided.map(itemgetter(0)), _TREND_ROWS, context.seed("trend")))
 
 
 def _training_rows(block: _Divided) -> Rows:

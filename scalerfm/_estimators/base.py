@@ -35,7 +35,14 @@ from scalerfm_solvers._shards import BLOCK_ROWS, Folder
 
 M = TypeVar("M", Model, PointModel)
 
-_LATER_PARAMETERS = {"encoding": None}  # that older pickles lack, with the values that they imply
+# Those that older pickles lack.
+_LATER_PARAMETERS = {
+    "encoding": None,
+    "effort": "balanced",
+    "trees": "auto",
+    "storage_options": None,
+    "worker_timeout": "10m",
+}
 
 
 class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc]
@@ -65,6 +72,11 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
         if not schema.named:
             raise AttributeError("The model was fitted on an array, which has no column names.")
         return np.array(schema.encoder.inputs, object)
+
+    @property
+    def kernel_(self) -> str:
+        """The kernel in use, with "auto" resolved."""
+        return self._fitted().kernel
 
     @property
     def solves_(self) -> list[Solve]:
@@ -131,7 +143,8 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = _LATER_PARAMETERS | state
+        names = self._get_param_names()
+        state = {name: value for name, value in _LATER_PARAMETERS.items() if name in names} | state
         if "_model" in state:
             state["_model"] = from_pickle(state["_model"])
         super().__setstate__(state)
@@ -157,7 +170,8 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
         seed = self._seed()
         parameters = self.get_params(deep=False) | {"random_state": seed}
         options = fit_options(parameters, type(self).__name__)
-        products = Products(self.kernel, self.backend, device_names(self.device))
+        first_kernel = options.metric.kernel or "laplace"
+        products = Products(first_kernel, self.backend, device_names(self.device))
         return options, Context(products, seed, Progress(self.verbose))
 
     def _seed(self) -> int:

@@ -7,11 +7,12 @@ import numpy as np
 
 from scalerfm._encoding import EncodingOptions, SplitOptions
 from scalerfm._estimators.durations import seconds, span
-from scalerfm._estimators.validation import check_parameters
+from scalerfm._estimators.validation import checked
 from scalerfm._fit import CheckpointOptions, FitOptions, SpreadOptions
 from scalerfm._metric import MetricOptions, RefinementOptions, SolverOptions
 from scalerfm._posteriors import PosteriorOptions
 from scalerfm._runtime import parse_size
+from scalerfm._trees import TreeOptions
 
 # These say where and how a fit runs, so they may change when it resumes.
 _EXECUTION = (
@@ -21,6 +22,8 @@ _EXECUTION = (
     "client",
     "scratch_dir",
     "checkpoint_dir",
+    "storage_options",
+    "worker_timeout",
     "n_jobs",
     "verbose",
 )
@@ -38,7 +41,8 @@ _OF_A_POINT_MODEL = {
 
 def fit_options(parameters: dict[str, Any], estimator: str) -> FitOptions:
     """From `get_params`, with a number for `random_state`."""
-    check_parameters(parameters)
+    open_neighbours = parameters.get("n_neighbours") == "auto"
+    parameters = checked(parameters)
     given = SimpleNamespace(**_OF_A_POINT_MODEL | parameters)
     metric = _metric(given)
     low, high = given.target_bounds or (None, None)
@@ -61,8 +65,10 @@ def fit_options(parameters: dict[str, Any], estimator: str) -> FitOptions:
         ),
         split=_split(given),
         metric=metric,
-        posterior=_posterior(given, metric) if "posterior" in parameters else None,
-        spread=SpreadOptions(given.noise == "varying", quantiles=given.calibration or "scaled"),
+        posterior=_posterior(given, metric, open_neighbours) if "posterior" in parameters else None,
+        spread=SpreadOptions(
+            given.noise == "varying", quantiles=given.calibration or "scaled", effort=given.effort
+        ),
         calibration_share=0
         if given.calibration is None
         else _float_or_none(given.calibration_fraction),
@@ -84,6 +90,8 @@ def _split(given: SimpleNamespace) -> SplitOptions:
 def _metric(given: SimpleNamespace) -> MetricOptions:
     named = isinstance(given.feature_matrix, str)
     return MetricOptions(
+        kernel=None if given.kernel == "auto" else given.kernel,
+        effort=given.effort,
         form=given.feature_matrix if named and given.feature_matrix != "identity" else "fixed",
         matrix=None if named else np.asarray(given.feature_matrix, np.float64),
         n_rounds=int(given.n_rounds),
@@ -103,18 +111,29 @@ def _metric(given: SimpleNamespace) -> MetricOptions:
     )
 
 
-def _posterior(given: SimpleNamespace, metric: MetricOptions) -> PosteriorOptions:
+def _posterior(
+    given: SimpleNamespace, metric: MetricOptions, open_neighbours: bool
+) -> PosteriorOptions:
     n_neighbours = int(given.n_neighbours)
     refined = metric.form if given.refine else "fixed"
     return PosteriorOptions(
         name=given.posterior,
+        kernel=metric.kernel,
         variance=given.variance,
         n_neighbours=n_neighbours,
         max_global_rows=given.max_global_rows,
         memory_limit=parse_size(given.memory_limit),
         solver=metric.solver,
-        refinement=RefinementOptions(refined, n_neighbours, given.max_refine_rows),
+        refinement=RefinementOptions(refined, n_neighbours, given.max_refine_rows, given.effort),
+        neighbours_follow_kernel=open_neighbours,
+        trees=_trees(given),
     )
+
+
+def _trees(given: SimpleNamespace) -> TreeOptions | None:
+    left_open = isinstance(given.trees, str)
+    wanted = given.effort != "fast" if left_open else bool(given.trees)
+    return TreeOptions(always=not left_open, thorough=given.effort == "best") if wanted else None
 
 
 def _float_or_none(value: Any) -> float | None:

@@ -46,7 +46,7 @@ class RFMGPRegressor(Estimator[Model]):
         features: The input columns. By default, all but the target, the weights and the groups.
         categorical_features: Numeric columns that hold codes. Text and dictionary columns are always categories.
         tame_outliers: Compress standardised numbers by 3 asinh(x / 3), and do not learn from absurd targets.
-        kernel: "laplace", "matern32", "matern52" or "rbf".
+        kernel: "laplace", "matern32", "matern52" or "rbf". "auto" chooses on held-out rows.
         feature_matrix: "full", "diagonal", "identity", or an earlier `feature_matrix_` to keep fixed.
         solver: "auto", "direct", "nystrom", "cg", "eigenpro" or "falkon", for the AGOP rounds. "direct", "cg" and
             "eigenpro" serve the exact posterior too.
@@ -81,12 +81,17 @@ class RFMGPRegressor(Estimator[Model]):
         device: "auto" (a GPU if there is one), a torch device, or a list of them.
         memory_limit: Of each process, such as "2GB". Rows that do not fit go to disk. By default, most of what is free.
         client: A `distributed.Client`, whose workers then read and process the table.
-        scratch_dir: Where rows go on disk. Workers must share it. By default, the system's temporary folder.
+        scratch_dir: Where rows go on disk. By default, the system's temporary folder.
         checkpoint_dir: Where each finished stage is saved, and from which a fit resumes.
         n_jobs: Threads. By default torch's setting, which is all the cores.
         random_state: As in scikit-learn.
         verbose: Show progress bars. By default, only in a terminal or a notebook.
         encoding: Of CSV files, such as "shift_jis". By default, UTF-8, UTF-16 or Windows-1252.
+        effort: "fast", "balanced" or "best". It sets the counts and the caps that are left at "auto".
+        trees: Whether boosted trees work beside the GP. "auto" keeps them where held-out rows show that they help.
+            False gives the pure GP-RFM.
+        storage_options: For fsspec, such as credentials, wherever a path is a URL. They are never saved or shown.
+        worker_timeout: How long to wait while the cluster has no workers: seconds, text such as "2h", or None for ever.
     """
 
     __module__ = "scalerfm"  # which is what a pickle names
@@ -97,7 +102,7 @@ class RFMGPRegressor(Estimator[Model]):
         features: Sequence[str | int] | None = None,
         categorical_features: str | Sequence[str | int] = "auto",
         tame_outliers: bool = True,
-        kernel: str = "laplace",
+        kernel: str = "auto",
         feature_matrix: str | Array = "full",
         solver: str = "auto",
         preconditioner: str = "auto",
@@ -111,21 +116,21 @@ class RFMGPRegressor(Estimator[Model]):
         horizon: float | str | datetime.timedelta | None = None,
         target_transform: str | None = None,
         target_bounds: tuple[float | None, float | None] | None = None,
-        n_rounds: int = 5,
+        n_rounds: int | str = "auto",
         select_round: bool = True,
         lengthscale: float | str = "auto",
         ridge: float | str = "auto",
         metric_ridge: float = 0.01,
         centre_gradients: bool = False,
-        n_centres: int = 2_000,
-        n_neighbours: int = 64,
+        n_centres: int | str = "auto",
+        n_neighbours: int | str = "auto",
         tolerance: float = 0.003,
         max_steps: int = 200,
-        max_round_rows: int | None = 20_000,
-        max_global_rows: int | None = 100_000,
-        max_refine_rows: int | None = 2_000_000,
-        max_tuning_rows: int | None = 20_000,
-        max_calibration_rows: int | None = 50_000,
+        max_round_rows: int | str | None = "auto",
+        max_global_rows: int | str | None = "auto",
+        max_refine_rows: int | str | None = "auto",
+        max_tuning_rows: int | str | None = "auto",
+        max_calibration_rows: int | str | None = "auto",
         backend: str = "auto",
         device: Any = "auto",
         memory_limit: str | int | None = None,
@@ -136,6 +141,10 @@ class RFMGPRegressor(Estimator[Model]):
         random_state: int | np.random.RandomState | None = None,
         verbose: int | None = None,
         encoding: str | None = None,
+        effort: str = "balanced",
+        trees: bool | str = "auto",
+        storage_options: dict[str, Any] | None = None,
+        worker_timeout: float | str | datetime.timedelta | None = "10m",
     ) -> None:
         self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from scalerfm._encoding import TRANSFORMS
 from scalerfm._estimators.durations import span
+from scalerfm._estimators.effort import EFFORTS, with_effort
 from scalerfm._metric import check_matrix
 from scalerfm._runtime import parse_size
 from scalerfm_solvers._kernels import BACKENDS, KERNELS
@@ -88,11 +89,13 @@ _HORIZON = _Rule(
     lambda value: value is None or _is_positive(span(value)),
     "a positive number or timedelta, or text such as '12h' or '7d'. Write months and years in days",
 )
+_EFFORT = _one_of(*EFFORTS)
 _MATRIX_NAME = _one_of("full", "diagonal", "identity")
 
 _RULES = {
     "tame_outliers": [_FLAG],
-    "kernel": [_one_of(*KERNELS)],
+    "trees": [_Rule(lambda value: _is_auto(value) or _FLAG.holds(value), "'auto', True or False")],
+    "kernel": [_one_of("auto", *KERNELS)],
     "solver": [_one_of("auto", "direct", "nystrom", "cg", "eigenpro", "falkon")],
     "preconditioner": [_one_of("auto", *PRECONDITIONERS)],
     "posterior": [_one_of("auto", "exact", "nystrom", "vecchia")],
@@ -125,12 +128,15 @@ _RULES = {
 }
 
 
-def check_parameters(parameters: dict[str, Any]) -> None:
-    """Those that name columns or devices are checked where those are known."""
+def checked(parameters: dict[str, Any]) -> dict[str, Any]:
+    """With the effort's values filled in. Columns and devices are checked where they are known."""
 
     def refuse(name: str, expected: str) -> ValueError:
         return ValueError(f"{name}={parameters[name]!r} is not valid. It must be {expected}.")
 
+    if not _EFFORT.holds(parameters["effort"]):
+        raise refuse("effort", _EFFORT.expected)
+    parameters = with_effort(parameters)
     for name, value in parameters.items():
         for rule in _RULES.get(name, []):
             if not rule.holds(value):
@@ -145,7 +151,10 @@ def check_parameters(parameters: dict[str, Any]) -> None:
 
     if parameters.get("variance", "auto") != "auto" and parameters["posterior"] != "exact":
         raise refuse("variance", "'auto', unless posterior='exact'")
+    if parameters.get("trees") is True and parameters["posterior"] in ("exact", "nystrom"):
+        raise refuse("trees", "'auto' or False, unless the posterior is 'vecchia'")
     if parameters.get("horizon") is not None and (
         parameters["order_by"] is None or not len(parameters["order_by"])
     ):
         raise refuse("horizon", "None, unless order_by names the time")
+    return parameters

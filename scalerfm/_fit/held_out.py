@@ -22,7 +22,7 @@ class HeldOut:
     model: Model
     batches: Shards[Batch]  # of the calibration rows
     n_rows: int  # about
-    context: Context
+    context: Context  # with the model's own kernel
 
     @classmethod
     def of(cls, table: TrainingTable, split: Split, model: Model, context: Context) -> Self:
@@ -36,7 +36,9 @@ class HeldOut:
             return batch.where(split.calibrates(batch) & (uniform(batch.position, seed) < share))
 
         batches = table.batches.map_on_threads(calibration_rows).cache()
-        return cls(table, split, model, batches, round(share * n_rows), context)
+        return cls(
+            table, split, model, batches, round(share * n_rows), context.with_kernel(model.kernel)
+        )
 
     def scores(self) -> Iterator[Scored]:
         products = self.context.products

@@ -24,9 +24,7 @@ _MOST_ROWS = 512  # for each column
 _FAMILIAR_ROWS = 100  # that lack a value in training, or a twentieth of a short table's
 
 
-def fit_unseen_values(
-    model: Model, trials: list[HeldOut], setup: Setup, context: Context
-) -> UnseenValues | None:
+def fit_unseen_values(model: Model, trials: list[HeldOut], setup: Setup) -> UnseenValues | None:
     """Common nulls have been learned like any other value, and may mean something. They are left."""
     schema = model.schema
     familiar = setup.survey.lacking >= min(_FAMILIAR_ROWS, setup.table.n_rows / 20)
@@ -43,9 +41,7 @@ def fit_unseen_values(
 
     tried = places[:_MOST_COLUMNS]
     n_rows = np.clip(_QUERIES // len(tried), _LEAST_ROWS, _MOST_ROWS)
-    parts = [
-        _trial(held_out, tried, math.ceil(n_rows / len(trials)), context) for held_out in trials
-    ]
+    parts = [_trial(held_out, tried, math.ceil(n_rows / len(trials))) for held_out in trials]
     trial = Trial(*map(np.concatenate, zip(*parts, strict=True)))
     if not len(trial.errors):
         return None
@@ -55,7 +51,8 @@ def fit_unseen_values(
     )
 
 
-def _trial(held_out: HeldOut, places: list[int], n_rows: int, context: Context) -> Trial:
+def _trial(held_out: HeldOut, places: list[int], n_rows: int) -> Trial:
+    context = held_out.context
     model = held_out.model
     encoder = model.schema.encoder
     target = model.schema.target
@@ -77,5 +74,5 @@ def _trial(held_out: HeldOut, places: list[int], n_rows: int, context: Context) 
 def _predicted(model: Model, rows: Rows, n_versions: int, context: Context) -> Trial:
     quick = replace(model, posterior=model.posterior.for_means(), quantiles=Symmetric(scaled=True))
     forecast = quick.forecast(rows, context.products)
-    errors = rows.y.numpy() - forecast.mean
+    errors = rows.y.numpy() + forecast.trend - forecast.mean
     return Trial(errors.reshape(-1, n_versions), forecast.sd.reshape(-1, n_versions))

@@ -13,6 +13,7 @@ from scalerfm._posteriors import PosteriorOptions
 class SpreadOptions:
     varying_noise: bool
     quantiles: str  # "sharp", "sharp-gp", "scaled" or "residual"
+    effort: str = "balanced"
 
     @property
     def learns(self) -> bool:

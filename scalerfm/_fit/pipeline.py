@@ -28,10 +28,9 @@ def fit_model(
 ) -> Model:
     setup, context = _begin(table, options, context, workspace)
     model, *fold_models = _fit_each_split(setup, context)
+    context = context.with_kernel(model.kernel)
     held_out = _held_out(model, fold_models, setup, context)
-    unseen = context.resume(
-        "unseen values", partial(fit_unseen_values, model, held_out, setup, context)
-    )
+    unseen = context.resume("unseen values", partial(fit_unseen_values, model, held_out, setup))
     model = replace(model, unseen=unseen, sketch=setup.survey.sketch)
     if setup.plan.calibrates:
         calibration = context.resume("calibration", partial(_calibration, held_out, workspace))
@@ -53,16 +52,15 @@ def _fit_split(setup: Setup, split: Split, context: Context) -> Model:
     posterior_stage = partial(
         fit_posterior, training, metric.embedding, setup.posterior, context, fit_noise
     )
-    posterior = context.resume("posterior", posterior_stage)
+    kernel, posterior = context.resume("posterior", posterior_stage)
+    context = context.with_kernel(kernel)
     spread_stage = partial(
         fit_spread, training, posterior, setup.posterior.name, setup.target, options.spread, context
     )
     spread = Spread(*context.resume("spread", spread_stage))
 
-    schema = Schema.of(table, encoder, setup.target, metric)
-    return Model(
-        schema, context.products.kernel, setup.posterior.name, posterior, **spread._asdict()
-    )
+    schema = Schema.of(table, encoder, setup.target, metric, training, context.seed("sample"))
+    return Model(schema, kernel, setup.posterior.name, posterior, **spread._asdict())
 
 
 def fit_point_model(
@@ -72,10 +70,10 @@ def fit_point_model(
 
     encoder, training = prepare(setup.table, setup.encoding(setup.plan.split, context), context)
     metric = learn_metric(training, options.metric, context)
-    function = fit_function(training, metric.embedding, options.metric, context)
+    kernel, function = fit_function(training, metric.embedding, options.metric, context)
 
-    schema = Schema.of(setup.table, encoder, setup.target, metric)
-    return PointModel(schema, context.products.kernel, function)
+    schema = Schema.of(setup.table, encoder, setup.target, metric, training, context.seed("sample"))
+    return PointModel(schema, kernel, function)
 
 
 def _begin(

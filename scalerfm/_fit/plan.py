@@ -25,6 +25,8 @@ class Plan:
         posterior = options.posterior
         if posterior is not None and posterior.name == "auto":
             posterior = replace(posterior, name="exact" if small else "vecchia")
+        elif posterior is not None and posterior.name != "vecchia":
+            posterior = replace(posterior, trees=None)  # whoever names it wants the textbook's GP
 
         splitter = table.splitter
         tune = _has_choices(options, posterior)
@@ -46,4 +48,5 @@ def _has_choices(options: FitOptions, posterior: PosteriorOptions | None) -> boo
     if posterior is None:
         return selects_round
     refines = posterior.refinement.form != "fixed"
-    return selects_round or refines or posterior.name == "vecchia" or options.spread.learns
+    blends = posterior.name == "vecchia" or (posterior.trees is not None and posterior.trees.always)
+    return selects_round or refines or blends or options.spread.learns

@@ -4,16 +4,19 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from scalerfm._calibration import Shape, Sharp, SharpGP, Symmetric
+from scalerfm._calibration import Shape, Sharp, SharpGP, Symmetric, TreeQuantiles
 from scalerfm._encoding import Target, Training
 from scalerfm._fit.options import SpreadOptions
 from scalerfm._noise import LeaveOneOut, NoiseModel, Smearing
 from scalerfm._posteriors import QUERY_ROWS, Posterior
 from scalerfm._runtime import Context
+from scalerfm._trees import TreeOptions
 from scalerfm_solvers._machine import moved
 
 # Arbitrary, and fewer where a row's variance costs more.
 _LEFT_OUT_ROWS = {"vecchia": 65_536, "nystrom": 30_000, "exact": 30_000}
+_SHARE = {"fast": 0.125, "balanced": 1, "best": 3}  # of those rows
+_LEAST_ROWS_FOR_TAILS = 200  # of tuning rows, five of which then lie beyond each bound
 
 
 class Spread(NamedTuple):
@@ -37,7 +40,11 @@ def fit_spread(
     """From the posterior's leave-one-out errors."""
     # For the future, the neighbours' own errors say more than the row's coordinates do.
     with_coordinates = training.horizon is None or posterior_name != "vecchia"
-    n_rows = _LEFT_OUT_ROWS[posterior_name] if options.learns else QUERY_ROWS
+    n_rows = (
+        round(_SHARE[options.effort] * _LEFT_OUT_ROWS[posterior_name])
+        if options.learns
+        else QUERY_ROWS
+    )
     with context.progress.stage("Learning the spread", 2) as advance:
         held_out = LeaveOneOut.run(posterior, training, n_rows, with_coordinates, context)
         advance(1)
@@ -63,7 +70,14 @@ def _learn(
         held_out = replace(held_out, forecast=noise(held_out.forecast))
 
     if options.quantiles == "sharp":
-        return noise, Sharp.fit(held_out, None if noise is None else noise.basis, generator)
+        sharp = Sharp.fit(held_out, None if noise is None else noise.basis, generator)
+        if not posterior.has_trees or held_out.n_tuning < _LEAST_ROWS_FOR_TAILS:
+            return noise, sharp
+        curves = sharp(held_out.forecast, posterior, context.products)
+        trees = TreeOptions(always=True, thorough=options.effort == "best")
+        return noise, TreeQuantiles.fit(
+            sharp, held_out, curves, trees, context.seed("quantile trees")
+        )
     if options.quantiles == "sharp-gp":
         return noise, SharpGP.fit(held_out, posterior, context.products, generator)
     return noise, _symmetric(options)

@@ -1,8 +1,10 @@
 """Stage 1: the kernel's metric, from AGOP rounds and then from refinement."""
 
+from scalerfm._metric.effort import EFFORTS
 from scalerfm._metric.embedding import Embedding, Warps
 from scalerfm._metric.options import MetricOptions, RefinementOptions, SolverOptions, check_matrix
 from scalerfm._metric.parameters import Refined
+from scalerfm._metric.prior import Prior, fit_prior, or_by_column
 from scalerfm._metric.refinement import refine
 from scalerfm._metric.ridge import (
     DIRECT_ROWS,
@@ -19,11 +21,13 @@ from scalerfm._metric.solves import Solve
 
 __all__ = [
     "DIRECT_ROWS",
+    "EFFORTS",
     "ON_CENTRES",
     "Embedding",
     "KernelRidge",
     "Metric",
     "MetricOptions",
+    "Prior",
     "Refined",
     "RefinementOptions",
     "Round",
@@ -33,7 +37,9 @@ __all__ = [
     "check_matrix",
     "factorise",
     "fit_function",
+    "fit_prior",
     "learn_metric",
+    "or_by_column",
     "refine",
     "residuals",
     "ridge_solver",

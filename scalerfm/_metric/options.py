@@ -19,6 +19,8 @@ class SolverOptions:
 
 @dataclass(frozen=True)
 class MetricOptions:
+    kernel: str | None  # None is chosen on held-out rows
+    effort: str
     form: str  # what may be learned of M: "full", "diagonal", or nothing ("fixed")
     matrix: Array | None  # the first M, where None is the identity
     n_rounds: int
@@ -36,6 +38,7 @@ class RefinementOptions:
     form: str  # as for M. With "fixed", only the lengthscale and the ridge are trained
     n_neighbours: int
     max_rows: int | None
+    effort: str
 
 
 def check_matrix(given: Any) -> None:

@@ -8,56 +8,64 @@ row of its batch, whatever the table's length.
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from scalerfm._encoding import Training
+from scalerfm._metric.effort import EFFORTS, Effort
 from scalerfm._metric.embedding import Embedding
+from scalerfm._metric.examples import Examples, local_kernel
 from scalerfm._metric.options import RefinementOptions
 from scalerfm._metric.parameters import Refined, ShapeParameters, SizeParameters
 from scalerfm._runtime import Context
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._learning import Schedule, rms_distance
 from scalerfm_solvers._machine import HOST, joined, moved, spare_bytes
-from scalerfm_solvers._neighbours import build_search, neighbour_noise, solve_local
+from scalerfm_solvers._neighbours import build_search
 from scalerfm_solvers._shards import Rows, sample, take, thinned
 
-# The schedule trades time for accuracy. Only the steps are bound by a measured budget.
-_PHASES = 4  # each with its own neighbours
-_EPOCHS = 5  # visits of each row in a phase,
-_MOST_VISITS = 19_200  # and of all rows together
-_MOST_STEPS = 34  # in a phase, which keeps a card within 100,000 operations a fit
-_LEAST_BATCH = 384  # rows
-_SIZING_STEPS = 20  # for the lengthscale and the ridge alone
-_LONG_ROWS = 500_000  # from here on, one index fewer is built
 # Arbitrary.
+_LEAST_BATCH = 384  # rows
+_LONG_ROWS = 500_000  # from here on, one index fewer is built
 _NEIGHBOURS = 32  # at an eighth of the cost of a prediction's 64
 _FIRST_RIDGE = 0.02  # where training starts
 _PROBE_ROWS = 16_384  # for the scales, the knots and the principal directions
-_TUNING_ROWS = 4_096  # that choose the phase
-_DEGREES_OF_FREEDOM = 6  # of the errors
-_EM_STEPS = 8  # for their common scale
 
 
 def refine(
-    training: Training, embedding: Embedding, options: RefinementOptions, context: Context
-) -> Refined:
-    """Fit a local GP's lengthscale and ridge and, unless the form is "fixed", its embedding too."""
-    phases = _PHASES if options.form != "fixed" and training.can_tune else 0
+    training: Training,
+    embedding: Embedding,
+    options: RefinementOptions,
+    context: Context,
+    chooses_kernel: bool,
+) -> tuple[str, Refined]:
+    """Fit a local GP's lengthscale and ridge and, unless the form is "fixed", its embedding too.
+
+    The kernel that comes back is the context's, or one that was chosen in its place.
+    """
+    effort = EFFORTS[options.effort]
+    phases = effort.phases if options.form != "fixed" and training.can_tune else 0
     with context.progress.stage("Refining", phases + 1) as advance:
         pool = _Pool(training, options, context)
-        schedule = _phase_schedule(len(pool))
+        schedule = _phase_schedule(len(pool), effort)
         probe = sample(training.shards, _PROBE_ROWS, context.seed("probe"))
-        best = _fit_size(pool, embedding, probe, schedule.batch)
+        sizing = Schedule(effort.sizing_steps, min(_LEAST_BATCH, schedule.batch))
+        best = _fit_size(pool, embedding, probe, sizing)
+        tuning_rows = training.tuning[: effort.tuning_rows]
+        if chooses_kernel:
+            # Two numbers cannot overfit, so training rows make up for a short table's few tuning rows.
+            judges = Rows.concatenate([tuning_rows, probe])[: effort.tuning_rows]
+            kernel, best = local_kernel(
+                pool.products, best, pool.examples(judges), effort.kernel_rows
+            )
+            pool.products = replace(pool.products, kernel=kernel)
         advance(1)
         if not phases:
-            return best
+            return pool.products.kernel, best
 
-        tuning_rows = training.tuning[:_TUNING_ROWS]
         tuning_examples = pool.examples(tuning_rows)
-        best_loss = _loss(context.products, best, tuning_examples)
+        best_loss = _loss(pool.products, best, tuning_examples)
         full = options.form == "full"
         parameters = ShapeParameters(
             best, probe, training.n_levels, full, phases * schedule.steps, schedule.pace
@@ -72,43 +80,29 @@ def refine(
             if phase < phases_that_reindex:
                 pool.index(current.embedding)
                 tuning_examples = pool.examples(tuning_rows)
-            loss = _loss(context.products, current, tuning_examples)
+            loss = _loss(pool.products, current, tuning_examples)
             if loss < best_loss:
                 best = current
                 best_loss = loss
             advance(1)
-    return best
+    return pool.products.kernel, best
 
 
-def _fit_size(pool: "_Pool", embedding: Embedding, probe: Rows, batch: int) -> Refined:
+def _fit_size(pool: "_Pool", embedding: Embedding, probe: Rows, schedule: Schedule) -> Refined:
     """The lengthscale and the ridge, starting from rows that lie about one lengthscale apart."""
     unit_size = embedding.scaled(1 / rms_distance(embedding(probe).x))
     unit_size = unit_size.principal(probe).on(pool.device)
     start = Refined(unit_size, ridge=unit_size.factor.new_full((), _FIRST_RIDGE))
-    parameters = SizeParameters(start, _SIZING_STEPS)
+    parameters = SizeParameters(start, schedule.steps)
     pool.index(unit_size)
-    pool.train(parameters, Schedule(_SIZING_STEPS, min(_LEAST_BATCH, batch)))
+    pool.train(parameters, schedule)
     return parameters.snapshot()
 
 
-def _phase_schedule(n_rows: int) -> Schedule:
-    visits = min(_EPOCHS * n_rows, _MOST_VISITS)
-    steps = min(_MOST_STEPS, math.ceil(visits / _LEAST_BATCH))
+def _phase_schedule(n_rows: int, effort: Effort) -> Schedule:
+    visits = min(effort.epochs * n_rows, effort.most_visits)
+    steps = min(effort.most_steps, math.ceil(visits / _LEAST_BATCH))
     return Schedule.of(steps, visits, _LEAST_BATCH, n_rows)
-
-
-class _Examples(NamedTuple):
-    """q rows to predict, each from k neighbours."""
-
-    x: Tensor  # with the levels, of every row that takes part
-    levels: Tensor
-    members: Tensor  # (q, 1 + k) the places in x of each row, and then of its neighbours
-    y: Tensor  # (q, 1 + k) likewise. A neighbour's y and weight are those of its merged repeats
-    weight: Tensor
-
-    def at(self, places: Tensor) -> "_Examples":
-        chosen = (each.index_select(0, places) for each in (self.members, self.y, self.weight))
-        return _Examples(self.x, self.levels, *chosen)
 
 
 class _Pool:
@@ -117,6 +111,7 @@ class _Pool:
     def __init__(self, training: Training, options: RefinementOptions, context: Context) -> None:
         self.training = training
         self.context = context
+        self.products = context.products
         self.device = context.products.device
         self.n_neighbours = min(_NEIGHBOURS, options.n_neighbours)
         self.generator = context.generator("batches")
@@ -133,15 +128,13 @@ class _Pool:
         self.embedding = embedding
         vars(self).pop("neighbours", None)  # before its successor needs the memory
         embedded = self.shards.map(embedding)
-        self.neighbours = build_search(self.context.products, embedded, self.context.seed("cells"))
+        self.neighbours = build_search(self.products, embedded, self.context.seed("cells"))
 
-    def examples(self, rows: Rows) -> _Examples:
+    def examples(self, rows: Rows) -> Examples:
         """A row's repeats are left out with it, or they would drive the fitted noise to zero."""
         before = self.training.cutoffs(rows)
         z = self.embedding(rows).x
-        found = self.neighbours.query(
-            self.context.products, z, self.n_neighbours, rows.group, before
-        )
+        found = self.neighbours.query(self.products, z, self.n_neighbours, rows.group, before)
         positions = torch.where(found.weight > 0, found.position, self.positions[0])
         y = torch.cat([rows.y[:, None], found.y], 1)
         weight = torch.cat([rows.weight[:, None], found.weight], 1)
@@ -151,7 +144,7 @@ class _Pool:
         own_places = torch.arange(len(rows), device=self.device)[:, None]
         members = torch.cat([own_places, len(rows) + places], 1)
         x = joined([rows.x, near.x])
-        return _Examples(x, joined([rows.levels, near.levels]), members, y, weight)
+        return Examples(x, joined([rows.levels, near.levels]), members, y, weight)
 
     def train(self, parameters: SizeParameters, schedule: Schedule) -> None:
         """As many batches are gathered at a time as there is room for. The steps are the same."""
@@ -164,36 +157,11 @@ class _Pool:
             examples = self.examples(distinct[wanted])
             with torch.enable_grad():
                 for batch in places:
-                    loss = _loss(self.context.products, parameters(), examples.at(batch))
+                    loss = _loss(self.products, parameters(), examples.at(batch))
                     parameters.optimiser.step(loss)
 
 
-def _loss(products: Products, refined: Refined, examples: _Examples) -> Tensor:
-    """The mean negative log likelihood of the rows given their neighbours.
-
-    Each row's output scale is the one that its neighbours suggest, and its error is Student-t.
-    Under one normal law, the noisiest few rows would choose the metric for all.
-    """
-    offsets = refined.embedding.neighbour_offsets(examples.x, examples.levels, examples.members)
-    noise = neighbour_noise(refined.ridge, examples.weight[:, 1:])
-    local = solve_local(products, offsets, noise, examples.y[:, 1:])
-    scale = local.energy + (0.05 * local.energy.mean() + 1e-12)
-    variance = (local.variance.clamp_min(0) + refined.ridge / examples.weight[:, 0]) * scale
-    return _profiled_student_t((examples.y[:, 0] - local.mean).square(), variance)
-
-
-def _profiled_student_t(squared_error: Tensor, variance: Tensor) -> Tensor:
-    """The mean negative log density, at the best common factor c on the variances.
-
-    With s = error² / variance, EM finds it by c ← mean((ν + 1) s / (ν + s / c)).
-    """
-    nu = _DEGREES_OF_FREEDOM
-    squared = squared_error / variance
-    fixed = squared.detach() + 1e-12
-    numerator = (nu + 1) * fixed
-    nus = torch.full_like(fixed, nu)
-    factor = fixed.mean()
-    for _ in range(_EM_STEPS):
-        factor = (numerator / nus.addcdiv(fixed, factor)).mean()
-    tails = (squared / (nu * factor)).log1p()
-    return (factor.log() + variance.log().add(tails, alpha=nu + 1).mean()) / 2
+def _loss(products: Products, refined: Refined, examples: Examples) -> Tensor:
+    """The mean negative log likelihood of the rows given their neighbours."""
+    offsets = examples.offsets(refined.embedding)
+    return examples.errors(products, offsets, refined.ridge).losses().mean()

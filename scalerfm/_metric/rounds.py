@@ -15,13 +15,15 @@ import torch
 from torch import Tensor
 
 from scalerfm._encoding import LEAST_TUNING_ROWS, Training
+from scalerfm._metric.effort import EFFORTS
 from scalerfm._metric.embedding import Embedding
 from scalerfm._metric.options import MetricOptions, SolverOptions
+from scalerfm._metric.prior import fit_prior
 from scalerfm._metric.ridge import ON_CENTRES, KernelRidge, fit_ridge, ridge_solver
 from scalerfm._metric.solves import Solve
 from scalerfm._runtime import Context
 from scalerfm_solvers._kernels import Products
-from scalerfm_solvers._learning import Hyperparameters, agop, fit_likelihood, rms_distance
+from scalerfm_solvers._learning import Hyperparameters, agop, rms_distance
 from scalerfm_solvers._shards import Rows, Shards, capped, sample
 
 # Arbitrary sample sizes. A d × d average, a mean distance and four numbers each need few rows.
@@ -79,17 +81,27 @@ def learn_metric(training: Training, options: MetricOptions, context: Context) -
 
 def fit_function(
     training: Training, embedding: Embedding, options: MetricOptions, context: Context
-) -> KernelRidge:
-    """Kernel ridge regression on every row, by likelihood unless the lengthscale or ridge is given."""
+) -> tuple[str, KernelRidge]:
+    """The kernel's name, and kernel ridge regression on every row.
+
+    A lengthscale or a ridge that is given holds for one kernel only, so none is then chosen.
+    """
     with context.progress.stage("Fitting every row", 1):
-        probe = embedding(sample(training.everything, _LIKELIHOOD_ROWS, context.seed("likelihood")))
+        n_rows = round(EFFORTS[options.effort].likelihood_share * _LIKELIHOOD_ROWS)
+        rows = sample(training.everything, n_rows, context.seed("likelihood"))
         if options.lengthscale is None and options.ridge is None:
-            hyperparameters = context.on_a_worker(lambda own: fit_likelihood(own.products, probe))
+            chooses = options.kernel is None and training.horizon is None
+            prior = context.on_a_worker(
+                lambda own: fit_prior(own.products, rows, embedding, chooses)
+            )
+            hyperparameters = prior.hyperparameters
+            context = context.with_kernel(prior.kernel)
         else:
-            hyperparameters = _by_rule_of_thumb(probe, training.mean_weight, options)
-        return fit_ridge(
+            hyperparameters = _by_rule_of_thumb(embedding(rows), training.mean_weight, options)
+        function = fit_ridge(
             training.everything, embedding, hyperparameters, options.solver, context, "function"
         )
+    return context.products.kernel, function
 
 
 @dataclass(frozen=True)

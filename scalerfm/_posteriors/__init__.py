@@ -20,6 +20,7 @@ from scalerfm._posteriors.queries import (
     over_shared_queries,
     visiting_order,
 )
+from scalerfm._posteriors.tree_blend import TreeBlend
 from scalerfm._posteriors.vecchia import VecchiaPosterior
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "NystromPosterior",
     "Posterior",
     "PosteriorOptions",
+    "TreeBlend",
     "VarianceSolver",
     "VecchiaPosterior",
     "exact_solver",

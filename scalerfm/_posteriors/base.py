@@ -118,6 +118,11 @@ class Posterior(ABC):
         """A file that must last as long as the posterior."""
         return None
 
+    @property
+    def has_trees(self) -> bool:
+        """Whether trees showed promise. Their mean is then the last of the error features."""
+        return False
+
     def for_means(self) -> Self:
         """With the same means, and variances that may be rougher and cheaper."""
         return self

@@ -1,21 +1,30 @@
 """Fitting the posterior that the options name."""
 
+from dataclasses import replace
 from functools import partial
 
 from scalerfm._encoding import Training
-from scalerfm._metric import Embedding, Refined, refine
+from scalerfm._metric import EFFORTS, Embedding, Prior, Refined, fit_prior, or_by_column, refine
 from scalerfm._posteriors.base import Posterior
-from scalerfm._posteriors.exact import ExactPosterior
+from scalerfm._posteriors.exact import ExactPosterior, exact_solver
 from scalerfm._posteriors.nystrom import NystromPosterior
 from scalerfm._posteriors.options import PosteriorOptions
+from scalerfm._posteriors.queries import over_shared_queries
+from scalerfm._posteriors.tree_blend import TreeBlend
 from scalerfm._posteriors.vecchia import FitNoise, VecchiaPosterior
 from scalerfm._runtime import Context
-from scalerfm_solvers._learning import Hyperparameters, fit_likelihood
+from scalerfm._trees import TreesIfPromising, TreeTraining
 from scalerfm_solvers._shards import capped, sample
 
 # Arbitrary. Each step costs their cube, so a posterior that leans less on the result gets fewer.
 _LIKELIHOOD_ROWS = {"exact": 2_000, "nystrom": 1_500, "vecchia": 1_000}
 _GRAM_ROWS_PER_CENTRE = 5  # arbitrary: the global model's variance serves only beyond the data
+# Arbitrary: beyond these, a lengthscale for each column is dear, and the learned metric has rows enough.
+_BY_COLUMN_ROWS = 400
+_BY_COLUMN_WIDTH = 32
+# Under these, near rows hardly screen farther ones. On kin40k, 128 neighbours in place of 64 lower
+# the RMSE from 0.049 to 0.042 of the target's sd.
+_FAR_REACHING = ("matern52", "rbf")
 
 
 def fit_posterior(
@@ -24,42 +33,121 @@ def fit_posterior(
     options: PosteriorOptions,
     context: Context,
     fit_noise: FitNoise | None,
-) -> Posterior:
-    """``fit_noise`` gives a global model its own varying noise, where the posterior has one."""
-    if options.name == "vecchia":
-        fit_global_model = partial(_global_model, training, embedding, options, context)
-        global_model = context.resume("global model", fit_global_model)
-        refined = _refined(training, embedding, options, context)
-        return VecchiaPosterior.fit(training, refined, global_model, options, context, fit_noise)
+) -> tuple[str, Posterior]:
+    """The kernel's name, and the posterior. Refinement chooses the kernel wherever it runs.
 
-    if options.name == "exact" and options.refinement.form != "fixed" and training.can_tune:
-        embedding = _refined(training, embedding, options, context).embedding
-    hyperparameters = _by_likelihood(training, embedding, options, context)
-    fit = ExactPosterior.fit if options.name == "exact" else NystromPosterior.fit
-    return fit(training.everything, embedding, hyperparameters, options, context)
+    ``fit_noise`` gives a global model its own varying noise, where the posterior has one.
+    """
+    with TreeTraining.begin(training, options.trees, context) as trees:
+        if options.name == "vecchia":
+            return _vecchia(training, embedding, trees, options, context, fit_noise)
+        if options.name == "exact":
+            return _exact(training, embedding, trees, options, context)
+    kernel, embedding, hyperparameters = _prior(training, embedding, True, options, context)
+    context = context.with_kernel(kernel)
+    return kernel, NystromPosterior.fit(
+        training.everything, embedding, hyperparameters, options, context
+    )
+
+
+def _exact(
+    training: Training,
+    embedding: Embedding,
+    trees: TreesIfPromising,
+    options: PosteriorOptions,
+    context: Context,
+) -> tuple[str, Posterior]:
+    refines = options.refinement.form != "fixed" and training.can_tune
+    if refines:
+        kernel, refined = _refined(training, embedding, options, context)
+        context = context.with_kernel(kernel)
+        embedding = refined.embedding
+    kernel, embedding, hyperparameters = _prior(training, embedding, not refines, options, context)
+    context = context.with_kernel(kernel)
+    gp = ExactPosterior.fit(training.everything, embedding, hyperparameters, options, context)
+    if options.trees is None or not options.trees.can_be_weighed(training):
+        return kernel, gp
+    left_out = over_shared_queries(gp, training.tuning, None, gp.leave_one_out, context)
+    return kernel, replace(gp, trees=TreeBlend.fit(training, left_out, trees, options.trees.always))
+
+
+def _vecchia(
+    training: Training,
+    embedding: Embedding,
+    trees: TreesIfPromising,
+    options: PosteriorOptions,
+    context: Context,
+    fit_noise: FitNoise | None,
+) -> tuple[str, Posterior]:
+    kernel, refined = _refined(training, embedding, options, context)
+    context = context.with_kernel(kernel)
+    fit_global_model = partial(_global_model, training, embedding, options, context)
+    global_model = context.resume("global model", fit_global_model)
+    if options.neighbours_follow_kernel and kernel in _FAR_REACHING:
+        options = replace(options, n_neighbours=2 * options.n_neighbours)
+    return kernel, VecchiaPosterior.fit(
+        training, refined, global_model, trees, options, context, fit_noise
+    )
 
 
 def _refined(
     training: Training, embedding: Embedding, options: PosteriorOptions, context: Context
-) -> Refined:
-    return context.resume(
-        "refinement", partial(refine, training, embedding, options.refinement, context)
+) -> tuple[str, Refined]:
+    stage = partial(
+        refine,
+        training,
+        embedding,
+        options.refinement,
+        context,
+        chooses_kernel=options.kernel is None,
+    )
+    return context.resume("refinement", stage)
+
+
+def _prior(
+    training: Training,
+    embedding: Embedding,
+    may_choose_kernel: bool,
+    options: PosteriorOptions,
+    context: Context,
+) -> Prior:
+    # A row that is left out lies among the others, which says little of the future.
+    chooses_kernel = may_choose_kernel and options.kernel is None and training.horizon is None
+    share = EFFORTS[options.refinement.effort].likelihood_share
+    n_rows = round(share * _LIKELIHOOD_ROWS[options.name])
+    rows = sample(training.everything, n_rows, context.seed("likelihood"))
+    by_column = rows.x.shape[1] <= _BY_COLUMN_WIDTH and _is_small_and_free(
+        training, options, context
     )
 
+    def fit(own: Context) -> Prior:
+        prior = fit_prior(own.products, rows, embedding, chooses_kernel)
+        if by_column:
+            return or_by_column(own.products, rows, prior, options.kernel)
+        return prior
 
-def _by_likelihood(
-    training: Training, embedding: Embedding, options: PosteriorOptions, context: Context
-) -> Hyperparameters:
-    rows = sample(training.everything, _LIKELIHOOD_ROWS[options.name], context.seed("likelihood"))
-    probe = embedding(rows)
     with context.progress.stage("Fitting the likelihood", 1):
-        return context.on_a_worker(lambda own: fit_likelihood(own.products, probe))
+        return context.on_a_worker(fit)
+
+
+def _is_small_and_free(training: Training, options: PosteriorOptions, context: Context) -> bool:
+    """Whether another metric may replace the learned one. Its ridge may be too small for iteration."""
+    if (
+        options.name != "exact"
+        or options.refinement.form == "fixed"
+        or training.horizon is not None
+    ):
+        return False
+    return (
+        training.n_rows <= _BY_COLUMN_ROWS
+        and exact_solver(options, training.n_rows, context.rates) == "direct"
+    )
 
 
 def _global_model(
     training: Training, embedding: Embedding, options: PosteriorOptions, context: Context
 ) -> NystromPosterior:
-    hyperparameters = _by_likelihood(training, embedding, options, context)
+    hyperparameters = _prior(training, embedding, False, options, context).hyperparameters
     rows = capped(training.shards, options.max_global_rows, context.seed("global"))
     gram_rows = _GRAM_ROWS_PER_CENTRE * options.solver.n_centres
     fit = partial(

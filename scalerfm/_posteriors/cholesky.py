@@ -14,7 +14,7 @@ from torch import Tensor
 from scalerfm._metric import Embedding, Solve
 from scalerfm._posteriors.base import Moments, Support
 from scalerfm_solvers._kernels import ON_HOST, Products
-from scalerfm_solvers._learning import Hyperparameters
+from scalerfm_solvers._learning import Hyperparameters, left_out_errors
 from scalerfm_solvers._linear import cholesky, noisy_kernel
 from scalerfm_solvers._machine import HOST, Transient, cholesky_inverse, moved, solve_lower
 from scalerfm_solvers._neighbours import build_index
@@ -51,19 +51,8 @@ class _Factored:
 
     @cached_property
     def left_out(self) -> Moments:
-        """With precision P, a left-out set I has residuals P_II⁻¹ α_I and covariance P_II⁻¹.
-
-        The set is the row's group. Where the groups only mark repeated rows, it is the row alone,
-        since new rows will have repeats in the table too.
-        """
         rows = self.rows
-        precision = cholesky_inverse(self.factor)
-        variance = 1 / precision.diagonal()
-        residual = self.alpha * variance
-        for members in _members(rows.group) if rows.grouped else ():
-            covariance, _ = torch.linalg.inv_ex(precision[members[:, None], members])
-            variance[members] = covariance.diagonal()
-            residual[members] = covariance @ self.alpha[members]
+        residual, variance = left_out_errors(cholesky_inverse(self.factor), self.alpha, rows)
         noise = self.hyperparameters.ridge / rows.weight
         return Moments.of_gp(rows.y - residual, variance - noise, self.hyperparameters)
 
@@ -99,6 +88,12 @@ class Cholesky(Transient):
         _, whitened = self._factored(products).project(products, z)
         return self.hyperparameters.scale * (products.matrix(z, z) - whitened.T @ whitened)
 
+    def weights(self, products: Products, z: Tensor) -> Tensor:
+        """(q, n) of each row in the mean at each embedded query: (L L')⁻¹k."""
+        factored = self._factored(products)
+        _, whitened = factored.project(products, z)
+        return solve_lower(factored.factor, whitened, transpose=True).T
+
     def leave_one_out(self, products: Products, rows: Rows) -> Moments:
         factored = self._factored(products)
         places = torch.searchsorted(factored.rows.position, rows.position.contiguous())
@@ -122,8 +117,3 @@ class Cholesky(Transient):
     @cached_property
     def _by_device(self) -> dict[torch.device, _Factored]:
         return {}
-
-
-def _members(group: Tensor) -> list[Tensor]:
-    _, sizes = group.unique(return_counts=True)
-    return list(group.argsort(stable=True).split(sizes.tolist()))

@@ -32,6 +32,14 @@ def local_error_features(local: Local, near: Rows, mean: Tensor) -> Tensor:
     return torch.cat([sizes.log(), spread.log(), skew, extremes], 1)
 
 
+def tree_error_features(trees: Tensor, residuals: Tensor, local: Tensor) -> Tensor:
+    """(n, 4): how far the trees are from the local GP, their neighbours' residuals, and their mean."""
+    gap = trees - local
+    return torch.stack(
+        [(5 * gap).asinh(), (gap.abs() + 0.01).log(), (residuals.abs() + 0.01).log(), trees], 1
+    )
+
+
 def error_size(features: Tensor) -> Tensor:
     """(n,) of the errors around each query, over the typical one's, and never far below that."""
     sizes = features[:, 1].exp()

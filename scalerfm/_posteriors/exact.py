@@ -10,6 +10,7 @@ from scalerfm._posteriors.base import ExactGP, Moments, Posterior, Support
 from scalerfm._posteriors.cholesky import Cholesky
 from scalerfm._posteriors.iterative import Iterative
 from scalerfm._posteriors.options import PosteriorOptions
+from scalerfm._posteriors.tree_blend import TreeBlend
 from scalerfm._runtime import LIBRARY_BYTES, Context
 from scalerfm_solvers._kernels import Products, Rates
 from scalerfm_solvers._learning import Hyperparameters
@@ -35,6 +36,7 @@ class ExactPosterior(Posterior):
     """The engine is chosen afresh whenever the rows change."""
 
     engine: Cholesky | Iterative
+    trees: TreeBlend | None = None
 
     @classmethod
     def fit(
@@ -62,24 +64,33 @@ class ExactPosterior(Posterior):
             return cls(Iterative.fit(gp, replace(options, solver=solver), context))
 
     def refit(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
-        return self.fit(
-            shards, self.engine.embedding, self.engine.hyperparameters, options, context
+        engine = self.engine
+        refitted = self.fit(shards, engine.embedding, engine.hyperparameters, options, context)
+        return replace(
+            refitted, trees=self.trees and self.trees.refit(shards, options.trees, context)
         )
 
     def extend(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
         held = self.engine.on(context.products.device).rows
         added = gather(shards.map(self.engine.embedding))
         gp = self.as_exact_gp()._replace(rows=Rows.concatenate([held, added]))
-        return self._solved(gp, options, context)
+        trees = self.trees and self.trees.extend(shards, options.trees, context)
+        return replace(self._solved(gp, options, context), trees=trees)
 
     def predict(self, products: Products, rows: Rows) -> Moments:
-        return self.engine.predict(products, rows)
+        moments = self.engine.predict(products, rows)
+        return moments if self.trees is None else self.trees.predict(rows, moments)
 
     def leave_one_out(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
-        return self.engine.leave_one_out(products, rows)
+        moments = self.engine.leave_one_out(products, rows)
+        return moments if self.trees is None else self.trees.leave_one_out(rows, moments)
 
     def covariance(self, products: Products, rows: Rows) -> Tensor:
-        return self.engine.covariance(products, rows)
+        covariance = self.engine.covariance(products, rows)
+        if self.trees is None:
+            return covariance
+        factor = self.trees.variance_factor(self.engine.predict(products, rows)).sqrt()
+        return covariance.mul_(factor).mul_(factor[:, None])
 
     @property
     def rank(self) -> int:
@@ -97,8 +108,12 @@ class ExactPosterior(Posterior):
     def solves_for_queries(self) -> bool:
         return self.engine.solves_for_queries
 
+    @property
+    def has_trees(self) -> bool:
+        return self.trees is not None
+
     def for_means(self) -> Self:
-        return type(self)(self.engine.for_means())
+        return replace(self, engine=self.engine.for_means())
 
     def as_exact_gp(self) -> ExactGP:
         return ExactGP(self.engine.embedding, self.engine.hyperparameters, self.engine.rows)

@@ -9,8 +9,14 @@ where the last term is for a query that repeats a training row. The blend (γ, �
 tuning rows. As the novelty passes its threshold, the mean and the variance become those of g, with
 its own varying noise. A query costs a search, and k³ / 3 (Vecchia, 1988).
 
-Rows that `extend` adds are unknown to g. As far as a query rests on them, ρ is 0 and there is no
-handover.
+Boosted trees h add two more terms, with their out-of-fold values at the neighbours:
+
+    α (h(x) - w'y) + β (h(x) - w'h).
+
+Beyond the data, they then take the share of the global mean that the tuning rows give them.
+
+Rows that `extend` adds are unknown to g and h. As far as a query rests on them, ρ, α and β are 0
+and there is no handover.
 """
 
 import math
@@ -35,12 +41,17 @@ from scalerfm._posteriors.base import (
     novelty_threshold_of,
     trust,
 )
-from scalerfm._posteriors.error_features import error_size, local_error_features
+from scalerfm._posteriors.error_features import (
+    error_size,
+    local_error_features,
+    tree_error_features,
+)
 from scalerfm._posteriors.joint import local_covariance
 from scalerfm._posteriors.nystrom import NystromPosterior
 from scalerfm._posteriors.options import PosteriorOptions
 from scalerfm._posteriors.queries import QUERY_ROWS, over_shared_queries
 from scalerfm._runtime import Context
+from scalerfm._trees import TreeMean, TreesIfPromising
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._machine import HOST, moved
 from scalerfm_solvers._neighbours import (
@@ -52,7 +63,7 @@ from scalerfm_solvers._neighbours import (
 )
 from scalerfm_solvers._shards import Rows, Shards, capped, sample
 
-_TUNING_ROWS = 8_192  # arbitrary, and plenty for five numbers
+_TUNING_ROWS = 8_192  # arbitrary, and plenty for a few numbers
 
 # The model of varying noise is built on the posteriors, so it is handed in.
 VaryNoise: TypeAlias = Callable[[Rows, Moments], Moments]
@@ -64,7 +75,7 @@ class _Evidence(ByRow):
     """What the neighbours of n queries say."""
 
     local: Tensor  # w'y
-    corrections: Tensor  # (n, 3) the terms that γ, ρ and τ multiply
+    corrections: Tensor  # (n, 3 or 5) the terms that γ, ρ, τ, α and β multiply
     novelty: Tensor
     added: Tensor  # the share of the weights that is on added rows
     error_features: Tensor
@@ -82,6 +93,8 @@ class VecchiaPosterior(Posterior):
     novelty_threshold: float = 1.0
     global_noise: VaryNoise | None = None
     first_added: int | None = None  # the position at which added rows begin
+    trees: TreeMean | None = None
+    trees_share: float = 0.0  # of the mean beyond the data
 
     @classmethod
     def fit(
@@ -89,6 +102,7 @@ class VecchiaPosterior(Posterior):
         training: Training,
         refined: Refined,
         global_model: NystromPosterior,
+        trees: TreesIfPromising,
         options: PosteriorOptions,
         context: Context,
         fit_noise: FitNoise | None,
@@ -103,13 +117,22 @@ class VecchiaPosterior(Posterior):
                 noise = context.on_a_worker(partial(fit_noise, global_model, training.tuning))
                 posterior = replace(posterior, global_noise=noise)
             advance(1)
-            return posterior._tuned(training, context)
+            rows = _tuning_rows(training, context)
+            posterior, errors = posterior._tuned(rows, training, context)
+        with context.progress.stage("Boosting", 1, delay=0.5):
+            tree_mean = trees(errors)
+            if tree_mean is None:
+                return posterior
+            return replace(posterior, trees=tree_mean)._tuned(rows, training, context)[0]
 
     def refit(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
         global_rows = capped(shards, options.max_global_rows, context.seed("global"))
         global_model = self.global_model.refit(global_rows, options, context)
         neighbours = _index(shards, self.embedding, global_model, context)
-        return replace(self, global_model=global_model, neighbours=neighbours)
+        trees = self.trees
+        if trees is not None and options.trees is not None:
+            trees = trees.refit(shards, len(self.embedding.factor), options.trees, context)
+        return replace(self, global_model=global_model, neighbours=neighbours, trees=trees)
 
     def rolling(self, shards: Shards[Rows], context: Context) -> Self:
         return replace(self, neighbours=_index(shards, self.embedding, self.global_model, context))
@@ -158,15 +181,21 @@ class VecchiaPosterior(Posterior):
         records = self.neighbours.records
         return records.path if isinstance(records, RecordFile) else None
 
+    @property
+    def has_trees(self) -> bool:
+        return self.trees is not None
+
     def locality(self, rows: Rows) -> Tensor:
         return self.neighbours.nearest_leaves(self.embedding(rows).x)
 
     def _held_out(self, products: Products, rows: Rows, before: Tensor | None) -> _Evidence:
         z = self.embedding(rows).x
         near = self.neighbours.query_others(products, rows.at(z), self.n_neighbours, before)
-        return self._evidence(products, rows, z, near)
+        return self._evidence(products, rows, z, near, held_out=True)
 
-    def _evidence(self, products: Products, rows: Rows, z: Tensor, near: Rows) -> _Evidence:
+    def _evidence(
+        self, products: Products, rows: Rows, z: Tensor, near: Rows, held_out: bool = False
+    ) -> _Evidence:
         prior_mean = self.global_model.hyperparameters.mean
         offsets = near.x - z[:, None]
         noise = neighbour_noise(self.ridge, near.weight)
@@ -181,9 +210,17 @@ class VecchiaPosterior(Posterior):
         added = (shares * is_added).sum(1) / (shares.sum(1) + 1e-300)
         corrections = [unexplained, (1 - added) * (g - mean), repeats * (near.y[:, 0] - mean)]
 
-        error_features = torch.cat([local_error_features(local, near, mean), repeats[:, None]], 1)
+        error_features = [local_error_features(local, near, mean), repeats[:, None]]
+
+        if self.trees is not None:
+            h = self.trees.leave_one_out(rows) if held_out else self.trees.predict(rows)
+            tree_residuals = (local.weights * self.trees.residuals(near)).sum(1)
+            corrections += [(1 - added) * (h - mean), (1 - added) * (h + tree_residuals - mean)]
+            error_features.append(tree_error_features(h, tree_residuals, mean))
         novelty = local.variance.clamp(0, 1)
-        return _Evidence(mean, torch.stack(corrections, 1), novelty, added, error_features)
+        return _Evidence(
+            mean, torch.stack(corrections, 1), novelty, added, torch.cat(error_features, 1)
+        )
 
     def _trust(self, evidence: _Evidence) -> Tensor:
         return torch.maximum(trust(evidence.novelty, self.novelty_threshold), evidence.added)
@@ -200,7 +237,13 @@ class VecchiaPosterior(Posterior):
             beyond = self._global_moments(products, rows[far])
             # The neighbours' residuals from g stay useful for longer than their own values do.
             corrected = evidence.local + evidence.corrections[:, 0]
-            mean[far] = beyond.mean.lerp(corrected[far], t).lerp(mean[far], t)
+            far_mean = beyond.mean.lerp(corrected[far], t)
+            if self.trees is not None:
+                alone, with_residuals = (evidence.local[:, None] + evidence.corrections[:, 3:])[
+                    far
+                ].unbind(1)
+                far_mean = far_mean.lerp(alone.lerp(with_residuals, t), self.trees_share)
+            mean[far] = far_mean.lerp(mean[far], t)
             variance[far] = beyond.variance.lerp(variance[far], t)
             noise[far] = beyond.noise.lerp(noise[far], t)
         return Moments(mean, variance, noise, evidence.novelty, evidence.error_features)
@@ -209,29 +252,40 @@ class VecchiaPosterior(Posterior):
         moments = self.global_model.predict(products, rows)
         return moments if self.global_noise is None else self.global_noise(rows, moments)
 
-    def _tuned(self, training: Training, context: Context) -> Self:
-        """Fit the blend, the output scale and the novelty threshold to held-out predictions."""
-        rows = training.tuning[:_TUNING_ROWS]
-        if not training.can_tune:
-            rows = sample(training.shards, QUERY_ROWS, context.seed("probe"))
+    def _tuned(self, rows: Rows, training: Training, context: Context) -> tuple[Self, Tensor]:
+        """Fit the blend, the output scale and the novelty threshold. With the errors that remain."""
         evidence = over_shared_queries(self, rows, training.horizon, self._held_out, context)
         error = (rows.y - evidence.local).to(HOST)
         sd = (evidence.novelty + self.ridge / rows.weight).sqrt().to(HOST)
         corrections, novelty = moved((evidence.corrections, evidence.novelty), HOST)
 
-        blend = np.zeros(3)
+        blend = np.zeros(corrections.shape[1])
         if training.can_tune:  # g has seen the other rows, and would flatter itself on them
             # Each row counts by its neighbours' own errors, or the noisiest few would choose for all.
             size = sd * error_size(evidence.error_features).to(HOST)
             design = (corrections / size[:, None]).numpy()
             blend = lsq_linear(design, (error / size).numpy(), bounds=(0, 1), method="bvls").x
-        z_scores = (error - corrections @ torch.from_numpy(blend)) / sd
-        return replace(
+        remaining = error - corrections @ torch.from_numpy(blend)
+        tuned = replace(
             self,
-            scale=max(float(z_scores.square().mean()), 1e-12),
+            scale=max(float((remaining / sd).square().mean()), 1e-12),
             blend=tuple(blend.tolist()),
             novelty_threshold=novelty_threshold_of(novelty),
+            trees_share=0.0 if self.trees is None else _trees_share(error, corrections),
         )
+        return tuned, remaining
+
+
+def _tuning_rows(training: Training, context: Context) -> Rows:
+    if training.can_tune:
+        return training.tuning[:_TUNING_ROWS]
+    return sample(training.shards, QUERY_ROWS, context.seed("probe"))
+
+
+def _trees_share(error: Tensor, corrections: Tensor) -> float:
+    """The s from 0 to 1 for which g + s (h - g) has the least squared error."""
+    gap = corrections[:, 3] - corrections[:, 1]
+    return float(((error - corrections[:, 1]) @ gap / (gap @ gap + 1e-300)).clamp(0, 1))
 
 
 def _index(

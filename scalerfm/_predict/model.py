@@ -41,9 +41,13 @@ class PointModel:
         return self.schema.encoder.inputs
 
     def predict(self, batch: Batch, products: Products) -> Array:
-        if not len(batch):
+        return self.means(self.schema.encoder.encode(batch), products)
+
+    def means(self, rows: Rows, products: Products) -> Array:
+        """Those of `predict`, for encoded rows."""
+        if not len(rows):
             return np.empty(0)
-        rows = moved(self.schema.encoder.encode(batch), products.device)
+        rows = moved(rows, products.device)
         return self.schema.target.restore(self.function.predict(products, rows).cpu().numpy())
 
 
@@ -55,13 +59,14 @@ class _Standardised(NamedTuple):
     sd: Array
     function_share: Array  # of the variance
     curves: Curves
+    trend: Array  # which the mean and the curves include
 
     @classmethod
-    def of(cls, grid: Tensor, table: Array) -> Self:
+    def of(cls, grid: Tensor, table: Array, trend: Array) -> Self:
         """From one table, which comes back from a card in one copy."""
         mean, novelty, sd, function_share = table[:, :4].T.copy()
-        knots = torch.from_numpy(table[:, 4:]) + _LEAST_SLOPE * grid
-        return cls(mean, novelty, sd, function_share, Curves(grid, knots))
+        knots = torch.from_numpy(table[:, 4:] + trend[:, None]) + _LEAST_SLOPE * grid
+        return cls(mean + trend, novelty, sd, function_share, Curves(grid, knots), trend)
 
 
 @dataclass(frozen=True)
@@ -97,12 +102,11 @@ class Model(Transient):
 
     @cached_property
     def for_means(self) -> "Model":
-        """Without a transform the mean does not depend on the variance, so none need be solved for."""
+        """The mean never depends on the quantiles, and on the variance only under a transform."""
+        plain = replace(self, quantiles=Symmetric(scaled=True))
         if self.schema.target.transform is not None:
-            return replace(
-                self
-            )  # and not itself, whose cycle would delay the freeing of its memory
-        return replace(self, posterior=self.posterior.for_means())
+            return plain
+        return replace(plain, posterior=self.posterior.for_means())
 
     @cached_property
     def notices(self) -> set[str]:
@@ -143,6 +147,13 @@ class Model(Transient):
             place=place,
         )
 
+    def means(self, rows: Rows, products: Products) -> Array:
+        """Those of `predict`, for encoded rows that lack no value."""
+        model = self.for_means
+        if self.schema.target.transform is None:
+            model = replace(model, noise=None)
+        return self._mean_and_std(model.forecast(rows, products))[0]
+
     def score(
         self, batch: Batch, products: Products, forecast: _Standardised | None = None
     ) -> Scored:
@@ -165,8 +176,9 @@ class Model(Transient):
         find_moments = moments_of or partial(self.posterior.predict, products)
         if not len(rows):
             return _Standardised.of(
-                torch.tensor([-1.0, 1.0], dtype=torch.float64), np.empty((0, 6))
+                torch.tensor([-1.0, 1.0], dtype=torch.float64), np.empty((0, 6)), np.empty(0)
             )
+        trend = rows.baseline.numpy()
         order = visiting_order(self.posterior, products, rows)
         rows = moved(rows, products.device)
         # Inference mode makes the many small calls of a short batch cheaper.
@@ -197,7 +209,7 @@ class Model(Transient):
                 "A prediction is not finite. The model may be damaged: load or fit it again."
             )
         return _Standardised.of(
-            grids[0], table if order is None else table[order.numpy().argsort()]
+            grids[0], table if order is None else table[order.numpy().argsort()], trend
         )
 
     def _mean_and_std(
@@ -208,7 +220,12 @@ class Model(Transient):
         mean = forecast.mean
         if self.smearing is not None:
             trusted = trust(torch.from_numpy(forecast.novelty), self.novelty_threshold).numpy()
-            mean = mean + trusted * self.smearing.log_factor(mean, forecast.sd) / target.spread
+            mean = (
+                mean
+                + trusted
+                * self.smearing.log_factor(mean - forecast.trend, forecast.sd)
+                / target.spread
+            )
         variance = forecast.sd**2 + added_variance
         return target.restore(target.log_normal_centre(mean, variance)), target.std(mean, variance)
 

@@ -1,15 +1,19 @@
 """What a fitted model remembers of its table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import torch
 
-from scalerfm._encoding import Category, Encoder, Number, Target, Timestamp, TrainingTable
+from scalerfm._encoding import Category, Encoder, Number, Target, Timestamp, Training, TrainingTable
 from scalerfm._metric import Metric, Solve
 from scalerfm._runtime import Workspace
 from scalerfm._tables import Kind, Source, listed, open_source
-from scalerfm_solvers._machine import Array
+from scalerfm_solvers._machine import HOST, Array, moved
+from scalerfm_solvers._shards import Rows, sample
+
+_SAMPLED_ROWS = 1_024  # arbitrary: a mean over them errs by 0.03 sd
 
 
 @dataclass(frozen=True)
@@ -25,10 +29,20 @@ class Schema:
     n_rows: int  # the position at which added rows begin
     mean_weight: float
     spellings: dict[str, str]  # of the columns that held numbers or dates, for reading later text
+    sample: Rows | None  # of the training rows, encoded and without targets. None before format 4
 
     @classmethod
-    def of(cls, table: TrainingTable, encoder: Encoder, target: Target, metric: Metric) -> Self:
+    def of(
+        cls,
+        table: TrainingTable,
+        encoder: Encoder,
+        target: Target,
+        metric: Metric,
+        training: Training,
+        seed: int,
+    ) -> Self:
         source = table.source
+        sampled = moved(sample(training.everything, _SAMPLED_ROWS, seed), HOST)
         return cls(
             encoder=encoder,
             target=target,
@@ -41,6 +55,7 @@ class Schema:
             n_rows=source.n_rows,
             mean_weight=table.mean_weight,
             spellings=table.spellings,
+            sample=replace(sampled, y=torch.zeros_like(sampled.y)),
         )
 
     def open(self, data: Any, estimator: str, workspace: Workspace) -> Source:

@@ -43,6 +43,9 @@ class Context:
         rates = runner.call(partial(device_rates, self.products))
         return replace(self, runner=runner, rates=rates)
 
+    def with_kernel(self, kernel: str) -> Self:
+        return replace(self, products=replace(self.products, kernel=kernel))
+
     def silent(self) -> Self:
         return replace(self, progress=_SILENT)
 

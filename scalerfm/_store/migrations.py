@@ -58,6 +58,12 @@ _ADDED_IN_FORMAT_3: dict[str, dict[str, Node]] = {
     "schema": {"spellings": {"dict": {}}},
     "timestamp column": {"placeholders": {"tuple": [None, None]}},
 }
+_ADDED_IN_FORMAT_4: dict[str, dict[str, Node]] = {
+    "encoder": {"trend": None},
+    "exact posterior": {"trees": None},
+    "schema": {"sample": None},
+    "vecchia posterior": {"trees": None, "trees_share": 0.0},
+}
 
 
 def _from_format_1(tag: str, fields: dict[str, Node]) -> Tagged:
@@ -68,12 +74,17 @@ def _from_format_1(tag: str, fields: dict[str, Node]) -> Tagged:
     return _TAGS_OF_FORMAT_1[tag], fields
 
 
-def _from_format_2(tag: str, fields: dict[str, Node]) -> Tagged:
-    """What it did not learn stays unknown, so that it predicts as it did."""
-    return tag, fields | _ADDED_IN_FORMAT_3.get(tag, {})
+def _adding(added: dict[str, dict[str, Node]], tag: str, fields: dict[str, Node]) -> Tagged:
+    """What an older model did not learn stays unknown, so that it predicts as it did."""
+    return tag, fields | added.get(tag, {})
 
 
-_MIGRATIONS = {1: _from_format_1, 2: _from_format_2}  # by the format that each reads
+# By the format that each reads.
+_MIGRATIONS: dict[int, Callable[[str, dict[str, Node]], Tagged]] = {
+    1: _from_format_1,
+    2: partial(_adding, _ADDED_IN_FORMAT_3),
+    3: partial(_adding, _ADDED_IN_FORMAT_4),
+}
 
 FORMAT = len(_MIGRATIONS) + 1
 

@@ -14,8 +14,8 @@ from scalerfm._store.versions import MANIFEST, can_take_document, is_version, ma
 
 Location: TypeAlias = str | os.PathLike[str]
 
-# These name parts of the machine that did the fit.
-_NOT_SAVED = {"device": "auto", "client": None, "scratch_dir": None, "checkpoint_dir": None}
+# These belong to the machine or the user that did the fit. A loaded model has their defaults.
+_NOT_SAVED = ("device", "client", "scratch_dir", "checkpoint_dir", "storage_options")
 # A model's content begins with its parameters, and that of a checkpoint's stage does not.
 _OTHER_CONTENT = re.compile(rb'"content": \{"(?!parameters")\w+"')
 
@@ -65,7 +65,7 @@ def read_model(
 
 def _portable(parameters: dict[str, Any]) -> dict[str, Any]:
     """The parameters, without what belongs to this machine or this process."""
-    parameters = parameters | _NOT_SAVED
+    parameters = {name: value for name, value in parameters.items() if name not in _NOT_SAVED}
     if parameters["backend"] == "triton":  # which cannot run without a card
         parameters["backend"] = "auto"
     if isinstance(parameters["random_state"], np.random.RandomState):

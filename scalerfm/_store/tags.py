@@ -7,7 +7,7 @@ its meaning, see `migrations`.
 
 from typing import Any, NamedTuple
 
-from scalerfm._calibration import Calibration, Scores, Sharp, SharpGP, Symmetric
+from scalerfm._calibration import Calibration, Scores, Sharp, SharpGP, Symmetric, TreeQuantiles
 from scalerfm._encoding import (
     Category,
     Encoder,
@@ -17,6 +17,7 @@ from scalerfm._encoding import (
     Target,
     TargetMeans,
     Timestamp,
+    Trend,
 )
 from scalerfm._metric import Embedding, KernelRidge, Metric, Refined, Round, Solve, Warps
 from scalerfm._noise import GlobalNoise, KernelBasis, NoiseModel, Smearing, UnseenValues
@@ -25,10 +26,12 @@ from scalerfm._posteriors import (
     ExactPosterior,
     Iterative,
     NystromPosterior,
+    TreeBlend,
     VarianceSolver,
     VecchiaPosterior,
 )
 from scalerfm._predict import Model, PointModel, Schema
+from scalerfm._trees import Forest, TreeMean
 from scalerfm_solvers._learning import Hyperparameters
 from scalerfm_solvers._linear import NystromFactors
 from scalerfm_solvers._neighbours import Layer, Neighbours
@@ -57,10 +60,12 @@ RECORDS = {
         Schema,
         *("encoder", "target", "target_name", "named", "array_columns"),
         *("feature_matrix", "importances", "solves", "n_rows", "mean_weight", "spellings"),
+        "sample",
     ),
     # Encoding
     "target": _record(Target, "transform", "bounds", "centre", "spread", "fences"),
-    "encoder": _record(Encoder, "columns", "target_means"),
+    "encoder": _record(Encoder, "columns", "target_means", "trend"),
+    "trend": _record(Trend, "slopes", "intercept", "tamed"),
     "scaling": _record(Scaling, "centre", "spread", "fill"),
     "number column": _record(Number, "name", "scaling", "flag_nulls", "tame"),
     "timestamp column": _record(
@@ -79,7 +84,7 @@ RECORDS = {
     "solve": _record(Solve, "stage", "solver", "status", "steps", "residual", "history"),
     # Posteriors
     "hyperparameters": _record(Hyperparameters, "mean", "scale", "lengthscale", "ridge"),
-    "exact posterior": _record(ExactPosterior, "engine"),
+    "exact posterior": _record(ExactPosterior, "engine", "trees"),
     "cholesky engine": _record(Cholesky, "embedding", "hyperparameters", "rows", "solve"),
     "iterative engine": _record(
         Iterative,
@@ -100,9 +105,15 @@ RECORDS = {
         VecchiaPosterior,
         *("embedding", "neighbours", "n_neighbours", "ridge", "global_model"),
         *("scale", "blend", "novelty_threshold", "global_noise", "first_added"),
+        *("trees", "trees_share"),
     ),
     "neighbour index": _record(Neighbours, "cells", "leaves", "starts", "records"),
     "index layer": _record(Layer, "tiles", "starts", "earliest", "groups"),
+    # Trees
+    "forest": _record(Forest, "features", "thresholds", "children", "values", "roots", "depths"),
+    "tree mean": _record(TreeMean, "forest", "identities", "out_of_fold", "window", "rounds"),
+    "tree blend": _record(TreeBlend, "trees", "share", "shrinkage", "novelty_threshold", "rows"),
+    "tree quantiles": _record(TreeQuantiles, "sharp", "forests", "weights"),
     # Noise and calibration
     "kernel basis": _record(
         KernelBasis,

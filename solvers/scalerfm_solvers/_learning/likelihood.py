@@ -11,6 +11,7 @@ tr((A⁻¹ - α α' / scale) dA) / n (Rasmussen and Williams, 2006, chapter 5). 
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -37,6 +38,31 @@ class Hyperparameters:
     scale: float  # the function's prior variance
     lengthscale: float
     ridge: float  # the noise variance over the scale
+
+
+class Profiled(NamedTuple):
+    """The likelihood of y under A, at the best mean and scale."""
+
+    loss: Tensor  # minus twice the log likelihood a row, less a constant
+    mean: Tensor
+    scale: Tensor
+    precision: Tensor  # (n, n) A⁻¹
+    alpha: Tensor  # (n,)
+
+    def sensitivity(self) -> Tensor:
+        """(n, n) n times the loss's gradient in A. It overwrites the precision."""
+        return self.precision.addr_(self.alpha / self.scale, self.alpha, alpha=-1)
+
+
+def profiled(matrix: Tensor, y: Tensor) -> Profiled:
+    factor = cholesky(matrix)
+    del matrix  # before the inverse needs the memory
+    precision = cholesky_inverse(factor)
+    mean = precision.sum(0) @ y / precision.sum()
+    alpha = precision @ (y - mean)
+    scale = (alpha @ (y - mean) / len(y)).clamp_min(1e-12)  # a constant target would give zero
+    loss = scale.log() + 2 * factor.diagonal().log().mean()
+    return Profiled(loss, mean, scale, precision, alpha)
 
 
 def rms_distance(z: Tensor) -> float:
@@ -69,28 +95,20 @@ def _profile(
     lengthscale: float,
     ridge: float,
 ) -> tuple[float, Array, Hyperparameters]:
-    """The loss, its gradient in the logarithms of lengthscale and ridge, and all four values.
-
-    The loss is minus twice the log likelihood a row, less a constant.
-    """
+    """The loss, its gradient in the logarithms of lengthscale and ridge, and all four values."""
     n = len(rows)
     z = rows.x.double() / lengthscale
     noise = ridge / rows.weight
-    factor = cholesky(noisy_kernel(products, z, noise))
-    inverse = cholesky_inverse(factor)
-    mean = inverse.sum(0) @ rows.y / inverse.sum()
-    alpha = inverse @ (rows.y - mean)
-    scale = (alpha @ (rows.y - mean) / n).clamp_min(1e-12)  # a constant target would give zero
-    loss = scale.log() + 2 * factor.diagonal().log().mean()
+    fit = profiled(noisy_kernel(products, z, noise), rows.y)
 
     # dA is a central difference of K alone, which needs no further factorisation.
-    sensitivity = inverse.addr_(alpha / scale, alpha, alpha=-1)
+    sensitivity = fit.sensitivity()
     longer = z * math.exp(-_STEP)
     shorter = z * math.exp(_STEP)
     change = products.matrix(longer, longer).sub_(products.matrix(shorter, shorter))
     d_lengthscale = change.mul_(sensitivity).sum() / (2 * _STEP) / n
     d_ridge = sensitivity.diagonal() @ noise / n
 
-    results = torch.stack([loss, d_lengthscale, d_ridge, mean, scale])  # one read from a card
-    value, *gradient, best_mean, best_scale = results.tolist()
+    results = torch.stack([fit.loss, d_lengthscale, d_ridge, fit.mean, fit.scale])
+    value, *gradient, best_mean, best_scale = results.tolist()  # one read from a card
     return value, np.array(gradient), Hyperparameters(best_mean, best_scale, lengthscale, ridge)

@@ -1,0 +1,132 @@
+"""Quantile trees as candidates beside the sharp quantiles.
+
+On each side of the median, boosters estimate the bound of the 95% interval: one from the row
+itself, and one from the GP's forecast. The bound that is used averages theirs and the sharp one,
+with weights that the tuning rows choose, and that side's knots are stretched to meet it. The
+conformal step still comes last.
+"""
+
+import itertools
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+
+from scalerfm._calibration.curves import Curves
+from scalerfm._calibration.sharp import LEVELS, Sharp
+from scalerfm._noise import Forecast, LeaveOneOut
+from scalerfm._posteriors import Posterior
+from scalerfm._trees import Examples, Forest, TreeOptions, boost_quantile, side_by_side
+from scalerfm_solvers._kernels import Products
+from scalerfm_solvers._machine import Array
+
+_BOUNDS = (0.025, 0.975)  # levels, which are among the sharp knots
+_MEDIAN = LEVELS.index(0.5)
+# Arbitrary.
+_STEPS = 6  # the weights are multiples of one over this
+_LEAST_STRETCH = 0.05  # keeps a side's knots apart
+_NEAR_BEST = 0.5  # standard errors, within which weights are as good as the best, and are averaged
+
+
+@dataclass(frozen=True)
+class TreeQuantiles:
+    sharp: Sharp
+    forests: tuple[Forest, ...]  # for each bound, one for each of `_views`
+    weights: Array  # (bounds, views). The sharp bound has the rest
+
+    @classmethod
+    def fit(
+        cls, sharp: Sharp, held_out: LeaveOneOut, curves: Curves, options: TreeOptions, seed: int
+    ) -> Self | Sharp:
+        """``curves`` are the sharp ones of the held-out rows. They stay alone if no tree helps."""
+        y = held_out.forecast.rows.y.cpu().numpy()
+        views = _views(held_out.forecast)
+        tuning = slice(held_out.n_tuning)
+
+        def boost(task: tuple[float, tuple[Array, Array]], threads: int) -> Forest:
+            level, (features, base) = task
+            examples = Examples(features, y - base, np.ones(len(y)))
+            training = examples.at(slice(held_out.n_tuning, None))
+            return boost_quantile(level, training, examples.at(tuning), options, seed, threads)
+
+        forests = tuple(side_by_side(boost, list(itertools.product(_BOUNDS, views))))
+        estimates = _estimates(
+            forests, [(features[tuning], base[tuning]) for features, base in views]
+        )
+        knots = curves.knots[tuning].cpu().numpy()
+        weights = np.array(
+            [
+                _weights(level, knots, own, y[tuning])
+                for level, own in zip(_BOUNDS, estimates, strict=True)
+            ]
+        )
+        return cls(sharp, forests, weights) if weights.any() else sharp
+
+    def __call__(self, forecast: Forecast, posterior: Posterior, products: Products) -> Curves:
+        curves = self.sharp(forecast, posterior, products)
+        knots = curves.knots.cpu().numpy()
+        trust = forecast.trust.cpu().numpy()
+        estimates = _estimates(self.forests, _views(forecast))
+        lower, upper = (
+            1 + trust * (_stretch(level, knots, own, weights) - 1)
+            for level, own, weights in zip(_BOUNDS, estimates, self.weights, strict=True)
+        )
+        stretches = np.where(np.less(LEVELS, 0.5), lower[:, None], upper[:, None])
+        median = knots[:, [_MEDIAN]]
+        stretched = median + stretches * (knots - median)
+        return Curves(curves.grid, torch.from_numpy(stretched).to(curves.knots))
+
+
+def _views(forecast: Forecast) -> list[tuple[Array, Array]]:
+    """What each booster sees, and the value that it starts from.
+
+    Refinement has seen the training rows, so the GP's errors there are a little too small. The
+    first view is free of that: it has the row and the trees' mean, which is the last error feature.
+    """
+    x = forecast.rows.x.cpu().numpy()
+    tree_mean = forecast.moments.error_features[:, -1].cpu().numpy()
+    mean = forecast.moments.mean.cpu().numpy()
+    own = np.column_stack([x, tree_mean.astype(np.float32)])
+    return [(own, np.zeros(len(x))), (forecast.inputs.float().cpu().numpy(), mean)]
+
+
+def _estimates(forests: tuple[Forest, ...], views: list[tuple[Array, Array]]) -> Array:
+    """(bounds, views, n)."""
+    pairs = zip(forests, itertools.cycle(views), strict=False)
+    estimates = np.array([base + forest(features) for forest, (features, base) in pairs])
+    return estimates.reshape(len(_BOUNDS), len(views), -1)
+
+
+def _stretch(level: float, knots: Array, estimates: Array, weights: Array) -> Array:
+    """The factor on each row's distance from the median to its sharp bound."""
+    sharp = knots[:, LEVELS.index(level)]
+    distance = sharp - knots[:, _MEDIAN]
+    change = np.divide(
+        weights @ (estimates - sharp), distance, np.zeros(len(sharp)), where=distance != 0
+    )
+    return np.asarray((1 + change).clip(min=_LEAST_STRETCH))
+
+
+def _weights(level: float, knots: Array, estimates: Array, y: Array) -> Array:
+    """By the pinball loss, once the bound is scaled to its level, as calibration will do.
+
+    Few rows lie beyond a bound, so the best weights are partly luck. All that are near the best are
+    averaged.
+    """
+    grid = itertools.product(range(_STEPS + 1), repeat=len(estimates))
+    candidates = np.array([each for each in grid if sum(each) <= _STEPS]) / _STEPS
+    side = np.sign(level - 0.5)
+    tail = min(level, 1 - level)
+    outward = side * (y - knots[:, _MEDIAN])
+    sharp_distance = np.abs(knots[:, LEVELS.index(level)] - knots[:, _MEDIAN]) + 1e-300
+
+    def losses(weights: Array) -> Array:
+        distance = sharp_distance * _stretch(level, knots, estimates, weights)
+        distance = distance * np.quantile(outward / distance, 1 - tail)
+        return np.asarray(tail * distance + (outward - distance).clip(min=0))
+
+    by_row = np.array([losses(weights) for weights in candidates])
+    excess = by_row - by_row[by_row.mean(1).argmin()]
+    near_best = excess.mean(1) <= _NEAR_BEST * excess.std(1) / np.sqrt(len(y))
+    return np.asarray(candidates[near_best].mean(0))

@@ -1,0 +1,16 @@
+"""Boosted trees, which learn the steps and the rules that a smooth kernel cannot."""
+
+from scalerfm._trees.boosting import Examples, TreeOptions, boost_quantile, side_by_side
+from scalerfm._trees.forest import Forest
+from scalerfm._trees.mean import TreeMean, TreesIfPromising, TreeTraining
+
+__all__ = [
+    "Examples",
+    "Forest",
+    "TreeMean",
+    "TreeOptions",
+    "TreeTraining",
+    "TreesIfPromising",
+    "boost_quantile",
+    "side_by_side",
+]

@@ -1,0 +1,132 @@
+"""Gradient boosting, by LightGBM (Ke et al., 2017), on the host."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from scalerfm._encoding import Training
+from scalerfm._trees.forest import Forest
+from scalerfm_solvers._machine import Array, available_threads, over_chunks
+from scalerfm_solvers._shards import Rows
+
+T = TypeVar("T")
+A = TypeVar("A")
+
+# Common settings for a booster, and not tuned.
+_SHARED = {
+    "bagging_fraction": 0.8,
+    "bagging_freq": 1,
+    "max_depth": 10,  # which bounds the steps of a prediction
+    "deterministic": True,  # with the next, whatever the number of threads
+    "force_col_wise": True,
+    "verbose": -1,
+}
+_LONG_ROWS = 50_000  # from here on, larger trees and longer steps
+_LEAST_TUNING_ROWS = 50  # to weigh trees that were not asked for
+_MOST_ROUNDS = 600
+_PATIENCE = 25  # rounds without a gain on the tuning rows
+
+
+@dataclass(frozen=True)
+class TreeOptions:
+    always: bool  # rather than only where a pilot shows promise
+    thorough: bool  # twice the rounds at half the rate, on more rows
+
+    def can_be_weighed(self, training: Training) -> bool:
+        return training.can_tune if self.always else len(training.tuning) >= _LEAST_TUNING_ROWS
+
+
+class Examples(NamedTuple):
+    x: Array
+    y: Array
+    weight: Array
+
+    @classmethod
+    def of(cls, rows: Rows) -> Self:
+        return cls(*(each.cpu().numpy() for each in (rows.x, rows.y, rows.weight)))
+
+    def at(self, rows: Array | slice) -> "Examples":
+        return Examples(*(each[rows] for each in self))
+
+
+class Stopping(NamedTuple):
+    tuning: Examples | None  # that end the training, if there are any
+    rounds: int | None = None
+    abandoned: threading.Event | None = None
+
+
+def boost_mean(
+    examples: Examples, stopping: Stopping, options: TreeOptions, seed: int, threads: int
+) -> Forest:
+    long = len(examples.y) >= _LONG_ROWS
+    parameters = {
+        "objective": "l2",
+        "learning_rate": 0.12 if long else 0.08,
+        "num_leaves": 96 if long else 24,
+        "feature_fraction_bynode": 0.7,
+        "lambda_l2": 2,
+    }
+    return _boost(parameters, examples, stopping, options, seed, threads)
+
+
+def boost_quantile(
+    level: float,
+    examples: Examples,
+    tuning: Examples,
+    options: TreeOptions,
+    seed: int,
+    threads: int,
+) -> Forest:
+    """A leaf needs a few rows beyond the quantile, so leaves are large."""
+    parameters = {
+        "objective": "quantile",
+        "alpha": level,
+        "learning_rate": 0.08,
+        "num_leaves": 31 if len(examples.y) >= _LONG_ROWS else 12,
+        "min_data_in_leaf": 80,
+        "feature_fraction": 0.5,
+    }
+    return _boost(parameters, examples, Stopping(tuning), options, seed, threads)
+
+
+def side_by_side(boost: Callable[[A, int], T], tasks: Sequence[A]) -> list[T]:
+    """``boost(task, threads)`` for each. Several boosters share the cores better than one does."""
+    threads = max(1, available_threads() // len(tasks))
+    return over_chunks(lambda place: boost(tasks[place.start], threads), len(tasks), 1)
+
+
+def _boost(
+    parameters: dict[str, Any],
+    examples: Examples,
+    stopping: Stopping,
+    options: TreeOptions,
+    seed: int,
+    threads: int,
+) -> Forest:
+    import lightgbm  # which takes a moment, and which prediction does not need
+
+    slowness = 2 if options.thorough else 1
+    parameters = _SHARED | parameters | {"seed": seed % 2**31, "num_threads": threads}
+    parameters["learning_rate"] /= slowness
+
+    def stop_if_abandoned(state: Any) -> None:
+        if stopping.abandoned is not None and stopping.abandoned.is_set():
+            raise lightgbm.EarlyStopException(state.iteration, [])
+
+    data = lightgbm.Dataset(examples.x, examples.y, weight=examples.weight)
+    callbacks: list[Any] = [stop_if_abandoned]
+    watched = []
+    if (tuning := stopping.tuning) is not None:
+        watched = [data.create_valid(tuning.x, tuning.y, weight=tuning.weight)]
+        callbacks.append(lightgbm.early_stopping(slowness * _PATIENCE, verbose=False))
+    rounds = stopping.rounds or slowness * _MOST_ROUNDS
+    return Forest.of(lightgbm.train(parameters, data, rounds, watched, callbacks=callbacks))
+
+
+def rmse(forest: Forest, examples: Examples) -> float:
+    return float(
+        np.sqrt(np.average((forest(examples.x) - examples.y) ** 2, weights=examples.weight))
+    )

@@ -1,0 +1,111 @@
+"""Trees as arrays, so that a saved model needs no booster to predict.
+
+Rows descend each tree in lockstep and without branches, for as many steps as it is deep. A leaf is
+its own child, so a row that arrives early waits there.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from scalerfm_solvers._machine import Array, compiled, over_chunks
+
+_LOCKSTEP_ROWS = 64  # arbitrary: they and a tree stay in the first cache together
+_THREAD_ROWS = 4_096  # arbitrary
+
+
+@dataclass(frozen=True)
+class Forest:
+    """The sum of its trees. The first four arrays have an entry for each node of each tree."""
+
+    features: Array
+    thresholds: Array  # a row goes right if its feature is above this
+    children: Array  # (nodes, 2)
+    values: Array
+    roots: Array
+    depths: Array
+
+    @classmethod
+    def of(cls, booster: Any) -> Self:
+        """From a LightGBM booster on numeric features without nulls, up to its best round."""
+        trees = booster.model_to_string().split("end of trees")[0].split("\nTree=")[1:]
+        return cls.joined([cls._of_tree(tree) for tree in trees])
+
+    @classmethod
+    def _of_tree(cls, text: str) -> Self:
+        """LightGBM numbers the splits from 0, with each parent first, and writes leaf i as ~i."""
+        lines = dict(line.split("=") for line in text.splitlines() if "=" in line)
+        features, thresholds, left, right, values = (
+            np.array(lines[name].split(), np.float64)
+            for name in ("split_feature", "threshold", "left_child", "right_child", "leaf_value")
+        )
+        n_splits = len(features)
+        children = np.c_[left, right].astype(np.int64)
+        children = np.where(children < 0, n_splits + ~children, children)
+        depths = np.zeros(n_splits + len(values), np.int64)
+        for parent, pair in enumerate(children):
+            depths[pair] = depths[parent] + 1
+        leaves = n_splits + np.arange(len(values))
+        return cls(
+            features=np.pad(features, (0, len(values))).astype(np.uint32),
+            thresholds=np.pad(thresholds, (0, len(values))),
+            children=np.r_[children, np.c_[leaves, leaves]].astype(np.uint32),
+            values=np.pad(values, (n_splits, 0)),
+            roots=np.zeros(1, np.uint32),
+            depths=depths.max(keepdims=True),
+        )
+
+    @classmethod
+    def joined(cls, forests: list[Self], weight: float = 1.0) -> Self:
+        """Their sum, times a weight."""
+        starts = np.cumsum([0, *(len(each.values) for each in forests[:-1])]).astype(np.uint32)
+        placed = list(zip(forests, starts, strict=True))
+        return cls(
+            features=np.concatenate([each.features for each in forests]),
+            thresholds=np.concatenate([each.thresholds for each in forests]),
+            children=np.concatenate([each.children + start for each, start in placed]),
+            values=weight * np.concatenate([each.values for each in forests]),
+            roots=np.concatenate([each.roots + start for each, start in placed]),
+            depths=np.concatenate([each.depths for each in forests]),
+        )
+
+    def __len__(self) -> int:
+        return len(self.roots)
+
+    def __call__(self, x: Array) -> Array:
+        """(n, d) -> (n,)."""
+        x = np.ascontiguousarray(x, np.float32)
+        nodes = self.features, self.thresholds, self.children, self.values
+
+        def descend(rows: slice) -> Array:
+            return _descend(x[rows], *nodes, self.roots, self.depths)
+
+        return np.concatenate([np.empty(0), *over_chunks(descend, len(x), _THREAD_ROWS)])
+
+
+@compiled
+def _descend(
+    x: Array,
+    features: Array,
+    thresholds: Array,
+    children: Array,
+    values: Array,
+    roots: Array,
+    depths: Array,
+) -> Array:
+    out = np.zeros(len(x))
+    places = np.empty(_LOCKSTEP_ROWS, np.uint32)
+    for start in range(0, len(x), _LOCKSTEP_ROWS):
+        rows = x[start : start + _LOCKSTEP_ROWS]
+        for tree in range(len(roots)):
+            places[:] = roots[tree]
+            for _ in range(depths[tree]):
+                for i in range(len(rows)):
+                    node = places[i]
+                    places[i] = children[
+                        node, np.uint32(rows[i, features[node]] > thresholds[node])
+                    ]
+            for i in range(len(rows)):
+                out[start + i] += values[places[i]]
+    return out

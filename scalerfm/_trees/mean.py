@@ -1,0 +1,190 @@
+"""Trees as a prior mean for the local GP.
+
+The GP needs the trees' residuals at a query's neighbours, and a tree's residual on its own training
+row is too small. So there is a booster for each fold. A row's value comes from the one that did not
+see it, and a new row's from their average. Folds keep groups and repeats together or, with a time
+axis, are interleaved windows of one horizon.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import copy_context
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalerfm._encoding import Training
+from scalerfm._runtime import Context
+from scalerfm._trees.boosting import Examples, Stopping, TreeOptions, boost_mean, rmse, side_by_side
+from scalerfm._trees.forest import Forest
+from scalerfm_solvers._machine import HOST, Array, Transient, moved
+from scalerfm_solvers._shards import Rows, Shards, sample, uniform
+
+# Arbitrary. The sample is what bounds the trees' time and memory.
+_MOST_ROWS = 400_000
+_MOST_VALUES = 25_000_000  # rows times coordinates
+_THOROUGH_ROWS = 3  # times as many
+_PILOT_ROWS = 15_000
+_TUNING_ROWS = 10_000
+_FOLDS = 4  # or two on a table that has more than
+_SHORT_ROWS = 50_000
+# A pilot whose error is at most this many times the GP's shows promise. On the benchmark tables
+# where trees helped, it was at most 1.07. One that saw only part of the rows is allowed more.
+_PROMISE = 1.1
+_PROMISE_OF_A_SAMPLE = 1.3
+
+
+@dataclass(frozen=True)
+class TreeMean(Transient):
+    forest: Forest  # the average of the folds' boosters
+    identities: Tensor  # sorted, of the sampled rows
+    out_of_fold: Tensor  # the value at each
+    window: float | None  # of a fold in time
+    rounds: int  # of one booster
+
+    @classmethod
+    def fit(
+        cls,
+        rows: Rows,
+        tuning: Rows,
+        window: float | None,
+        stopping: Stopping,
+        options: TreeOptions,
+        seed: int,
+    ) -> Self:
+        """On the host. The tuning rows get values too, from all the boosters."""
+        examples = Examples.of(rows)
+        folds = _folds(rows, window, seed)
+        numbers = np.unique(folds).tolist()
+
+        def boost(fold: int, threads: int) -> Forest:
+            others = examples.at(folds != fold) if len(numbers) > 1 else examples
+            return boost_mean(others, stopping, options, seed + fold, threads)
+
+        boosters = side_by_side(boost, numbers)
+        forest = Forest.joined(boosters, weight=1 / len(boosters))
+        values = np.empty(len(rows))
+        for fold, booster in zip(numbers, boosters, strict=True):
+            values[folds == fold] = booster(examples.x[folds == fold])
+        values = np.r_[values, forest(tuning.x.numpy())]
+        identities, first = np.unique(
+            torch.cat([rows.identity, tuning.identity]), return_index=True
+        )
+        rounds = len(forest) // len(boosters)
+        return cls(
+            forest, torch.from_numpy(identities), torch.from_numpy(values[first]), window, rounds
+        )
+
+    def refit(
+        self, shards: Shards[Rows], width: int, options: TreeOptions, context: Context
+    ) -> Self:
+        """On other rows, for as many rounds."""
+        rows = _sample(shards, width, options, context)
+        stopping = Stopping(None, self.rounds)
+        fit = partial(
+            self.fit, rows, rows[:0], self.window, stopping, options, context.seed("trees")
+        )
+        return context.on_a_worker(lambda _: fit())
+
+    def predict(self, rows: Rows) -> Tensor:
+        return torch.from_numpy(self.forest(rows.x.cpu().numpy())).to(rows.device)
+
+    def leave_one_out(self, rows: Rows) -> Tensor:
+        values, sampled = self._look_up(rows)
+        return torch.where(sampled, values, self.predict(rows))
+
+    def residuals(self, near: Rows) -> Tensor:
+        """A row outside the sample says nothing."""
+        values, sampled = self._look_up(near)
+        return (near.y - values) * sampled
+
+    def _look_up(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        own = self.on(rows.device)
+        places = torch.searchsorted(own.identities, rows.identity.contiguous())
+        places = places.clamp_max_(len(own.identities) - 1)
+        return own.out_of_fold[places], own.identities[places] == rows.identity
+
+
+# From the errors of the GP alone on the first tuning rows, on the host.
+TreesIfPromising: TypeAlias = Callable[[Tensor], TreeMean | None]
+
+
+@dataclass(frozen=True)
+class TreeTraining:
+    """Trees for one fit, if they show promise. Beside a card, they train while it works."""
+
+    rows: Rows
+    tuning: Rows
+    window: float | None
+    options: TreeOptions
+    seed: int
+    abandoned: threading.Event | None = None
+
+    @classmethod
+    @contextmanager
+    def begin(
+        cls, training: Training, options: TreeOptions | None, context: Context
+    ) -> Iterator[TreesIfPromising]:
+        if options is None or not options.can_be_weighed(training):
+            yield lambda _: None
+            return
+
+        def sampled() -> "TreeTraining":
+            rows = _sample(training.shards, training.tuning.x.shape[1], options, context)
+            window = None if training.horizon is None else training.horizon.span
+            return cls(rows, moved(training.tuning, HOST), window, options, context.seed("trees"))
+
+        def afterwards(gp_errors: Tensor) -> TreeMean | None:
+            own = sampled()
+            return context.on_a_worker(
+                lambda _: own._fit() if own._shows_promise(gp_errors) else None
+            )
+
+        if context.products.on_host or context.runner.remote:
+            yield afterwards
+            return
+        abandoned = threading.Event()
+        own = replace(sampled(), abandoned=abandoned)
+        with ThreadPoolExecutor(1) as beside:
+            started = beside.submit(copy_context().run, own._fit)
+            try:
+                yield lambda gp_errors: started.result() if own._shows_promise(gp_errors) else None
+            finally:
+                abandoned.set()
+
+    def _shows_promise(self, gp_errors: Tensor) -> bool:
+        if self.options.always:
+            return True
+        tuning = Examples.of(self.tuning[: len(gp_errors)])
+        examples = Examples.of(self.rows[:_PILOT_ROWS])
+        quick = TreeOptions(always=False, thorough=False)
+        stopping = Stopping(tuning, rounds=200)
+        (pilot,) = side_by_side(
+            lambda _, threads: boost_mean(examples, stopping, quick, self.seed, threads), [0]
+        )
+        gp_rmse = np.sqrt(np.average(gp_errors.square(), weights=tuning.weight))
+        allowed = _PROMISE if len(self.rows) <= 2 * _PILOT_ROWS else _PROMISE_OF_A_SAMPLE
+        return bool(rmse(pilot, tuning) < allowed * gp_rmse)
+
+    def _fit(self) -> TreeMean:
+        stopping = Stopping(Examples.of(self.tuning[:_TUNING_ROWS]), abandoned=self.abandoned)
+        return TreeMean.fit(self.rows, self.tuning, self.window, stopping, self.options, self.seed)
+
+
+def _sample(shards: Shards[Rows], width: int, options: TreeOptions, context: Context) -> Rows:
+    count = min(_MOST_ROWS, _MOST_VALUES // width) * (_THOROUGH_ROWS if options.thorough else 1)
+    return moved(sample(shards, count, context.seed("trees")), HOST)
+
+
+def _folds(rows: Rows, window: float | None, seed: int) -> Array:
+    count = _FOLDS if len(rows) <= _SHORT_ROWS else 2
+    if not window:
+        return (uniform(rows.group.numpy(), seed + 1) * count).astype(np.int64)
+    age = (rows.time.max() - rows.time).numpy()
+    return np.asarray(age // min(window, age.max() / (2 * count) or 1) % count, np.int64)
