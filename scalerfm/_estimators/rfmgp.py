@@ -89,7 +89,7 @@ class RFMGPRegressor(Estimator[Model]):
         encoding: Of CSV files, such as "shift_jis". By default, UTF-8, UTF-16 or Windows-1252.
         effort: "fast", "balanced" or "best". It sets the counts and the caps that are left at "auto".
         trees: Whether boosted trees work beside the GP. "auto" keeps them where held-out rows show that they help.
-            False gives the pure GP-RFM.
+            False gives the pure GP-RFM, as does naming the "exact" or the "nystrom" posterior.
         storage_options: For fsspec, such as credentials, wherever a path is a URL. They are never saved or shown.
         worker_timeout: How long to wait while the cluster has no workers: seconds, text such as "2h", or None for ever.
     """
@@ -152,6 +152,11 @@ class RFMGPRegressor(Estimator[Model]):
     def posterior_(self) -> str:
         """The posterior in use, with "auto" resolved."""
         return self._fitted().posterior_name
+
+    @property
+    def has_trees_(self) -> bool:
+        """Whether the fit kept boosted trees beside the GP."""
+        return self._fitted().posterior.has_trees
 
     @property
     def n_calibration_rows_(self) -> int:

@@ -152,7 +152,7 @@ def checked(parameters: dict[str, Any]) -> dict[str, Any]:
     if parameters.get("variance", "auto") != "auto" and parameters["posterior"] != "exact":
         raise refuse("variance", "'auto', unless posterior='exact'")
     if parameters.get("trees") is True and parameters["posterior"] in ("exact", "nystrom"):
-        raise refuse("trees", "'auto' or False, unless the posterior is 'vecchia'")
+        raise refuse("trees", "'auto' or False, unless the posterior is 'auto' or 'vecchia'")
     if parameters.get("horizon") is not None and (
         parameters["order_by"] is None or not len(parameters["order_by"])
     ):
