@@ -19,7 +19,7 @@ from scalerfm._metric import Solve
 from scalerfm._predict import Model, PointModel, Query
 from scalerfm._runtime import Context, Progress, Workspace
 from scalerfm._store import from_pickle, to_pickle, write_model
-from scalerfm._tables import Roles, is_dask, is_dask_frame
+from scalerfm._tables import Roles, is_dask, is_dask_frame, is_mapped
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._linear import import_falkon
 from scalerfm_solvers._machine import (
@@ -224,6 +224,7 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
         """The workers are used while they last, unless the data is one block that is already in this process."""
         model = self._fitted()
         small = not is_dask(data) and getattr(data, "shape", (math.inf,))[:1] <= (BLOCK_ROWS,)
+        small = small or is_mapped(data)
         usable = getattr(self.client, "status", None) == "running" and not small
         with self._running(self.client if usable else None) as workspace:
             source = model.schema.open(data, type(self).__name__, workspace)

@@ -2,6 +2,7 @@
 
 from scalerfm._tables.batches import Batch, Roles, attach_lazy_values, read_batches
 from scalerfm._tables.levels import Label, Vocabulary, meaning, merge_spellings
+from scalerfm._tables.mappings import is_mapped
 from scalerfm._tables.opening import is_dask, is_dask_frame, open_source
 from scalerfm._tables.source import Source, listed
 from scalerfm._tables.spellings import Kind
@@ -33,6 +34,7 @@ __all__ = [
     "is_dask_frame",
     "is_instant",
     "is_label",
+    "is_mapped",
     "is_number",
     "labels",
     "listed",

@@ -14,6 +14,7 @@ from scalerfm._tables.conversion import untracked, wide_integers_as_text
 from scalerfm._tables.delimited import from_delimited, is_delimited
 from scalerfm._tables.files import is_location, list_files
 from scalerfm._tables.folders import from_parquet
+from scalerfm._tables.mappings import from_mapped, is_mapped
 from scalerfm._tables.source import Source
 from scalerfm._tables.stored import (
     StoredTable,
@@ -52,6 +53,8 @@ def _stored(data: Any, workspace: Workspace, skip_empty_rows: bool) -> StoredTab
         return replace(from_parquet(list_files(path), workspace.runner), untyped=wide)
     if hasattr(data, "get_column") and hasattr(data, "collect_schema"):
         return from_polars(data)
+    if is_mapped(data):
+        return from_mapped(data)
     if is_location(data):
         listing = list_files(data)
         if all(map(is_delimited, listing.paths)):
@@ -72,7 +75,7 @@ def _matrix(data: Any) -> Any:
         array = np.asarray(data, dtype=object)  # or a list's numbers would become text
     if array.ndim != 2:
         raise ValueError(
-            "The data must be a 2D array, a frame, an Arrow table or dataset, or a path. "
+            "The data must be a 2D array, a frame, an Arrow table or dataset, records, or a path. "
             f"Got a {type(data).__name__} of shape {array.shape}. Reshape your data with "
             ".reshape(-1, 1) for one column, or .reshape(1, -1) for one row."
         )

@@ -82,7 +82,7 @@ def from_arrow(table: pa.Table) -> StoredTable:
     def column(name: str) -> Any:
         return plain(table[place[name]], table.field(place[name]).metadata)
 
-    stored = _in_memory(tuple(place), len(table), column)
+    stored = in_memory(tuple(place), len(table), column)
     return _with_schema(table.schema, len(table), stored.blocks, stored.type_of)
 
 
@@ -96,7 +96,7 @@ def from_pandas(frame: Any) -> StoredTable:
 
     categorical = {name for name, each in series.items() if hasattr(each.dtype, "categories")}
     names, unnamed = _without_index(list(map(str, frame.columns)), ())
-    stored = _in_memory(names, len(frame), column)
+    stored = in_memory(names, len(frame), column)
     return replace(stored, index=(*unnamed, *levels), categorical=categorical)
 
 
@@ -104,7 +104,7 @@ def from_polars(frame: Any) -> StoredTable:
     """A column at a time, since Arrow has no type for some that may never be used."""
     frame, wide = wide_integers_as_text(frame)
     names, index = _without_index(frame.columns, ())
-    stored = _in_memory(names, len(frame), lambda name: frame.get_column(name).to_arrow())
+    stored = in_memory(names, len(frame), lambda name: frame.get_column(name).to_arrow())
     types = {name: type(dtype).__name__ for name, dtype in frame.schema.items()}
     categorical = {name for name, kind in types.items() if kind in ("Categorical", "Enum")}
     return replace(stored, index=index, categorical=categorical, untyped=wide)
@@ -113,7 +113,7 @@ def from_polars(frame: Any) -> StoredTable:
 def from_array(array: Any) -> StoredTable:
     place = {f"x{j}": j for j in range(array.shape[1])}
     if array.dtype.kind not in "biuf":
-        stored = _in_memory(tuple(place), len(array), lambda name: array[:, place[name]])
+        stored = in_memory(tuple(place), len(array), lambda name: array[:, place[name]])
         return replace(stored, named=False)
 
     native = array.dtype.newbyteorder("=")
@@ -131,7 +131,7 @@ def from_array(array: Any) -> StoredTable:
     return StoredTable(tuple(place), len(array), read, lambda _: pa.float64(), named=False)
 
 
-def _in_memory(names: tuple[str, ...], n_rows: int, values: Callable[[str], Any]) -> StoredTable:
+def in_memory(names: tuple[str, ...], n_rows: int, values: Callable[[str], Any]) -> StoredTable:
     """Only the columns that are used are converted, and each only once."""
 
     @cache
