@@ -108,7 +108,7 @@ def _load(options: Options) -> "RFMGPRegressor":
         raise TypeError(
             f"{path} is an RFMRegressor, which has no intervals. Use it from Python, or fit again."
         )
-    for name in "backend", "device", "scratch_dir", "encoding":
+    for name in "backend", "device", "scratch_dir", "encoding", "worker_timeout":
         if name in options:
             model.set_params(**{name: options.pop(name)})
     model.set_params(**{name: options.pop(name, None) for name in ("n_jobs", "verbose", "client")})
@@ -169,6 +169,12 @@ def _shared_arguments(command: argparse.ArgumentParser, takes_model: bool) -> No
     cluster = command.add_mutually_exclusive_group()
     cluster.add_argument("--workers", type=int, metavar="N", help="start a local Dask cluster")
     cluster.add_argument("--scheduler", metavar="ADDRESS", help="join a Dask cluster")
+    add(
+        "--worker-timeout",
+        type=_or_none(str),
+        metavar="TIME",
+        help="how long to wait for a worker: such as 2h, or none for ever (default: 10m)",
+    )
     add("--n-jobs", type=int, metavar="N", help="threads (default: all cores)")
     add("--verbose", action="store_const", const=1, help="show progress even outside a terminal")
     add("--quiet", action="store_const", const=0, dest="verbose", help="show no progress")

@@ -1,12 +1,10 @@
 """Clusters on this machine, which listen on loopback only."""
 
 import logging
-import math
 import numbers
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Any
 
 import dask.config
 import torch
@@ -19,7 +17,6 @@ from scalerfm_solvers._machine import SharedSetting, thread_count
 _LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}  # or it binds every interface
 _CARDS = "CUDA_VISIBLE_DEVICES"
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-_PAUSE_SHARE = 0.8  # of its memory limit, at which Dask by default pauses a worker
 
 # A client sets this too. The last to close restores what it found, which may be another's setting.
 _AS_DEFAULT = SharedSetting(lambda: dask.config.set(scheduler="dask.distributed"))
@@ -61,16 +58,6 @@ def _visible_gpus() -> Sequence[int | str]:
     if _CARDS in os.environ:
         return [gpu for gpu in os.environ[_CARDS].split(",") if gpu]
     return range(torch.cuda.device_count())
-
-
-def worker_budget(client: Client) -> float:
-    """The bytes that one task may count on, on any of the workers."""
-    return float(min(client.run(_task_bytes).values(), default=math.inf))
-
-
-def _task_bytes(dask_worker: Any) -> float:
-    limit = dask_worker.memory_manager.memory_limit or math.inf
-    return float(_PAUSE_SHARE * limit / dask_worker.state.nthreads)
 
 
 def _threads_each(threads: int | None, workers: int) -> int:

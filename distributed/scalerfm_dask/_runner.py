@@ -4,23 +4,19 @@ import functools
 import itertools
 import math
 import os
-import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-import dask.config
-import dask.utils
-
-from distributed import Client, Future, KilledWorker
+from distributed import Future
 from scalerfm_dask._broadcast import Broadcast
+from scalerfm_dask._workers import Workers, own_capacity
 from scalerfm_solvers._machine import (
     HOST,
     Notice,
-    available_threads,
     held_warnings,
     moved,
     naming_card_errors,
@@ -38,22 +34,21 @@ _Result = tuple[list[Any], list[Notice]]
 _Node = tuple[Future, int]
 
 _TASKS_AHEAD = 2  # for each of the workers' threads: one that runs, and one ready to follow it
-_RESULT_POLL_SECONDS = 1  # between checks that there still are workers; arbitrary
-_WORKER_POLL_SECONDS = 0.2  # arbitrary
 
 
 @dataclass(frozen=True, kw_only=True)
 class DaskRunner(Runner):
     """One task for each part, whose functions and data reach the workers as a `Broadcast`."""
 
-    client: Client
+    workers: Workers
+    # A task's spare bytes, from the memory that its worker gives it.
+    spare_within: Callable[[float], float] | None = None
 
     @classmethod
-    def connect(cls, client: Client, scratch: Folder) -> Self:
-        """A runner, once the cluster has workers and they can all write to the scratch folder."""
-        runner = cls(scratch, client=client)
-        runner._await_workers()
-        can_write = client.run(os.access, str(scratch.path), os.W_OK)
+    def connect(cls, workers: Workers, scratch: Folder) -> Self:
+        """A runner, if the workers can all write to the scratch folder."""
+        runner = cls(scratch, workers=workers)
+        can_write = workers.client.run(os.access, str(scratch.path), os.W_OK)
         for worker, allowed in can_write.items():
             if not allowed:
                 raise OSError(
@@ -64,8 +59,10 @@ class DaskRunner(Runner):
         return runner
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Shards that reach a worker are read by that worker."""
-        return Runner, (self.scratch, self.spare_bytes)
+        """Shards that reach a worker are read by that worker, within its own budget."""
+        if self.spare_within is None:
+            return Runner, (self.scratch, self.spare_bytes)
+        return _own_runner, (self.scratch, self.spare_within)
 
     @property
     def remote(self) -> bool:
@@ -73,19 +70,27 @@ class DaskRunner(Runner):
 
     @property
     def cores(self) -> int:
-        threads = self.client.run(available_threads)
-        tasks_at_once = self.client.nthreads()
-        return sum(tasks * threads.get(worker, 1) for worker, tasks in tasks_at_once.items())
+        return sum(capacity.cores for capacity in self.workers.capacities())
+
+    @property
+    def slots(self) -> int:
+        return max(self.workers.slots, 1)
 
     def stream(self, parts: Sequence[Part], advance: Callable[[int], object]) -> Iterator[Any]:
         """Only a few tasks run ahead of the consumer, which bounds the results that wait."""
         with self._pass(parts) as submit:
             waiting = (submit(_load, place) for place in range(len(parts)))
-            ahead = _TASKS_AHEAD * sum(self.client.nthreads().values()) + 1
-            running = deque(itertools.islice(waiting, ahead))
+            running: deque[Future] = deque()
+
+            def top_up() -> None:
+                """By the workers that there are now, so that those who join get work."""
+                ahead = _TASKS_AHEAD * self.slots + 1
+                running.extend(itertools.islice(waiting, max(ahead - len(running), 0)))
+
+            top_up()
             while running:
                 blocks = self._result(running.popleft())
-                running.extend(itertools.islice(waiting, 1))
+                top_up()
                 advance(len(blocks))
                 yield from blocks
 
@@ -129,11 +134,12 @@ class DaskRunner(Runner):
         name = uuid.uuid4().hex
         numbers = itertools.count()
 
-        def submit(task: Callable[..., _Result], *arguments: Any) -> Future:
+        def submit(task: Callable[..., _Result], argument: object, *inputs: Future) -> Future:
             number = next(numbers)
             key = f"scalerfm{task.__name__}-{name}", number
             # Earlier tasks go first, so that results are combined before they pile up.
-            return self.client.submit(task, broadcast, *arguments, key=key, priority=-number)
+            call = functools.partial(task, broadcast, argument)
+            return self.workers.submit(call, *inputs, key=key, priority=-number)
 
         try:
             yield submit
@@ -142,19 +148,7 @@ class DaskRunner(Runner):
 
     def _result(self, future: Future) -> list[Any]:
         """Wait for a task's blocks, and raise its warnings here."""
-        while True:
-            try:
-                blocks, notices = future.result(timeout=_RESULT_POLL_SECONDS)
-                break
-            except TimeoutError:
-                if future.status == "error":  # the task's own
-                    raise
-                self._await_workers()
-            except KilledWorker as error:
-                raise ChildProcessError(
-                    "A task ended every worker that tried it, most likely for want of memory. "
-                    "Give the workers more memory or fewer threads, or lower `memory_limit`."
-                ) from error
+        blocks, notices = self.workers.result(future)
         if not blocks:
             assert self.scratch is not None
             cause = f"A worker could not find its task in {self.scratch.path}."
@@ -163,23 +157,9 @@ class DaskRunner(Runner):
             warn(*notice)
         return list(blocks)
 
-    def _await_workers(self) -> None:
-        """Dask would wait for ever. A nanny or autoscaler gets as long as a connection does."""
-        timeout = dask.config.get("distributed.comm.timeouts.connect")
-        patience = dask.utils.parse_timedelta(timeout)
-        deadline = time.monotonic() + patience
-        while self.client.status == "running" and time.monotonic() < deadline:
-            with suppress(OSError):
-                if self.client.nthreads():
-                    return
-            time.sleep(_WORKER_POLL_SECONDS)
-        if self.client.status != "running":
-            cause = "The Dask client is closed, or has lost its scheduler."
-            raise ConnectionError(f"{cause} Give a running client, or None.")
-        raise ConnectionError(
-            f"The Dask cluster has had no workers for {patience:g} s. Start some and run again: "
-            "with `checkpoint_dir`, a fit resumes from its last finished stage."
-        )
+
+def _own_runner(scratch: Folder | None, spare_within: Callable[[float], float]) -> Runner:
+    return Runner(scratch, spare_within(own_capacity().task_bytes))
 
 
 def _load(broadcast: Broadcast, place: int) -> _Result:

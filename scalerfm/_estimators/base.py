@@ -13,7 +13,9 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 
 from scalerfm._encoding import TrainingTable
+from scalerfm._estimators.credentials import masked, without_credentials
 from scalerfm._estimators.parameters import fit_options
+from scalerfm._estimators.validation import worker_seconds
 from scalerfm._fit import Estimate, FitOptions, estimate, saved_seed
 from scalerfm._metric import Solve
 from scalerfm._predict import Model, PointModel, Query
@@ -119,6 +121,10 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
         """Write the model as a folder. A model that is already there is replaced, but only on success."""
         write_model(path, self.get_params(deep=False), self._fitted())
 
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """As in scikit-learn. Values that hold credentials do not print them."""
+        return masked(super().get_params(deep))
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")
 
@@ -140,6 +146,8 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
         state = dict(super().__getstate__()) | {"client": None}
         if "_model" in state:
             state["_model"] = to_pickle(state["_model"])
+            # A pickle of a fitted model is kept and passed on. An unfitted one goes to a search's jobs.
+            return without_credentials(state)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -195,7 +203,15 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
             raise TypeError(
                 f"client={client!r} is not valid. It must be None or a distributed.Client."
             )
-        workspace = Workspace(client, self.scratch_dir, self.memory_limit, self.encoding)
+        workspace = Workspace(
+            client,
+            self.scratch_dir,
+            self.memory_limit,
+            self.encoding,
+            self.storage_options,
+            worker_seconds(self.worker_timeout),
+            Progress(self.verbose),
+        )
         with (
             own_threads(None if jobs is None else int(jobs)),
             plain_torch(),

@@ -1,5 +1,6 @@
 """The recursive feature machine: stage 1 alone."""
 
+import datetime
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -57,6 +58,8 @@ class RFMRegressor(Estimator[PointModel]):
         verbose: int | None = None,
         encoding: str | None = None,
         effort: str = "balanced",
+        storage_options: dict[str, Any] | None = None,
+        worker_timeout: float | str | datetime.timedelta | None = "10m",
     ) -> None:
         self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
 

@@ -128,6 +128,15 @@ _RULES = {
 }
 
 
+def worker_seconds(timeout: Any) -> float:
+    """From `worker_timeout`."""
+    seconds = math.inf if timeout is None else span(timeout)
+    if seconds is None or not seconds >= 0 or isinstance(timeout, bool):
+        expected = "seconds, a timedelta, text such as '10m' or '2h', or None to wait for ever"
+        raise ValueError(f"worker_timeout={timeout!r} is not valid. It must be {expected}.")
+    return seconds
+
+
 def checked(parameters: dict[str, Any]) -> dict[str, Any]:
     """With the effort's values filled in. Columns and devices are checked where they are known."""
 

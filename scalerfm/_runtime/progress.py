@@ -11,6 +11,7 @@ from tqdm import tqdm
 from scalerfm_solvers._shards import Shards
 
 _FORMAT = "{desc:<22}{percentage:3.0f}% |{bar:30}| {elapsed} elapsed, {remaining} left"
+_WAITING = "Waiting for the cluster to start a worker: {elapsed} elapsed"
 
 B = TypeVar("B")
 
@@ -24,8 +25,7 @@ class Progress:
         self, name: str, total: float, delay: float = 0.0
     ) -> Iterator[Callable[[float], object]]:
         """Yield a function that advances the bar. The bar appears after ``delay`` seconds."""
-        watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-        if not (watched if self.verbose is None else self.verbose):
+        if not self._shown:
             yield lambda _: None
             return
         with tqdm(total=total, desc=name, bar_format=_FORMAT, delay=delay, smoothing=0) as bar:
@@ -39,3 +39,17 @@ class Progress:
         """Yield the shards, of which each finished block advances the bar. The stage lasts as long as ``passes``."""
         with self.stage(name, passes * shards.n_blocks, delay) as advance:
             yield replace(shards, advance=advance)
+
+    @contextmanager
+    def waiting(self) -> Iterator[Callable[[], object]]:
+        """Say that the cluster has no workers. Yield a function that brings the time up to date."""
+        if not self._shown:
+            yield lambda: None
+            return
+        with tqdm(bar_format=_WAITING) as line:
+            yield line.refresh
+
+    @property
+    def _shown(self) -> bool:
+        watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        return bool(watched if self.verbose is None else self.verbose)

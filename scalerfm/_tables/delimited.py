@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from scalerfm._runtime import Workspace
+from scalerfm._runtime import Workspace, without_secrets
 from scalerfm._tables.decoding import UNDECODABLE, choose_encoding
 from scalerfm._tables.files import Listing, list_files
 from scalerfm._tables.folders import from_parquet
@@ -28,6 +28,7 @@ from scalerfm._tables.levels import same_looking
 from scalerfm._tables.parquet import Block
 from scalerfm._tables.records import records
 from scalerfm._tables.spellings import COMMA, GROUPED, POINT, SPELLINGS, present
+from scalerfm._tables.stamps import Stamp
 from scalerfm._tables.stored import StoredTable
 from scalerfm_solvers._machine import Array
 from scalerfm_solvers._shards import Runner, Shards, naming_disk_errors
@@ -62,19 +63,24 @@ def from_delimited(listing: Listing, workspace: Workspace, skip_empty_rows: bool
     lengths: list[int] = []
     fullest = Layout(",", [""], 0, [])  # the one with the most records in its sample
     for path in listing.paths:
+        stamp = Stamp.of(listing.filesystem, path)
+        copies.append(str(workspace.scratch.path / f"{uuid.uuid4().hex}.parquet"))
         opened = partial(listing.filesystem.open_input_stream, path)
-        with opened() as stream:
-            encodings.append(choose_encoding(path, stream, workspace.encoding))
-        layout = Layout.detect(path, opened(), encodings[-1])
+        name = without_secrets(path)
+        with stamp.blamed(listing.filesystem):
+            with opened() as stream:
+                encodings.append(choose_encoding(name, stream, workspace.encoding))
+            layout = Layout.detect(name, opened(), encodings[-1])
+            with opened() as stream:
+                tables = records(name, stream, encodings[-1], layout, skip_empty_rows)
+                lengths.append(_write(tables, listing.partition_keys(path), copies[-1]))
+        stamp.check(listing.filesystem)
         if len(layout.sample) > len(fullest.sample):
             fullest = layout
-        copies.append(str(workspace.scratch.path / f"{uuid.uuid4().hex}.parquet"))
-        with opened() as stream:
-            tables = records(path, stream, encodings[-1], layout, skip_empty_rows)
-            lengths.append(_write(tables, listing.partition_keys(path), copies[-1]))
 
     cells = from_parquet(list_files(copies), workspace.runner)
-    origins = _Origins(listing.paths, encodings, [0, *itertools.accumulate(lengths[:-1])])
+    names = list(map(without_secrets, listing.paths))
+    origins = _Origins(names, encodings, [0, *itertools.accumulate(lengths[:-1])])
 
     def blocks(columns: Sequence[str], runner: Runner) -> Shards[Block]:
         return cells.blocks(columns, runner).map(partial(_tidy_block, origins))

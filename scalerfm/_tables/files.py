@@ -5,14 +5,23 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-import fsspec
 import pyarrow as pa
 import pyarrow.fs as fs
 
+from scalerfm._runtime import (
+    StorageOptions,
+    is_passing,
+    is_url,
+    open_url,
+    retrying,
+    without_secrets,
+)
+from scalerfm._tables.remote import remote_filesystem
 from scalerfm_solvers._machine import warn
 
 Location = str | os.PathLike[str]
@@ -44,20 +53,19 @@ def is_location(data: object) -> bool:
     return all(isinstance(item, str | os.PathLike) for item in items)
 
 
-def list_files(given: Location | Sequence[Location]) -> Listing:
+def list_files(given: Location | Sequence[Location], options: StorageOptions = None) -> Listing:
     several = [given] if isinstance(given, str | os.PathLike) else given
     locations = [os.fspath(each) for each in several]
-    found = [_find(location) for location in locations]
-    label = ", ".join(locations[:3])
+    found = [_find(location, options) for location in locations]
+    label = ", ".join(map(without_secrets, locations[:3]))
     if len({location.rpartition("://")[0] for location in locations}) > 1:
         raise ValueError(
             f"The paths {label} are on different kinds of storage. Give paths on one kind."
         )
     sizes = {path: size for each in found for path, size in each.sizes.items()}
     if empty := [path for path, size in sizes.items() if size == 0]:
-        warn(
-            f"Skipped {len(empty):,} of {len(sizes):,} files that have no bytes, such as {empty[0]}."
-        )
+        skipped = f"Skipped {len(empty):,} of {len(sizes):,} files that have no bytes"
+        warn(f"{skipped}, such as {without_secrets(empty[0])}.")
     if not (paths := [path for path, size in sizes.items() if size]):
         raise ValueError(
             f"{label} holds no files. Give a Parquet or CSV file, or a folder of them."
@@ -74,29 +82,39 @@ def naming_file(path: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError) as error:
-        if isinstance(error, MemoryError):
+        if isinstance(error, MemoryError | ConnectionError):
             raise
         kind = type(error) if isinstance(error, FileNotFoundError | PermissionError) else ValueError
-        raise kind(
-            f"{path} cannot be read as Parquet. Convert, repair or remove it: {error}"
-        ) from error
+        problem = f"{path} cannot be read as Parquet. Convert, repair or remove it: {error}"
+        shown = without_secrets(problem)
+        raise kind(shown) from (error if shown == problem else None)
 
 
-def _find(location: str) -> _Found:
-    url = location if "://" in location else str(Path(location).expanduser().absolute())
-    system, path = fsspec.core.url_to_fs(url)
-    system.invalidate_cache()
-    if _WILDCARD.search(path) and not system.exists(path):
+def _find(location: str, options: StorageOptions) -> _Found:
+    if is_url(location):
+        system, path = open_url(location, options)
+        found = retrying(location, partial(_search, system, remote_filesystem(system), path))
+    else:
+        url = location if "://" in location else str(Path(location).expanduser().absolute())
+        system, path = open_url(url, None)
+        found = _search(system, fs.LocalFileSystem(), path)
+    if found is None:
+        problem = f"{without_secrets(location)} does not exist."
+        raise FileNotFoundError(f"{problem} Give the path of a file or a folder.")
+    return found
+
+
+def _search(system: Any, arrow: fs.FileSystem, path: str) -> _Found | None:
+    kind = _kind(system, path)
+    if kind is None and _WILDCARD.search(path):
         root = posixpath.dirname(_WILDCARD.split(path)[0])
         matches = sorted(system.glob(path))
     else:
-        root = path if system.isdir(path) else posixpath.dirname(path)
-        matches = [path] if system.exists(path) else []
+        root = path if kind == "directory" else posixpath.dirname(path)
+        matches = [] if kind is None else [path]
     if not matches:
-        raise FileNotFoundError(f"{location} does not exist. Give the path of a file or a folder.")
+        return None
 
-    remote = "://" in location and not location.startswith("file://")
-    arrow = fs.PyFileSystem(fs.FSSpecHandler(system)) if remote else fs.LocalFileSystem()
     sizes: dict[str, int] = {}
     for match in arrow.get_file_info(matches):
         below = fs.FileSelector(match.path, recursive=True)
@@ -104,6 +122,17 @@ def _find(location: str) -> _Found:
         sizes |= {each.path: each.size for each in inside if each.is_file}
     data_files = [name for name in sorted(sizes) if name == path or not _is_side_file(name, root)]
     return _Found(arrow, root, {name: sizes[name] for name in data_files})
+
+
+def _kind(system: Any, path: str) -> str | None:
+    """Not by `exists`, for which a refusal or a 503 is a missing file."""
+    try:
+        kind = system.info(path)["type"]
+    except (FileNotFoundError, NotADirectoryError) as error:
+        if is_passing(error):
+            raise
+        return None
+    return "directory" if system.isdir(path) else str(kind)  # which follows a link
 
 
 def _is_side_file(path: str, root: str) -> bool:

@@ -56,7 +56,7 @@ def _stored(data: Any, workspace: Workspace, skip_empty_rows: bool) -> StoredTab
     if is_mapped(data):
         return from_mapped(data)
     if is_location(data):
-        listing = list_files(data)
+        listing = list_files(data, workspace.storage_options)
         if all(map(is_delimited, listing.paths)):
             return from_delimited(listing, workspace, skip_empty_rows)
         return from_parquet(listing, workspace.runner)

@@ -19,6 +19,8 @@ import pyarrow.parquet as pq
 
 from scalerfm._tables.conversion import plain, plain_schema
 from scalerfm._tables.files import naming_file
+from scalerfm._tables.remote import without_readahead
+from scalerfm._tables.stamps import Stamp
 from scalerfm_solvers._shards import BLOCK_ROWS, Part, Runner, Shards
 
 Block = tuple[int, pa.Table]  # with its first row's position
@@ -34,7 +36,7 @@ _FILE_OPTIONS = {
 
 
 class _RowGroup(NamedTuple):
-    path: str
+    file: Stamp
     number: int
     keys: dict[str, object]  # the file's partition values
 
@@ -46,23 +48,26 @@ class _Reader:
     filter: ds.Expression | None
 
     def tables(self, groups: Sequence[_RowGroup], columns: Sequence[str]) -> Iterator[pa.Table]:
+        for file, own in itertools.groupby(groups, lambda group: group.file):
+            yield from file.watch(self.filesystem, self._of_one_file(list(own), columns))
+
+    def _of_one_file(self, groups: list[_RowGroup], columns: Sequence[str]) -> Iterator[pa.Table]:
         condition = "" if self.filter is None else str(self.filter)
         tested = [name for name in self.schema.names if name and name in condition]
         schema = pa.schema(map(self.schema.field, dict.fromkeys([*columns, *tested])))
-        for path, members in itertools.groupby(groups, lambda group: group.path):
-            own = list(members)
-            with naming_file(path), self.filesystem.open_input_file(path) as source:
-                file = pq.ParquetFile(source, **_FILE_OPTIONS)
-                in_file = file.schema_arrow.names
-                # A batch without columns forgets its length.
-                stored = sorted(set(schema.names) & set(in_file)) or in_file[:1]
-                numbers = [group.number for group in own]
-                for batch in file.iter_batches(BLOCK_ROWS, numbers, stored, use_threads=False):
-                    arrays = [_column(batch, field, own[0].keys) for field in schema]
-                    table = pa.table(arrays, schema=schema)
-                    if self.filter is not None:
-                        table = table.filter(self.filter)
-                    yield table.select(columns)
+        path = groups[0].file.path
+        with naming_file(path), self.filesystem.open_input_file(path) as source:
+            file = pq.ParquetFile(source, **_FILE_OPTIONS)
+            in_file = file.schema_arrow.names
+            # A batch without columns forgets its length.
+            stored = sorted(set(schema.names) & set(in_file)) or in_file[:1]
+            numbers = [group.number for group in groups]
+            for batch in file.iter_batches(BLOCK_ROWS, numbers, stored, use_threads=False):
+                arrays = [_column(batch, field, groups[0].keys) for field in schema]
+                table = pa.table(arrays, schema=schema)
+                if self.filter is not None:
+                    table = table.filter(self.filter)
+                yield table.select(columns)
 
     def counts(self, groups: Sequence[_RowGroup]) -> list[int]:
         return [sum(map(len, self.tables([group], []))) for group in groups]
@@ -95,15 +100,17 @@ class ParquetTable:
     def of(cls, dataset: ds.FileSystemDataset, runner: Runner) -> Self:
         """A filter drops the row groups that their statistics rule out, and counts the others."""
         condition = dataset._scan_options.get("filter")
-        reader = _Reader(dataset.filesystem, plain_schema(dataset.schema), condition)
+        filesystem = without_readahead(dataset.filesystem)
+        reader = _Reader(filesystem, plain_schema(dataset.schema), condition)
         files: list[list[_RowGroup]] = []
         sizes: list[int] = []
         for fragment in dataset._get_fragments(condition):
             with naming_file(fragment.path):
+                stamp = Stamp.of(filesystem, fragment.path)
                 kept = fragment if condition is None else fragment.subset(condition, dataset.schema)
                 keys = ds.get_partition_keys(fragment.partition_expression)
                 filled = [group for group in kept.row_groups if group.num_rows]
-            files.append([_RowGroup(fragment.path, group.id, keys) for group in filled])
+            files.append([_RowGroup(stamp, group.id, keys) for group in filled])
             sizes += [group.num_rows for group in filled]
         if condition is not None and files:
             sizes = list(itertools.chain(*Shards.of(files, runner).map(reader.counts)))

@@ -323,9 +323,8 @@ def test_each_gpu_gets_a_worker_and_losing_them_all_is_an_error(monkeypatch):
 
         threading.Timer(1, client.cluster.scale, [0]).start()
         with (
-            dask.config.set({"distributed.comm.timeouts.connect": "2s"}),
             pytest.raises(ConnectionError, match="no workers for 2 s"),
-            Workspace(client) as workspace,
+            Workspace(client, worker_timeout=2) as workspace,
         ):
             Shards.of([0.2] * 2_000, workspace.runner).reduce(time.sleep, operator.is_)
     assert os.environ == before

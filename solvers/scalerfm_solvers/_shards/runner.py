@@ -46,6 +46,11 @@ class Runner:
         return available_threads()
 
     @property
+    def slots(self) -> int:
+        """The parts that can be loaded at once."""
+        return 1
+
+    @property
     def blocks_at_once(self) -> int:
         """As many as the memory has room to work on."""
         return 1 + int(self.spare_bytes // _BYTES_A_BLOCK)

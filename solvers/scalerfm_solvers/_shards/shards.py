@@ -139,9 +139,10 @@ class Shards(Generic[B]):
         the blocks together, and becomes one part, which is sorted whenever it is read.
         """
         table_bytes = self.reduce(lambda rows: rows.nbytes)
-        ranges_to_fit = 1 + int(_RANGES_IN_MEMORY * table_bytes / self.runner.spare_bytes)
+        ranges_to_fit = _ranges_to_fit(table_bytes, self.runner)
         n_ranges = min(n_keys, max(ranges_to_fit, min(self.n_blocks, _PARALLEL_RANGES)))
-        edges = [n_keys * place // n_ranges for place in range(n_ranges + 1)]
+        ranges = _divided(range(n_keys), n_ranges)
+        edges = [*(keys.start for keys in ranges), n_keys]
 
         def cut(rows: Rows) -> list[_Keyed]:
             keys, order = key(rows).sort(stable=True)
@@ -157,21 +158,45 @@ class Shards(Generic[B]):
             readers = [Stored(folder, name).read for name in names]
 
         parts = []
-        for place, (first, end) in enumerate(itertools.pairwise(edges)):
-            keys = range(first, end)
-            load = partial(_regrouped, readers, place, keys, self.runner.blocks_at_once)
+        for place, keys in enumerate(ranges):
+            load = partial(_regrouped, readers, place, keys, table_bytes // n_ranges, self.runner)
             parts.append(Part(load, len(keys)))
         return Shards(tuple(parts), self.runner)
 
 
+def _ranges_to_fit(n_bytes: int, runner: Runner) -> int:
+    return 1 + int(_RANGES_IN_MEMORY * n_bytes / runner.spare_bytes)
+
+
+def _divided(keys: range, count: int) -> list[range]:
+    edges = [len(keys) * place // count for place in range(count + 1)]
+    return [keys[start:end] for start, end in itertools.pairwise(edges) if end > start]
+
+
 def _regrouped(
-    readers: list[Callable[[int], _Keyed]], place: int, keys: range, at_once: int
+    readers: list[Callable[[int], _Keyed]], place: int, keys: range, n_bytes: int, runner: Runner
 ) -> Iterator[Rows]:
-    """A block for each of the keys of one range, from that range's piece of every block."""
-    pieces = [read(place) for read in readers]
+    """A block for each of the keys of one range, from that range's piece of every block.
+
+    A worker with less memory than was planned for reads the pieces again for each share of the keys.
+    """
+    for share in _divided(keys, _ranges_to_fit(n_bytes, runner)):
+        pieces = (read(place) for read in readers)
+        if share != keys:
+            pieces = (_within(piece, share) for piece in pieces)
+        yield from _by_key(list(pieces), share, runner.blocks_at_once)
+
+
+def _within(piece: _Keyed, keys: range) -> _Keyed:
+    rows, own_keys = piece
+    wanted = (keys.start <= own_keys) & (own_keys < keys.stop)
+    return rows[wanted], own_keys[wanted]
+
+
+def _by_key(pieces: list[_Keyed], keys: range, at_once: int) -> Iterator[Rows]:
     rows = Rows.concatenate([piece_rows for piece_rows, _ in pieces])
     offsets = torch.cat([piece_keys for _, piece_keys in pieces]) - keys.start
-    del pieces
+    pieces.clear()
     narrow = offsets.numpy().astype(np.min_scalar_type(len(keys)))  # which NumPy sorts by radix
     order = torch.from_numpy(narrow.argsort(kind="stable"))
     sizes = np.bincount(narrow, minlength=len(keys)).tolist()
