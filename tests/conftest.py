@@ -19,6 +19,8 @@ if not torch.cuda.is_available():
     os.environ["CXX"] = str(TESTS / "quick_compiler.sh")
     os.environ["KEOPS_CACHE_FOLDER"] = str(TESTS.parent / ".keops_cache")
 
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # the tests' S3 clients talk to loopback alone
+
 # Each of Dask's workers, nannies and schedulers would otherwise wake 50 or 100 times a second.
 os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
 os.environ["DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL"] = "500ms"

@@ -3,6 +3,8 @@
 import http.client
 import socket
 import socketserver
+import subprocess
+import sys
 import threading
 import time
 import uuid
@@ -102,6 +104,22 @@ def object_store(monkeypatch):
             yield store
     finally:
         backend.stop()
+
+
+@contextmanager
+def s3_process():
+    """The endpoint of an S3 server apart from this process, for clients that hold the GIL."""
+    script = (
+        "import logging, sys; from moto.server import ThreadedMotoServer;"
+        "logging.disable(); server = ThreadedMotoServer('127.0.0.1', 0, verbose=False);"
+        "server.start(); print(server.get_host_and_port()[1], flush=True); sys.stdin.read()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as server:
+        try:
+            yield f"http://127.0.0.1:{int(server.stdout.readline())}"
+        finally:
+            server.kill()
 
 
 def slow_proxy(port, bytes_a_second):

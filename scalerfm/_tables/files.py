@@ -3,11 +3,11 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -25,6 +25,7 @@ from scalerfm._tables.remote import remote_filesystem
 from scalerfm_solvers._machine import warn
 
 Location = str | os.PathLike[str]
+T = TypeVar("T")
 
 _WILDCARD = re.compile(r"[*?\[]")
 _NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
@@ -34,6 +35,7 @@ class Listing(NamedTuple):
     filesystem: fs.FileSystem
     base: str  # below this, a folder named like year=2024 is a column
     paths: list[str]
+    side_files: Sequence[str] = ()  # which are not read
 
     def partition_keys(self, path: str) -> dict[str, str | None]:
         """The columns that the folders above a file give it, as text."""
@@ -46,6 +48,53 @@ class _Found(NamedTuple):
     filesystem: fs.FileSystem
     root: str  # the folder that was named
     sizes: dict[str, int]  # of each data file, in order of path
+    side_files: list[str]
+
+
+class Place(NamedTuple):
+    """A path, a glob or a URL, and the file system that it is in."""
+
+    location: str  # as it was given
+    system: Any  # fsspec's
+    filesystem: fs.FileSystem  # the same, for Arrow
+    path: str
+
+    @classmethod
+    def of(cls, location: str, options: StorageOptions) -> "Place":
+        if is_url(location):
+            system, path = open_url(location, options)
+            return cls(location, system, remote_filesystem(system), path)
+        url = location if "://" in location else str(Path(location).expanduser().absolute())
+        system, path = open_url(url, None)
+        return cls(location, system, fs.LocalFileSystem(), path)
+
+    def ask(self, request: Callable[[], T]) -> T:
+        return retrying(self.location, request) if is_url(self.location) else request()
+
+    def path_of(self, url: str) -> str:
+        """Of another file in the same file system."""
+        return str(self.system._strip_protocol(url))
+
+    def is_folder(self, path: str) -> bool:
+        return self.ask(partial(_kind, self.system, path)) == "directory"
+
+    def names(self, folder: str) -> list[str]:
+        """What is in the folder, if there is one."""
+        if not self.is_folder(folder):
+            return []
+        return list(
+            map(posixpath.basename, self.ask(partial(self.system.ls, folder, detail=False)))
+        )
+
+    @property
+    def folder(self) -> str | None:
+        """The one that is named, or in which a glob begins. A web server has none."""
+        if self.location.startswith(("http://", "https://")):
+            return None
+        kind = self.ask(partial(_kind, self.system, self.path))
+        if kind is None and _WILDCARD.search(self.path):
+            return _glob_root(self.path)
+        return self.path.rstrip("/") if kind == "directory" else None
 
 
 def is_location(data: object) -> bool:
@@ -74,7 +123,8 @@ def list_files(given: Location | Sequence[Location], options: StorageOptions = N
     base = posixpath.commonpath([each.root for each in found])
     while len(locations) > 1 and "=" in posixpath.basename(base):
         base = posixpath.dirname(base)
-    return Listing(found[0].filesystem, base, paths)
+    side_files = [path for each in found for path in each.side_files]
+    return Listing(found[0].filesystem, base, paths, side_files)
 
 
 @contextmanager
@@ -91,13 +141,8 @@ def naming_file(path: str) -> Iterator[None]:
 
 
 def _find(location: str, options: StorageOptions) -> _Found:
-    if is_url(location):
-        system, path = open_url(location, options)
-        found = retrying(location, partial(_search, system, remote_filesystem(system), path))
-    else:
-        url = location if "://" in location else str(Path(location).expanduser().absolute())
-        system, path = open_url(url, None)
-        found = _search(system, fs.LocalFileSystem(), path)
+    place = Place.of(location, options)
+    found = place.ask(partial(_search, place.system, place.filesystem, place.path))
     if found is None:
         problem = f"{without_secrets(location)} does not exist."
         raise FileNotFoundError(f"{problem} Give the path of a file or a folder.")
@@ -107,7 +152,7 @@ def _find(location: str, options: StorageOptions) -> _Found:
 def _search(system: Any, arrow: fs.FileSystem, path: str) -> _Found | None:
     kind = _kind(system, path)
     if kind is None and _WILDCARD.search(path):
-        root = posixpath.dirname(_WILDCARD.split(path)[0])
+        root = _glob_root(path)
         matches = sorted(system.glob(path))
     else:
         root = path if kind == "directory" else posixpath.dirname(path)
@@ -121,7 +166,12 @@ def _search(system: Any, arrow: fs.FileSystem, path: str) -> _Found | None:
         inside = [match] if match.is_file else arrow.get_file_info(below)
         sizes |= {each.path: each.size for each in inside if each.is_file}
     data_files = [name for name in sorted(sizes) if name == path or not _is_side_file(name, root)]
-    return _Found(arrow, root, {name: sizes[name] for name in data_files})
+    data_sizes = {name: sizes.pop(name) for name in data_files}
+    return _Found(arrow, root, data_sizes, list(sizes))
+
+
+def _glob_root(pattern: str) -> str:
+    return posixpath.dirname(_WILDCARD.split(pattern)[0])
 
 
 def _kind(system: Any, path: str) -> str | None:

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.dataset as ds
+import pyarrow.fs as fs
 
 from scalerfm._tables.conversion import plain_schema
 from scalerfm._tables.files import Listing, naming_file
-from scalerfm._tables.parquet import INT96_UNIT
+from scalerfm._tables.parquet import INT96_UNIT, DataFile, ParquetTable
 from scalerfm._tables.stored import StoredTable, from_dataset, pandas_columns
-from scalerfm_solvers._shards import Runner
+from scalerfm_solvers._shards import IN_MEMORY, Runner
 
 _FORMAT = ds.ParquetFileFormat(ds.ParquetReadOptions(coerce_int96_timestamp_unit=INT96_UNIT))
 _TEXT_IN_PANDAS = ("unicode", "categorical")
@@ -50,6 +51,16 @@ def from_parquet(listing: Listing, runner: Runner) -> StoredTable:
         categorical.update(field.name for field in each if pa.types.is_dictionary(field.type))
     untyped = {name for name in keys if written.get(name) not in _TEXT_IN_PANDAS}
     return replace(table, keys=keys, untyped=untyped, categorical=categorical)
+
+
+def from_data_files(
+    filesystem: fs.FileSystem, schema: pa.Schema, files: list[DataFile]
+) -> StoredTable:
+    """For a lake, whose log gives the schema and the files."""
+    table = ParquetTable.of_files(filesystem, schema, files)
+    stored = from_dataset(ds.dataset(schema.empty_table()), IN_MEMORY)
+    paths = tuple(file.path for file in files)
+    return replace(stored, n_rows=table.n_rows, blocks=table.read, files=paths)
 
 
 def _schemas(listing: Listing) -> list[pa.Schema]:

@@ -14,6 +14,7 @@ from scalerfm._tables.conversion import untracked, wide_integers_as_text
 from scalerfm._tables.delimited import from_delimited, is_delimited
 from scalerfm._tables.files import is_location, list_files
 from scalerfm._tables.folders import from_parquet
+from scalerfm._tables.lakes import from_lake, refuse_lakes
 from scalerfm._tables.mappings import from_mapped, is_mapped
 from scalerfm._tables.source import Source
 from scalerfm._tables.stored import (
@@ -55,8 +56,11 @@ def _stored(data: Any, workspace: Workspace, skip_empty_rows: bool) -> StoredTab
         return from_polars(data)
     if is_mapped(data):
         return from_mapped(data)
+    if (lake := from_lake(data, workspace)) is not None:
+        return lake
     if is_location(data):
         listing = list_files(data, workspace.storage_options)
+        refuse_lakes([*listing.paths, *listing.side_files])
         if all(map(is_delimited, listing.paths)):
             return from_delimited(listing, workspace, skip_empty_rows)
         return from_parquet(listing, workspace.runner)

@@ -6,7 +6,7 @@ group whole.
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Self
@@ -21,12 +21,16 @@ from scalerfm._tables.conversion import plain, plain_schema
 from scalerfm._tables.files import naming_file
 from scalerfm._tables.remote import without_readahead
 from scalerfm._tables.stamps import Stamp
+from scalerfm_solvers._machine import Array
 from scalerfm_solvers._shards import BLOCK_ROWS, Part, Runner, Shards
 
 Block = tuple[int, pa.Table]  # with its first row's position
 
 INT96_UNIT = "ms"  # Spark's INT96 times overflow as nanoseconds
 _MOST_BLOCKS_PER_TASK = 64  # arbitrary: a longer row group is shared between tasks
+# A task also reads up to a block of its neighbours' rows, and this many make that a small share.
+_ENOUGH_BLOCKS_PER_TASK = 12
+_TASKS_PER_SLOT = 2  # at least, where there are the blocks for it: arbitrary
 _FILE_OPTIONS = {
     "buffer_size": 1 << 16,  # with no buffer, a column's whole chunk is read at once
     "pre_buffer": False,
@@ -35,10 +39,21 @@ _FILE_OPTIONS = {
 }
 
 
+class DataFile(NamedTuple):
+    """What a lake's log says of one of its files."""
+
+    path: str
+    keys: dict[str, object]  # the values of columns that the file may lack
+    stored_names: Callable[[pa.Schema], dict[str, str]]  # of the table's columns, given the file's
+    deleted: Array | None  # sorted positions in the file
+
+
 class _RowGroup(NamedTuple):
     file: Stamp
     number: int
     keys: dict[str, object]  # the file's partition values
+    stored_names: dict[str, str] | None = None  # if they may differ from the table's
+    deleted: Array | None = None  # positions in this group
 
 
 @dataclass(frozen=True)
@@ -60,10 +75,12 @@ class _Reader:
             file = pq.ParquetFile(source, **_FILE_OPTIONS)
             in_file = file.schema_arrow.names
             # A batch without columns forgets its length.
-            stored = sorted(set(schema.names) & set(in_file)) or in_file[:1]
+            wanted = {_stored_name(name, groups[0]) for name in schema.names}
+            stored = sorted({name for name in in_file if name in wanted}) or in_file[:1]
             numbers = [group.number for group in groups]
-            for batch in file.iter_batches(BLOCK_ROWS, numbers, stored, use_threads=False):
-                arrays = [_column(batch, field, groups[0].keys) for field in schema]
+            batches = file.iter_batches(BLOCK_ROWS, numbers, stored, use_threads=False)
+            for batch in _without_deleted(batches, groups, file.metadata):
+                arrays = [_column(batch, field, groups[0]) for field in schema]
                 table = pa.table(arrays, schema=schema)
                 if self.filter is not None:
                     table = table.filter(self.filter)
@@ -116,25 +133,55 @@ class ParquetTable:
             sizes = list(itertools.chain(*Shards.of(files, runner).map(reader.counts)))
         return cls(reader, list(itertools.chain(*files)), [0, *itertools.accumulate(sizes)])
 
+    @classmethod
+    def of_files(
+        cls, filesystem: fs.FileSystem, schema: pa.Schema, files: Iterable[DataFile]
+    ) -> Self:
+        groups: list[_RowGroup] = []
+        starts = [0]
+        for file in files:
+            with naming_file(file.path), filesystem.open_input_file(file.path) as source:
+                stamp = Stamp.of(filesystem, file.path)
+                footer = pq.ParquetFile(source, **_FILE_OPTIONS)
+            names = file.stored_names(footer.schema_arrow)
+            deleted = np.empty(0, np.int64) if file.deleted is None else file.deleted
+            sizes = [footer.metadata.row_group(n).num_rows for n in range(footer.num_row_groups)]
+            bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+            for number, (start, end) in enumerate(bounds):
+                own = deleted[slice(*deleted.searchsorted([start, end]))] - start
+                if remaining := end - start - len(own):
+                    groups.append(_RowGroup(stamp, number, file.keys, names, own))
+                    starts.append(starts[-1] + remaining)
+        return cls(_Reader(filesystem, plain_schema(schema), None), groups, starts)
+
     @property
     def n_rows(self) -> int:
         return self.starts[-1]
 
     def read(self, columns: Sequence[str], runner: Runner) -> Shards[Block]:
-        """A task skips from the top of a row group to its own rows, so it spans a group or more."""
-        n_rows = span = self.n_rows
-        if runner.remote:
-            largest = int(np.diff(self.starts).max(initial=1))
-            span = BLOCK_ROWS * min(math.ceil(largest / BLOCK_ROWS), _MOST_BLOCKS_PER_TASK)
+        n_blocks = math.ceil(self.n_rows / BLOCK_ROWS) or 1
+        edges = self._task_edges(n_blocks, runner.slots) if runner.remote else [0, n_blocks]
         parts = []
-        for start in range(0, n_rows or 1, span or 1):
-            rows = range(start, min(start + span, n_rows))
+        for first_block, end_block in itertools.pairwise(edges):
+            start = first_block * BLOCK_ROWS
+            rows = range(start, min(end_block * BLOCK_ROWS, self.n_rows))
             ends = [rows.start, rows.stop - 1]
             first, last = np.searchsorted(self.starts, ends, "right").clip(min=1) - 1
             groups = self.groups[first : last + 1]
             load = partial(self.reader.blocks, groups, columns, start - self.starts[first], rows)
-            parts.append(Part(load, math.ceil(len(rows) / BLOCK_ROWS) or 1))
+            parts.append(Part(load, end_block - first_block))
         return Shards(tuple(parts), runner)
+
+    def _task_edges(self, n_blocks: int, slots: int) -> list[int]:
+        """A task must read from the top of a row group, so it starts at the first block below one."""
+        least = min(max(n_blocks // (_TASKS_PER_SLOT * slots), 1), _ENOUGH_BLOCKS_PER_TASK)
+        edges = [0]
+        for edge in [*(math.ceil(start / BLOCK_ROWS) for start in self.starts), n_blocks]:
+            while edge - edges[-1] > _MOST_BLOCKS_PER_TASK:
+                edges.append(edges[-1] + _MOST_BLOCKS_PER_TASK)
+            if edge - edges[-1] >= (1 if edge == n_blocks else least):
+                edges.append(edge)
+        return edges
 
 
 def reblocked(
@@ -164,9 +211,32 @@ def reblocked(
         yield start, joined.slice(0, size)
 
 
-def _column(batch: pa.RecordBatch, field: pa.Field, keys: dict[str, object]) -> pa.Array:
-    """From the file, or else from its folder's name, or else null."""
-    if (place := batch.schema.get_field_index(field.name)) >= 0:
+def _without_deleted(
+    batches: Iterable[pa.RecordBatch], groups: list[_RowGroup], metadata: pq.FileMetaData
+) -> Iterator[pa.RecordBatch]:
+    """The batches are these groups of one file, end to end."""
+    sizes = (metadata.row_group(group.number).num_rows for group in groups)
+    placed = zip(groups, itertools.accumulate(sizes, initial=0), strict=False)
+    shifted = [top + group.deleted for group, top in placed if group.deleted is not None]
+    deleted = np.concatenate([np.empty(0, np.int64), *shifted])
+    start = 0
+    for batch in batches:
+        own = deleted[slice(*deleted.searchsorted([start, start + len(batch)]))] - start
+        start += len(batch)
+        yield batch.take(np.delete(np.arange(len(batch)), own)) if len(own) else batch
+
+
+def _stored_name(name: str, group: _RowGroup) -> str | None:
+    return name if group.stored_names is None else group.stored_names.get(name)
+
+
+def _column(batch: pa.RecordBatch, field: pa.Field, group: _RowGroup) -> pa.Array:
+    """From the file, or else from its partition's values, or else null."""
+    name = _stored_name(field.name, group)
+    if name is not None and (place := batch.schema.get_field_index(name)) >= 0:
         stored = plain(batch.column(place), batch.schema.field(place).metadata)
         return stored.cast(field.type, safe=False)
-    return pa.repeat(pa.scalar(keys.get(field.name)), len(batch)).cast(field.type)
+    key = group.keys.get(field.name)
+    if pa.types.is_date32(field.type) and isinstance(key, int):  # Iceberg's days since 1970
+        return pa.repeat(pa.scalar(key, field.type), len(batch))
+    return pa.repeat(pa.scalar(key), len(batch)).cast(field.type)

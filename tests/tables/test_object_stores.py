@@ -105,6 +105,26 @@ def test_a_file_that_changes_is_named(change, remote, store, tmp_path):
         whole(source)
 
 
+@pytest.mark.parametrize("in_tasks", [False, True])
+def test_a_pass_fetches_little_more_than_the_columns_that_it_uses(in_tasks, store):
+    class InTasks(Runner):
+        remote = in_tasks
+
+    rng = np.random.default_rng(0)
+    table = pa.table({name: rng.random(1_700_000, np.float32) for name in "abce"})
+    url = put(store, "a.parquet", table, row_group_size=400_000, use_dictionary=False)
+    footer = pq.read_metadata(store.files.open(url))
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    used = sum(group.column(place).total_compressed_size for group in groups for place in (1, 3))
+
+    source = open_source(url, Workspace(storage_options=store.options))
+    blocks = source.read(["b", "e"], InTasks())
+    store.requests.clear()
+    assert pa.concat_tables(block for _, block in blocks) == table.select(["b", "e"])
+    assert len(blocks.parts) == (3 if in_tasks else 1)
+    assert used <= store.fetched < 1.2 * used
+
+
 def test_a_plain_web_server_is_read_and_its_urls_secrets_stay_out_of_errors(tmp_path):
     class Handler(SimpleHTTPRequestHandler):
         """It knows nothing of ranges."""
