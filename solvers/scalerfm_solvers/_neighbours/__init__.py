@@ -5,7 +5,7 @@ The host searches an `index` approximately, and cards take a `dense_search`. Bot
 """
 
 from scalerfm_solvers._neighbours.beam_search import Layer
-from scalerfm_solvers._neighbours.building import build_index, build_search
+from scalerfm_solvers._neighbours.building import build_index, build_search, extend_index
 from scalerfm_solvers._neighbours.index import Neighbours
 from scalerfm_solvers._neighbours.k_means import assign
 from scalerfm_solvers._neighbours.local import Local, neighbour_noise, solve_local
@@ -21,6 +21,7 @@ __all__ = [
     "assign",
     "build_index",
     "build_search",
+    "extend_index",
     "neighbour_noise",
     "sharing_files",
     "solve_local",

@@ -7,6 +7,7 @@ divided need be in memory.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ _SAMPLED_ROWS_PER_CELL = 256  # on which the cells' centroids are trained: arbit
 _CELL_ROUNDS = 6  # of k-means: arbitrary
 _LEAF_ROUNDS = 2  # likewise
 _LEAF_STRIDE = 4  # the leaves' centroids are trained on one row in this many: arbitrary
+_TIER_RATIO = 8  # arbitrary: a larger one makes queries quicker, and merges more frequent
 
 
 class _Outline(NamedTuple):
@@ -71,6 +73,23 @@ def build_index(products: Products, shards: Shards[Rows], seed: int) -> Neighbou
     else:
         records = _in_file(packed_cells(), words, Folder(cells.runner.scratch))
     return _assemble(outlines, records)
+
+
+def extend_index(
+    products: Products, index: Neighbours, shards: Shards[Rows], seed: int
+) -> Neighbours:
+    """With these rows as a new tier, which takes in the older ones that are not much larger.
+
+    This is the logarithmic method (Bentley and Saxe, 1980). Each tier is over 8 times the next, so
+    there are O(log n) of them, and a row is indexed again O(log n) times in all.
+    """
+    n_rows = shards.reduce(len)
+    older: Neighbours | None = index
+    while older is not None and len(older.records) <= _TIER_RATIO * n_rows:
+        n_rows += len(older.records)
+        shards = shards.then(older.shards(shards.runner))
+        older = older.older
+    return replace(build_index(products, shards, seed), older=older)
 
 
 def _divide(cell: Rows) -> tuple[Array, _Outline] | None:

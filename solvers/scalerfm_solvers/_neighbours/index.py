@@ -4,10 +4,13 @@ The rows lie in one array of records, in memory or on disk, ordered by cell and 
 leaf. A query ranks the cells, then the leaves of the nearest cells, then the rows of the nearest
 leaves, by exact distance. That reads about 3,000 rows whatever the table's size or width, where a
 kd-tree would read most of a wide table. A card searches the same records: see `dense_search`.
+
+Rows that are added later form a tier of their own, and a query searches every tier.
 """
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +22,7 @@ from scalerfm_solvers._machine import HOST, Array, Transient, as_array, over_chu
 from scalerfm_solvers._neighbours.beam_search import Layer, children
 from scalerfm_solvers._neighbours.dense_search import CELL_BEAM, Cells, DenseSearch
 from scalerfm_solvers._neighbours.records import RecordFile, unpack
+from scalerfm_solvers._neighbours.tiers import nearest_of_both
 from scalerfm_solvers._shards import BLOCK_ROWS, Part, Rows, Runner, Shards
 
 _QUERIES_PER_TASK = 1_024  # among the centroids: arbitrary
@@ -54,21 +58,33 @@ class Neighbours(Transient):
     leaves: Layer
     starts: Array  # leaf l has the records from starts[l] to starts[l + 1]
     records: Array | RecordFile  # (n, words)
+    older: "Neighbours | None" = None  # the tiers that were there before these rows were added
 
     def __len__(self) -> int:
-        return len(self.records)
+        return sum(len(tier.records) for tier in self.tiers)
+
+    @property
+    def tiers(self) -> list["Neighbours"]:
+        """The newest and smallest first."""
+        return [self] if self.older is None else [self, *self.older.tiers]
+
+    @property
+    def file(self) -> Path | None:
+        """That of the newest tier on disk."""
+        on_disk = (tier.records for tier in self.tiers)
+        return next((each.path for each in on_disk if isinstance(each, RecordFile)), None)
 
     @property
     def width(self) -> int:
         return int(self.leaves.tiles.shape[1])
 
     def shards(self, runner: Runner) -> Shards[Rows]:
-        """The indexed rows, with repeats merged."""
+        """This tier's rows, with repeats merged."""
 
         def block(start: int) -> Part:
             return Part(lambda: [unpack(self.records[start : start + BLOCK_ROWS], self.width)], 1)
 
-        return Shards(tuple(map(block, range(0, len(self), BLOCK_ROWS))), runner)
+        return Shards(tuple(map(block, range(0, len(self.records), BLOCK_ROWS))), runner)
 
     def query(
         self,
@@ -89,10 +105,18 @@ class Neighbours(Transient):
             outside: (q,) a group for each query, whose rows it may not use.
             before: (q,) a time for each query, which its neighbours must precede.
         """
+        near = self._query_tier(products, z, k, outside, before)
+        if self.older is None:
+            return near
+        return nearest_of_both(z, near, self.older.query(products, z, k, outside, before), k)
+
+    def _query_tier(
+        self, products: Products, z: Tensor, k: int, outside: Tensor | None, before: Tensor | None
+    ) -> Rows:
         if products.device != HOST:
             return self._on_cards(products).query(products, z, k, outside, before)
         queries = _Queries.of(z, outside, before)
-        k = min(k, len(self))
+        k = min(k, len(self.records))
         out = np.empty((len(z), k, self.records.shape[1]), np.int64)
         cell_beam = CELL_BEAM
         leaf_beam = _LEAF_BEAM * max(k, 32) // 64
@@ -106,6 +130,8 @@ class Neighbours(Transient):
 
     def nearest_leaves(self, z: Tensor) -> Tensor:
         """A leaf for each query. In that order, queries find most of their rows in the cache."""
+        if self.older is not None:
+            return self.older.nearest_leaves(z)
         queries = _Queries.of(z, outside=None, before=None)
         out = np.zeros((len(z), 1), np.int64)
 

@@ -9,7 +9,7 @@ import torch
 
 from oracles import normal
 from scalerfm_solvers._kernels import ON_HOST
-from scalerfm_solvers._neighbours import RecordFile, assign, build_index
+from scalerfm_solvers._neighbours import RecordFile, assign, build_index, extend_index
 from scalerfm_solvers._shards import BLOCK_ROWS, Folder, Rows, Runner, in_blocks
 
 
@@ -94,6 +94,36 @@ def test_rows_are_assigned_to_the_nearest_centroid():
     rows = table(23, 5)
     x = normal(1_001, 5, seed=1, dtype=torch.float32)
     assert torch.equal(assign(x, rows.x), nearest(rows, x, 1)[:, 0])
+
+
+def test_tiers_answer_as_one_index_of_all_their_rows_would():
+    rows = with_groups_and_times(table(900, 4))
+    repeats = replace(rows[::20], y=rows.y[::20] + 1, weight=3 * rows.weight[::20])
+    index = first = index_of(rows[:820])
+    for added in Rows.concatenate([rows[820:], repeats[10:30]]), repeats[:12]:
+        index = extend_index(ON_HOST, index, in_blocks(added), seed=0)
+    assert [len(tier.records) for tier in index.tiers] == [12, 100, 820]
+    assert index.tiers[-1] is first
+
+    whole = index_of(Rows.concatenate([rows, repeats[10:30], repeats[:12]]))
+    queries = rows[:200]
+    for limits in (), (queries.group, queries.time - 1):
+        found, expected = (each.query(ON_HOST, queries.x, 64, *limits) for each in (index, whole))
+        assert torch.equal(found.identity, expected.identity)
+        assert torch.equal(found.weight, expected.weight)
+        torch.testing.assert_close(found.y, expected.y)
+
+
+def test_many_small_additions_leave_few_tiers_and_seldom_touch_the_old_rows():
+    rows = table(5_000, 2)
+    index = index_of(rows[:3_000])
+    indexed = 0
+    for start in range(3_000, 5_000, 10):
+        index = extend_index(ON_HOST, index, in_blocks(rows[start : start + 10]), seed=0)
+        indexed += len(index.records)
+        assert len(index.tiers) <= 3
+    assert len(index) == 5_000
+    assert indexed < 200 * 3_000 / 10  # a tenth of what rebuilding would take
 
 
 def test_an_index_on_disk_gives_the_same_answers_and_leaves_with_its_files(tmp_path):
