@@ -75,6 +75,7 @@ class _Evidence(ByRow):
     """What the neighbours of n queries say."""
 
     local: Tensor  # w'y
+    global_mean: Tensor  # g(x)
     corrections: Tensor  # (n, 3 or 5) the terms that γ, ρ, τ, α and β multiply
     novelty: Tensor
     added: Tensor  # the share of the weights that is on added rows
@@ -150,6 +151,11 @@ class VecchiaPosterior(Posterior):
         near = self.neighbours.query(products, z, self.n_neighbours)
         return self._moments(products, rows, self._evidence(products, rows, z, near))
 
+    def mean(self, products: Products, rows: Rows) -> Tensor:
+        z = self.embedding(rows).x
+        near = self.neighbours.query(products, z, self.n_neighbours)
+        return self._mean(self._evidence(products, rows, z, near))
+
     def leave_one_out(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
         return self._moments(products, rows, self._held_out(products, rows, before))
 
@@ -219,14 +225,25 @@ class VecchiaPosterior(Posterior):
             error_features.append(tree_error_features(h, tree_residuals, mean))
         novelty = local.variance.clamp(0, 1)
         return _Evidence(
-            mean, torch.stack(corrections, 1), novelty, added, torch.cat(error_features, 1)
+            mean, g, torch.stack(corrections, 1), novelty, added, torch.cat(error_features, 1)
         )
 
     def _trust(self, evidence: _Evidence) -> Tensor:
         return torch.maximum(trust(evidence.novelty, self.novelty_threshold), evidence.added)
 
+    def _mean(self, evidence: _Evidence) -> Tensor:
+        t = self._trust(evidence)
+        local = evidence.local
+        mean = local + evidence.corrections @ local.new_tensor(self.blend)
+        # The neighbours' residuals from g stay useful for longer than their own values do.
+        far_mean = evidence.global_mean.lerp(local + evidence.corrections[:, 0], t)
+        if self.trees is not None:
+            alone, with_residuals = (local[:, None] + evidence.corrections[:, 3:]).unbind(1)
+            far_mean = far_mean.lerp(alone.lerp(with_residuals, t), self.trees_share)
+        return far_mean.lerp(mean, t)
+
     def _moments(self, products: Products, rows: Rows, evidence: _Evidence) -> Moments:
-        mean = evidence.local + evidence.corrections @ evidence.local.new_tensor(self.blend)
+        mean = self._mean(evidence)
         variance = self.scale * evidence.novelty
         noise = torch.full_like(mean, self.scale * self.ridge)
 
@@ -235,15 +252,6 @@ class VecchiaPosterior(Posterior):
         if len(far):
             t = trusted[far]
             beyond = self._global_moments(products, rows[far])
-            # The neighbours' residuals from g stay useful for longer than their own values do.
-            corrected = evidence.local + evidence.corrections[:, 0]
-            far_mean = beyond.mean.lerp(corrected[far], t)
-            if self.trees is not None:
-                alone, with_residuals = (evidence.local[:, None] + evidence.corrections[:, 3:])[
-                    far
-                ].unbind(1)
-                far_mean = far_mean.lerp(alone.lerp(with_residuals, t), self.trees_share)
-            mean[far] = far_mean.lerp(mean[far], t)
             variance[far] = beyond.variance.lerp(variance[far], t)
             noise[far] = beyond.noise.lerp(noise[far], t)
         return Moments(mean, variance, noise, evidence.novelty, evidence.error_features)
