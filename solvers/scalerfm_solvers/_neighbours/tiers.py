@@ -35,4 +35,5 @@ def _with_repeats_merged(newer: Rows, older: Rows) -> tuple[Rows, Rows]:
     mean = (newer.weight * newer.y + taken * older.y.gather(1, twins)) / weight
     merged = replace(newer, weight=weight, y=torch.where(taken > 0, mean, newer.y))
     stays = torch.zeros_like(older.weight).scatter_add_(1, twins, taken) == 0
-    return merged, replace(older, weight=older.weight * stays, identity=older.identity * stays)
+    emptied = {name: getattr(older, name) * stays for name in ("y", "weight", "identity")}
+    return merged, replace(older, **emptied)
