@@ -18,6 +18,7 @@ from typing import Any, Self
 import numpy as np
 
 from scalerfm._calibration.selection import SortedRuns
+from scalerfm._runtime import is_url
 from scalerfm_solvers._machine import Array
 
 LEAST_GROUP_ROWS = 100  # a round number above the 39 that a 95% interval needs
@@ -97,7 +98,8 @@ class Calibration:
     @classmethod
     def fit(cls, blocks: Iterable[Scored], by: str | None = None, scratch_dir: Any = None) -> Self:
         """One pass over the rows. Scratch disk takes 32 bytes a row, or 48 with groups."""
-        folder = None if scratch_dir is None else str(Path(scratch_dir).expanduser())
+        is_local = scratch_dir is not None and not is_url(scratch_dir)
+        folder = str(Path(scratch_dir).expanduser()) if is_local else None
         with tempfile.SpooledTemporaryFile(_SPOOLED_BYTES, dir=folder) as scratch:
             runs = SortedRuns(scratch)
             labels, sums = _write_series(blocks, runs, by)

@@ -61,6 +61,7 @@ _ADDED_IN_FORMAT_3: dict[str, dict[str, Node]] = {
 _ADDED_IN_FORMAT_4: dict[str, dict[str, Node]] = {
     "encoder": {"trend": None},
     "exact posterior": {"trees": None},
+    "neighbour index": {"older": None},
     "schema": {"sample": None},
     "vecchia posterior": {"trees": None, "trees_share": 0.0},
 }

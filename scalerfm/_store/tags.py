@@ -107,7 +107,7 @@ RECORDS = {
         *("scale", "blend", "novelty_threshold", "global_noise", "first_added"),
         *("trees", "trees_share"),
     ),
-    "neighbour index": _record(Neighbours, "cells", "leaves", "starts", "records"),
+    "neighbour index": _record(Neighbours, "cells", "leaves", "starts", "records", "older"),
     "index layer": _record(Layer, "tiles", "starts", "earliest", "groups"),
     # Trees
     "forest": _record(Forest, "features", "thresholds", "children", "values", "roots", "depths"),
