@@ -3,17 +3,23 @@
 import dataclasses
 import importlib
 import inspect
+import os
+import warnings
 
 from scalerfm import RFMGPRegressor
 from scalerfm._cli import _parser
 from synthetic import trips
 
-MODULES = ["scalerfm", "scalerfm.plot", "scalerfm.gpytorch", "scalerfm_solvers", "scalerfm_dask"]
+MODULES = ["scalerfm", "scalerfm.plot", "scalerfm.gpytorch", "scalerfm.mlflow"]
+MODULES += ["scalerfm_solvers", "scalerfm_dask"]
 
 
 def facts():
     """A program that relies on some of these keeps working for as long as they hold."""
-    for module in map(importlib.import_module, MODULES):
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    with warnings.catch_warnings(action="ignore"):  # MLflow warns of its own type hints
+        modules = list(map(importlib.import_module, MODULES))
+    for module in modules:
         for name in module.__all__:
             yield from _of_object(f"{module.__name__}.{name}", getattr(module, name))
 

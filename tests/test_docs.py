@@ -1,6 +1,7 @@
 """The documentation's code and the examples run, and the reference lists the real defaults."""
 
 import ast
+import os
 import re
 import runpy
 import sys
@@ -18,7 +19,9 @@ third_party_noise = pytest.mark.filterwarnings(
     "ignore::ResourceWarning",
     "ignore::pytest.PytestUnraisableExceptionWarning",
     "ignore:.*torch.jit.script",
+    "ignore:::mlflow",
 )
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # which MLflow reads when it is imported
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +41,7 @@ def files(tmp_path, monkeypatch):
         "README.md",
         "docs/guide.md",
         *(f"docs/{name}.md" for name in ("method", "reference", "solvers", "scaling")),
+        *(f"docs/{name}.md" for name in ("serving",)),
     ],
 )
 @third_party_noise
