@@ -13,6 +13,7 @@ _legacy_pickles.install()
 __version__ = "0.1.0"
 __all__ = [
     "ConvergenceWarning",
+    "Explanation",
     "ExtrapolationWarning",
     "RFMGPRegressor",
     "RFMRegressor",
@@ -22,11 +23,12 @@ __all__ = [
 
 if TYPE_CHECKING:
     from scalerfm._estimators import RFMGPRegressor, RFMRegressor, load
-    from scalerfm._predict import Report
+    from scalerfm._predict import Explanation, Report
     from scalerfm._runtime import ConvergenceWarning, ExtrapolationWarning
 else:
     _HOMES = {
         "ConvergenceWarning": "_runtime",
+        "Explanation": "_predict",
         "ExtrapolationWarning": "_runtime",
         "RFMGPRegressor": "_estimators",
         "RFMRegressor": "_estimators",

@@ -13,10 +13,18 @@ except ImportError as error:
     raise ImportError(message) from error
 
 from scalerfm._estimators import RFMGPRegressor, RFMRegressor
-from scalerfm._predict import Prediction
+from scalerfm._predict import Dependence, Explanation, Prediction
 from scalerfm_solvers._machine import Array
 
-__all__ = ["calibration", "convergence", "feature_matrix", "importances", "intervals"]
+__all__ = [
+    "calibration",
+    "convergence",
+    "feature_matrix",
+    "importances",
+    "intervals",
+    "partial_dependence",
+    "waterfall",
+]
 
 _LEVELS = np.arange(1, 40) / 40  # the outer two are the ends of the 95% interval
 _LONGEST_NAME = 32  # characters. Arbitrary
@@ -127,6 +135,80 @@ def convergence(model: RFMGPRegressor | RFMRegressor, *, ax: Axes | None = None)
     ax.set(xlabel="step", ylabel="relative residual", title="Convergence")
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
     return ax
+
+
+def waterfall(
+    explanation: Explanation, row: int = 0, *, most: int = 12, ax: Axes | None = None
+) -> Axes:
+    """From the base value to one row's prediction, with the ``most`` largest steps named."""
+    values = explanation.values[row]
+    base = explanation.base_values[row]
+    ranked = np.argsort(np.abs(values), kind="stable")
+    rest, shown = np.split(ranked, [max(len(ranked) - most, 0)])
+    steps = values[shown]
+    own = explanation.data.take([range(len(explanation))[row]]).to_pylist()[0]
+    names = [explanation.feature_names[place] for place in shown]
+    written = _short(_written(own[name]) for name in names)
+    names = [f"{name} = {value}" for name, value in zip(_short(names), written, strict=True)]
+    if len(rest):
+        steps = np.r_[values[rest].sum(), steps]
+        names = [f"{len(rest):,} more", *names]
+
+    ax = _axes(ax, 8, 1.5 + len(steps) / 3)
+    colours = np.where(steps > 0, "indianred", "steelblue")
+    bars = ax.barh(range(len(steps)), steps, left=base + steps.cumsum() - steps, color=colours)
+    ax.bar_label(bars, [f"{step:+.3g}" for step in steps], padding=3)
+    ax.axvline(base, color="0.5", linewidth=0.8, linestyle="--")
+    ax.axvline(base + values.sum(), color="0.2", linewidth=0.8)
+    ax.set_yticks(range(len(steps)), names, parse_math=False)
+    ax.set_title(f"From the base value {base:.5g} to the prediction {base + values.sum():.5g}")
+    ax.use_sticky_edges = False
+    ax.margins(x=0.15)
+    return ax
+
+
+def partial_dependence(
+    model: RFMGPRegressor | RFMRegressor,
+    data: Any,
+    column: str,
+    *,
+    coverage: float = 0.95,
+    points: int = 25,
+    ax: Axes | None = None,
+) -> Axes:
+    """The mean prediction over about 500 of the rows, as the column takes ``points`` of its values.
+
+    The band is the average of those rows' intervals. `RFMRegressor` has none.
+    """
+    fitted = model._fitted()
+    tails = model._tails(coverage) if isinstance(model, RFMGPRegressor) else np.empty(0)
+    with model._querying(data) as query:
+        curve = Dependence.of(fitted, query, column, points, tails)
+
+    ax = _axes(ax, 7, 4)
+    band = {"color": "lightsteelblue", "label": f"mean {100 * coverage:g}% interval"}
+    if curve.values.dtype == object:
+        order = curve.mean.argsort()
+        places = np.arange(len(order))
+        if len(tails):
+            ax.vlines(places, *curve.quantiles[order].T, linewidth=6, **band)  # type: ignore[arg-type]
+        ax.plot(places, curve.mean[order], "o", label="mean")
+        ax.set_xticks(places, _short(curve.values[order]), rotation=90, parse_math=False)
+    else:
+        if len(tails):
+            ax.fill_between(curve.values, *curve.quantiles.T, **band)  # type: ignore[arg-type]
+        ax.plot(curve.values, curve.mean, ".-", label="mean")
+    ax.set_xlabel(_short([column])[0], parse_math=False)
+    ax.set_ylabel(fitted.schema.target_name or "target", parse_math=False)
+    ax.set_title("Partial dependence")
+    ax.legend()
+    return ax
+
+
+def _written(value: object) -> str:
+    if value is None:
+        return "null"
+    return f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
 def _axes(ax: Axes | None, width: float, height: float) -> Axes:

@@ -41,7 +41,7 @@ def files(tmp_path, monkeypatch):
         "README.md",
         "docs/guide.md",
         *(f"docs/{name}.md" for name in ("method", "reference", "solvers", "scaling")),
-        *(f"docs/{name}.md" for name in ("serving",)),
+        *(f"docs/{name}.md" for name in ("serving", "explaining")),
     ],
 )
 @third_party_noise

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from scalerfm._encoding import TrainingTable
-from scalerfm._estimators.base import Estimator
+from scalerfm._estimators.explaining import ExplainMixin
 from scalerfm._fit import FitOptions, fit_point_model
 from scalerfm._predict import PointModel, Query
 from scalerfm._runtime import Context, Workspace
@@ -17,7 +17,7 @@ from scalerfm._tables import Roles
 from scalerfm_solvers._machine import Array
 
 
-class RFMRegressor(Estimator[PointModel]):
+class RFMRegressor(ExplainMixin[PointModel]):
     """Kernel ridge regression in a metric learned from the average gradient outer product.
 
     It gives point predictions only. Its parameters mean what they do in `RFMGPRegressor`. Once the metric is

@@ -14,7 +14,7 @@ from sklearn.utils import check_random_state
 
 from scalerfm._calibration import Calibration, Scored
 from scalerfm._encoding import TrainingTable
-from scalerfm._estimators.base import Estimator
+from scalerfm._estimators.explaining import ExplainMixin, NeighboursMixin
 from scalerfm._fit import FitOptions, fit_model, update_model
 from scalerfm._predict import (
     Doubts,
@@ -39,7 +39,7 @@ from scalerfm_solvers._machine import Array, warn
 T = TypeVar("T")
 
 
-class RFMGPRegressor(Estimator[Model]):
+class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
     """A Gaussian process in a learned metric, with calibrated quantiles.
 
     Args:
@@ -311,8 +311,13 @@ class RFMGPRegressor(Estimator[Model]):
         The calibration is kept. It then describes a model with fewer rows, and carries no guarantee until
         `calibrate` is called again, on rows that the model has not seen.
         """
-        with self._labelled(data, y, sample_weight=sample_weight) as (query, roles):
-            options, context = self._configuration()
+        options, context = self._configuration()
+        # A row's time is what gives back the trend that its target loses.
+        order_by = () if self._fitted().schema.encoder.trend is None else options.split.order_by
+        with self._labelled(data, y, sample_weight=sample_weight, order_by=order_by) as (
+            query,
+            roles,
+        ):
             context = replace(context, products=query.products)  # with the kernel of the fit
             self._model = update_model(self._fitted(), query, roles, options, context)
         return self

@@ -12,6 +12,7 @@ from scalerfm._posteriors.choice import fit_posterior
 from scalerfm._posteriors.cholesky import Cholesky
 from scalerfm._posteriors.exact import ExactPosterior, exact_solver
 from scalerfm._posteriors.iterative import BLOCK_ENTRIES, Iterative, VarianceSolver
+from scalerfm._posteriors.nearest import check_nearest, nearest_rows
 from scalerfm._posteriors.nystrom import NystromPosterior
 from scalerfm._posteriors.options import PosteriorOptions
 from scalerfm._posteriors.queries import (
@@ -38,8 +39,10 @@ __all__ = [
     "TreeBlend",
     "VarianceSolver",
     "VecchiaPosterior",
+    "check_nearest",
     "exact_solver",
     "fit_posterior",
+    "nearest_rows",
     "novelty_threshold_of",
     "over_queries",
     "over_shared_queries",

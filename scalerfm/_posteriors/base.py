@@ -123,6 +123,10 @@ class Posterior(ABC):
         """Whether trees showed promise. Their mean is then the last of the error features."""
         return False
 
+    def mean(self, products: Products, rows: Rows) -> Tensor:
+        """That of `predict`, without the cost of a variance."""
+        return self.for_means().predict(products, rows).mean
+
     def for_means(self) -> Self:
         """With the same means, and variances that may be rougher and cheaper."""
         return self

@@ -83,6 +83,11 @@ class Cholesky(Transient):
         mean, whitened = self._factored(products).project(products, self.embedding(rows).x)
         return Moments.of_gp(mean, 1 - whitened.square().sum(0), self.hyperparameters)
 
+    def mean(self, products: Products, rows: Rows) -> Tensor:
+        factored = self._factored(products)
+        k = products.matrix(self.embedding(rows).x.double(), factored.rows.x.double())
+        return self.hyperparameters.mean + k @ factored.alpha
+
     def covariance(self, products: Products, rows: Rows) -> Tensor:
         z = self.embedding(rows).x.double()
         _, whitened = self._factored(products).project(products, z)

@@ -81,6 +81,14 @@ class ExactPosterior(Posterior):
         moments = self.engine.predict(products, rows)
         return moments if self.trees is None else self.trees.predict(rows, moments)
 
+    def mean(self, products: Products, rows: Rows) -> Tensor:
+        mean = self.engine.mean(products, rows)
+        if self.trees is None:
+            return mean
+        return self.trees.predict(
+            rows, Moments.of_gp(mean, 0 * mean, self.engine.hyperparameters)
+        ).mean
+
     def leave_one_out(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
         moments = self.engine.leave_one_out(products, rows)
         return moments if self.trees is None else self.trees.leave_one_out(rows, moments)

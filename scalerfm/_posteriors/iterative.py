@@ -89,15 +89,19 @@ class Iterative(Transient):
 
     def predict(self, products: Products, rows: Rows) -> Moments:
         z = self.embedding(rows).x
-        own = self.on(rows.device)
-        deviation = products.matmul(z.double(), own.rows.x.double(), own.alpha[:, None])[:, 0]
         if self.variance_solver is None:
             near = self._index.query(products, z, self.n_neighbours)
             novelty = self._local(products, z, near).variance
         else:
             blocks = self._solve(products, z, self.variance_solver)
             novelty = torch.cat([1 - (w * (k + r)).sum(0) for k, w, r in blocks])
-        return Moments.of_gp(self.hyperparameters.mean + deviation, novelty, self.hyperparameters)
+        return Moments.of_gp(self.mean(products, rows), novelty, self.hyperparameters)
+
+    def mean(self, products: Products, rows: Rows) -> Tensor:
+        z = self.embedding(rows).x.double()
+        own = self.on(rows.device)
+        deviation = products.matmul(z, own.rows.x.double(), own.alpha[:, None])[:, 0]
+        return self.hyperparameters.mean + deviation
 
     def covariance(self, products: Products, rows: Rows) -> Tensor:
         """K - w'k - k'w + w'A w, where A w = k - r."""

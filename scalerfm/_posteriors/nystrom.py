@@ -83,6 +83,9 @@ class NystromPosterior(Transient, Posterior):
         variance = self.factors.variance(products, self.function.embedding(rows).x)
         return Moments.of_gp(self.function.predict(products, rows), variance, self.hyperparameters)
 
+    def mean(self, products: Products, rows: Rows) -> Tensor:
+        return self.function.predict(products, rows)
+
     def leave_one_out(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
         """Leaving out a row of leverage h divides its residual by 1 - h. Centres and groups stay."""
         z = self.function.embedding(rows).x

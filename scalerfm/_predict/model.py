@@ -149,10 +149,20 @@ class Model(Transient):
 
     def means(self, rows: Rows, products: Products) -> Array:
         """Those of `predict`, for encoded rows that lack no value."""
-        model = self.for_means
-        if self.schema.target.transform is None:
-            model = replace(model, noise=None)
-        return self._mean_and_std(model.forecast(rows, products))[0]
+        target = self.schema.target
+        if target.transform is not None or not len(rows):
+            return self._mean_and_std(self.for_means.forecast(rows, products))[0]
+        posterior = self.for_means.posterior
+        order = visiting_order(posterior, products, rows)
+        visited = moved(rows if order is None else rows[order], products.device)
+
+        def work(part: slice) -> Tensor:
+            return posterior.mean(products, visited[part])
+
+        means = torch.cat(over_queries(posterior, products, len(rows), work)).cpu()
+        if order is not None:
+            means = means[order.argsort()]
+        return target.restore((means + rows.baseline).numpy())
 
     def score(
         self, batch: Batch, products: Products, forecast: _Standardised | None = None

@@ -13,7 +13,7 @@ from scalerfm._tables import Kind, Source, listed, open_source
 from scalerfm_solvers._machine import HOST, Array, moved
 from scalerfm_solvers._shards import Rows, sample
 
-_SAMPLED_ROWS = 1_024  # arbitrary: a mean over them errs by 0.03 sd
+SAMPLED_ROWS = 1_024  # arbitrary: a mean over them errs by 0.03 sd
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Schema:
         seed: int,
     ) -> Self:
         source = table.source
-        sampled = moved(sample(training.everything, _SAMPLED_ROWS, seed), HOST)
+        sampled = moved(sample(training.everything, SAMPLED_ROWS, seed), HOST)
         return cls(
             encoder=encoder,
             target=target,

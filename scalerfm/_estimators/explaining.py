@@ -1,0 +1,121 @@
+"""The methods that say why a prediction is what it is."""
+
+import numbers
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from scalerfm._estimators.base import Estimator
+from scalerfm._posteriors import check_nearest
+from scalerfm._predict import (
+    SAMPLED_ROWS,
+    Explanation,
+    Model,
+    PointModel,
+    Walks,
+    comparables_table,
+    default_step,
+    numeric_columns,
+    slope_table,
+)
+from scalerfm._tables import Batch, Roles
+from scalerfm_solvers._machine import Array
+from scalerfm_solvers._shards import Rows, uniform
+
+M = TypeVar("M", Model, PointModel)
+
+
+class ExplainMixin(Estimator[M]):
+    def explain(self, X: Any, *, background: Any = None, n_background: int = 32) -> Explanation:
+        """Each input column's interventional Shapley value, in the target's units.
+
+        A row's values and its base value sum to `predict`, under a target transform too.
+
+        Args:
+            X: The rows to explain. Each costs up to 2 × n_background predictions for every column.
+            background: The rows to compare with, in any form. By default, the training rows.
+            n_background: How many rows stand for the background.
+        """
+        _check_count("n_background", n_background)
+        model: M = self._fitted()
+        inputs = model.schema.encoder.inputs
+        products = self._products
+        sample = self._background(background)
+
+        with self._querying(X) as query:
+            walks = Walks.of(model, sample, int(n_background), products)
+
+            def work(batch: Batch) -> tuple[Array, pa.Table]:
+                return walks.attribute(model, batch, products), batch.columns.select(inputs)
+
+            blocks = list(query.map("Explaining", model.columns, Roles(), work))
+        values = np.concatenate([values for values, _ in blocks])
+        data = pa.concat_tables([data for _, data in blocks], promote_options="permissive")
+        return Explanation(values, np.full(len(values), walks.base_value), inputs, data)
+
+    def predict_gradient(self, X: Any, *, step: float | None = None) -> pa.Table:
+        """The slope of `predict` in each numeric column, in target units for each unit of the column.
+
+        Args:
+            X: The rows. A null value has a null slope.
+            step: The slope is taken over this many of the column's standard deviations each way. By
+                default 0.01, or 0.2 for a mean with kinks or jumps: that of the Laplace kernel,
+                the local GP or trees.
+        """
+        model: M = self._fitted()
+        if step is not None and not (isinstance(step, numbers.Real) and 1e-4 <= step < np.inf):
+            raise ValueError(f"step={step!r} is not valid. It must be None, or 0.0001 or more.")
+        if not numeric_columns(model):
+            raise ValueError(
+                "The model has no numeric column, so it has no slope. Use explain for categories and dates."
+            )
+        work = partial(
+            slope_table, model, step=step or default_step(model), products=self._products
+        )
+        with self._querying(X) as query:
+            return pa.concat_tables(query.map("Differentiating", model.columns, Roles(), work))
+
+    def _background(self, data: Any) -> Rows:
+        schema = self._fitted().schema
+        if data is None:
+            if schema.sample is None:
+                raise ValueError(
+                    "This model was saved by an earlier release, and has no sample of its training "
+                    "rows. Give some as background=, or fit it again."
+                )
+            return schema.sample
+
+        with self._querying(data) as query:
+            if not query.source.n_rows:
+                raise ValueError("background has no rows. Give one or more, or None.")
+            share = SAMPLED_ROWS / query.source.n_rows
+
+            def sampled(batch: Batch) -> Rows:
+                return schema.encoder.encode(batch.where(uniform(batch.position, 0) < share))
+
+            blocks = query.map("Sampling", schema.encoder.inputs, Roles(), sampled)
+            rows = Rows.concatenate(list(blocks))
+        return rows[rows.draws(0).argsort()]
+
+
+class NeighboursMixin(Estimator[Model]):
+    def neighbours(self, X: Any, k: int = 10) -> pa.Table:
+        """The k training rows nearest to each row in the learned metric, nearest first.
+
+        The columns are query (the position in X), row (the position in the training table, which
+        `update` continues), weight (in the GP's mean), distance (in lengthscales) and target.
+        """
+        _check_count("k", k)
+        model = self._fitted()
+        check_nearest(model.posterior, k)
+        work = partial(comparables_table, model, k=int(k), products=self._products)
+        with self._querying(X) as query:
+            inputs = model.schema.encoder.inputs
+            return pa.concat_tables(query.map("Searching", inputs, Roles(), work))
+
+
+def _check_count(name: str, value: Any) -> None:
+    if not isinstance(value, int | np.integer) or isinstance(value, bool) or value < 1:
+        raise ValueError(f"{name}={value!r} is not valid. It must be a whole number, 1 or more.")
