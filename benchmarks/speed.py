@@ -20,6 +20,7 @@ import datasets
 from harness import header, in_new_process, parser_of, peak_gigabytes, row, warm_up
 
 CODES = datasets.CODES[datasets.TAXI]
+EFFORTS = ("fast", "balanced", "best")
 PACKAGES = {"SVGP": "gpytorch"}  # where it is not the peer's name
 
 
@@ -27,15 +28,16 @@ def package_of(peer):
     return PACKAGES.get(peer, peer.lower())
 
 
-def ours(folder, codes, name="train"):
+def ours(folder, codes, name="train", effort="balanced"):
     from scalerfm import RFMGPRegressor
 
     start = time.perf_counter()
-    model = RFMGPRegressor(categorical_features=codes, random_state=0).fit(folder / name, "target")
+    model = RFMGPRegressor(categorical_features=codes, effort=effort, random_state=0)
+    model.fit(folder / name, "target")
     seconds = time.perf_counter() - start
     report = model.evaluate(folder / "test")
     scores = {"seconds": seconds, "peak": peak_gigabytes()} | report.to_dict()
-    if name == "train" and codes != "auto":
+    if name == "train" and codes != "auto" and effort == "balanced":
         model.save(folder / "model")
     return scores
 
@@ -56,18 +58,17 @@ def theirs(folder, codes, method):
 
 def compare(folder, codes, peers, variants=()):
     """Peers that are not installed are left out."""
-    runs = {"scalerfm": partial(ours, folder, codes), **dict(variants)}
+    runs = {effort: partial(ours, folder, codes, effort=effort) for effort in EFFORTS}
+    runs |= dict(variants)
     installed = [peer for peer in peers if importlib.util.find_spec(package_of(peer))]
     runs |= {peer: partial(theirs, folder, codes, peer) for peer in installed}
-    header("", "fit, s", "times scalerfm's", "peak GB", "RMSE", "95% coverage", "interval score")
+    header("", "fit, s", "peak GB", "RMSE", "95% coverage", "interval score")
     results = {}
     for label, run in runs.items():
         scores = results[label] = in_new_process(run)
-        ratio = scores["seconds"] / results["scalerfm"]["seconds"]
         row(
             label,
             f"{scores['seconds']:.1f}",
-            f"{ratio:.2f}",
             f"{scores['peak']:.2f}",
             f"{scores['rmse']:.4g}",
             f"{scores['coverage']:.3f}",
@@ -81,7 +82,7 @@ def taxi(data, folder):
     odd = pq.read_table(data / f"{datasets.TAXI}.parquet", filters=~datasets.ORDINARY_TRIP)
     pq.write_table(pa.concat_tables([train, odd]), folder / "raw")
     variants = {
-        "scalerfm, codes left as numbers": partial(ours, folder, "auto"),
+        "balanced, codes left as numbers": partial(ours, folder, "auto"),
         "the same, with every trip that the filter drops": partial(ours, folder, "auto", "raw"),
     }
     results = compare(folder, CODES, ["LightGBM", "CatBoost", "SVGP"], variants)
@@ -159,9 +160,12 @@ def draw(results, picture):
     for ax, (table, runs) in zip(panels, results.items(), strict=True):
         for label, scores in runs.items():
             point = scores["seconds"], scores["interval_score"]
-            ax.plot(*point, "o", color="C3" if label == "scalerfm" else "C0")
+            ax.plot(*point, "o", color="C3" if label in EFFORTS else "C0")
             offset = (0, -14 if label == "CatBoost" else 6)
             ax.annotate(label, point, xytext=offset, textcoords="offset points", ha="center")
+        own = [(runs[effort]["seconds"], runs[effort]["interval_score"]) for effort in EFFORTS]
+        ax.plot(*zip(*own, strict=True), color="C3", label="scalerfm, by effort")
+        ax.legend(frameon=False)
         ax.set(title=table, xscale="log")
         ax.set(xlabel="seconds to fit and calibrate", ylabel="95% interval score")
         ax.margins(0.15)

@@ -4,11 +4,14 @@ import numpy as np
 import pandas as pd
 from scipy.stats import betabinom
 
+from datasets import NOISY
+
 KEY = ("table", "split", "seed", "method")
 COVERAGES = (0.5, 0.8, 0.9, 0.95, 0.99)  # the levels that are checked: arbitrary
 PAPER_TABLES = ("concrete", "energy", "kin8nm", "power", "wine-red", "cpu-act")
 SHARP_TABLES = ("yacht", "auto-mpg", "wine-red", "concrete", "kin8nm")
 ABLATION_TABLES = ("wine-quality", "cpu-act", "kin8nm", "power", "brazilian-houses")
+EFFORTS = ("fast", "best")  # beside the default
 BOOSTERS = ["CatBoost", "LightGBM"]
 
 
@@ -21,7 +24,7 @@ def show(results, folder):
     markdown("RMSE", means(random, "rmse", ["scalerfm", *BOOSTERS, "NGBoost", "GPyTorch"]))
     markdown("CRPS", means(random, "crps", ["scalerfm", "CatBoost", "NGBoost", "GPyTorch"]))
     against_paper(random, paper)
-    coverage_checks(random[random.method == "scalerfm"])
+    coverage_checks(random[random.method.isin(["scalerfm", *EFFORTS])])
     sharpness(random)
     forwards(forward)
     ablation(random[(random.seed == 0) & random.table.isin(ABLATION_TABLES)])
@@ -44,14 +47,26 @@ def markdown(title, frame):
 
 
 def against_boosters(runs):
-    scores = means(runs, "interval_score", ["scalerfm", *BOOSTERS, "NGBoost", "GPyTorch", "Linear"])
-    scores["ratio"] = (scores.scalerfm / scores[BOOSTERS].min(axis=1)).round(2)
-    scores["coverage"] = means(runs, "coverage", ["scalerfm"]).scalerfm.round(3)
-    markdown("95% interval score", scores)
-    rows = (runs.rows + runs.test_rows).groupby(runs.table).first()
-    ratios = scores.ratio[rows[scores.index] >= 5_000].dropna()
-    spread = f"median {ratios.median():.3f}, worst {ratios.max():.2f}"
-    print(f"\n{len(ratios)} tables have 5,000 rows or more: {spread}.")
+    """The ratios are of geometric means over the seeds."""
+    peers = [*BOOSTERS, "NGBoost", "GPyTorch", "Linear"]
+    scores = means(runs, "interval_score", ["scalerfm", *peers])
+    logarithms = runs.assign(interval_score=np.log(runs.interval_score))
+    typical = np.exp(means(logarithms, "interval_score", ["scalerfm", *EFFORTS, *BOOSTERS]))
+    ratios = typical[["scalerfm", *EFFORTS]].div(typical[BOOSTERS].min(axis=1), axis=0)
+    ratios = ratios.rename(columns={"scalerfm": "ratio"})
+    coverage = means(runs, "coverage", ["scalerfm"]).scalerfm.rename("coverage")
+    markdown("95% interval score", pd.concat([scores, ratios.round(3), coverage.round(3)], axis=1))
+
+    rows = (runs.rows + runs.test_rows).groupby(runs.table).first()[ratios.index]
+    noisy = ratios.index.isin(NOISY)
+    long = ratios[(rows >= 5_000) & ~noisy]
+    headlines = {
+        f"{len(long)} tables of 5,000 rows or more, median": long.median(),
+        "The worst of them": long.max(),
+        f"{noisy.sum()} noisy tables, geometric mean": np.exp(np.log(ratios[noisy]).mean()),
+        "The worst noisy table": ratios[noisy].max(),
+    }
+    markdown("Ratios", pd.DataFrame(headlines).T.round(3))
 
 
 def against_paper(runs, paper):
@@ -85,7 +100,9 @@ def coverage_checks(runs):
         too_few = law.cdf(covered) < tail
         too_many = law.cdf(covered - 1) > 1 - tail
         if too_few or (too_many and not run.tied):
-            outside.append(f"{run.table}, seed {run.seed}: {measured:.3f} for {nominal}")
+            outside.append(
+                f"{run.method} on {run.table}, seed {run.seed}: {measured:.3f} for {nominal}"
+            )
     print("\n## Coverage\n")
     count = f"{len(outside)} of {len(checks)} checks fall outside their bounds."
     print(count, *outside, sep="\n- ")

@@ -21,10 +21,11 @@ import datasets
 import rivals
 import summary
 from scalerfm import ExtrapolationWarning, RFMGPRegressor
-from summary import ABLATION_TABLES, COVERAGES, PAPER_TABLES, SHARP_TABLES
+from summary import ABLATION_TABLES, COVERAGES, EFFORTS, PAPER_TABLES, SHARP_TABLES
 
 # As docs/method.md describes it.
 PAPER_RECIPE = {
+    "kernel": "laplace",
     "posterior": "exact",
     "refine": False,
     "noise": "constant",
@@ -37,7 +38,10 @@ PAPER_RECIPE = {
     "ridge": 0.05,
     "metric_ridge": 1e-3,
 }
+PLAIN = {"kernel": "laplace", "trees": False, "noise": "constant", "refine": False}
 ABLATIONS = [
+    ("trees", False),
+    ("kernel", "laplace"),
     ("feature_matrix", "identity"),
     ("feature_matrix", "diagonal"),
     ("posterior", "exact"),
@@ -67,13 +71,15 @@ def runs_on(table, rows):
     for seed in range(1 if rows > datasets.LARGE_ROWS else 3):
         for method in [*methods, "Linear"]:
             yield "random", seed, method, {}
+        for effort in EFFORTS:
+            yield "random", seed, effort, {"effort": effort}
     if table in PAPER_TABLES:
         # With the paper's own 20 seeds where a test set is a mere hundred rows.
         for seed in range(20 if rows <= SMALL_ROWS else 3):
             yield "random", seed, "paper recipe", PAPER_RECIPE
     if table in SHARP_TABLES:
         for calibration in "scaled", "sharp-gp":
-            parameters = {"noise": "constant", "refine": False, "calibration": calibration}
+            parameters = PLAIN | {"calibration": calibration}
             for seed in range(3):
                 yield "random", seed, f"plain {calibration}", parameters
     if table in ABLATION_TABLES:

@@ -53,6 +53,14 @@ def wave(n, seed, noise=lambda x: 0.1 + 0 * x[:, 0]):
     return x, mean + sd * rng.normal(size=n), mean, sd
 
 
+def rules(n, seed):
+    """x, y and the true mean, which is made of steps. Two of the six columns are idle."""
+    rng = np.random.default_rng(seed)
+    x = rng.random((n, 6))
+    mean = np.floor(3 * x[:, 0]) + 3 * (x[:, 1:4] > 0.3).all(1)
+    return x, mean + 0.1 * rng.normal(size=n), mean
+
+
 def rising_noise(x):
     """Along a column that the mean ignores."""
     return 0.2 * np.exp(0.7 * x[:, 2])

@@ -92,7 +92,9 @@ def _working_bytes(workload: Workload, workspace: Workspace) -> float:
         on_host = [need for need in on_host if not need.on_device]
     limit = workspace.memory_limit
     _require(on_host, workspace.budget, f"under memory_limit={limit!r}" if limit else "")
-    return blocks.size + max(need.size for need in on_host)
+    # The trees' sample, the folds' copies, and the booster's bins and gradients. Never a reason to refuse.
+    trees = workload.tree_rows * (3 * row_bytes(width) + width)
+    return blocks.size + max(trees, *(need.size for need in on_host))
 
 
 def _needs(workload: Workload) -> Iterator[_Need]:

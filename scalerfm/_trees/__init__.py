@@ -2,7 +2,7 @@
 
 from scalerfm._trees.boosting import Examples, TreeOptions, boost_quantile, side_by_side
 from scalerfm._trees.forest import Forest
-from scalerfm._trees.mean import TreeMean, TreesIfPromising, TreeTraining
+from scalerfm._trees.mean import TreeMean, TreesIfPromising, TreeTraining, most_tree_rows
 
 __all__ = [
     "Examples",
@@ -12,5 +12,6 @@ __all__ = [
     "TreeTraining",
     "TreesIfPromising",
     "boost_quantile",
+    "most_tree_rows",
     "side_by_side",
 ]

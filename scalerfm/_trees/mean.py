@@ -177,9 +177,13 @@ class TreeTraining:
         return TreeMean.fit(self.rows, self.tuning, self.window, stopping, self.options, self.seed)
 
 
+def most_tree_rows(width: int, options: TreeOptions) -> int:
+    count = min(_MOST_ROWS, _MOST_VALUES // max(width, 1))
+    return count * _THOROUGH_ROWS if options.thorough else count
+
+
 def _sample(shards: Shards[Rows], width: int, options: TreeOptions, context: Context) -> Rows:
-    count = min(_MOST_ROWS, _MOST_VALUES // width) * (_THOROUGH_ROWS if options.thorough else 1)
-    return moved(sample(shards, count, context.seed("trees")), HOST)
+    return moved(sample(shards, most_tree_rows(width, options), context.seed("trees")), HOST)
 
 
 def _folds(rows: Rows, window: float | None, seed: int) -> Array:

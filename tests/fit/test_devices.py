@@ -19,7 +19,8 @@ from oracles import normal, relative_error
 from scalerfm import RFMGPRegressor, RFMRegressor
 from scalerfm._calibration.curves import normal_scores
 from scalerfm._metric import ridge_solver
-from scalerfm._posteriors import exact_solver
+from scalerfm._posteriors import choice, exact_solver
+from scalerfm._trees import TreeMean
 from scalerfm_solvers import kernel_matmul
 from scalerfm_solvers._kernels import HOST_RATES, Products, TorchProducts, TritonProducts
 from scalerfm_solvers._kernels.keops.loading import KeopsError
@@ -39,7 +40,7 @@ from scalerfm_solvers._shards import (
     reduce_with,
     sample,
 )
-from synthetic import PLAIN, QUICK, rmse, trips
+from synthetic import PLAIN, QUICK, rmse, rules, trips
 
 needs_cuda = card.NEEDS_CUDA
 SMALL = PLAIN | {"n_centres": 60, "n_rounds": 1, "n_neighbours": 12, "tolerance": 1e-5}
@@ -98,6 +99,32 @@ def test_groups_on_a_device_are_left_out_as_on_the_host(device, posterior, train
         return model.fit(train[:300], "minutes", groups="zone").predict_interval(test[:50], 0.8)
 
     assert rmse(intervals(device), intervals("cpu")) < 0.01 * train.minutes.std()
+
+
+def test_trees_train_on_the_host_beside_a_device_and_give_the_hosts_model(device, monkeypatch):
+    x, y, _ = rules(900, seed=0)
+    queries, _, truth = rules(200, seed=1)
+    options = SMALL | {"posterior": "vecchia", "backend": "torch"}
+    on_host = RFMGPRegressor(**options, device="cpu").fit(x, y)
+
+    # Refinement cannot start until the trees have, so a fit that ran them afterwards would fail.
+    boosting = threading.Event()
+    boost = TreeMean.fit
+    refine = choice.refine
+
+    def announced(*arguments):
+        boosting.set()
+        return boost(*arguments)
+
+    def refine_once_boosting(*arguments, **named):
+        assert boosting.wait(60)
+        return refine(*arguments, **named)
+
+    monkeypatch.setattr(TreeMean, "fit", announced)
+    monkeypatch.setattr(choice, "refine", refine_once_boosting)
+    on_card = RFMGPRegressor(**options, device=device).fit(x, y)
+    assert on_card.has_trees_
+    assert rmse(on_card.predict(queries), on_host.predict(queries)) < 0.01 * truth.std()
 
 
 def test_a_fit_by_triton_is_the_hosts_and_either_model_predicts_on_the_other(

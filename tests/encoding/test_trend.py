@@ -1,0 +1,58 @@
+"""A steady trend carries on past the last training row, and a wandering level does not."""
+
+import copy
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from scalerfm import RFMGPRegressor, load
+from synthetic import QUICK, covered, rmse
+
+pytestmark = pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")
+
+SMALL = QUICK | {"effort": "fast", "order_by": "date"}
+DAYS = np.arange(1_000)
+
+
+def sales(level, rows_a_day=3):
+    """The first nine tenths in time, and the rest."""
+    rng = np.random.default_rng(0)
+    day = DAYS.repeat(rows_a_day)
+    x = rng.uniform(-2, 2, len(day))
+    y = np.sin(2 * x) + level[day] + 0.1 * rng.normal(size=len(day))
+    date = pd.Timestamp("2022-01-01") + pd.to_timedelta(day, "D")
+    table = pd.DataFrame({"date": date, "x": x, "y": y})
+    return table[day < 900], table[day >= 900]
+
+
+@pytest.mark.parametrize("posterior", ["exact", "vecchia", "nystrom"])
+def test_steady_growth_carries_on(posterior, tmp_path):
+    past, future = sales(DAYS / 100, rows_a_day=1 if posterior == "exact" else 3)
+    model = RFMGPRegressor(**SMALL, posterior=posterior).fit(past, "y")
+    assert rmse(model.predict(future), future.y) < 0.2  # a flat forecast errs by 0.58
+    assert covered(model.predict_interval(future, 0.9), future.y).mean() > 0.8
+    assert np.mean(model.sample_y(future[-20:], 200).mean(1) - future.y[-20:]) == pytest.approx(
+        0, abs=0.15
+    )
+
+    model.save(tmp_path)
+    np.testing.assert_array_equal(load(tmp_path).predict(future), model.predict(future))
+    updated = copy.deepcopy(model).update(future[::2])
+    assert rmse(updated.predict(future[1::2]), future.y[1::2]) < 0.2
+
+
+def test_growth_by_a_steady_percentage_carries_on_under_a_log():
+    past, future = (part.assign(y=np.exp(part.y)) for part in sales(DAYS / 200))
+    model = RFMGPRegressor(**SMALL, target_transform="log").fit(past, "y")
+    assert np.mean(model.predict(future) / future.y) == pytest.approx(1, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    "level",
+    [np.sin(DAYS / 58), np.minimum(DAYS, 500) / 100, 3.0 * (DAYS > 400)],
+    ids=["seasons", "growth that ended", "a jump"],
+)
+def test_other_changes_of_level_are_no_trend(level):
+    model = RFMGPRegressor(**SMALL, noise="constant", calibration="scaled")
+    assert model.fit(sales(level)[0], "y")._model.schema.encoder.trend is None
