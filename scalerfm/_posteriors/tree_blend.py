@@ -13,13 +13,12 @@ from torch import Tensor
 
 from scalerfm._encoding import Training
 from scalerfm._posteriors.base import Moments, novelty_threshold_of, trust
+from scalerfm._posteriors.blending import share_of
 from scalerfm._posteriors.error_features import tree_error_features
 from scalerfm._runtime import Context
 from scalerfm._trees import TreeMean, TreeOptions, TreesIfPromising
 from scalerfm_solvers._machine import HOST, moved
 from scalerfm_solvers._shards import Rows, Shards, gather, in_blocks
-
-_EVIDENCE = 1.5  # standard errors, by which the share must exceed 0. Arbitrary
 
 
 @dataclass(frozen=True)
@@ -42,13 +41,10 @@ class TreeBlend:
             return None
 
         gap = tree_mean.leave_one_out(tuning) - left_out.mean
-        weighted = tuning.weight * gap
-        size = weighted @ gap + 1e-300
-        share = float((weighted @ errors / size).clamp(0, 1))
-        remaining = errors - share * gap
-        standard_error = (weighted * remaining).norm() / size
-        if not always and share <= _EVIDENCE * standard_error:
+        share, is_clear = share_of(gap, errors, tuning.weight)
+        if not (always or is_clear):
             return None
+        remaining = errors - share * gap
         shrinkage = tuning.weight @ remaining.square() / (tuning.weight @ errors.square() + 1e-300)
         threshold = novelty_threshold_of(left_out.novelty)
         rows = moved(gather(training.everything), HOST)
