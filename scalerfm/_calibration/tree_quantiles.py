@@ -17,7 +17,7 @@ from scalerfm._calibration.curves import Curves
 from scalerfm._calibration.sharp import LEVELS, Sharp
 from scalerfm._noise import Forecast, LeaveOneOut
 from scalerfm._posteriors import Posterior
-from scalerfm._trees import Examples, Forest, TreeOptions, boost_quantile, side_by_side
+from scalerfm._trees import Examples, Forest, TreeOptions, boost_quantile, features_of, side_by_side
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._machine import Array
 
@@ -84,7 +84,7 @@ def _views(forecast: Forecast) -> list[tuple[Array, Array]]:
     Refinement has seen the training rows, so the GP's errors there are a little too small. The
     first view is free of that: it has the row and the trees' mean, which is the last error feature.
     """
-    x = forecast.rows.x.cpu().numpy()
+    x = features_of(forecast.rows)
     tree_mean = forecast.moments.error_features[:, -1].cpu().numpy()
     mean = forecast.moments.mean.cpu().numpy()
     own = np.column_stack([x, tree_mean.astype(np.float32)])

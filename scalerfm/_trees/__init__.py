@@ -1,6 +1,12 @@
 """Boosted trees, which learn the steps and the rules that a smooth kernel cannot."""
 
-from scalerfm._trees.boosting import Examples, TreeOptions, boost_quantile, side_by_side
+from scalerfm._trees.boosting import (
+    Examples,
+    TreeOptions,
+    boost_quantile,
+    features_of,
+    side_by_side,
+)
 from scalerfm._trees.forest import Forest
 from scalerfm._trees.mean import TreeMean, TreesIfPromising, TreeTraining, most_tree_rows
 
@@ -12,6 +18,7 @@ __all__ = [
     "TreeTraining",
     "TreesIfPromising",
     "boost_quantile",
+    "features_of",
     "most_tree_rows",
     "side_by_side",
 ]

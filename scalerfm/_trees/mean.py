@@ -21,7 +21,15 @@ from torch import Tensor
 
 from scalerfm._encoding import Training
 from scalerfm._runtime import Context
-from scalerfm._trees.boosting import Examples, Stopping, TreeOptions, boost_mean, rmse, side_by_side
+from scalerfm._trees.boosting import (
+    Examples,
+    Stopping,
+    TreeOptions,
+    boost_mean,
+    features_of,
+    rmse,
+    side_by_side,
+)
 from scalerfm._trees.forest import Forest
 from scalerfm_solvers._machine import HOST, Array, Transient, moved
 from scalerfm_solvers._shards import Rows, Shards, sample, uniform
@@ -72,7 +80,7 @@ class TreeMean(Transient):
         values = np.empty(len(rows))
         for fold, booster in zip(numbers, boosters, strict=True):
             values[folds == fold] = booster(examples.x[folds == fold])
-        values = np.r_[values, forest(tuning.x.numpy())]
+        values = np.r_[values, forest(features_of(tuning))]
         identities, first = np.unique(
             torch.cat([rows.identity, tuning.identity]), return_index=True
         )
@@ -93,7 +101,7 @@ class TreeMean(Transient):
         return context.on_a_worker(lambda _: fit())
 
     def predict(self, rows: Rows) -> Tensor:
-        return torch.from_numpy(self.forest(rows.x.cpu().numpy())).to(rows.device)
+        return torch.from_numpy(self.forest(features_of(rows))).to(rows.device)
 
     def leave_one_out(self, rows: Rows) -> Tensor:
         values, sampled = self._look_up(rows)

@@ -41,6 +41,15 @@ def test_joined_forests_add_up():
     np.testing.assert_allclose(joined(x), sum(each.predict(x) for each in boosters) / 2, atol=1e-12)
 
 
+def test_trees_see_the_levels_of_a_large_category():
+    levels = torch.arange(30).repeat(60)[:, None]
+    y = (levels[:, 0] % 10 == 3).double()
+    rows = replace(Rows.of(torch.zeros(len(y), 1), y), levels=levels)
+    options = TreeOptions(always=True, thorough=False)
+    trees = TreeMean.fit(rows, rows[:0], None, Stopping(None, 60), options, seed=0)
+    assert rmse(trees.predict(rows), y) < 0.02
+
+
 @pytest.mark.parametrize("kept_together", ["groups", "windows"])
 def test_no_row_learns_its_value_from_its_own_group_or_window(kept_together):
     """Each cluster has a shock of its own, which only its other rows could give away."""
