@@ -26,9 +26,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self, TypeAlias
 
-import numpy as np
 import torch
-from scipy.optimize import lsq_linear
 from torch import Tensor
 
 from scalerfm._encoding import Training
@@ -41,6 +39,7 @@ from scalerfm._posteriors.base import (
     novelty_threshold_of,
     trust,
 )
+from scalerfm._posteriors.blending import fit_blend, share_of
 from scalerfm._posteriors.error_features import (
     error_size,
     local_error_features,
@@ -267,17 +266,15 @@ class VecchiaPosterior(Posterior):
         sd = (evidence.novelty + self.ridge / rows.weight).sqrt().to(HOST)
         corrections, novelty = moved((evidence.corrections, evidence.novelty), HOST)
 
-        blend = np.zeros(corrections.shape[1])
+        blend = (0.0,) * corrections.shape[1]
         if training.can_tune:  # g has seen the other rows, and would flatter itself on them
-            # Each row counts by its neighbours' own errors, or the noisiest few would choose for all.
             size = sd * error_size(evidence.error_features).to(HOST)
-            design = (corrections / size[:, None]).numpy()
-            blend = lsq_linear(design, (error / size).numpy(), bounds=(0, 1), method="bvls").x
-        remaining = error - corrections @ torch.from_numpy(blend)
+            blend = fit_blend(error, corrections, size)
+        remaining = error - corrections @ error.new_tensor(blend)
         tuned = replace(
             self,
             scale=max(float((remaining / sd).square().mean()), 1e-12),
-            blend=tuple(blend.tolist()),
+            blend=blend,
             novelty_threshold=novelty_threshold_of(novelty),
             trees_share=0.0 if self.trees is None else _trees_share(error, corrections),
         )
@@ -293,7 +290,7 @@ def _tuning_rows(training: Training, context: Context) -> Rows:
 def _trees_share(error: Tensor, corrections: Tensor) -> float:
     """The s from 0 to 1 for which g + s (h - g) has the least squared error."""
     gap = corrections[:, 3] - corrections[:, 1]
-    return float(((error - corrections[:, 1]) @ gap / (gap @ gap + 1e-300)).clamp(0, 1))
+    return share_of(gap, error - corrections[:, 1])[0]
 
 
 def _index(
