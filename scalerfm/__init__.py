@@ -12,27 +12,31 @@ _legacy_pickles.install()
 
 __version__ = "0.1.0"
 __all__ = [
+    "Backtest",
     "ConvergenceWarning",
     "Explanation",
     "ExtrapolationWarning",
     "RFMGPRegressor",
     "RFMRegressor",
     "Report",
+    "backtest",
     "load",
 ]
 
 if TYPE_CHECKING:
-    from scalerfm._estimators import RFMGPRegressor, RFMRegressor, load
-    from scalerfm._predict import Explanation, Report
+    from scalerfm._estimators import RFMGPRegressor, RFMRegressor, backtest, load
+    from scalerfm._predict import Backtest, Explanation, Report
     from scalerfm._runtime import ConvergenceWarning, ExtrapolationWarning
 else:
     _HOMES = {
+        "Backtest": "_predict",
         "ConvergenceWarning": "_runtime",
         "Explanation": "_predict",
         "ExtrapolationWarning": "_runtime",
         "RFMGPRegressor": "_estimators",
         "RFMRegressor": "_estimators",
         "Report": "_predict",
+        "backtest": "_estimators",
         "load": "_estimators",
     }
 

@@ -13,10 +13,11 @@ except ImportError as error:
     raise ImportError(message) from error
 
 from scalerfm._estimators import RFMGPRegressor, RFMRegressor
-from scalerfm._predict import Dependence, Explanation, Prediction
+from scalerfm._predict import Backtest, Dependence, Explanation, Prediction
 from scalerfm_solvers._machine import Array
 
 __all__ = [
+    "backtest",
     "calibration",
     "convergence",
     "feature_matrix",
@@ -28,6 +29,7 @@ __all__ = [
 
 _LEVELS = np.arange(1, 40) / 40  # the outer two are the ends of the 95% interval
 _LONGEST_NAME = 32  # characters. Arbitrary
+_MOST_TICKS = 12  # arbitrary
 _LEAST_RESIDUAL = 1e-17  # a log axis cannot show zero. This is just under float64's rounding
 
 
@@ -202,6 +204,27 @@ def partial_dependence(
     ax.set_ylabel(fitted.schema.target_name or "target", parse_math=False)
     ax.set_title("Partial dependence")
     ax.legend()
+    return ax
+
+
+def backtest(report: Backtest, *, ax: Axes | None = None) -> Axes:
+    """Each window's coverage and, on a second axis, its interval score."""
+    windows = report.by_window.values()
+    places = np.arange(len(windows))
+    ticks = places[:: -(-len(places) // _MOST_TICKS)]
+    starts = np.array(list(report.by_window))
+
+    ax = _axes(ax, 8, 4)
+    ax.axhline(report.nominal_coverage, color="0.4", linewidth=0.8)
+    ax.plot(places, [each.coverage for each in windows], "o-", color="steelblue")
+    ax.set_xticks(ticks, starts[ticks], rotation=30, horizontalalignment="right")
+    ax.set_xlabel("start of the window")
+    ax.set_ylabel("coverage", color="steelblue")
+    ax.set_title(f"{report.coverage:.1%} of {report.rows:,} rows covered")
+    scores = ax.twinx()
+    scores.plot(places, [each.interval_score for each in windows], ".--", color="indianred")
+    scores.set_ylabel("interval score", color="indianred")
+    scores.set_ylim(bottom=0)
     return ax
 
 

@@ -41,7 +41,7 @@ def files(tmp_path, monkeypatch):
         "README.md",
         "docs/guide.md",
         *(f"docs/{name}.md" for name in ("method", "reference", "solvers", "scaling")),
-        *(f"docs/{name}.md" for name in ("serving", "explaining")),
+        *(f"docs/{name}.md" for name in ("serving", "explaining", "drift", "totals", "optimising")),
     ],
 )
 @third_party_noise
@@ -70,6 +70,7 @@ def test_the_reference_lists_every_parameter_with_its_default():
         ("on_dask.py --rows 3000 --workers 1", r"coverage of the lazy intervals: 0\.9"),
         ("multi_gpu.py --rows 1000 --devices cpu cpu", r"coverage +0\.9"),
         ("gpytorch_kernel.py", r"learned metric +0\.[3-9]\d+\nlearned metric \+ periodic +0\.[01]"),
+        ("optimise.py --evaluations 12", r"Regret after 12 evaluations: [0-3]\.\d"),
         ("toy_problem.py --columns 12 20", r"\n +20 +0\.\d+"),
         (
             "feature_matrices.py trips.parquet --target minutes",
@@ -112,5 +113,5 @@ def test_the_notebook_runs(monkeypatch, request):
         for output in cell.get("outputs", [])
         for kind in output.get("data", {})
     ]
-    assert shown.count("image/png") == 5
+    assert shown.count("image/png") == 8
     assert "text/html" in shown

@@ -17,6 +17,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from scalerfm._calibration.errors import Errors
 from scalerfm._calibration.selection import SortedRuns
 from scalerfm._runtime import is_url
 from scalerfm_solvers._machine import Array
@@ -48,6 +49,7 @@ class Scored:
     z: Array  # the residual over the uncalibrated std
     novelty: Array
     labels: Labels | None = None
+    errors: Errors | None = None
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ class Calibration:
     by: str | None = None  # the column that holds the groups
     labels: tuple[str | None, ...] = ()  # the groups that were large enough to stand alone
     groups: tuple[Scores, ...] = ()
+    errors: Errors | None = None  # for totals. None before format 4
 
     @classmethod
     def fit(cls, blocks: Iterable[Scored], by: str | None = None, scratch_dir: Any = None) -> Self:
@@ -102,12 +105,14 @@ class Calibration:
         folder = str(Path(scratch_dir).expanduser()) if is_local else None
         with tempfile.SpooledTemporaryFile(_SPOOLED_BYTES, dir=folder) as scratch:
             runs = SortedRuns(scratch)
-            labels, sums = _write_series(blocks, runs, by)
+            labels, sums, errors = _write_series(blocks, runs, by)
             novelty, pooled, *groups = _order_statistics(runs, sums)
 
         by_label = zip(labels, groups, strict=True)
         large = {label: group for label, group in by_label if group.count >= LEAST_GROUP_ROWS}
-        return cls(pooled, float(novelty.values[0]), by, tuple(large), tuple(large.values()))
+        return cls(
+            pooled, float(novelty.values[0]), by, tuple(large), tuple(large.values()), errors
+        )
 
     def require(self, levels: Array, asked: str) -> None:
         """Refuse levels that need more rows than there were. ``asked`` names the user's request."""
@@ -169,7 +174,7 @@ def _rank(count: int, levels: Array) -> Array:
     return np.asarray(np.where(levels < 0.5, rounded_down, rounded_up), np.int64)
 
 
-def _ranks_to_keep(count: int, all_up_to: int) -> Array:
+def ranks_to_keep(count: int, all_up_to: int) -> Array:
     if count <= all_up_to:
         return np.arange(1, count + 1)
     # The tails have the levels 0.0004, 0.0003, 0.0002, 0.0001, 0.00009 and so on.
@@ -182,8 +187,9 @@ def _write_series(
     blocks: Iterable[Scored],
     runs: SortedRuns,
     by: str | None,
-) -> tuple[list[str | None], list[Array]]:
-    """Add each block as a run. Return the groups' labels, and each series' count and Σ z²."""
+) -> tuple[list[str | None], list[Array], Errors | None]:
+    """Add each block as a run. Return the groups' labels, each series' count and Σ z², and a sample."""
+    errors = None
     series_of: dict[str | None, int] = {}
     sums: defaultdict[int, Array] = defaultdict(lambda: np.zeros(2))
     for block in blocks:
@@ -201,21 +207,24 @@ def _write_series(
                 f"by={by!r} has more than {MOST_GROUPS:,} groups. Use a coarser column."
             )
 
+        if block.errors is not None:
+            errors = block.errors.sampled_with(errors)
         runs.add(np.concatenate(series), np.concatenate(values))
         for each in series:
             counts = np.bincount(each)
             squares = np.bincount(each, block.z**2)
             for number in np.flatnonzero(counts).tolist():
                 sums[number] += counts[number], squares[number]
-    return list(series_of), [sums[number] for number in range(_FIRST_GROUP + len(series_of))]
+    ordered = [sums[number] for number in range(_FIRST_GROUP + len(series_of))]
+    return list(series_of), ordered, errors
 
 
 def _order_statistics(runs: SortedRuns, sums: list[Array]) -> list[Scores]:
     """Those of each series, in one merge. Of the novelty, only the 99th percentile is kept."""
     counts = [int(count) for count, _ in sums]
     n_rows = counts[_POOLED]
-    ranks = [np.array([n_rows - n_rows // 100]), _ranks_to_keep(n_rows, _ALL_KEPT)]
-    ranks += [_ranks_to_keep(count, _ALL_KEPT_IN_GROUP) for count in counts[_FIRST_GROUP:]]
+    ranks = [np.array([n_rows - n_rows // 100]), ranks_to_keep(n_rows, _ALL_KEPT)]
+    ranks += [ranks_to_keep(count, _ALL_KEPT_IN_GROUP) for count in counts[_FIRST_GROUP:]]
 
     starts = np.cumsum([0, *counts[:-1]])
     places = [start + each - 1 for start, each in zip(starts, ranks, strict=True)]

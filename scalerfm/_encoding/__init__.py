@@ -1,6 +1,6 @@
 """From blocks of named columns to numeric rows that train, tune or calibrate."""
 
-from scalerfm._encoding.columns import Category, Number, Scaling, Timestamp
+from scalerfm._encoding.columns import TAME_FROM, Category, Number, Scaling, Timestamp
 from scalerfm._encoding.copies import without_copies
 from scalerfm._encoding.encoder import Encoder, with_identities
 from scalerfm._encoding.missing import hidden, lacking
@@ -18,6 +18,7 @@ from scalerfm._encoding.trend import Trend
 
 __all__ = [
     "LEAST_TUNING_ROWS",
+    "TAME_FROM",
     "TRANSFORMS",
     "Category",
     "Encoder",

@@ -38,7 +38,7 @@ class ExplainMixin(Estimator[M]):
             background: The rows to compare with, in any form. By default, the training rows.
             n_background: How many rows stand for the background.
         """
-        _check_count("n_background", n_background)
+        check_count("n_background", n_background)
         model: M = self._fitted()
         inputs = model.schema.encoder.inputs
         products = self._products
@@ -107,7 +107,7 @@ class NeighboursMixin(Estimator[Model]):
         The columns are query (the position in X), row (the position in the training table, which
         `update` continues), weight (in the GP's mean), distance (in lengthscales) and target.
         """
-        _check_count("k", k)
+        check_count("k", k)
         model = self._fitted()
         check_nearest(model.posterior, k)
         work = partial(comparables_table, model, k=int(k), products=self._products)
@@ -116,6 +116,6 @@ class NeighboursMixin(Estimator[Model]):
             return pa.concat_tables(query.map("Searching", inputs, Roles(), work))
 
 
-def _check_count(name: str, value: Any) -> None:
+def check_count(name: str, value: Any) -> None:
     if not isinstance(value, int | np.integer) or isinstance(value, bool) or value < 1:
         raise ValueError(f"{name}={value!r} is not valid. It must be a whole number, 1 or more.")

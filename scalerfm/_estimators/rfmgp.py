@@ -24,12 +24,16 @@ from scalerfm._predict import (
     Prediction,
     Query,
     Report,
+    RunningCoverage,
     Totals,
+    adapted,
     check_joint,
     check_output,
     evaluate,
     prediction_columns,
     prediction_table,
+    totals_table,
+    with_groups_and_times,
     write_tables,
 )
 from scalerfm._runtime import Context, Workspace
@@ -163,6 +167,11 @@ class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
         calibration = self._fitted().calibration
         return 0 if calibration is None else calibration.pooled.count
 
+    @property
+    def running_coverage_(self) -> RunningCoverage | None:
+        """Of the 95% intervals, over the rows that `observe` was given: rows, overall and recent."""
+        return self._fitted().running_coverage
+
     @overload
     def predict(self, X: Any, *, include_noise: bool = True) -> Array: ...
 
@@ -279,6 +288,24 @@ class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
         with self._tables(data, coverage, quantiles, keep) as (tables, inputs):
             write_tables(tables, out, overwrite, inputs)
 
+    def predict_total(
+        self, X: Any, by: Any = None, weights: Any = None, coverage: float = 0.95
+    ) -> pa.Table:
+        """The sum of the rows' targets, with an interval that allows for the errors that they share.
+
+        The columns are the key, rows, total, lower and upper. Coverage is measured, not guaranteed.
+
+        Args:
+            X: Any number of rows: they are streamed.
+            by: A column's name, a list of names, or one value a row. By default, there is one total.
+            weights: What multiplies each row's target: a column's name, or one value a row.
+            coverage: Of each total's interval.
+        """
+        _check_coverage(coverage)
+        X, given = attach_lazy_values(X, by=by, weights=weights)
+        with self._querying(X) as query:
+            return totals_table(self._fitted(), query, given["by"], given["weights"], coverage)
+
     def calibrate(self, data: Any, y: Any = None, by: str | None = None) -> Self:
         """Replace the calibration with one from rows that the model has not seen. The mean stays as it is.
 
@@ -292,13 +319,14 @@ class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
             raise TypeError(
                 f"by must be a column's name, so that predictions can find it. Got a {type(by).__name__}."
             )
-        model = replace(self._fitted(), calibration=None)
+        model = replace(self._fitted(), calibration=None, adaptation=None, running_coverage=None)
         products = self._products
 
         def score(batch: Batch) -> Scored:
             return model.score(model.schema.target.check(batch), products)
 
         with self._labelled(data, y, by=by) as (query, roles):
+            roles = with_groups_and_times(roles, query, model.schema)
             consequence = "the intervals will be too narrow, and carry no guarantee"
             scores = _held_out(query, model, roles, score, "Calibrating", consequence)
             calibration = Calibration.fit(scores, by, self.scratch_dir)
@@ -311,15 +339,20 @@ class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
         The calibration is kept. It then describes a model with fewer rows, and carries no guarantee until
         `calibrate` is called again, on rows that the model has not seen.
         """
-        options, context = self._configuration()
-        # A row's time is what gives back the trend that its target loses.
-        order_by = () if self._fitted().schema.encoder.trend is None else options.split.order_by
-        with self._labelled(data, y, sample_weight=sample_weight, order_by=order_by) as (
-            query,
-            roles,
-        ):
-            context = replace(context, products=query.products)  # with the kernel of the fit
-            self._model = update_model(self._fitted(), query, roles, options, context)
+        with self._adding(data, y, sample_weight) as (_, _, add):
+            self._model = add(self._fitted())
+        return self
+
+    def observe(self, data: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Take outcomes as they arrive: score the rows, adapt the calibration, and then `update`.
+
+        Every level of the calibration follows the recent scores. `running_coverage_` keeps count,
+        and a warning says when it falls. The rows of one call are taken to arrive together.
+        """
+        before = self.running_coverage_
+        self._observe(data, y, sample_weight)
+        if (running := self.running_coverage_) is not None:
+            running.warn(before)
         return self
 
     def evaluate(self, data: Any, y: Any = None, by: Any = None, coverage: float = 0.95) -> Report:
@@ -346,10 +379,36 @@ class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
 
         return _export(self._fitted())
 
+    def to_botorch(self) -> Any:
+        """The exact posterior as a BoTorch model, whose inputs are the raw numeric columns in order.
+
+        It is the GP itself, in the units of the (transformed) target, without varying noise or calibration.
+        """
+        from scalerfm.botorch import _export
+
+        return _export(self._fitted())
+
     def _fit(
         self, table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace
     ) -> Model:
         return fit_model(table, options, context, workspace)
+
+    def _observe(self, data: Any, y: Any, sample_weight: Any) -> None:
+        with self._adding(data, y, sample_weight) as (query, roles, add):
+            self._model = add(adapted(self._fitted(), query, roles))
+
+    @contextmanager
+    def _adding(
+        self, data: Any, y: Any, sample_weight: Any
+    ) -> Iterator[tuple[Query, Roles, Callable[[Model], Model]]]:
+        """With a function that conditions a model on the rows."""
+        options, context = self._configuration()
+        # A row's time is what gives back the trend that its target loses.
+        order_by = () if self._fitted().schema.encoder.trend is None else options.split.order_by
+        given = {"sample_weight": sample_weight, "order_by": order_by}
+        with self._labelled(data, y, **given) as (query, roles):
+            context = replace(context, products=query.products)  # with the kernel of the fit
+            yield query, roles, lambda model: update_model(model, query, roles, options, context)
 
     def _each(
         self,
@@ -413,10 +472,7 @@ class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
             yield query, Roles.resolve(query.source, **given)
 
     def _tails(self, coverage: float) -> Array:
-        if not 0 < coverage < 1:
-            raise ValueError(
-                f"coverage={coverage!r} is not valid. It must lie between 0 and 1, such as 0.95."
-            )
+        _check_coverage(coverage)
         return self._supported(np.array([1 - coverage, 1 + coverage]) / 2, f"coverage={coverage}")
 
     def _levels(self, quantiles: Sequence[float]) -> Array:
@@ -438,6 +494,13 @@ class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
                 "Call calibrate() on rows that it has not seen."
             )
         return levels
+
+
+def _check_coverage(coverage: float) -> None:
+    if not 0 < coverage < 1:
+        raise ValueError(
+            f"coverage={coverage!r} is not valid. It must lie between 0 and 1, such as 0.95."
+        )
 
 
 def _held_out(

@@ -10,13 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalerfm._calibration import Calibration, Curves, Scored, Shape, Symmetric
+from scalerfm._calibration import Adaptation, Calibration, Curves, Errors, Scored, Shape, Symmetric
 from scalerfm._encoding import Sketch, lacking
 from scalerfm._metric import KernelRidge, Solve
 from scalerfm._noise import Forecast, NoiseModel, Smearing, UnseenValues
 from scalerfm._posteriors import Moments, Posterior, over_queries, trust, visiting_order
+from scalerfm._predict.coverage import RunningCoverage
 from scalerfm._predict.prediction import Prediction
 from scalerfm._predict.schema import Schema
+from scalerfm._predict.traits import traits_of
 from scalerfm._tables import Batch, Vocabulary, labels
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._machine import Array, Transient, moved
@@ -84,6 +86,9 @@ class Model(Transient):
     smearing: Smearing | None = None  # under a transform
     unseen: UnseenValues | None = None
     sketch: Sketch | None = None  # of the rows that it was fitted to
+    # From the first `observe` on.
+    adaptation: Adaptation | None = None
+    running_coverage: RunningCoverage | None = None
 
     @property
     def solves(self) -> tuple[Solve, ...]:
@@ -113,7 +118,9 @@ class Model(Transient):
         """What this process has been told of the model already."""
         return set()
 
-    def predict(self, batch: Batch, products: Products) -> Prediction:
+    def predict(
+        self, batch: Batch, products: Products, forecast: _Standardised | None = None
+    ) -> Prediction:
         """Take the posterior's moments through the noise model, the quantiles and the calibration.
 
         The batch must hold `columns`.
@@ -121,7 +128,8 @@ class Model(Transient):
         model = self
         if self.calibration is None and self.quantiles == Symmetric(scaled=False):
             model = replace(self, quantiles=Symmetric(scaled=True))  # a residual has no size yet
-        forecast = model.forecast(self.schema.encoder.encode(batch), products)
+        if forecast is None:
+            forecast = model.forecast(self.schema.encoder.encode(batch), products)
         added_variance, causes = self._doubt(batch, forecast)
         place = self._calibration_groups(batch)
 
@@ -176,8 +184,9 @@ class Model(Transient):
         # An absurd target keeps its rank, on which the guarantee rests, but would rule the std.
         z = np.where(target.absurd(batch.y), 1.0, (batch.y - mean) / std)
         groups = None if batch.by is None else labels(batch.by, "by")
+        errors = Errors(z, std, traits_of(self.schema, batch))
         # In units of the threshold, so that cross-fitted models can be pooled.
-        return Scored(scores, z, forecast.novelty / self.novelty_threshold, groups)
+        return Scored(scores, z, forecast.novelty / self.novelty_threshold, groups, errors)
 
     def forecast(
         self, rows: Rows, products: Products, moments_of: Callable[[Rows], Moments] | None = None

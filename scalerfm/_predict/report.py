@@ -2,7 +2,7 @@
 
 import html
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Self
 
 # In characters. A cell holds "-1.234e+05" and a space, and a name "nominal coverage" and two.
 _CELL_WIDTH = 11
@@ -80,6 +80,26 @@ class Report:
         by_group = {repr(label): each for label, each in self.by_group.items()}
         titled = {"by width": by_width, "by group": by_group}
         return [_subset_table(title, subsets) for title, subsets in titled.items() if subsets]
+
+
+@dataclass(frozen=True, repr=False)
+class Backtest(Report):
+    """A `Report` on all the windows together, and on each by the time or the row at which it starts."""
+
+    __module__ = "scalerfm"  # which is what a pickle names
+
+    by_window: dict[str, Subset]
+
+    @classmethod
+    def of(cls, whole: Report, windows: dict[str, Report]) -> Self:
+        by_window = {
+            start: Subset(each.rows, each.coverage, each.width, each.interval_score, each.rmse)
+            for start, each in windows.items()
+        }
+        return cls(**vars(whole), by_window=by_window)
+
+    def _breakdowns(self) -> list[_Table]:
+        return [*super()._breakdowns(), _subset_table("by window", self.by_window)]
 
 
 def _subset_table(title: str, subsets: dict[str, Subset]) -> _Table:

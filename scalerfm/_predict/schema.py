@@ -30,6 +30,8 @@ class Schema:
     mean_weight: float
     spellings: dict[str, str]  # of the columns that held numbers or dates, for reading later text
     sample: Rows | None  # of the training rows, encoded and without targets. None before format 4
+    groups_name: str | None
+    order_by: tuple[str, ...]
 
     @classmethod
     def of(
@@ -56,6 +58,8 @@ class Schema:
             mean_weight=table.mean_weight,
             spellings=table.spellings,
             sample=replace(sampled, y=torch.zeros_like(sampled.y)),
+            groups_name=table.roles.groups if isinstance(table.roles.groups, str) else None,
+            order_by=table.roles.order_by,
         )
 
     def open(self, data: Any, estimator: str, workspace: Workspace) -> Source:

@@ -59,10 +59,12 @@ _ADDED_IN_FORMAT_3: dict[str, dict[str, Node]] = {
     "timestamp column": {"placeholders": {"tuple": [None, None]}},
 }
 _ADDED_IN_FORMAT_4: dict[str, dict[str, Node]] = {
+    "calibration": {"errors": None},
     "encoder": {"trend": None},
     "exact posterior": {"trees": None},
+    "model": {"adaptation": None, "running_coverage": None},
     "neighbour index": {"older": None},
-    "schema": {"sample": None},
+    "schema": {"sample": None, "groups_name": None, "order_by": {"tuple": []}},
     "vecchia posterior": {"trees": None, "trees_share": 0.0},
 }
 

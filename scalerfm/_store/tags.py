@@ -7,7 +7,17 @@ its meaning, see `migrations`.
 
 from typing import Any, NamedTuple
 
-from scalerfm._calibration import Calibration, Scores, Sharp, SharpGP, Symmetric, TreeQuantiles
+from scalerfm._calibration import (
+    Adaptation,
+    Calibration,
+    Errors,
+    Scores,
+    Sharp,
+    SharpGP,
+    Symmetric,
+    Traits,
+    TreeQuantiles,
+)
 from scalerfm._encoding import (
     Category,
     Encoder,
@@ -30,7 +40,7 @@ from scalerfm._posteriors import (
     VarianceSolver,
     VecchiaPosterior,
 )
-from scalerfm._predict import Model, PointModel, Schema
+from scalerfm._predict import Model, PointModel, RunningCoverage, Schema
 from scalerfm._trees import Forest, TreeMean
 from scalerfm_solvers._learning import Hyperparameters
 from scalerfm_solvers._linear import NystromFactors
@@ -53,14 +63,14 @@ RECORDS = {
         Model,
         *("schema", "kernel", "posterior_name", "posterior", "novelty_threshold"),
         *("noise", "quantiles", "spread_sees_coordinates", "calibration"),
-        *("smearing", "unseen", "sketch"),
+        *("smearing", "unseen", "sketch", "adaptation", "running_coverage"),
     ),
     "point model": _record(PointModel, "schema", "kernel", "function"),
     "schema": _record(
         Schema,
         *("encoder", "target", "target_name", "named", "array_columns"),
         *("feature_matrix", "importances", "solves", "n_rows", "mean_weight", "spellings"),
-        "sample",
+        *("sample", "groups_name", "order_by"),
     ),
     # Encoding
     "target": _record(Target, "transform", "bounds", "centre", "spread", "fences"),
@@ -136,8 +146,18 @@ RECORDS = {
     "symmetric quantiles": _record(Symmetric, "scaled"),
     "sharp quantiles": _record(Sharp, "basis", "median", "gaps"),
     "sharp gp quantiles": _record(SharpGP, "thetas", "betas"),
-    "calibration": _record(Calibration, "pooled", "novelty_threshold", "by", "labels", "groups"),
+    "calibration": _record(
+        Calibration, "pooled", "novelty_threshold", "by", "labels", "groups", "errors"
+    ),
+    "held-out errors": _record(Errors, "z", "std", "traits"),
+    "traits": _record(Traits, "position", "group", "time", "numbers", "labels"),
     "scores": _record(Scores, "count", "ranks", "values", "std_scale"),
+    "adaptation": _record(
+        Adaptation,
+        *("pooled", "groups", "centre", "unit", "rows"),
+        *("shares", "squares", "losses", "debts"),
+    ),
+    "running coverage": _record(RunningCoverage, "rows", "overall", "recent"),
     # Only in checkpoints, which are never migrated
     "metric": _record(Metric, "matrix", "embedding", "sensitivity", "solves"),
     "round": _record(Round, "metric", "alpha", "outer", "error"),

@@ -62,7 +62,7 @@ def test_targets_have_their_trend(posterior):
     assert_targets(near, table.minutes, 1e-5)
 
 
-def test_positions_hold_across_files_and_workers(big, test, tmp_path):
+def test_files_and_workers_give_the_same_answers(big, test, tmp_path):
     (folder := tmp_path / "trips").mkdir()
     for place, part in enumerate([big[:70_000], big[70_000:]]):
         part.to_parquet(folder / f"{place}.parquet")
@@ -74,10 +74,15 @@ def test_positions_hold_across_files_and_workers(big, test, tmp_path):
         near = model.neighbours(tmp_path / "queries.parquet")
         explanation = model.explain(tmp_path / "queries.parquet", n_background=2)
         slopes = model.predict_gradient(tmp_path / "queries.parquet")
+        totals = model.predict_total(tmp_path / "queries.parquet", "vehicle", "km")
+        observed = copy.copy(model).observe(tmp_path / "queries.parquet")
     assert (near["row"].to_numpy() >= 70_000).any()
     assert_targets(near, big.minutes)
     np.testing.assert_allclose(explanation.values, model.explain(test[:20], n_background=2).values)
     pd.testing.assert_frame_equal(slopes.to_pandas(), model.predict_gradient(test[:20]).to_pandas())
+    here = model.predict_total(test[:20], "vehicle", "km")
+    pd.testing.assert_frame_equal(totals.to_pandas(), here.to_pandas())
+    assert observed.running_coverage_ == model.observe(test[:20]).running_coverage_
 
 
 def test_a_card_finds_the_same_rows(model, test, device):

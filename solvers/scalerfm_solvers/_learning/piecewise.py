@@ -15,7 +15,7 @@ def piecewise_linear(x: Tensor, columns: Tensor, knots: Tensor, lines: Tensor) -
     ``knots`` is (w, K) and sorted, with K < 256 so that a piece's number fits a byte. ``lines`` is
     (w, K + 1, 2): an intercept and a slope for each piece. Costs n w K.
     """
-    if not x.is_cpu or lines.requires_grad:
+    if not x.is_cpu or x.requires_grad or lines.requires_grad:
         return dense_piecewise_linear(x, columns, knots, lines)
     out = x.numpy().copy()
     pieces = np.empty((len(x), len(columns)), np.uint8)

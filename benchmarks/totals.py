@@ -1,0 +1,105 @@
+"""The coverage of 90% intervals for totals, beside that of adding up the rows' variances."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtri
+
+from harness import header, parser_of, row
+from scalerfm import RFMGPRegressor
+
+COVERAGE = 0.9
+
+
+def scored(model, test, by):
+    """For each total: covered, covered if rows were independent, and the ratio of the two widths."""
+    totals = model.predict_total(test, by, coverage=COVERAGE).to_pandas()
+    variance = model.predict(test, return_std=True)[1] ** 2
+    sums = test.assign(variance=variance).groupby(by)[["target", "variance"]].sum().to_numpy()
+    truth = sums[:, 0]
+    independent = ndtri((1 + COVERAGE) / 2) * np.sqrt(sums[:, 1])
+    return np.c_[
+        (totals.lower <= truth) & (truth <= totals.upper),
+        np.abs(truth - totals.total) <= independent,
+        (totals.upper - totals.lower) / (2 * independent),
+    ]
+
+
+def report(name, fits):
+    covered, if_independent, ratios = np.concatenate(fits).T
+    by_fit = [each[:, 0].mean() for each in fits]
+    row(
+        name,
+        len(fits),
+        f"{len(covered):,}",
+        f"{covered.mean():.3f}",
+        f"{min(by_fit):.2f} to {max(by_fit):.2f}",
+        f"{if_independent.mean():.3f}",
+        f"{np.median(ratios):.1f}",
+    )
+
+
+def groups(n_groups, shared_sd, rng):
+    """Of 5 to 60 rows, whose own noise has sd 1."""
+    group = np.repeat(np.arange(n_groups), rng.integers(5, 61, n_groups))
+    a, b = rng.uniform(-2, 2, (2, len(group)))
+    level = rng.integers(50, size=len(group))
+    noise = shared_sd * rng.normal(size=n_groups)[group] + rng.normal(size=len(group))
+    target = np.sin(2 * a) + b / 2 + np.cos(level) + noise
+    columns = {"a": a, "b": b, "level": level.astype(str), "group": group, "tens": group // 10}
+    return pd.DataFrame(columns | {"target": target})
+
+
+def generated(_):
+    for n_groups, shared_sd in (600, 0.7), (50, 0.7), (600, 0):
+        fits = {"group": [], "tens": []} if shared_sd else {"level": []}
+        for seed in range(5):
+            rng = np.random.default_rng(seed)
+            train = groups(n_groups, shared_sd, rng)
+            test = groups(1_000, shared_sd, rng)
+            model = RFMGPRegressor(features=["a", "b", "level"], effort="fast", random_state=seed)
+            model.fit(train, "target", groups="group" if shared_sd else None)
+            for by, own in fits.items():
+                own.append(scored(model, test, by))
+        for by, own in fits.items():
+            report(f"{n_groups} groups that share sd {shared_sd}, by {by}", own)
+
+
+def chem97(folder):
+    table = pd.read_parquet(folder / "chem97.parquet")
+    fits = {"school": [], "lea": []}
+    for seed in range(5):
+        schools = np.random.default_rng(seed).permutation(np.unique(table.school))
+        unseen = table.school.isin(schools[: len(schools) * 3 // 10])
+        model = RFMGPRegressor(random_state=seed).fit(table[~unseen], "target", groups="school")
+        for by, own in fits.items():
+            own.append(scored(model, table[unseen], by))
+    for by, own in fits.items():
+        report(f"chem97's unseen schools, by {by}", own)
+
+
+def nycflights13(folder):
+    """Each of the last six months is predicted from those before it."""
+    table = pd.read_parquet(folder / "nycflights13.parquet")
+    fits = {"day": [], "day and origin": []}
+    for month in range(7, 13):
+        model = RFMGPRegressor(order_by="time_hour", effort="fast", random_state=0)
+        model.fit(table[table.month < month], "target")
+        for by, own in fits.items():
+            own.append(scored(model, table[table.month == month], ["month", *by.split(" and ")]))
+    for by, own in fits.items():
+        report(f"nycflights13's next month, by {by}", own)
+
+
+def main():
+    parts = {each.__name__: each for each in (generated, chem97, nycflights13)}
+    options = parser_of(__doc__, parts).parse_args()
+    warnings.simplefilter("once", UserWarning)
+    header("", "fits", "totals", "covered", "by fit", "if independent", "times as wide")
+    for name in options.only:
+        parts[name](options.data)
+
+
+if __name__ == "__main__":
+    main()

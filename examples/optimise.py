@@ -1,0 +1,53 @@
+"""Bayesian optimisation of Hartmann's 6-dimensional function, with scalerfm as BoTorch's model."""
+
+import argparse
+
+import torch
+from botorch.acquisition import qLogExpectedImprovement
+from botorch.optim import optimize_acqf
+from botorch.test_functions import Hartmann
+
+from scalerfm import RFMGPRegressor
+
+OBJECTIVE = Hartmann(dim=6, negate=True)
+FIRST_POINTS = 10
+BATCH = 5
+
+
+def surrogate(x, y):
+    model = RFMGPRegressor(
+        posterior="exact",
+        kernel="matern52",
+        feature_matrix="diagonal",  # a few dozen points cannot settle a full one
+        tame_outliers=False,  # or the best point could be taken for a typo
+        noise="constant",
+        calibration=None,
+        random_state=0,
+    )
+    return model.fit(x, y).to_botorch()
+
+
+def regret(fit, evaluations, seed):
+    """How far the best of the evaluations falls short of the maximum."""
+    torch.manual_seed(seed)
+    sobol = torch.quasirandom.SobolEngine(6, scramble=True, seed=seed)
+    x = sobol.draw(FIRST_POINTS, dtype=torch.float64)
+    y = OBJECTIVE(x)
+    while len(x) < evaluations:
+        acquisition = qLogExpectedImprovement(fit(x, y), best_f=y.max())
+        q = min(BATCH, evaluations - len(x))
+        new, _ = optimize_acqf(acquisition, OBJECTIVE.bounds, q, num_restarts=4, raw_samples=256)
+        x = torch.cat([x, new])
+        y = torch.cat([y, OBJECTIVE(new)])
+    return OBJECTIVE.optimal_value - float(y.max())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--evaluations", type=int, default=60)
+    evaluations = parser.parse_args().evaluations
+    print(f"Regret after {evaluations} evaluations: {regret(surrogate, evaluations, seed=0):.3f}")
+
+
+if __name__ == "__main__":
+    main()

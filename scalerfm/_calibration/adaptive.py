@@ -1,0 +1,166 @@
+"""A calibration that follows a stream of outcomes.
+
+Several histograms of the scores forget at different rates. Their quantiles are averaged, with more
+weight on those whose pinball loss was lately the least (in the spirit of Gibbs and Candès, 2024). So
+the memory is long while nothing changes, and short after a break.
+
+Adaptive conformal inference (Gibbs and Candès, 2021) then repays what was missed. An interval that
+has missed D rows too many aims at a miss rate of α - D / H, and not α. That rate is kept within
+fixed multiples of α, so every quantile is a score that was seen, and finite. The price is their
+guarantee of long-run coverage, which needs infinite intervals.
+
+The rows of one call arrive together, and their order does not matter. Time and memory do not grow
+with the stream.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from scipy.special import ndtri, softmax
+
+from scalerfm._calibration.conformal import Calibration, Scored, Scores, ranks_to_keep
+from scalerfm_solvers._machine import Array
+
+# The bins are even in asinh(score), once the first scores have been centred and scaled.
+# They are 0.5% wide, and reach a million times as far as those scores.
+_EDGES = np.linspace(-15, 15, 6_001)
+_HALF_LIVES = np.r_[32 * 4.0 ** np.arange(8), np.inf]  # in rows
+_MISS_RATES = np.array([0.01, 0.05, 0.1, 0.2, 0.5])  # of the intervals that keep a debt
+_TAILS = np.r_[_MISS_RATES / 2, 1 - _MISS_RATES / 2]
+_RANKS_KEPT = 2_000  # arbitrary
+
+# All arbitrary. A span is so many rows or so many calls, whichever is longer.
+_LOSS_SPAN = 300, 8
+_REPAYMENT_SPAN = 1_000, 20  # H
+_MOST_DEBT = 0.2  # of H. More is forgiven, or one bad spell would widen intervals for ever
+_FACTORS = 0.2, 1.5  # the least and the greatest multiple of α
+_SELECTIVITY = 20  # a loss that is 5% greater divides a weight by e
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Sums over some rows, which add up to those of more rows."""
+
+    counts: Array  # in each bin
+    squares: float  # Σ z²
+    misses: Array  # of each interval that keeps a debt
+
+    def __add__(self, other: "Outcomes") -> "Outcomes":
+        return Outcomes(
+            self.counts + other.counts, self.squares + other.squares, self.misses + other.misses
+        )
+
+    @property
+    def rows(self) -> int:
+        return int(self.counts.sum())
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    pooled: Scores  # as it was before the stream
+    groups: tuple[Scores, ...]  # likewise
+    centre: float  # of those first scores
+    unit: float
+    rows: int  # of the stream
+    shares: Array  # (histograms, bins)
+    squares: Array  # (histograms,) the mean z²
+    losses: Array  # (histograms,)
+    debts: Array  # for each interval, D / H
+
+    @classmethod
+    def of(cls, start: Calibration) -> Self:
+        pooled = start.pooled
+        low, centre, high = pooled.at(np.array([0.05, 0.5, 0.95]))
+        unit = (high - low) / 3
+        shares = _counts((pooled.values - centre) / unit, np.diff(pooled.ranks, prepend=0))
+        each = np.ones(len(_HALF_LIVES))
+        return cls(
+            pooled=pooled,
+            groups=start.groups,
+            centre=float(centre),
+            unit=float(unit),
+            rows=0,
+            shares=np.outer(each, shares / pooled.count),
+            squares=each * pooled.std_scale**2,
+            losses=0 * each,
+            debts=np.zeros(len(_MISS_RATES)),
+        )
+
+    def outcomes(self, scored: Scored, calibration: Calibration, place: Array) -> Outcomes:
+        """Of rows that were predicted with this calibration, in these groups of it."""
+        lower, upper = np.split(calibration.scores(_TAILS, place), 2, axis=1)
+        missed = (scored.score[:, None] < lower) | (scored.score[:, None] > upper)
+        counts = _counts((scored.score - self.centre) / self.unit)
+        return Outcomes(counts, float(scored.z @ scored.z), missed.sum(0))
+
+    def after(self, outcomes: Outcomes) -> Self:
+        n = outcomes.rows
+        shares = outcomes.counts / n
+        loss = _pinball(_quantiles(self.shares, _TAILS), shares)
+        debts = self.debts + (outcomes.misses - n * _MISS_RATES) / _span(_REPAYMENT_SPAN, n)
+        # No histogram gives the new rows less than their share of all the rows.
+        even_share = n / (self.pooled.count + self.rows + n)
+        new = np.maximum(1 - 0.5 ** (n / _HALF_LIVES), even_share)
+        return replace(
+            self,
+            rows=self.rows + n,
+            shares=self.shares + new[:, None] * (shares - self.shares),
+            squares=self.squares + new * (outcomes.squares / n - self.squares),
+            losses=self.losses + n / _span(_LOSS_SPAN, n) * (loss - self.losses),
+            debts=debts.clip((1 - _FACTORS[1]) * _MISS_RATES, _MOST_DEBT),
+        )
+
+    def applied_to(self, calibration: Calibration) -> Calibration:
+        """Each group's scores move as those of all the rows did, so groups keep their differences."""
+        first = self.pooled
+        count = first.count + self.rows
+        ranks = ranks_to_keep(count, _RANKS_KEPT)
+        std_scale = float(np.sqrt(self._weights @ self.squares))
+        moved = self._scores(first.ranks / (first.count + 1)) if self.groups else first.values
+
+        def follow(group: Scores) -> Scores:
+            values = np.interp(group.values, first.values, moved)
+            return replace(
+                group, values=values, std_scale=group.std_scale * std_scale / first.std_scale
+            )
+
+        pooled = Scores(count, ranks, self._scores(ranks / (count + 1)), std_scale)
+        return replace(calibration, pooled=pooled, groups=tuple(map(follow, self.groups)))
+
+    def _scores(self, levels: Array) -> Array:
+        """For increasing levels."""
+        factors = (1 - self.debts / _MISS_RATES).clip(*_FACTORS)
+        tail = np.minimum(levels, 1 - levels)
+        tail = tail * np.interp(2 * tail, [*_MISS_RATES, 1], [*factors, 1])
+        aimed = np.sort(np.where(levels < 0.5, tail, 1 - tail))
+        quantiles = self._weights @ _quantiles(self.shares, aimed)
+        return np.asarray(self.centre + self.unit * np.sinh(quantiles))
+
+    @property
+    def _weights(self) -> Array:
+        return np.asarray(softmax(-_SELECTIVITY * self.losses / (self.losses.min() + 1e-300)))
+
+
+def _span(span: tuple[int, int], call_rows: int) -> int:
+    rows, calls = span
+    return max(rows, calls * call_rows)
+
+
+def _counts(scores: Array, weights: Array | None = None) -> Array:
+    bins = _EDGES[1:-1].searchsorted(np.arcsinh(scores), "right")
+    return np.bincount(bins, weights, len(_EDGES) - 1)
+
+
+def _quantiles(shares: Array, levels: Array) -> Array:
+    """(histograms, levels). Each is the outer edge of its bin, so that ties stay inside."""
+    bins = np.stack([each.searchsorted(levels * each[-1]) for each in shares.cumsum(1)])
+    return np.asarray(_EDGES[bins + (levels >= 0.5)])
+
+
+def _pinball(quantiles: Array, shares: Array) -> Array:
+    """(histograms,) over `_TAILS`, each divided by a normal's loss so that all count alike."""
+    filled = np.flatnonzero(shares)
+    errors = _EDGES[filled] - quantiles[..., None]
+    losses = (errors * (_TAILS[:, None] - (errors < 0))) @ shares[filled]
+    return np.asarray(losses @ np.exp(ndtri(_TAILS) ** 2 / 2))
