@@ -72,8 +72,8 @@ def _fit(options: Options) -> None:
     elif out is None:
         raise ValueError("--out is needed, unless this is a --dry-run. Give the folder to write.")
     else:
-        folder = check_destination(out)
-        _save(estimator.fit(*table), folder)
+        check_destination(out, estimator.storage_options)
+        _save(estimator.fit(*table), out)
 
 
 def _predict(options: Options) -> None:
@@ -83,7 +83,8 @@ def _predict(options: Options) -> None:
 def _calibrate(options: Options) -> None:
     from scalerfm._store import check_destination
 
-    out = check_destination(options.pop("out"))
+    out = options.pop("out")
+    check_destination(out, options.get("storage_options"))
     model = _load(options)
     _save(model.calibrate(**options), out)
 
@@ -95,18 +96,21 @@ def _evaluate(options: Options) -> None:
     print(json.dumps(report.to_dict(), indent=2) if as_json else report)
 
 
-def _save(model: "RFMGPRegressor", folder: Path) -> None:
+def _save(model: "RFMGPRegressor", folder: str) -> None:
     """--encoding tells of one command's DATA, so a later command must not inherit it."""
     model.set_params(encoding=None).save(folder)
 
 
 def _load(options: Options) -> "RFMGPRegressor":
     """Takes its own options out of the dictionary."""
+    from scalerfm._runtime import without_secrets
+
     path = options.pop("model")
-    model = scalerfm.load(path, memory_limit=options.pop("memory_limit", None))
+    own = {name: options.pop(name, None) for name in ("memory_limit", "storage_options")}
+    model = scalerfm.load(path, **own)
     if not isinstance(model, scalerfm.RFMGPRegressor):
         raise TypeError(
-            f"{path} is an RFMRegressor, which has no intervals. Use it from Python, or fit again."
+            f"{without_secrets(path)} is an RFMRegressor, which has no intervals. Use it from Python, or fit again."
         )
     for name in "backend", "device", "scratch_dir", "encoding", "worker_timeout":
         if name in options:
@@ -120,6 +124,17 @@ def _or_none(convert: Callable[[str], Any]) -> Callable[[str], Any]:
         return None if text.lower() == "none" else convert(text)
 
     return value
+
+
+def _storage_options(text: str) -> Options:
+    """No error may quote the text, which holds credentials."""
+    try:
+        options = json.loads(text if text.lstrip().startswith("{") else Path(text).read_bytes())
+    except (OSError, ValueError):
+        options = None
+    if not isinstance(options, dict):
+        raise argparse.ArgumentTypeError("must be a JSON object, or a file that holds one")
+    return options
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -159,13 +174,19 @@ def _parser() -> argparse.ArgumentParser:
 def _shared_arguments(command: argparse.ArgumentParser, takes_model: bool) -> None:
     add = command.add_argument
     if takes_model:
-        add("model", metavar="MODEL", help="a saved model's folder")
+        add("model", metavar="MODEL", help="a saved model's folder or URL")
     add("data", metavar="DATA", help="a Parquet or CSV file, folder, quoted glob or URL")
     add("--encoding", help="of CSV files (default: UTF-8, UTF-16 or Windows-1252)")
     add("--backend", help="auto, cpu, triton, keops or torch")
     add("--device", type=lambda text: text.split(","), help="auto, cpu, or such as cuda:0,cuda:1")
     add("--memory-limit", metavar="SIZE", help="of each process, such as 2GB")
-    add("--scratch-dir", metavar="FOLDER", help="for rows that go to disk; workers must share it")
+    add("--scratch-dir", metavar="FOLDER", help="a folder or URL for rows that go to disk")
+    add(
+        "--storage-options",
+        type=_storage_options,
+        metavar="JSON",
+        help="for fsspec, wherever a path is a URL: a JSON object, or a file that holds one",
+    )
     cluster = command.add_mutually_exclusive_group()
     cluster.add_argument("--workers", type=int, metavar="N", help="start a local Dask cluster")
     cluster.add_argument("--scheduler", metavar="ADDRESS", help="join a Dask cluster")
@@ -182,7 +203,7 @@ def _shared_arguments(command: argparse.ArgumentParser, takes_model: bool) -> No
 
 def _fit_arguments(add: Add) -> None:
     add("--target", required=True, **_COLUMN)
-    add("--out", metavar="MODEL", help="the folder to write")
+    add("--out", metavar="MODEL", help="the folder or URL to write")
     add("--dry-run", action="store_true", help="print the plan and its costs, and fit nothing")
     add("--checkpoint-dir", metavar="FOLDER", help="save each stage here, and resume from it")
     add("--features", **_COLUMNS, help="default: all the other columns")

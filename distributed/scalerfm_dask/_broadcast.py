@@ -1,56 +1,93 @@
 """Sending one large object to many tasks.
 
-It travels as a file in the shared scratch folder. Scattered data would die with its worker, and an
-object in the task graph would pass through the scheduler once for each task.
+It is kept as a blob, which each worker reads once. As a task's argument it would pass through the
+scheduler once for each task, and as an input it would draw them all to the worker that had it first.
 """
 
 import functools
 import io
-import pickle
-from dataclasses import dataclass
+import threading
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import cloudpickle
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._neighbours import sharing_files
-from scalerfm_solvers._shards import Folder, Stored
+from scalerfm_dask._held import Held
+from scalerfm_solvers._neighbours import Neighbours, sharing_files
+from scalerfm_solvers._shards import Blob, InMemory, Runner, end_to_end, pickled, unpickled
+
+_INLINE_BYTES = 1 << 18  # that all the tasks together may as well carry themselves: arbitrary
+
+_opening = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Broadcast:
     """A small handle on the pickled object, which tasks take as an argument."""
 
-    stored: Stored
+    name: str
+    blob: Blob = field(compare=False)
+    named: tuple[Held, ...] = field(default=(), compare=False)  # the blobs that the object names
 
     @classmethod
-    def of(cls, content: object, folder: Folder) -> Self:
-        buffer = io.BytesIO()
+    def of(
+        cls,
+        content: object,
+        runner: Runner,
+        n_tasks: float,
+        records_of: Callable[[Neighbours], Any] = lambda index: index.records,
+    ) -> Self:
+        """``records_of`` gives an index's records as the workers are to find them."""
+        named: list[Held] = []
+
+        def dumps(item: object, **options: Any) -> bytes:
+            _Pickler(buffer := io.BytesIO(), records_of, named, **options).dump(item)
+            return buffer.getvalue()
+
         with sharing_files():
-            _HostPickler(buffer).dump(content)
-        return cls(folder.write([buffer.getvalue()]))
+            chunks = pickled([content], dumps)
+        if n_tasks * sum(memoryview(chunk).nbytes for chunk in chunks) <= _INLINE_BYTES:
+            blob: Blob = InMemory(end_to_end(chunks))
+        else:
+            (blob,) = runner.accept([chunks])
+        return cls(uuid.uuid4().hex, blob, tuple(named))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Broadcast, (self.name, self.blob)
 
     def open(self) -> Any:
         """A worker unpickles it once, so that its tasks also share whatever the content caches."""
-        return _opened(self)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Broadcast) and self.stored.name == other.stored.name
-
-    def __hash__(self) -> int:
-        return hash(self.stored.name)
+        with _opening:
+            return _opened(self)
 
 
-class _HostPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Tensors arrive on the host, since a worker's cards are not the driver's."""
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(
+        self,
+        file: io.BytesIO,
+        records_of: Callable[[Neighbours], Any],
+        named: list[Held],
+        **options: Any,
+    ) -> None:
+        super().__init__(file, **options)
+        self._records_of = records_of
+        self._named = named
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Tensor) and not value.is_cpu:
+        if isinstance(value, Tensor) and not value.is_cpu:  # a worker's cards are not the driver's
             return torch.from_numpy, (value.detach().cpu().numpy(),)
+        if isinstance(value, Neighbours):
+            records = self._records_of(value)
+            return Neighbours, (value.cells, value.leaves, value.starts, records, value.older)
+        if isinstance(value, Held):
+            self._named.append(value)
         return super().reducer_override(value)
 
 
 @functools.lru_cache(maxsize=2)  # each may hold a whole model; two lets two callers share a worker
 def _opened(broadcast: Broadcast) -> Any:
-    return pickle.loads(broadcast.stored.read())
+    return unpickled(broadcast.blob)

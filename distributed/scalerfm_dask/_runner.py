@@ -3,19 +3,23 @@
 import functools
 import itertools
 import math
-import os
-import uuid
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 from distributed import Future
 from scalerfm_dask._broadcast import Broadcast
+from scalerfm_dask._held import Anchor, Held, Holding, as_task, held
+from scalerfm_dask._peers import Key
+from scalerfm_dask._uploads import upload
 from scalerfm_dask._workers import Workers, own_capacity
 from scalerfm_solvers._machine import (
     HOST,
+    Array,
     Notice,
     held_warnings,
     moved,
@@ -24,7 +28,18 @@ from scalerfm_solvers._machine import (
     plain_torch,
     warn,
 )
-from scalerfm_solvers._shards import FAN_IN, Folder, Part, Runner
+from scalerfm_solvers._neighbours import SMALL_BYTES, Neighbours, ShardedRecords, StoredRecords
+from scalerfm_solvers._shards import (
+    FAN_IN,
+    Blob,
+    Chunks,
+    Folder,
+    InFile,
+    Part,
+    Runner,
+    Store,
+    end_to_end,
+)
 
 T = TypeVar("T")
 
@@ -38,25 +53,15 @@ _TASKS_AHEAD = 2  # for each of the workers' threads: one that runs, and one rea
 
 @dataclass(frozen=True, kw_only=True)
 class DaskRunner(Runner):
-    """One task for each part, whose functions and data reach the workers as a `Broadcast`."""
+    """One task for each part, whose functions and data reach the workers as a `Broadcast`.
+
+    Blobs go to the scratch folder, if there is one that all share. If not, the workers hold them.
+    """
 
     workers: Workers
+    own_folder: Path | None = None  # for the driver's files, in place of the temporary one
     # A task's spare bytes, from the memory that its worker gives it.
     spare_within: Callable[[float], float] | None = None
-
-    @classmethod
-    def connect(cls, workers: Workers, scratch: Folder) -> Self:
-        """A runner, if the workers can all write to the scratch folder."""
-        runner = cls(scratch, workers=workers)
-        can_write = workers.client.run(os.access, str(scratch.path), os.W_OK)
-        for worker, allowed in can_write.items():
-            if not allowed:
-                raise OSError(
-                    f"The worker {worker} cannot write to {scratch.path.parent}. Set `scratch_dir` "
-                    "to a folder that the driver and all the workers share, under the same path "
-                    "and the same user."
-                )
-        return runner
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Shards that reach a worker are read by that worker, within its own budget."""
@@ -78,8 +83,8 @@ class DaskRunner(Runner):
 
     def stream(self, parts: Sequence[Part], advance: Callable[[int], object]) -> Iterator[Any]:
         """Only a few tasks run ahead of the consumer, which bounds the results that wait."""
-        with self._pass(parts) as submit:
-            waiting = (submit(_load, place) for place in range(len(parts)))
+        with self._pass(parts) as tasks:
+            waiting = (tasks.load(_load, place) for place in range(len(parts)))
             running: deque[Future] = deque()
 
             def top_up() -> None:
@@ -102,18 +107,18 @@ class DaskRunner(Runner):
         The levels are chained generators, so a node is submitted right after its children, and so
         runs ahead of later leaves.
         """
-        with self._pass(parts, combine) as submit:
+        with self._pass(parts, combine) as tasks:
 
             def leaves() -> Iterator[_Node]:
                 for place, part in enumerate(parts):
-                    task = submit(_load, place)
+                    task = tasks.load(_load, place)
                     task.add_done_callback(lambda _, n_blocks=part.n_blocks: advance(n_blocks))
                     yield from ((task, block) for block in range(part.n_blocks))
 
             def parents(nodes: Iterator[_Node]) -> Iterator[_Node]:
                 while children := list(itertools.islice(nodes, FAN_IN)):
-                    tasks, places = zip(*children, strict=True)
-                    yield submit(_fold, list(places), *tasks), 0
+                    inputs, places = zip(*children, strict=True)
+                    yield tasks.submit(_fold, list(places), *inputs), 0
 
             level = leaves()
             width = sum(part.n_blocks for part in parts)
@@ -124,58 +129,143 @@ class DaskRunner(Runner):
             results: list[T] = self._result(root)
             return results[0]
 
+    def keep(
+        self, parts: Sequence[Part], advance: Callable[[int], object]
+    ) -> list[tuple[Blob, Any]]:
+        if self.scratch is not None:
+            return super().keep(parts, advance)
+        with self._pass(parts) as tasks:
+            # Dask can recompute a task's inputs, but not what it reads from the driver or by asking.
+            inputs = {need.key: need for part in parts for need in _held_needs(part)}
+            asked = [blob for blob in tasks.broadcast.named if blob.key not in inputs]
+            earlier = [need.anchor.lineage for need in inputs.values() if need.anchor]
+            lineage = tasks.broadcast.blob, asked, earlier
+            futures = [tasks.load(_hold, place) for place in range(len(parts))]
+            return held((Anchor(future, self.workers, lineage) for future in futures), advance)
+
+    def accept(self, contents: Iterable[Chunks]) -> list[Blob]:
+        """This process keeps a copy on its own disk, from which a lost one is sent again."""
+        if self.scratch is not None:
+            return super().accept(contents)
+        folder = Folder(self.own_folder)
+        anchors = [upload(folder.write(chunks), self.workers) for chunks in contents]
+        return [blob for blob, _ in held(anchors, lambda _: None)]
+
+    def reaches(self, blob: Blob) -> bool:
+        if isinstance(blob, Held):
+            return blob.anchor is not None and blob.anchor.workers.client is self.workers.client
+        return blob.distant or (isinstance(blob, InFile) and self.shares_files)
+
+    @property
+    def shares_files(self) -> bool:
+        return isinstance(self.scratch, Folder)
+
+    def broadcast(self, content: object, n_tasks: float) -> Broadcast:
+        return Broadcast.of(content, self, n_tasks, self._searchable)
+
+    def _searchable(self, index: Neighbours) -> Array | StoredRecords:
+        """The records as they are, if every worker can search them so. If not, shards on the workers."""
+        records = index.records
+        if isinstance(records, ShardedRecords):
+            if all(self.reaches(blob) and not blob.distant for blob in records.blobs):
+                return records
+        elif self.shares_files:
+            return records
+        elif records.nbytes <= SMALL_BYTES:
+            return records[:]
+
+        cluster = self.workers.client.id
+        if cluster not in index.copies:
+            shards = ShardedRecords.of(records).shards
+            anchors = [upload(shard.blob, self.workers, shard.offset) for shard in shards]
+            blobs = [blob for blob, _ in held(anchors, lambda _: None)]
+            counts = [shard.n_rows for shard in shards]
+            index.copies[cluster] = ShardedRecords.joining(blobs, counts, records.shape[1])
+        return index.copies[cluster]
+
     @contextmanager
-    def _pass(
-        self, parts: Sequence[Part], combine: object = None
-    ) -> Iterator[Callable[..., Future]]:
-        """Yield a way to submit tasks. Any that are left end at once, as their broadcast goes."""
-        assert self.scratch is not None
-        broadcast = Broadcast.of((parts, combine), self.scratch)
-        name = uuid.uuid4().hex
-        numbers = itertools.count()
-
-        def submit(task: Callable[..., _Result], argument: object, *inputs: Future) -> Future:
-            number = next(numbers)
-            key = f"scalerfm{task.__name__}-{name}", number
-            # Earlier tasks go first, so that results are combined before they pile up.
-            call = functools.partial(task, broadcast, argument)
-            return self.workers.submit(call, *inputs, key=key, priority=-number)
-
+    def _pass(self, parts: Sequence[Part], combine: object = None) -> Iterator["_Tasks"]:
+        """If the pass is abandoned, its tasks are let go at once, whoever still refers to them."""
+        tasks = _Tasks(self.workers, parts, self.broadcast((parts, combine), len(parts)))
         try:
-            yield submit
-        finally:
-            broadcast.stored.remove()
+            yield tasks
+        except BaseException:
+            for future in list(tasks.futures):
+                future.release()
+            raise
 
     def _result(self, future: Future) -> list[Any]:
         """Wait for a task's blocks, and raise its warnings here."""
         blocks, notices = self.workers.result(future)
-        if not blocks:
-            assert self.scratch is not None
-            cause = f"A worker could not find its task in {self.scratch.path}."
-            raise OSError(f"{cause} Share `scratch_dir`.")
         for notice in dict.fromkeys(notices):
             warn(*notice)
         return list(blocks)
 
 
-def _own_runner(scratch: Folder | None, spare_within: Callable[[float], float]) -> Runner:
+class _Tasks:
+    """Of one pass."""
+
+    def __init__(self, workers: Workers, parts: Sequence[Part], broadcast: Broadcast) -> None:
+        self.broadcast = broadcast
+        self.futures: weakref.WeakSet[Future] = weakref.WeakSet()
+        self._workers = workers
+        self._parts = parts
+        self._numbers = itertools.count()
+
+    def load(self, task: Callable[..., object], place: int) -> Future:
+        """A task on one part. It runs where the blobs that the part needs are."""
+        needs = _held_needs(self._parts[place])
+        inputs = {need.key: need.anchor.future for need in needs if need.anchor}
+        return self.submit(task, (place, list(inputs)), *inputs.values())
+
+    def submit(self, task: Callable[..., object], argument: object, *inputs: Future) -> Future:
+        number = next(self._numbers)
+        key = f"scalerfm{task.__name__}-{self.broadcast.name}", number
+        call = functools.partial(task, self.broadcast, argument)
+        # Earlier tasks go first, so that results are combined before they pile up.
+        future = self._workers.submit(call, *inputs, key=key, priority=-number)
+        self.futures.add(future)
+        return future
+
+
+def _held_needs(part: Part) -> list[Held]:
+    return [need for need in part.needs if isinstance(need, Held)]
+
+
+def _own_runner(scratch: Store | None, spare_within: Callable[[float], float]) -> Runner:
     return Runner(scratch, spare_within(own_capacity().task_bytes))
 
 
-def _load(broadcast: Broadcast, place: int) -> _Result:
-    """The task that computes one part's blocks."""
-    if not broadcast.stored.path.exists():  # the pass was abandoned
-        return [], []
-    with own_threads(), plain_torch(), naming_card_errors(), held_warnings() as notices:
-        parts, _ = broadcast.open()
-        return [moved(block, HOST) for block in parts[place].load()], notices
+def _load(
+    broadcast: Broadcast,
+    part: tuple[int, list[Key]],
+    *inputs: Holding,
+    finish: Callable[[Any], Any] = lambda block: moved(block, HOST),
+) -> _Result:
+    """The task that computes the blocks of one part, given by its place and its inputs' keys."""
+    place, keys = part
+
+    def work() -> _Result:
+        with own_threads(), plain_torch(), naming_card_errors(), held_warnings() as notices:
+            parts, _ = broadcast.open()
+            return list(map(finish, parts[place].load())), notices
+
+    return as_task(work, dict(zip(keys, inputs, strict=True)))
+
+
+def _hold(broadcast: Broadcast, part: tuple[int, list[Key]], *inputs: Holding) -> Holding:
+    """The task that makes a blob of each of a part's blocks."""
+
+    def joined(block: tuple[Chunks, Any]) -> tuple[Array, Any]:
+        return end_to_end(block[0]), block[1]
+
+    blocks, notices = _load(broadcast, part, *inputs, finish=joined)
+    return Holding([content for content, _ in blocks], [note for _, note in blocks], notices)
 
 
 def _fold(broadcast: Broadcast, places: list[int], *results: _Result) -> _Result:
     """The task that combines one value, at its place, from each of the results."""
-    if not broadcast.stored.path.exists():  # the pass was abandoned
-        return [], []
-    _, combine = broadcast.open()
+    _, combine = as_task(broadcast.open)
     values = (blocks[place] for (blocks, _), place in zip(results, places, strict=True))
     distinct_notices = dict.fromkeys(notice for _, notices in results for notice in notices)
     return [functools.reduce(combine, values)], list(distinct_notices)

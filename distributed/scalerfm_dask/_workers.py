@@ -3,15 +3,18 @@
 import asyncio
 import concurrent.futures
 import math
+import os
 import pickle
+import re
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from distributed import Client, Future, KilledWorker, get_worker
+from scalerfm_dask._peers import NotRecomputedError
 from scalerfm_solvers._machine import available_threads
 
 # Shows that we are waiting, for as long as its block lasts. It yields a way to refresh the display.
@@ -19,6 +22,9 @@ Waiting: TypeAlias = Callable[[], AbstractContextManager[Callable[[], object]]]
 
 _PAUSE_SHARE = 0.8  # of its memory limit, at which Dask by default pauses a worker
 _POLL_SECONDS = 0.5  # between looks at the cluster; arbitrary
+_LOOPBACK = re.compile(r"inproc://|\w+://(127\.|\[::1\]|localhost:)")
+
+T = TypeVar("T")
 
 
 class Capacity(NamedTuple):
@@ -48,21 +54,35 @@ class Workers:
         self._counted = -math.inf
 
     def capacities(self) -> list[Capacity]:
-        """Of the workers that there are now, once there is one. Each has its release checked."""
-        call = pickle.dumps(Capacity.of)
+        return self.ask_each(Capacity.of)
 
-        def capacity(dask_worker: Any, guard: Any = _guard, release: str = self.release) -> Any:
+    def can_use(self, path: str, mode: int) -> bool:
+        """Whether they all have that file or folder, with these rights of `os.access`."""
+        return all(self.ask_each(partial(_can_use, path, mode)))
+
+    def are_local(self) -> bool:
+        """Whether they listen on loopback. If so, those that join later are on this machine too."""
+        return all(self.ask_each(_is_on_loopback))
+
+    def ask_each(self, question: Callable[[Any], T]) -> list[T]:
+        """A function of Dask's `Worker`, on each that there is now, once there is one.
+
+        Each has its release checked.
+        """
+        call = pickle.dumps(question)
+
+        def ask(dask_worker: Any, guard: Any = _guard, release: str = self.release) -> Any:
             return guard(release, call, dask_worker)
 
         self._check_client()
-        answers = self.client.run(capacity, on_error="return").values()
+        answers = self.client.run(ask, on_error="return").values()
         # A worker that cannot be reached is on its way out.
         reached = [answer for answer in answers if not isinstance(answer, OSError)]
         for answer in reached:
             if isinstance(answer, Exception):
                 raise answer
         # An adaptive cluster starts workers for a task, and not for a client that waits.
-        return reached or [self.result(self.submit(partial(own_capacity), pure=False))]
+        return reached or [self.result(self.submit(partial(_ask_own, question), pure=False))]
 
     @property
     def slots(self) -> int:
@@ -94,6 +114,9 @@ class Workers:
                 "A task ended every worker that tried it, most likely for want of memory. "
                 "Give the workers more memory or fewer threads, or lower `memory_limit`."
             ) from error
+        except NotRecomputedError as error:
+            self.result(self.submit(bool, Future(error.key, self.client), pure=False))
+            raise
         except concurrent.futures.CancelledError:
             self._check_client()
             raise
@@ -129,6 +152,18 @@ class Workers:
 def own_capacity() -> Capacity:
     """Of the worker that runs this task."""
     return Capacity.of(get_worker())
+
+
+def _ask_own(question: Callable[[Any], T]) -> T:
+    return question(get_worker())
+
+
+def _can_use(path: str, mode: int, worker: Any) -> bool:
+    return os.access(path, mode)
+
+
+def _is_on_loopback(worker: Any) -> bool:
+    return bool(_LOOPBACK.match(worker.address))
 
 
 def _comes_soon(arrival: concurrent.futures.Future[Any]) -> bool:

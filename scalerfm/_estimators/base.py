@@ -33,7 +33,7 @@ from scalerfm_solvers._machine import (
     own_threads,
     plain_torch,
 )
-from scalerfm_solvers._shards import BLOCK_ROWS, Folder
+from scalerfm_solvers._shards import BLOCK_ROWS, Runner
 
 M = TypeVar("M", Model, PointModel)
 
@@ -118,8 +118,14 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
         return self._collect(X, coordinates, (len(self.encoded_feature_names_),))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model as a folder. A model that is already there is replaced, but only on success."""
-        write_model(path, self.get_params(deep=False), self._fitted())
+        """Write the model as a folder, at a path or a URL.
+
+        A model that is already there is replaced, but only on success.
+        """
+        model = self._fitted()
+        running = getattr(self.client, "status", None) == "running"
+        with self._workspace(self.client if running else None) as workspace:
+            write_model(path, self.get_params(deep=False), model, workspace)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """As in scikit-learn. Values that hold credentials do not print them."""
@@ -184,7 +190,7 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
 
     def _seed(self) -> int:
         resumes = self.random_state is None and isinstance(self.checkpoint_dir, str | os.PathLike)
-        if resumes and (seed := saved_seed(self.checkpoint_dir)) is not None:
+        if resumes and (seed := saved_seed(self.checkpoint_dir, self.storage_options)) is not None:
             return seed
         return int(check_random_state(self.random_state).randint(2**31 - 1))
 
@@ -203,7 +209,16 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
             raise TypeError(
                 f"client={client!r} is not valid. It must be None or a distributed.Client."
             )
-        workspace = Workspace(
+        with (
+            own_threads(None if jobs is None else int(jobs)),
+            plain_torch(),
+            naming_card_errors(),
+            self._workspace(client) as workspace,
+        ):
+            yield workspace
+
+    def _workspace(self, client: Any) -> Workspace:
+        return Workspace(
             client,
             self.scratch_dir,
             self.memory_limit,
@@ -212,13 +227,6 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
             worker_seconds(self.worker_timeout),
             Progress(self.verbose),
         )
-        with (
-            own_threads(None if jobs is None else int(jobs)),
-            plain_torch(),
-            naming_card_errors(),
-            workspace,
-        ):
-            yield workspace
 
     @contextmanager
     def _training(
@@ -270,5 +278,10 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
         model.schema.open(
             data._meta_nonempty, name, Workspace()
         )  # a missing column need not wait for compute()
-        result: Array = map_model(data, model, partition, shape, lambda: Folder(self.scratch_dir))
+
+        def runner_of(client: Any) -> Runner:
+            workspace = self._workspace(client)  # whose folder lasts as long as what is put there
+            return Runner(workspace.scratch) if client is None else workspace.runner
+
+        result: Array = map_model(data, model, partition, shape, self.client, runner_of)
         return result

@@ -1,6 +1,7 @@
 """From a saved folder back to an estimator."""
 
 import os
+from typing import Any
 
 from scalerfm._estimators.rfm import RFMRegressor
 from scalerfm._estimators.rfmgp import RFMGPRegressor
@@ -9,13 +10,17 @@ from scalerfm._store import read_model
 
 
 def load(
-    path: str | os.PathLike[str], *, memory_limit: str | int | None = None
+    path: str | os.PathLike[str],
+    *,
+    memory_limit: str | int | None = None,
+    storage_options: dict[str, Any] | None = None,
 ) -> RFMGPRegressor | RFMRegressor:
-    """Open a model that `save` wrote. No code is run.
+    """Open a model that `save` wrote, at a path or a URL. No code is run.
 
-    A neighbour index that would crowd ``memory_limit`` (by default, the one that was saved) stays on disk.
+    A neighbour index that would crowd ``memory_limit`` (by default, the one that was saved) stays where it is.
+    ``storage_options`` are for fsspec, and become the model's own.
     """
-    parameters, model = read_model(path, memory_limit)
+    parameters, model = read_model(path, memory_limit, storage_options)
     if isinstance(model, PointModel):
         point = RFMRegressor(**parameters)
         point._model = model

@@ -13,8 +13,8 @@ import numpy as np
 from scalerfm import __version__
 from scalerfm._encoding import TrainingTable
 from scalerfm._fit.options import CheckpointOptions
-from scalerfm._runtime import Context, remove, staged
-from scalerfm._store import FORMAT, read_document, write_document
+from scalerfm._runtime import Context, StorageOptions, Url, Workspace, located, remove, staged
+from scalerfm._store import FORMAT, holds_document, read_document, write_document
 from scalerfm._tables import Batch, content
 
 _IDENTITY = "checkpoint.json"
@@ -24,15 +24,19 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
-    budget: float
+    folder: Path | Url
+    workspace: Workspace
 
     @classmethod
     def open(
-        cls, options: CheckpointOptions, table: TrainingTable, budget: float, context: Context
+        cls,
+        options: CheckpointOptions,
+        table: TrainingTable,
+        workspace: Workspace,
+        context: Context,
     ) -> Self:
         """A folder from other data or parameters is refused. That takes one pass over the data."""
-        folder = Path(options.folder).expanduser()
+        folder = workspace.locate(options.folder)
         with context.progress.over("Checking the checkpoint", table.batches) as batches:
             data = batches.reduce(_digest, lambda a, b: hashlib.sha256(a + b).digest())
         identity = {"scalerfm version": __version__, "format": str(FORMAT), "data": data.hex()}
@@ -46,40 +50,45 @@ class Checkpoint:
                 f"The checkpoint in {folder} was made with different {', '.join(changed)}. "
                 "Restore those, give another checkpoint_dir, or delete that one."
             )
-        for unfinished in folder.glob(".*.partial"):
-            remove(unfinished)
-        return cls(folder, budget)
+        if isinstance(folder, Path):
+            for unfinished in folder.glob(".*.partial"):
+                remove(unfinished)
+        return cls(folder, workspace)
 
     def __call__(self, stage: str, compute: Callable[[], T]) -> T:
         """A named tuple comes back as a plain one."""
         path = self.folder / stage.replace(" ", "-")
-        if path.exists():
-            return cast(T, read_document(path, lambda _: self.budget)["result"])
+        if holds_document(path):
+            return cast(T, read_document(path, lambda _: self.workspace.budget)["result"])
         result = compute()
-        write_document(path, {"result": result})
+        write_document(path, {"result": result}, self.workspace)
         return result
 
 
-def saved_seed(folder: str | os.PathLike[str]) -> int | None:
+def saved_seed(folder: str | os.PathLike[str], options: StorageOptions) -> int | None:
     """A fit without a `random_state` resumes with the one that it drew."""
-    saved = _saved_identity(Path(folder).expanduser())
+    saved = _saved_identity(located(folder, options))
     return None if saved is None else int(json.loads(saved["random_state"]))
 
 
-def _start(folder: Path, identity: dict[str, str]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+def _start(folder: Path | Url, identity: dict[str, str]) -> None:
+    if isinstance(folder, Path):
+        folder.mkdir(parents=True, exist_ok=True)
     if any(not path.name.endswith(".partial") for path in folder.iterdir()):
         raise FileExistsError(
             f"checkpoint_dir={folder} holds other files. Give a new or an empty folder."
         )
+    if isinstance(folder, Url):
+        (folder / _IDENTITY).write_bytes(json.dumps(identity).encode())
+        return
     with staged(folder / _IDENTITY) as stage:
         stage.write_text(json.dumps(identity), encoding="utf-8")
 
 
-def _saved_identity(folder: Path) -> dict[str, str] | None:
+def _saved_identity(folder: Path | Url) -> dict[str, str] | None:
     if not (folder / _IDENTITY).is_file():
         return None
-    return dict(json.loads((folder / _IDENTITY).read_text(encoding="utf-8")))
+    return dict(json.loads((folder / _IDENTITY).read_bytes()))
 
 
 def _as_text(parameter: Any) -> str:

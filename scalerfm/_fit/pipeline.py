@@ -84,10 +84,13 @@ def _begin(
     workload = Workload(table.n_rows, len(table.features), options.metric, posterior, context.rates)
     Footprint.of(workload, workspace)  # a refusal need not wait for the survey
     if options.checkpoint is not None:
-        checkpoint = Checkpoint.open(options.checkpoint, table, workspace.budget, context)
+        checkpoint = Checkpoint.open(options.checkpoint, table, workspace, context)
         context = replace(context, resume=checkpoint)
     setup = Setup.of(table, options, context)
-    runner = Footprint.of(setup.workload(context), workspace).reserve(workspace)
+    footprint = Footprint.of(setup.workload(context), workspace)
+    if not workspace.stores_here:
+        footprint = replace(footprint, disk_bytes=0)
+    runner = footprint.reserve(workspace)
     return replace(setup, table=setup.table.on(runner)), replace(context, runner=runner)
 
 
@@ -131,7 +134,7 @@ def _held_out(
 
 def _calibration(held_out: list[HeldOut], workspace: Workspace) -> Calibration:
     scores = (block for each in held_out for block in each.scores())
-    return Calibration.fit(scores, scratch_dir=workspace.scratch_dir)
+    return Calibration.fit(scores, scratch_dir=workspace.own_folder)
 
 
 def _with_latest_rows(model: Model, setup: Setup, context: Context) -> Model:

@@ -55,8 +55,8 @@ from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._machine import HOST, moved
 from scalerfm_solvers._neighbours import (
     Neighbours,
-    RecordFile,
     build_index,
+    extend_index,
     neighbour_noise,
     solve_local,
 )
@@ -139,10 +139,9 @@ class VecchiaPosterior(Posterior):
 
     def extend(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
         """The global model stays as it is, since the index holds its value at every row."""
-        added = _embedded(shards, self.embedding, self.global_model, context.products)
+        added = _embedded(shards, self.embedding, self.global_model, context.products).cache()
         first = added.reduce(lambda rows: int(rows.position.min()) if len(rows) else math.inf, min)
-        everything = added.then(self.neighbours.shards(added.runner))
-        neighbours = build_index(context.products, everything, context.seed("cells"))
+        neighbours = extend_index(context.products, self.neighbours, added, context.seed("cells"))
         return replace(self, neighbours=neighbours, first_added=self.first_added or int(first))
 
     def predict(self, products: Products, rows: Rows) -> Moments:
@@ -183,8 +182,7 @@ class VecchiaPosterior(Posterior):
 
     @property
     def index_file(self) -> Path | None:
-        records = self.neighbours.records
-        return records.path if isinstance(records, RecordFile) else None
+        return self.neighbours.file
 
     @property
     def has_trees(self) -> bool:

@@ -8,13 +8,15 @@ import io
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from scalerfm._runtime import check_parent
+from scalerfm._runtime import StorageOptions, Url, check_parent, head, is_url, located
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
+STAGE_PREFIX = "_scalerfm-partial-"  # readers of Parquet skip names that begin so
 
 # The file that marks each kind of folder, and the key that it begins with.
 _MARKS = {
@@ -27,25 +29,36 @@ _LAST_COLUMNS = re.compile(r"^mean\nstd\nlower\nupper\n(q[\d.e-]+\n)*extrapolati
 _HEAD_BYTES = 1 << 20  # in which a mark or a line of column names is looked for: arbitrary
 
 
-def check_output(out: str | os.PathLike[str], overwrite: bool, inputs: object = ()) -> Path:
+def check_output(out: str | os.PathLike[str], overwrite: bool, inputs: object = ()) -> None:
+    """Refuse a path at once. A URL waits for `checked_output`, which has its credentials."""
+    if not is_url(out):
+        checked_output(out, overwrite, inputs, None)
+
+
+def checked_output(
+    out: str | os.PathLike[str], overwrite: bool, inputs: object, options: StorageOptions
+) -> Path | Url:
     """The resolved path, if predictions may go there. It reads only the heads of files at ``out``.
 
     Args:
         out: A file or a folder.
         overwrite: Whether earlier predictions may be replaced.
         inputs: The data, in any form. It is not opened, and matters only if it is a path or paths.
+        options: For a URL.
     """
-    path = Path(out).expanduser().resolve()
+    path = located(out, options)
+    if isinstance(path, Path):
+        path = path.resolve()
     _check_outside_models(path)
     check_parent(path)
-    if any(file.is_relative_to(path) for file in _local_paths(inputs)):
+    if _holds_any(path, inputs):
         raise ValueError(f"Writing to {path} would destroy the input. Choose another path.")
     if path.exists():
         _check_replaceable(path, overwrite)
     return path
 
 
-def _check_outside_models(path: Path) -> None:
+def _check_outside_models(path: Path | Url) -> None:
     for folder in [path, *path.parents]:
         for kind, (name, key) in _MARKS.items():
             if key in _head(folder / name):
@@ -53,12 +66,12 @@ def _check_outside_models(path: Path) -> None:
                 raise FileExistsError(f"{problem} Write the predictions outside it.")
 
 
-def _check_replaceable(path: Path, overwrite: bool) -> None:
+def _check_replaceable(path: Path | Url, overwrite: bool) -> None:
     refusal = "so it is left alone. Choose another path."
-    if os.path.ismount(path):
+    if isinstance(path, Path) and os.path.ismount(path):
         raise ValueError(f"{path} is a mount point, and cannot be replaced. Give a path in it.")
     if path.is_dir():
-        files = list(path.iterdir())
+        files = [file for file in path.iterdir() if not is_stage(file)]
         if not all(_PART.fullmatch(file.name) and _holds_predictions(file) for file in files):
             raise FileExistsError(f"{path} holds files that are not predictions, {refusal}")
         if not files:
@@ -70,43 +83,59 @@ def _check_replaceable(path: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{path} exists. {remedy}")
 
 
-def _local_paths(data: object) -> list[Path]:
+def is_stage(entry: Path | Url) -> bool:
+    """In a store, where new parts wait until they are all written."""
+    return isinstance(entry, Url) and entry.name.startswith(STAGE_PREFIX)
+
+
+def _holds_any(out: Path | Url, data: object) -> bool:
     items = data if isinstance(data, list | tuple) else [data]
-    paths = [Path(item).expanduser() for item in items if isinstance(item, str | os.PathLike)]
-    return [path.resolve() for path in paths if path.exists()]
+    files = [os.fspath(item) for item in items if isinstance(item, str | os.PathLike)]
+    if isinstance(out, Url):  # the inputs are paths in their file system
+        folder = out.ask(lambda _, path: path)
+        return any(f"{file}/".startswith(f"{folder}/") for file in files)
+    paths = (Path(file).expanduser() for file in files if not is_url(file))
+    return any(path.exists() and path.resolve().is_relative_to(out) for path in paths)
 
 
-def _is_empty_file(path: Path) -> bool:
+def _is_empty_file(path: Path | Url) -> bool:
     """Such as `tempfile` makes to reserve a name."""
-    return path.is_file() and path.stat().st_size == 0
+    return path.is_file() and not head(path, 1)
 
 
-def _holds_predictions(file: Path) -> bool:
-    head = _head(file)
+def _holds_predictions(file: Path | Url) -> bool:
+    top = _head(file)
     try:
-        if head.startswith(b"PAR1"):
-            headers = [pq.read_schema(file).names]
+        if top.startswith(b"PAR1"):
+            headers = [_parquet_names(file)]
         else:
-            headers = [_first_row(head, delimiter) for delimiter in DELIMITERS.values()]
-    except (pa.ArrowException, OSError):
+            headers = [_first_row(top, delimiter) for delimiter in DELIMITERS.values()]
+    except ConnectionError:
+        raise
+    except (pa.ArrowException, ValueError, OSError):
         return False
     return any(_LAST_COLUMNS.search("\n".join(names)) for names in headers)
 
 
-def _first_row(head: bytes, delimiter: str) -> list[str]:
-    text = io.StringIO(head.decode(errors="replace"), newline="")
+def _parquet_names(file: Path | Url) -> list[str]:
+    def in_store(system: Any, path: str) -> pa.Schema:
+        with system.open(path, "rb", cache_type="none") as opened:
+            return pq.read_schema(opened)
+
+    return list((file.ask(in_store) if isinstance(file, Url) else pq.read_schema(file)).names)
+
+
+def _first_row(top: bytes, delimiter: str) -> list[str]:
+    text = io.StringIO(top.decode(errors="replace"), newline="")
     try:
         return next(csv.reader(text, delimiter=delimiter), [])
     except csv.Error:
         return []
 
 
-def _head(file: Path) -> bytes:
+def _head(file: Path | Url) -> bytes:
     """Nothing, unless it is an ordinary file that can be read. Opening a pipe would block."""
     try:
-        if not file.is_file():
-            return b""
-        with file.open("rb") as handle:
-            return handle.read(_HEAD_BYTES)
+        return head(file, _HEAD_BYTES) if file.is_file() else b""
     except PermissionError:
         return b""

@@ -11,6 +11,7 @@ from scalerfm._predict.prediction import Prediction
 from scalerfm._runtime import Progress, Workspace
 from scalerfm._tables import Batch, Roles, Source, read_batches
 from scalerfm_solvers._kernels import Products
+from scalerfm_solvers._shards import Shards
 
 T = TypeVar("T")
 
@@ -25,10 +26,11 @@ class Query:
     def map(
         self, stage: str, columns: Sequence[str], roles: Roles, work: Callable[[Batch], T]
     ) -> Iterator[T]:
-        self.source.require(columns, "the calibration by group")  # the features have been checked
-        batches = read_batches(self.source, columns, roles, self.workspace.runner)
-        with self.progress.over(stage, batches, delay=1.0) as watched:
-            yield from watched.map(work)
+        yield from self.watch(stage, self._batches(columns, roles).map(work))
+
+    def watch(self, stage: str, results: Shards[T]) -> Iterator[T]:
+        with self.progress.over(stage, results, delay=1.0) as watched:
+            yield from watched
 
     def predict(
         self,
@@ -36,7 +38,7 @@ class Query:
         extract: Callable[[Batch, Prediction], T],
         roles: Roles,
         keep: Sequence[str] = (),
-    ) -> Iterator[T]:
+    ) -> "Predictions[T]":
         """What ``extract`` takes from each block's prediction. Any warning comes once, at the end."""
         products = self.products
 
@@ -46,11 +48,7 @@ class Query:
 
         only_copied = set(keep) - set(model.columns)
         query = replace(self, source=self.source.as_written(only_copied))
-        all_doubts = Doubts()
-        for result, doubts in query.map("Predicting", [*model.columns, *keep], roles, work):
-            all_doubts += doubts
-            yield result
-        all_doubts.warn()
+        return Predictions(self, lambda: query._batches([*model.columns, *keep], roles).map(work))
 
     def labelled(
         self, stage: str, columns: Sequence[str], roles: Roles, work: Callable[[Batch], T]
@@ -67,3 +65,44 @@ class Query:
                 used += count
                 yield result
         check_labelled(used, self.source.n_rows - used)
+
+    def _batches(self, columns: Sequence[str], roles: Roles) -> Shards[Batch]:
+        self.source.require(columns, "the calibration by group")  # the features have been checked
+        return read_batches(self.source, columns, roles, self.workspace.runner)
+
+
+class Predictions(Iterator[T]):
+    """A result for each block. They are either brought here in order, or consumed by the workers."""
+
+    def __init__(self, query: Query, results: Callable[[], Shards[tuple[T, Doubts]]]) -> None:
+        self.workspace = query.workspace
+        self._query = query
+        self._results = results
+        self._here = _predicted(query, results)
+
+    def __next__(self) -> T:
+        return next(self._here)
+
+    def consume_on_workers(self, consume: Callable[[int, Iterator[T]], None]) -> None:
+        """Each task calls it with its number and its results, and may do so more than once."""
+
+        def task(number: int, results: Iterator[tuple[T, Doubts]]) -> Doubts:
+            doubts: list[Doubts] = []
+            consume(number, _setting_aside(doubts, results))
+            return sum(doubts, Doubts())
+
+        sum(self._query.watch("Predicting", self._results().map_parts(task)), Doubts()).warn()
+
+
+def _predicted(query: Query, results: Callable[[], Shards[tuple[T, Doubts]]]) -> Iterator[T]:
+    all_doubts = Doubts()
+    for result, doubts in query.watch("Predicting", results()):
+        all_doubts += doubts
+        yield result
+    all_doubts.warn()
+
+
+def _setting_aside(doubts: list[Doubts], results: Iterator[tuple[T, Doubts]]) -> Iterator[T]:
+    for result, own in results:
+        doubts.append(own)
+        yield result

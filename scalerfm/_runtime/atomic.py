@@ -7,8 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from scalerfm._runtime.places import Url
 
-def check_parent(path: Path) -> None:
+
+def check_parent(path: Path | Url) -> None:
+    if isinstance(path, Url):
+        path.check_bucket()
+        return
     problem = f"Cannot write {path}: the folder {path.parent}"
     if not path.parent.is_dir():
         raise FileNotFoundError(f"{problem} does not exist. Create it first.")

@@ -8,7 +8,7 @@ import numpy as np
 
 from scalerfm_solvers._machine import Array
 from scalerfm_solvers._neighbours import RecordFile
-from scalerfm_solvers._shards import BLOCK_ROWS
+from scalerfm_solvers._shards import BLOCK_ROWS, Folder
 
 # Larger files are mapped, and smaller ones read: each mapping holds a file descriptor, and a
 # calibration by group has thousands of arrays. The exact size is arbitrary.
@@ -27,16 +27,20 @@ def save_array(array: Array | RecordFile, file: Path) -> int:
 
 def load_array(file: Path, checksum: int) -> Array:
     """A large array is mapped copy-on-write, so the file may be read-only, and is never changed."""
-    if _checksum(file) != checksum:
-        raise ValueError(f"{file.name} has been cut short or altered")
+    check_file(file, checksum)
     mapped = file.stat().st_size > MAPPED_BYTES
     return np.asarray(np.load(file, mmap_mode="c" if mapped else None, allow_pickle=False))
 
 
-def as_record_file(mapped: Any) -> RecordFile:
+def check_file(file: Path, checksum: int) -> None:
+    if _checksum(file) != checksum:
+        raise ValueError(f"{file.name} has been cut short or altered")
+
+
+def as_record_file(mapped: Any, owner: Folder | None = None) -> RecordFile:
     """The records that `load_array` mapped, to be read from their file instead."""
     mapping = mapped.base
-    return RecordFile(Path(mapping.filename), mapping.offset, mapping.shape)
+    return RecordFile(Path(mapping.filename), mapping.offset, mapping.shape, owner)
 
 
 def _copy_records(records: RecordFile, file: Path) -> None:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from scalerfm._store.tags import build, tagged
-from scalerfm_solvers._neighbours import RecordFile
+from scalerfm_solvers._neighbours import StoredRecords
 
 Node: TypeAlias = Any
 Tagged: TypeAlias = tuple[str, dict[str, Any]]  # a record's tag, and its fields
@@ -29,7 +29,7 @@ def encode(value: Any, describe: Callable[[Any], Tagged | None] = tagged) -> Nod
     """The document shares the value's arrays. ``describe`` says what is a record."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, RecordFile):
+    if isinstance(value, StoredRecords):
         return {"array": value}
     if (record := describe(value)) is not None:
         tag, fields = record

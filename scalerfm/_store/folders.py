@@ -1,7 +1,7 @@
 """A document on disk: a folder with a manifest in JSON, and a file for each array.
 
 In the manifest, an array is its file's name and checksum, and the content has a checksum too.
-`versions` says how the folder stays whole while it is saved over.
+`versions` and `url_versions` say how the folder stays whole while it is saved over.
 """
 
 import itertools
@@ -14,10 +14,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from scalerfm._runtime import LIBRARY_BYTES, remove
+from scalerfm._runtime import LIBRARY_BYTES, AtUrl, Url, Workspace, remove
 from scalerfm._store.arrays import MAPPED_BYTES, as_record_file, load_array, save_array
 from scalerfm._store.documents import Node, decode, encode, rewrite
+from scalerfm._store.index_files import open_shards, read_shards, save_shards
 from scalerfm._store.migrations import FORMAT, check_format, migrate
+from scalerfm._store.url_versions import for_each, write_version
 from scalerfm._store.versions import (
     MANIFEST,
     can_take_document,
@@ -25,21 +27,27 @@ from scalerfm._store.versions import (
     new_version,
     read_manifest,
 )
+from scalerfm_solvers._neighbours import SMALL_BYTES, ShardedRecords, StoredRecords
+from scalerfm_solvers._shards import Folder
 
 Budget: TypeAlias = Callable[[dict[str, Any]], float]  # bytes, given the undecoded content
 
+_INDEX = "neighbour index"  # its tag
 _INDEX_SHARE = 1 / 4  # of the budget, beyond which an index stays on disk: arbitrary
 _SIGNS_OF_DAMAGE = (ValueError, KeyError, TypeError, AttributeError, EOFError, FileNotFoundError)
 
 
-def write_document(folder: Path, content: dict[str, Any]) -> None:
+def write_document(folder: Path | Url, content: dict[str, Any], workspace: Workspace) -> None:
     """A new folder appears whole or not at all. One that exists is written in place."""
-    if folder.exists() or not _create(folder, content):
-        _write_into(folder, content)
+    document = encode(content)
+    if isinstance(folder, Url):
+        write_version(folder, partial(_fill, document, workspace), _versions_in_use(document))
+    elif folder.exists() or not _create(folder, document, workspace):
+        _write_into(folder, document, workspace)
 
 
-def read_document(folder: Path, budget: Budget) -> dict[str, Any]:
-    """An index that would crowd the budget stays on disk."""
+def read_document(folder: Path | Url, budget: Budget) -> dict[str, Any]:
+    """An index that would crowd the budget stays on disk, or in its store."""
     with _naming_damage(folder):
         manifest = read_manifest(folder)
     while True:
@@ -53,12 +61,12 @@ def read_document(folder: Path, budget: Budget) -> dict[str, Any]:
             manifest = latest  # a save has removed the arrays that were being read
 
 
-def _create(folder: Path, content: dict[str, Any]) -> bool:
+def _create(folder: Path, document: Node, workspace: Workspace) -> bool:
     """False if another save created the folder first."""
     stage = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         stage.mkdir()
-        _write_into(stage, content)
+        _write_into(stage, document, workspace)
         stage.rename(folder)  # which never replaces a folder that holds anything
     except OSError:
         if can_take_document(folder):
@@ -69,20 +77,32 @@ def _create(folder: Path, content: dict[str, Any]) -> bool:
     return True
 
 
-def _write_into(folder: Path, content: dict[str, Any]) -> None:
+def _write_into(folder: Path, document: Node, workspace: Workspace) -> None:
     with new_version(folder) as version:
-        files = (version / f"{number}.npy" for number in itertools.count())
-        encoded = rewrite(encode(content), partial(_to_file, files))["dict"]
-        manifest = {
-            "scalerfm_format": FORMAT,
-            "arrays": version.name,
-            "crc32": _checksum(encoded),
-            "content": encoded,
-        }
+        manifest = _fill(document, workspace, version)
         (version / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
 
 
-def _read_version(folder: Path, manifest_json: bytes, budget: Budget) -> dict[str, Any]:
+def _fill(document: Node, workspace: Workspace, version: Path | Url) -> dict[str, Any]:
+    """Write the arrays, and give their manifest. To a store they go by way of local files."""
+    stems = (f"index-{number}" for number in itertools.count())
+    document = rewrite(document, partial(_to_shards, version, stems, workspace))
+    staging = None if isinstance(version, Path) else Folder(workspace.own_folder)
+    local = staging.path if staging else version
+    assert isinstance(local, Path)
+    files = (local / f"{number}.npy" for number in itertools.count())
+    encoded = rewrite(document, partial(_to_file, files))["dict"]
+    if isinstance(version, Url):
+        for_each(lambda file: (version / file.name).upload(file), local.iterdir())
+    return {
+        "scalerfm_format": FORMAT,
+        "arrays": version.name,
+        "crc32": _checksum(encoded),
+        "content": encoded,
+    }
+
+
+def _read_version(folder: Path | Url, manifest_json: bytes, budget: Budget) -> dict[str, Any]:
     with _naming_damage(folder):
         manifest = json.loads(manifest_json)
         saved_format = int(manifest["scalerfm_format"])
@@ -92,18 +112,20 @@ def _read_version(folder: Path, manifest_json: bytes, budget: Budget) -> dict[st
         content = manifest["content"]
         if _checksum(content) != manifest["crc32"]:
             raise ValueError(f"{MANIFEST} has been altered")
-        version = folder.resolve() / Path(manifest["arrays"]).name
+        root = folder if isinstance(folder, Url) else folder.resolve()
+        version = root / Path(manifest["arrays"]).name
         spare_bytes = budget(content) - LIBRARY_BYTES
         most_index_bytes = max(_INDEX_SHARE * spare_bytes, MAPPED_BYTES)
 
-        document = rewrite({"dict": content}, partial(_from_file, version))
+        copies = _downloaded(version, content) if isinstance(version, Url) else None
+        document = rewrite({"dict": content}, partial(_from_file, version, copies))
         document = migrate(document, saved_format)
-        document = rewrite(document, partial(_leave_index_on_disk, version, most_index_bytes))
+        document = rewrite(document, partial(_place_index, version, copies, most_index_bytes))
         return dict(decode(document))
 
 
 @contextmanager
-def _naming_damage(folder: Path) -> Iterator[None]:
+def _naming_damage(folder: Path | Url) -> Iterator[None]:
     try:
         yield
     except _SIGNS_OF_DAMAGE as error:
@@ -111,29 +133,82 @@ def _naming_damage(folder: Path) -> Iterator[None]:
         raise ValueError(message) from error
 
 
+def _to_shards(
+    version: Path | Url, stems: Iterator[str], workspace: Workspace, node: dict[str, Any]
+) -> Node:
+    """An index that is in shards stays so, and a large one that goes to a store becomes so."""
+    if node.get("record") == _INDEX:
+        records = node["fields"]["records"]["array"]
+        large = isinstance(records, StoredRecords) or records.nbytes > SMALL_BYTES
+        if isinstance(records, ShardedRecords) or (large and isinstance(version, Url)):
+            node["fields"]["records"] = save_shards(records, version, next(stems), workspace)
+    return node
+
+
 def _to_file(files: Iterator[Path], node: dict[str, Any]) -> Node:
-    if "record" in node:
+    if "record" in node or _is_sharded(node):
         return node
     ((kind, array),) = node.items()
     file = next(files)
     return {kind: file.name, "crc32": save_array(array, file)}
 
 
-def _from_file(version: Path, node: dict[str, Any]) -> Node:
+def _from_file(version: Path | Url, copies: Folder | None, node: dict[str, Any]) -> Node:
     if "record" in node:
         return node
+    if _is_sharded(node):
+        return {"array": open_shards(version, node)}
+    local = copies.path if copies else version
+    assert isinstance(local, Path)
     kind = "tensor" if "tensor" in node else "array"
-    file = version / Path(node[kind]).name  # a manifest cannot point outside its folder
-    return {kind: load_array(file, node["crc32"])}
+    return {kind: load_array(local / _file_name(node), node["crc32"])}
 
 
-def _leave_index_on_disk(version: Path, most_bytes: float, node: dict[str, Any]) -> Node:
-    if node.get("record") == "neighbour index":
-        records = node["fields"]["records"]
-        if records["array"].nbytes > most_bytes:
-            records["array"] = as_record_file(records["array"])
-            keep_version(version, user=records["array"])
+def _downloaded(version: Url, content: dict[str, Any]) -> Folder:
+    """With a copy of every array but the shards of an index."""
+    copies = Folder(None)
+    names = [_file_name(node) for node in _arrays({"dict": content}) if not _is_sharded(node)]
+    for_each(lambda name: (version / name).download(copies.path / name), names)
+    return copies
+
+
+def _place_index(
+    version: Path | Url, copies: Folder | None, most_bytes: float, node: dict[str, Any]
+) -> Node:
+    if node.get("record") != _INDEX:
+        return node
+    records = node["fields"]["records"]
+    sharded = isinstance(records["array"], ShardedRecords)
+    if records["array"].nbytes <= most_bytes:
+        if sharded:
+            records["array"] = read_shards(records["array"])
+        return node
+    if not sharded:
+        records["array"] = as_record_file(records["array"], owner=copies)
+    if isinstance(version, Path):
+        keep_version(version, user=records["array"])
     return node
+
+
+def _versions_in_use(document: Node) -> set[str]:
+    arrays = (node.get("array") for node in _arrays(document))
+    blobs = [blob for each in arrays if isinstance(each, ShardedRecords) for blob in each.blobs]
+    return {blob.url.parents[0].name for blob in blobs if isinstance(blob, AtUrl)}
+
+
+def _arrays(document: Node) -> list[dict[str, Any]]:
+    nodes: list[dict[str, Any]] = []
+    rewrite(document, nodes.append)
+    return [node for node in nodes if "record" not in node]
+
+
+def _is_sharded(node: dict[str, Any]) -> bool:
+    return isinstance(node.get("array"), list)
+
+
+def _file_name(node: dict[str, Any]) -> str:
+    """A manifest cannot point outside its folder."""
+    return Path(node["tensor"] if "tensor" in node else node["array"]).name
 
 
 def _checksum(content: dict[str, Any]) -> int:

@@ -8,7 +8,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from scalerfm._predict import Model, PointModel
-from scalerfm._runtime import budget, check_parent, parse_size
+from scalerfm._runtime import (
+    StorageOptions,
+    Url,
+    Workspace,
+    budget,
+    check_parent,
+    located,
+    parse_size,
+    without_secrets,
+)
 from scalerfm._store.folders import read_document, write_document
 from scalerfm._store.versions import MANIFEST, can_take_document, is_version, manifest_header
 
@@ -20,37 +29,43 @@ _NOT_SAVED = ("device", "client", "scratch_dir", "checkpoint_dir", "storage_opti
 _OTHER_CONTENT = re.compile(rb'"content": \{"(?!parameters")\w+"')
 
 
-def check_destination(path: Location) -> Path:
+def check_destination(path: Location, options: StorageOptions = None) -> Path | Url:
     """A model may go to a new path, an empty folder, or over another model."""
-    folder = Path(path).expanduser().resolve()
+    folder = located(path, options)
+    if isinstance(folder, Path):
+        folder = folder.resolve()
+    shown = without_secrets(path)
     if any(map(is_version, [folder, *folder.parents])):
-        problem = f"{path} is among the arrays of another model, whose next save would remove it."
+        problem = f"{shown} is among the arrays of another model, whose next save would remove it."
         raise ValueError(f"{problem} Choose another path.")
     if not folder.exists():
         check_parent(folder)
     elif not can_take_document(folder) or _OTHER_CONTENT.search(manifest_header(folder)):
-        problem = f"{path} exists and is not a scalerfm model, so it is left alone."
+        problem = f"{shown} exists and is not a scalerfm model, so it is left alone."
         raise FileExistsError(f"{problem} Choose another path.")
     else:
         check_parent(folder / MANIFEST)
     return folder
 
 
-def write_model(path: Location, parameters: dict[str, Any], model: Model | PointModel) -> None:
-    folder = check_destination(path)
-    write_document(folder, {"parameters": _portable(parameters), "model": model})
+def write_model(
+    path: Location, parameters: dict[str, Any], model: Model | PointModel, workspace: Workspace
+) -> None:
+    folder = check_destination(path, workspace.storage_options)
+    write_document(folder, {"parameters": _portable(parameters), "model": model}, workspace)
 
 
 def read_model(
     path: Location,
     memory_limit: str | int | None,
+    options: StorageOptions,
 ) -> tuple[dict[str, Any], Model | PointModel]:
     """The parameters and the model. A ``memory_limit`` takes the place of the saved one."""
-    folder = Path(path).expanduser()
+    folder = located(path, options)
     if not (folder / MANIFEST).is_file():
         cause = f"has no {MANIFEST}" if folder.exists() else "does not exist"
         remedy = "Give the folder that save() or `scalerfm fit` wrote."
-        raise FileNotFoundError(f"{path} {cause}. {remedy}")
+        raise FileNotFoundError(f"{without_secrets(path)} {cause}. {remedy}")
     parse_size(memory_limit)  # or a bad limit would be reported as damage
 
     def budget_bytes(content: dict[str, Any]) -> float:
@@ -60,6 +75,8 @@ def read_model(
     parameters = document["parameters"]
     if memory_limit:
         parameters["memory_limit"] = memory_limit
+    if options is not None:
+        parameters["storage_options"] = options
     return parameters, document["model"]
 
 

@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from scalerfm._runtime import flush, remove
+from scalerfm._runtime import Url, flush, head, remove
 from scalerfm._store.claims import claim, is_claimed
 
 MANIFEST = "model.json"
@@ -31,25 +31,21 @@ _PAUSES = (0.001, 0.01, 0.03, 0.1, 0.3, 1.0)  # seconds between tries at a busy 
 T = TypeVar("T")
 
 
-def read_manifest(folder: Path) -> bytes:
+def read_manifest(folder: Path | Url) -> bytes:
     return _patiently((folder / MANIFEST).read_bytes)
 
 
-def manifest_header(folder: Path) -> bytes:
+def manifest_header(folder: Path | Url) -> bytes:
     """How the manifest begins, or nothing if there is none."""
-
-    def read() -> bytes:
-        with (folder / MANIFEST).open("rb") as manifest:
-            return manifest.read(_HEADER_BYTES)
-
-    return _patiently(read) if (folder / MANIFEST).is_file() else b""
+    manifest = folder / MANIFEST
+    return _patiently(lambda: head(manifest, _HEADER_BYTES)) if manifest.is_file() else b""
 
 
-def holds_document(folder: Path) -> bool:
+def holds_document(folder: Path | Url) -> bool:
     return b'"scalerfm_format"' in manifest_header(folder)
 
 
-def can_take_document(folder: Path) -> bool:
+def can_take_document(folder: Path | Url) -> bool:
     """Whether it holds a document already, or nothing but what unfinished saves have put there."""
     if not folder.is_dir():
         return False
@@ -57,9 +53,13 @@ def can_take_document(folder: Path) -> bool:
     return vacant or holds_document(folder)
 
 
-def is_version(path: Path) -> bool:
+def is_version_name(name: str) -> bool:
+    return bool(_VERSION.fullmatch(name))
+
+
+def is_version(path: Path | Url) -> bool:
     """Whether a later save would take this path for an old version, and remove it."""
-    return bool(_VERSION.fullmatch(path.name)) and holds_document(path.parent)
+    return is_version_name(path.name) and any(map(holds_document, path.parents[:1]))
 
 
 @contextmanager

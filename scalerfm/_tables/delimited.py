@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 from scalerfm._runtime import Workspace, without_secrets
 from scalerfm._tables.decoding import UNDECODABLE, choose_encoding
 from scalerfm._tables.files import Listing, list_files
-from scalerfm._tables.folders import from_parquet
+from scalerfm._tables.folders import from_parquet, within_reach
 from scalerfm._tables.inference import Dialect
 from scalerfm._tables.layout import Layout
 from scalerfm._tables.levels import same_looking
@@ -78,7 +78,7 @@ def from_delimited(listing: Listing, workspace: Workspace, skip_empty_rows: bool
         if len(layout.sample) > len(fullest.sample):
             fullest = layout
 
-    cells = from_parquet(list_files(copies), workspace.runner)
+    cells = within_reach(from_parquet(list_files(copies), workspace.runner), workspace)
     names = list(map(without_secrets, listing.paths))
     origins = _Origins(names, encodings, [0, *itertools.accumulate(lengths[:-1])])
 

@@ -1,16 +1,18 @@
 """Parquet files as one table: one schema for them all, and columns from their folders' names."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.fs as fs
 
+from scalerfm._runtime import Workspace
 from scalerfm._tables.conversion import plain_schema
 from scalerfm._tables.files import Listing, naming_file
-from scalerfm._tables.parquet import INT96_UNIT, DataFile, ParquetTable
+from scalerfm._tables.parquet import INT96_UNIT, Block, DataFile, ParquetTable
 from scalerfm._tables.stored import StoredTable, from_dataset, pandas_columns
-from scalerfm_solvers._shards import IN_MEMORY, Runner
+from scalerfm_solvers._shards import IN_MEMORY, Runner, Shards
 
 _FORMAT = ds.ParquetFileFormat(ds.ParquetReadOptions(coerce_int96_timestamp_unit=INT96_UNIT))
 _TEXT_IN_PANDAS = ("unicode", "categorical")
@@ -61,6 +63,17 @@ def from_data_files(
     stored = from_dataset(ds.dataset(schema.empty_table()), IN_MEMORY)
     paths = tuple(file.path for file in files)
     return replace(stored, n_rows=table.n_rows, blocks=table.read, files=paths)
+
+
+def within_reach(table: StoredTable, workspace: Workspace) -> StoredTable:
+    """If the workers cannot read its files, this process reads them and hands the blocks over."""
+    if not table.files or workspace.workers_can_read(table.files[0]):
+        return table
+
+    def blocks(columns: Sequence[str], runner: Runner) -> Shards[Block]:
+        return table.blocks(columns, IN_MEMORY).on(runner)
+
+    return replace(table, blocks=blocks)
 
 
 def _schemas(listing: Listing) -> list[pa.Schema]:

@@ -12,10 +12,11 @@ from scipy.sparse import issparse
 from scalerfm._runtime import Workspace
 from scalerfm._tables.conversion import untracked, wide_integers_as_text
 from scalerfm._tables.delimited import from_delimited, is_delimited
-from scalerfm._tables.files import is_location, list_files
-from scalerfm._tables.folders import from_parquet
+from scalerfm._tables.files import Listing, is_location, list_files
+from scalerfm._tables.folders import from_parquet, within_reach
 from scalerfm._tables.lakes import from_lake, refuse_lakes
 from scalerfm._tables.mappings import from_mapped, is_mapped
+from scalerfm._tables.remote import BlobFiles, remote_filesystem
 from scalerfm._tables.source import Source
 from scalerfm._tables.stored import (
     StoredTable,
@@ -25,6 +26,7 @@ from scalerfm._tables.stored import (
     from_pandas,
     from_polars,
 )
+from scalerfm_solvers._shards import IN_MEMORY
 
 
 def is_dask(data: Any) -> bool:
@@ -37,15 +39,13 @@ def is_dask_frame(data: Any) -> bool:
 
 def open_source(data: Any, workspace: Workspace, skip_empty_rows: bool = False) -> Source:
     """A CSV row of empty cells is a record, unless ``skip_empty_rows``."""
-    return Source.of(_stored(data, workspace, skip_empty_rows))
+    table = _stored(data, workspace, skip_empty_rows)
+    return Source.of(table if table.delimited else within_reach(table, workspace))
 
 
 def _stored(data: Any, workspace: Workspace, skip_empty_rows: bool) -> StoredTable:
     if is_dask_frame(data):
-        from scalerfm_dask._frames import write_frame
-
-        paths = write_frame(data, workspace.scratch, workspace.client)
-        return from_parquet(list_files(paths), workspace.runner)
+        return from_parquet(_computed(data, workspace), workspace.runner)
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         return from_pandas(data)
     if hasattr(data, "sink_parquet"):  # a lazy Polars query, which is run once
@@ -65,10 +65,22 @@ def _stored(data: Any, workspace: Workspace, skip_empty_rows: bool) -> StoredTab
             return from_delimited(listing, workspace, skip_empty_rows)
         return from_parquet(listing, workspace.runner)
     if isinstance(data, ds.Dataset):
-        return from_dataset(data, workspace.runner)
+        seen = all(map(workspace.workers_can_read, getattr(data, "files", [])[:1]))
+        return from_dataset(data, workspace.runner if seen else IN_MEMORY)
     if hasattr(data, "__arrow_c_stream__") and not hasattr(data, "iloc"):
         return from_arrow(data if isinstance(data, pa.Table) else pa.table(data))
     return from_array(_matrix(data))
+
+
+def _computed(frame: Any, workspace: Workspace) -> Listing:
+    """A Parquet file for each partition of a Dask DataFrame."""
+    from scalerfm_dask._frames import hold_frame, write_frame
+
+    if workspace.client is None or workspace.cluster.shares_files:
+        return list_files(write_frame(frame, workspace.scratch, workspace.client))
+    blobs = hold_frame(frame, workspace.cluster.workers)
+    named = {f"frame/partition-{number}": blob for number, blob in enumerate(blobs)}
+    return Listing(remote_filesystem(BlobFiles(named)), "frame", list(named))
 
 
 def _matrix(data: Any) -> Any:

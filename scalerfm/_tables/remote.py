@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.fs as fs
 
 from scalerfm._runtime import retrying
+from scalerfm_solvers._shards import Blob
 
 _STREAM_BYTES = 1 << 22  # fetched at a time from a file that is read from top to bottom: arbitrary
 
@@ -45,6 +46,24 @@ def without_readahead(filesystem: fs.FileSystem) -> fs.FileSystem:
     """For the file system of a user's dataset, if it is one of fsspec's."""
     handler: Any = getattr(filesystem, "handler", None)
     return remote_filesystem(handler.fs) if type(handler) is fs.FSSpecHandler else filesystem
+
+
+class BlobFiles:
+    """Blobs by name, as much of an fsspec file system as `RemoteHandler` needs."""
+
+    protocol = "blobs"
+
+    def __init__(self, blobs: dict[str, Blob]) -> None:
+        self._blobs = blobs
+
+    def invalidate_cache(self, path: str) -> None:
+        pass
+
+    def info(self, path: str) -> dict[str, Any]:
+        return {"type": "file", "size": self._blobs[path].size}
+
+    def cat_file(self, path: str, start: int, end: int) -> bytes:
+        return self._blobs[path].read(start, end).tobytes()
 
 
 class _Ranges(io.RawIOBase):

@@ -95,8 +95,9 @@ def test_several_workers_and_ragged_row_groups_give_the_local_model(
 
 
 def test_one_worker_and_one_row_group_give_the_local_model_which_outlives_them(
-    big, big_model, test, tmp_path
+    big, big_model, test, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr("scalerfm_solvers._neighbours.building.SMALL_BYTES", 0)
     big.to_parquet(tmp_path / "big.parquet", row_group_size=10**6)
     with local_client(1) as client:
         model = RFMGPRegressor(**LIGHT, client=client).fit(tmp_path / "big.parquet", "minutes")
@@ -150,7 +151,10 @@ def test_a_dask_frame_with_empty_partitions_fits_and_predicts_lazily(
         remote.predict(queries.drop(columns="km"))
 
 
-def test_two_fits_share_one_client_and_leave_only_their_indexes(client, train, test, tmp_path):
+def test_two_fits_share_one_client_and_leave_only_their_indexes(
+    client, train, test, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("scalerfm_solvers._neighbours.building.SMALL_BYTES", 0)
     models = [
         RFMGPRegressor(**PLAIN, client=client, scratch_dir=tmp_path),
         RFMRegressor(random_state=0, n_centres=99),
@@ -165,7 +169,7 @@ def test_two_fits_share_one_client_and_leave_only_their_indexes(client, train, t
             clone(model).set_params(client=None).fit(train, "minutes").predict(test),
             train,
         )
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["index"]
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == [models[0]._model.index_file]
     copied = pickle.loads(pickle.dumps(models[0]))
     del models, threads
     gc.collect()

@@ -12,6 +12,7 @@ import pytest
 
 from scalerfm import RFMRegressor, load
 from scalerfm._predict import check_output, prediction_columns, write_tables
+from scalerfm._predict.destination import checked_output
 from synthetic import trips, wave
 
 RELEASED = Path(__file__).parents[1] / "saved" / "format-1"
@@ -122,7 +123,7 @@ def test_a_mount_point_is_refused_before_its_rename_would_fail(tmp_path, monkeyp
     monkeypatch.setattr(os.path, "ismount", lambda path: path == tmp_path)
     with pytest.raises(ValueError, match="is a mount point"):
         check_output(tmp_path, True)
-    assert check_output(tmp_path / "out", True) == tmp_path / "out"
+    assert checked_output(tmp_path / "out", True, (), None) == tmp_path / "out"
 
 
 def test_the_input_is_known_without_opening_it(predictions, tmp_path):
@@ -131,7 +132,7 @@ def test_the_input_is_known_without_opening_it(predictions, tmp_path):
         with pytest.raises(ValueError, match="would destroy the input"):
             check_output(source, True, data)
     for data in predictions, np.eye(2), [[1.0, 2.0]], tmp_path / "absent":
-        assert check_output(source, True, data) == source
+        assert checked_output(source, True, data, None) == source
 
 
 def test_what_arrives_during_the_work_is_not_replaced(predictions, tmp_path):

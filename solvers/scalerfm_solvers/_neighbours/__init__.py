@@ -9,20 +9,26 @@ from scalerfm_solvers._neighbours.building import build_index, build_search, ext
 from scalerfm_solvers._neighbours.index import Neighbours
 from scalerfm_solvers._neighbours.k_means import assign
 from scalerfm_solvers._neighbours.local import Local, neighbour_noise, solve_local
-from scalerfm_solvers._neighbours.records import RecordFile, sharing_files
+from scalerfm_solvers._neighbours.records import RecordFile, StoredRecords, sharing_files
+from scalerfm_solvers._neighbours.sharded import SHARD_BYTES, SMALL_BYTES, ShardedRecords, rows_in
 from scalerfm_solvers._neighbours.triton_search import TritonSearcher
 
 __all__ = [
+    "SHARD_BYTES",
+    "SMALL_BYTES",
     "Layer",
     "Local",
     "Neighbours",
     "RecordFile",
+    "ShardedRecords",
+    "StoredRecords",
     "TritonSearcher",
     "assign",
     "build_index",
     "build_search",
     "extend_index",
     "neighbour_noise",
+    "rows_in",
     "sharing_files",
     "solve_local",
 ]

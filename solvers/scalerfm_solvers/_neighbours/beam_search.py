@@ -37,6 +37,7 @@ def children(
     cutoff: Array,
     own: Array,
     out: Array,
+    out_squared: Array,
 ) -> None:
     """Write the k nearest eligible children of each query's parents.
 
@@ -51,6 +52,7 @@ def children(
         cutoff: (q,) a child is eligible only if it has a row before this time.
         own: (q,) and, where the layer has groups, only if it is not in this one.
         out: (q, k) gets the children, nearest first, and then -1 if they are too few.
+        out_squared: (q, k) gets the squared distances of those that there are.
     """
     k = out.shape[1]
     tiles = layer.tiles
@@ -86,7 +88,8 @@ def children(
                 if count >= 2 * k:
                     count = _cut(distances, nodes, count, work, out[q])
                     bound = distances[k - 1]
-        _cut(distances, nodes, count, work, out[q])
+        for j in range(_cut(distances, nodes, count, work, out[q])):
+            out_squared[q, j] = distances[j]
 
 
 @inlined

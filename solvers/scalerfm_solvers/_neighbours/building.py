@@ -18,8 +18,9 @@ from scalerfm_solvers._neighbours.beam_search import Layer
 from scalerfm_solvers._neighbours.dense_search import DenseSearch
 from scalerfm_solvers._neighbours.index import Neighbours
 from scalerfm_solvers._neighbours.k_means import assign, cluster_means, k_means
-from scalerfm_solvers._neighbours.records import RecordFile, pack, record_words
-from scalerfm_solvers._shards import Folder, Rows, Shards, naming_disk_errors, sample
+from scalerfm_solvers._neighbours.records import RecordFile, StoredRecords, pack, record_words
+from scalerfm_solvers._neighbours.sharded import SMALL_BYTES, ShardedRecords
+from scalerfm_solvers._shards import Chunks, Folder, Rows, Shards, naming_disk_errors, sample
 
 _LEAF_ROWS = 96  # on average: arbitrary
 _SAMPLED_ROWS_PER_CELL = 256  # on which the cells' centroids are trained: arbitrary
@@ -46,7 +47,7 @@ def build_search(products: Products, shards: Shards[Rows], seed: int) -> Neighbo
 
 
 def build_index(products: Products, shards: Shards[Rows], seed: int) -> Neighbours:
-    """Index every row, on disk if the shards' runner has a scratch folder.
+    """Index every row, on disk if the runner has a scratch folder, and in shards if it has workers.
 
     Repeats are merged, or they would use up a query's neighbours. That is done within each block
     first, so that a row with millions of repeats does not overfill its cell.
@@ -59,6 +60,9 @@ def build_index(products: Products, shards: Shards[Rows], seed: int) -> Neighbou
     device = products.device
     cells = shards.partition(lambda rows: assign(rows.x, centroids, device), len(centroids))
     del shards  # the cells hold a copy of its rows
+    words = record_words(centroids.shape[1])
+    if cells.runner.remote:
+        return _in_shards(cells, words)
     outlines: list[_Outline] = []
 
     def packed_cells() -> Iterator[Array]:
@@ -66,12 +70,14 @@ def build_index(products: Products, shards: Shards[Rows], seed: int) -> Neighbou
             outlines.append(outline)
             yield records
 
-    words = record_words(centroids.shape[1])
+    scratch = cells.runner.scratch
     records: Array | RecordFile
-    if cells.runner.scratch is None:
+    if scratch is None:
         records = _in_memory(packed_cells(), n_rows, words, cells.runner.blocks_at_once)
     else:
-        records = _in_file(packed_cells(), words, Folder(cells.runner.scratch))
+        # A search makes dozens of small reads, which only a local file can serve.
+        folder = Folder(scratch if isinstance(scratch, Folder) else None)
+        records = _in_file(packed_cells(), words, folder)
     return _assemble(outlines, records)
 
 
@@ -86,6 +92,8 @@ def extend_index(
     n_rows = shards.reduce(len)
     older: Neighbours | None = index
     while older is not None and len(older.records) <= _TIER_RATIO * n_rows:
+        if older.on_workers and not shards.runner.remote:  # it would all pass through here
+            break
         n_rows += len(older.records)
         shards = shards.then(older.shards(shards.runner))
         older = older.older
@@ -130,7 +138,23 @@ def _in_file(cells: Iterator[Array], words: int, folder: Folder) -> RecordFile:
     return RecordFile(path, 0, (filled, words), folder)
 
 
-def _assemble(outlines: list[_Outline], records: Array | RecordFile) -> Neighbours:
+def _in_shards(cells: Shards[Rows], words: int) -> Neighbours:
+    """Each task divides a range of cells and keeps their records. Only outlines come back."""
+    runner = cells.runner
+
+    def shard(_: int, own_cells: Iterator[Rows]) -> tuple[Chunks, list[_Outline]]:
+        divided = map_together(_divide, own_cells, runner.blocks_at_once, small=True)
+        filled = list(filter(None, divided))
+        return [records for records, _ in filled], [outline for _, outline in filled]
+
+    blobs, outlines = zip(*cells.map_parts(shard).keep(), strict=True)
+    counts = [sum(int(cell.leaf_sizes.sum()) for cell in own) for own in outlines]
+    records = ShardedRecords.joining(blobs, counts, words)
+    everything = [cell for own in outlines for cell in own]
+    return _assemble(everything, records[:] if records.nbytes <= SMALL_BYTES else records)
+
+
+def _assemble(outlines: list[_Outline], records: Array | StoredRecords) -> Neighbours:
     """The cells are the children of one root, and the leaves are those of the cells."""
     cells = _layer(
         centroids=np.stack([cell.centroid for cell in outlines]),

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from scalerfm_solvers._kernels import Products, TritonProducts
 from scalerfm_solvers._machine import Array, joined, moved, over_blocks, spare_bytes
-from scalerfm_solvers._neighbours.records import RecordFile, pack, record_words, unpack
+from scalerfm_solvers._neighbours.records import StoredRecords, pack, record_words, unpack
 from scalerfm_solvers._neighbours.torch_search import Queries, Searcher, TorchSearcher
 from scalerfm_solvers._neighbours.triton_search import TritonSearcher
 from scalerfm_solvers._shards import BLOCK_ROWS, Rows, Shards, gather, upload
@@ -105,7 +105,7 @@ class DenseSearch:
     def of_records(
         cls,
         products: Products,
-        records: Array | RecordFile,
+        records: Array | StoredRecords,
         width: int,
         cells: Cells,
     ) -> Self:
@@ -245,7 +245,7 @@ def _capacity(spare: int, width: int) -> int:
     return spare // (_ROOM * 8 * record_words(width))
 
 
-def _uploaded(records: Array | RecordFile, start: int, end: int, device: torch.device) -> Tensor:
+def _uploaded(records: Array | StoredRecords, start: int, end: int, device: torch.device) -> Tensor:
     """A block at a time, so that the host never holds much of a file."""
     edges = [*range(start, end, BLOCK_ROWS), end]
     blocks = (records[first:last] for first, last in itertools.pairwise(edges))

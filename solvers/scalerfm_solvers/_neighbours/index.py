@@ -1,6 +1,6 @@
 """An approximate nearest-neighbour index: an inverted list with two levels of centroids.
 
-The rows lie in one array of records, in memory or on disk, ordered by cell and within a cell by
+The rows lie in one array of records, in memory, on disk or in shards, ordered by cell and then by
 leaf. A query ranks the cells, then the leaves of the nearest cells, then the rows of the nearest
 leaves, by exact distance. That reads about 3,000 rows whatever the table's size or width, where a
 kd-tree would read most of a wide table. A card searches the same records: see `dense_search`.
@@ -9,45 +9,37 @@ Rows that are added later form a tier of their own, and a query searches every t
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from scalerfm_solvers._kernels import Products
-from scalerfm_solvers._machine import HOST, Array, Transient, as_array, over_chunks, to_tiles
-from scalerfm_solvers._neighbours.beam_search import Layer, children
+from scalerfm_solvers._machine import HOST, Array, Transient, over_chunks
+from scalerfm_solvers._neighbours.beam_search import Layer
 from scalerfm_solvers._neighbours.dense_search import CELL_BEAM, Cells, DenseSearch
-from scalerfm_solvers._neighbours.records import RecordFile, unpack
+from scalerfm_solvers._neighbours.leaf_search import (
+    LEAVES_FROM_DISK,
+    Found,
+    Queries,
+    nearest_children,
+    row_layer,
+    search_stored,
+)
+from scalerfm_solvers._neighbours.records import RecordFile, StoredRecords, unpack
+from scalerfm_solvers._neighbours.sharded import ShardedRecords
 from scalerfm_solvers._neighbours.tiers import nearest_of_both
-from scalerfm_solvers._shards import BLOCK_ROWS, Part, Rows, Runner, Shards
+from scalerfm_solvers._shards import BLOCK_ROWS, InFile, Rows, Runner, Shards
 
 _QUERIES_PER_TASK = 1_024  # among the centroids: arbitrary
 # The leaves that a query visits for 64 neighbours. Among 300,000 rows whose columns shrink as in a
 # learned metric, the recall was 1.00 for 3 columns, 0.90 for 20 and 0.78 for 60.
 _LEAF_BEAM = 32
 _LEAVES_IN_MEMORY = 1 << 12  # visited by one task: arbitrary
-_LEAVES_FROM_DISK = 1 << 10  # fewer, since the task holds a copy of them: arbitrary
+_LEAVES_IN_SHARDS = 1 << 16  # more, since the task may wait for other workers: arbitrary
 _ROUNDING = 1e-9  # a share of a row's weight, below which what is left of it is nothing: arbitrary
-
-
-class _Queries(NamedTuple):
-    z: Array  # (q, d) float32
-    cutoff: Array  # (q,) times that the neighbours must precede, or infinity
-    own: Array | None  # (q,) groups that they may not be in
-
-    @classmethod
-    def of(cls, z: Tensor, outside: Tensor | None, before: Tensor | None) -> "_Queries":
-        cutoff = np.full(len(z), np.inf) if before is None else as_array(before)
-        own = None if outside is None else as_array(outside)
-        return cls(as_array(z.float()), cutoff, own)
-
-    def part(self, rows: Array | slice) -> "_Queries":
-        own = None if self.own is None else self.own[rows]
-        return _Queries(self.z[rows], self.cutoff[rows], own)
 
 
 @dataclass(frozen=True)
@@ -57,7 +49,7 @@ class Neighbours(Transient):
     cells: Layer
     leaves: Layer
     starts: Array  # leaf l has the records from starts[l] to starts[l + 1]
-    records: Array | RecordFile  # (n, words)
+    records: Array | StoredRecords  # (n, words)
     older: "Neighbours | None" = None  # the tiers that were there before these rows were added
 
     def __len__(self) -> int:
@@ -70,9 +62,21 @@ class Neighbours(Transient):
 
     @property
     def file(self) -> Path | None:
-        """That of the newest tier on disk."""
-        on_disk = (tier.records for tier in self.tiers)
-        return next((each.path for each in on_disk if isinstance(each, RecordFile)), None)
+        """One of the newest tier that is on disk."""
+        first = self.records.blobs[0] if isinstance(self.records, ShardedRecords) else self.records
+        if isinstance(first, RecordFile | InFile):
+            return first.path
+        return None if self.older is None else self.older.file
+
+    @property
+    def on_workers(self) -> bool:
+        """Whether they alone hold this tier."""
+        return isinstance(self.records, ShardedRecords) and self.records.blobs[0].on_workers
+
+    @cached_property
+    def copies(self) -> dict[str, ShardedRecords]:
+        """Of this tier's records, by the cluster that holds them for as long as the index lives."""
+        return {}
 
     @property
     def width(self) -> int:
@@ -80,11 +84,8 @@ class Neighbours(Transient):
 
     def shards(self, runner: Runner) -> Shards[Rows]:
         """This tier's rows, with repeats merged."""
-
-        def block(start: int) -> Part:
-            return Part(lambda: [unpack(self.records[start : start + BLOCK_ROWS], self.width)], 1)
-
-        return Shards(tuple(map(block, range(0, len(self.records), BLOCK_ROWS))), runner)
+        blocks = ShardedRecords.of(self.records).blocks(BLOCK_ROWS, runner)
+        return blocks.map(partial(unpack, d=self.width))
 
     def query(
         self,
@@ -115,7 +116,7 @@ class Neighbours(Transient):
     ) -> Rows:
         if products.device != HOST:
             return self._on_cards(products).query(products, z, k, outside, before)
-        queries = _Queries.of(z, outside, before)
+        queries = Queries.of(z, outside, before)
         k = min(k, len(self.records))
         out = np.empty((len(z), k, self.records.shape[1]), np.int64)
         cell_beam = CELL_BEAM
@@ -132,12 +133,12 @@ class Neighbours(Transient):
         """A leaf for each query. In that order, queries find most of their rows in the cache."""
         if self.older is not None:
             return self.older.nearest_leaves(z)
-        queries = _Queries.of(z, outside=None, before=None)
+        queries = Queries.of(z, outside=None, before=None)
         out = np.zeros((len(z), 1), np.int64)
 
         def descend(part: slice) -> None:
             for layer in self.cells, self.leaves:
-                out[part] = _children(layer, out[part], queries.part(part), 1)
+                out[part] = nearest_children(layer, out[part], queries.part(part), 1)[0]
 
         over_chunks(descend, len(z), _QUERIES_PER_TASK)
         return torch.from_numpy(out[:, 0])
@@ -162,7 +163,7 @@ class Neighbours(Transient):
 
     def _descend(
         self,
-        queries: _Queries,
+        queries: Queries,
         waiting: Array,
         cell_beam: int,
         leaf_beam: int,
@@ -170,10 +171,10 @@ class Neighbours(Transient):
     ) -> Array:
         """Write the waiting queries' neighbours to ``out``. Returns those that need wider beams."""
         root = np.zeros((len(waiting), 1), np.int64)
-        all_rows = self._all_rows
 
         def nearest_cells(part: slice) -> Array:
-            return _children(self.cells, root[part], queries.part(waiting[part]), cell_beam)
+            own_queries = queries.part(waiting[part])
+            return nearest_children(self.cells, root[part], own_queries, cell_beam)[0]
 
         cells = np.concatenate(over_chunks(nearest_cells, len(waiting), _QUERIES_PER_TASK))
         # Queries with the same three nearest cells read the same rows, so they go together.
@@ -183,48 +184,32 @@ class Neighbours(Transient):
             places = waiting[order[part]]
             near_cells = cells[order[part]]
             own_queries = queries.part(places)
-            leaves = _children(self.leaves, near_cells, own_queries, leaf_beam)
+            leaves, _ = nearest_children(self.leaves, near_cells, own_queries, leaf_beam)
             exhausted = (near_cells[:, -1] < 0) & (leaves[:, -1] < 0)
-            if all_rows is None:
-                records, starts, leaves = self._fetch(leaves)
-                layer = _row_layer(records, starts, self.width)
-            else:
-                records = np.asarray(self.records)
-                layer = all_rows
-            found = _children(layer, leaves, own_queries, out.shape[1])
-            out[places] = records.take(found, 0, mode="clip")
-            too_few = found[:, -1] < 0
-            if too_few.any():
-                out[places] *= found[..., None] >= 0  # a record of zeros has no weight
+            found = self._in_leaves(own_queries, leaves, out.shape[1])
+            out[places] = found.records
+            too_few = np.isinf(found.squared[:, -1])
             return np.asarray(places[too_few & ~exhausted])
 
-        visits = _LEAVES_FROM_DISK if all_rows is None else _LEAVES_IN_MEMORY
+        if isinstance(self.records, ShardedRecords):
+            visits = _LEAVES_IN_SHARDS
+        else:
+            visits = LEAVES_FROM_DISK if self._all_rows is None else _LEAVES_IN_MEMORY
         return np.concatenate(over_chunks(finish, len(waiting), max(1, visits // leaf_beam)))
 
-    def _fetch(self, leaves: Array) -> tuple[Array, Array, Array]:
-        """The records of these leaves alone, with their starts and the leaves' new numbers."""
-        wanted = np.unique(leaves.clip(min=0))
-        starts = self.starts[wanted]
-        ends = self.starts[wanted + 1]
-        # Adjacent leaves are read as one run.
-        breaks = np.flatnonzero(starts[1:] != ends[:-1])
-        run_starts = starts[np.append(0, breaks + 1)]
-        run_ends = ends[np.append(breaks, -1)]
-        if isinstance(self.records, RecordFile):
-            records = self.records.runs(run_starts, run_ends)
-        else:
-            runs = zip(run_starts, run_ends, strict=True)
-            records = np.concatenate([self.records[start:end] for start, end in runs])
-        new_starts = np.append(0, (ends - starts).cumsum(dtype=np.int64))
-        new_numbers = np.where(leaves < 0, -1, wanted.searchsorted(leaves))
-        return records, new_starts, new_numbers
+    def _in_leaves(self, queries: Queries, leaves: Array, k: int) -> Found:
+        if isinstance(self.records, StoredRecords):
+            starts = self.starts[leaves.clip(min=0)]
+            return search_stored(self.records, queries, starts, self.starts[leaves + 1], k)
+        assert self._all_rows is not None
+        return Found.at(self.records, *nearest_children(self._all_rows, leaves, queries, k))
 
     @cached_property
     def _all_rows(self) -> Layer | None:
         """The lowest layer, if the records are in memory. If not, each task fetches its own."""
         if not isinstance(self.records, np.ndarray):
             return None
-        return _row_layer(self.records, self.starts, self.width)
+        return row_layer(self.records, self.starts, self.width)
 
     def _on_cards(self, products: Products) -> DenseSearch:
         """The dense search of these records, which is made once for a back end and its devices."""
@@ -246,19 +231,3 @@ class Neighbours(Transient):
         centroids = self.cells.tiles.transpose(0, 2, 1).reshape(-1, self.width)[: len(earliest)]
         starts = self.starts[self.leaves.starts]
         return Cells(torch.tensor(centroids), torch.tensor(earliest), starts.tolist())
-
-
-def _row_layer(records: Array, starts: Array, width: int) -> Layer:
-    rows = unpack(records, width)
-    return Layer(to_tiles(rows.x.numpy()), starts, as_array(rows.time), as_array(rows.group))
-
-
-def _children(layer: Layer, parents: Array, queries: _Queries, count: int) -> Array:
-    """The result of `children`, of shape (q, count)."""
-    own = queries.own
-    if own is None:  # arrays stand in for None, so that the loop is compiled once
-        own = np.zeros(len(parents), np.int64)
-        layer = layer._replace(groups=layer.groups[:0])
-    out = np.empty((len(parents), count), np.int64)
-    children(layer, parents, queries.z, queries.cutoff, own, out)
-    return out

@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,7 +18,7 @@ from torch import Tensor
 from scalerfm_solvers._machine import Array, compiled
 from scalerfm_solvers._shards import Folder, Rows
 
-_WORD_BYTES = 8  # an int64
+WORD_BYTES = 8  # an int64
 
 # A record is a word for each of these fields, and then the float32 coordinates, two to a word.
 _FIELDS = {
@@ -56,7 +57,34 @@ def unpack(records: Array | Tensor, d: int) -> Rows:
     return Rows(x=x, levels=x.new_empty(*x.shape[:-1], 0, dtype=torch.int32), **fields)
 
 
-class RecordFile:
+class StoredRecords(ABC):
+    """Records that are not in this process's memory. A slice of them is an array."""
+
+    shape: tuple[int, int]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        return WORD_BYTES * self.shape[0] * self.shape[1]
+
+    @abstractmethod
+    def __getitem__(self, rows: slice) -> Array: ...
+
+    @abstractmethod
+    def runs(self, starts: Array, ends: Array) -> Array:
+        """The records from each start to its end, one run after another. The runs are in order."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An ordinary pickle may outlive the storage, so it takes the records with it."""
+        return self._by_reference() if _sharing_files.get() else (np.asarray, (self[:],))
+
+    @abstractmethod
+    def _by_reference(self) -> tuple[Any, ...]: ...
+
+
+class RecordFile(StoredRecords):
     """Records that stay on disk. They are read, since mapped pages would count as resident memory.
 
     The file is held open, so that a model outlives the removal of its folder.
@@ -79,23 +107,17 @@ class RecordFile:
         self._seeking = threading.Lock()
         weakref.finalize(self, self._file.close)
 
-    def __len__(self) -> int:
-        return self.shape[0]
-
     def __getitem__(self, rows: slice) -> Array:
         start, end, _ = rows.indices(len(self))
         return self.runs(np.array([start]), np.array([end]))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """An ordinary pickle may outlive the file, so it takes the records with it."""
-        if _sharing_files.get():
-            return RecordFile, (self.path, self.offset, self.shape)
-        return np.asarray, (self[:],)
+    def _by_reference(self) -> tuple[Any, ...]:
+        return RecordFile, (self.path, self.offset, self.shape)
 
     def runs(self, starts: Array, ends: Array) -> Array:
-        """The records from each start to its end, one run after another. One read a run."""
+        """One read a run."""
         lengths = (ends - starts).astype(np.int64)
-        record_bytes = _WORD_BYTES * self.shape[1]
+        record_bytes = WORD_BYTES * self.shape[1]
         offsets = self.offset + record_bytes * starts.astype(np.int64)
         records = np.empty((lengths.sum(), self.shape[1]), np.int64)
         out = records.reshape(-1).view(np.uint8)
@@ -144,7 +166,7 @@ def _pread_runs(descriptor: int, offsets: Array, counts: Array, out: Array) -> i
 
 @contextmanager
 def sharing_files() -> Iterator[None]:
-    """Pickle record files by their path, for a process that sees the same storage."""
+    """Pickle stored records by reference, for a process that sees the same storage."""
     token = _sharing_files.set(True)
     try:
         yield

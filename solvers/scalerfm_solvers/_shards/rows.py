@@ -109,4 +109,4 @@ class Rows:
 
 
 def _from_arrays(*arrays: Array) -> Rows:
-    return Rows(*(torch.from_numpy(np.require(array, requirements="W")) for array in arrays))
+    return Rows(*(torch.from_numpy(np.require(array, requirements=["A", "W"])) for array in arrays))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from scalerfm_solvers._machine import available_threads
-from scalerfm_solvers._shards.scratch import Folder
+from scalerfm_solvers._shards.blobs import Blob, Chunks, Store
 
 FAN_IN = 8  # of the tree in which results are combined; arbitrary, but sums round by it
 _BYTES_A_BLOCK = 5e8  # allowed for the work on one block, temporaries included; arbitrary
@@ -23,6 +23,11 @@ class Part(NamedTuple):
 
     load: Callable[[], Iterable[Any]]
     n_blocks: int
+    needs: tuple[Blob, ...] = ()  # that it reads whole, so that it is best loaded where they lie
+
+    def through(self, wrapper: Callable[..., Iterable[Any]], *arguments: Any) -> "Part":
+        """The part whose blocks are ``wrapper(*arguments, load)``."""
+        return self._replace(load=functools.partial(wrapper, *arguments, self.load))
 
 
 @dataclass(frozen=True)
@@ -32,13 +37,18 @@ class Runner:
     It need only `stream` blocks in order, and `fold` results in the order of `fold_tree`.
     """
 
-    scratch: Folder | None = None  # None keeps blocks in memory
+    scratch: Store | None = None  # None keeps blocks in memory, which may be the workers'
     spare_bytes: float = 1e9  # what a task may take, where it has the choice
 
     @property
     def remote(self) -> bool:
         """Whether parts are pickled, and loaded by other processes."""
         return False
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether blocks stay in this process as they are, and not as blobs."""
+        return self.scratch is None and not self.remote
 
     @property
     def cores(self) -> int:
@@ -71,6 +81,26 @@ class Runner:
         results: Iterator[T] = self.stream(parts, advance)
         return fold_tree(results, combine)
 
+    def keep(
+        self, parts: Sequence[Part], advance: Callable[[int], object]
+    ) -> list[tuple[Blob, Any]]:
+        """Each block is some chunks and a note. The chunks become a blob, and the note comes back."""
+        assert self.scratch is not None
+        folder = self.scratch.subfolder()
+        kept = list(self.stream([part.through(_written, folder) for part in parts], advance))
+        for blob, _ in kept:
+            blob.owner = folder  # since a worker's copy of the folder only borrows it
+        return kept
+
+    def accept(self, contents: Iterable[Chunks]) -> list[Blob]:
+        """Blobs that the passes can read, of what only this process has."""
+        assert self.scratch is not None
+        return list(map(self.scratch.subfolder().write, contents))
+
+    def reaches(self, blob: Blob) -> bool:
+        """Whether the passes can read it without this process's help."""
+        return True
+
     def call(self, function: Callable[[], T]) -> T:
         """Run one piece of work where the passes run."""
         results: list[T] = list(self.stream([Part(lambda: [function()], 1)], lambda _: None))
@@ -78,6 +108,12 @@ class Runner:
 
 
 IN_MEMORY = Runner()
+
+
+def _written(
+    folder: Store, load: Callable[[], Iterable[tuple[Chunks, Any]]]
+) -> Iterator[tuple[Blob, Any]]:
+    return ((folder.write(chunks), note) for chunks, note in load())
 
 
 @dataclass

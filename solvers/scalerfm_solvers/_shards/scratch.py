@@ -1,24 +1,19 @@
 """Scratch files, for blocks that do not stay in memory or that another process must read."""
 
 import os
-import pickle
 import shutil
 import tempfile
 import uuid
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-_OFFSET = np.dtype("<i8")  # a file is the offset of each item, and then their pickles
+from scalerfm_solvers._shards.blobs import Chunks, InFile, as_bytes
 
 
 class Folder:
-    """A private folder, removed with its last reference. A pickled copy only borrows it."""
+    """A private `Store`, removed with its last reference. A pickled copy only borrows it."""
 
     path: Path
 
@@ -33,18 +28,14 @@ class Folder:
     def __getstate__(self) -> dict[str, Path]:
         return {"path": self.path}
 
-    def write(self, items: Sequence[Any]) -> "Stored":
-        """One file, of which each item can be read alone. A task that runs twice writes two."""
-        stored = Stored(self, uuid.uuid4().hex)
-        offsets = np.zeros(len(items), _OFFSET)
-        with naming_disk_errors(self.path), stored.path.open("wb") as file:
-            file.seek(offsets.nbytes)
-            for place, item in enumerate(items):
-                offsets[place] = file.tell()
-                pickle.dump(item, file, pickle.HIGHEST_PROTOCOL)
-            file.seek(0)
-            file.write(offsets.tobytes())
-        return stored
+    def subfolder(self) -> "Folder":
+        return Folder(self)
+
+    def write(self, chunks: Chunks) -> InFile:
+        path = self.path / uuid.uuid4().hex
+        with naming_disk_errors(self.path), path.open("wb") as file:
+            file.writelines(as_bytes(chunk).data for chunk in chunks)
+            return InFile(path, file.tell(), owner=self)
 
     def clear(self, but: Path | None) -> None:
         """Remove at once all that is here, except the subfolder with the file ``but``."""
@@ -54,27 +45,6 @@ class Folder:
         for child in self.path.iterdir():
             if not but.is_relative_to(child):
                 _remove(child)
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A file that `Folder.write` made. It keeps its folder alive."""
-
-    folder: Folder
-    name: str
-
-    @property
-    def path(self) -> Path:
-        return self.folder.path / self.name
-
-    def read(self, place: int = 0) -> Any:
-        with self.path.open("rb") as file:
-            file.seek(place * _OFFSET.itemsize)
-            file.seek(int.from_bytes(file.read(_OFFSET.itemsize), "little"))
-            return pickle.load(file)
-
-    def remove(self) -> None:
-        _remove(self.path)
 
 
 @contextmanager

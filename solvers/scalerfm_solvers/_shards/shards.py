@@ -1,7 +1,7 @@
 """Shards: blocks of rows that can be read again and again, always in the same order.
 
 Every pass over the data is a pure function of one block, given to `map`, `reduce` or `partition`.
-Blocks may come from memory, Parquet or scratch files, and the `Runner` may be this process or a
+Blocks may come from memory, Parquet or blobs, and the `Runner` may be this process or a
 cluster. With `Cards`, each block is worked on by a card, and what `reduce` and `gather` return lies
 on the first of them.
 """
@@ -17,11 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._machine import HOST, map_together, moved
+from scalerfm_solvers._machine import HOST, Array, map_together, moved
+from scalerfm_solvers._shards.blobs import Blob, Chunks, pickled, unpickled
 from scalerfm_solvers._shards.cards import Cards
 from scalerfm_solvers._shards.rows import Rows
 from scalerfm_solvers._shards.runner import IN_MEMORY, Part, Runner
-from scalerfm_solvers._shards.scratch import Folder, Stored
 
 BLOCK_ROWS = 1 << 16  # arbitrary, but fixed, since sums over blocks round by it
 _RANGES_IN_MEMORY = 8  # of `partition`, since sorting one takes several copies; arbitrary
@@ -29,7 +29,9 @@ _PARALLEL_RANGES = 32  # that `partition` makes for workers to share, if fewer w
 
 B = TypeVar("B")
 T = TypeVar("T")
-_Keyed = tuple[Rows, Tensor]  # rows, and the key of each
+_Keyed = tuple[Rows, Array]  # rows, and the key of each
+# One range's piece of every block, given its place and any share of its keys.
+_Pieces = Callable[[int, range | None], list[_Keyed]]
 
 
 def _unwatched(blocks: int) -> None:
@@ -62,8 +64,16 @@ class Shards(Generic[B]):
 
     def map(self, function: Callable[[B], T]) -> "Shards[T]":
         """Apply a function to each block, lazily and afresh on every pass."""
-        parts = (Part(partial(_mapped, function, load), n_blocks) for load, n_blocks in self.parts)
+        parts = (part.through(_mapped, function) for part in self.parts)
         return Shards(tuple(parts), self.runner, self.advance, self.cards)
+
+    def map_parts(self, function: Callable[[int, Iterator[B]], T]) -> "Shards[T]":
+        """One result for each part, from its number and its blocks. Parts differ by runner."""
+        parts = (
+            part.through(_consumed, partial(function, number))._replace(n_blocks=1)
+            for number, part in enumerate(self.parts)
+        )
+        return Shards(tuple(parts), self.runner)
 
     def map_on_threads(self, function: Callable[[B], T], small: bool = False) -> "Shards[T]":
         """As `map`, for a function that cannot keep several threads busy. See `map_together`."""
@@ -88,15 +98,18 @@ class Shards(Generic[B]):
         return self.map_on_threads(function).reduce(lambda result: result, combine)
 
     def cache(self) -> "Shards[B]":
-        """Compute the blocks once, and keep them on their cards, in memory or in scratch files."""
+        """Compute the blocks once, and keep them on their cards, in memory or as blobs."""
         if self.cards is not None and not self.cards.resident:
             return self.on_host().cache().on_cards(self.cards)
-        if self.cards is not None or self.runner.scratch is None:
+        if self.cards is not None or self.runner.in_memory:
             return replace(Shards.of(self, self.runner), cards=self.cards)
-        folder = Folder(self.runner.scratch)
-        names = self.map(lambda block: folder.write([block]).name)
-        # A worker's copy of the folder only borrows it, so the files are tied to their owner here.
-        return Shards.of([Stored(folder, name) for name in names], self.runner).map(Stored.read)
+        blobs = (blob for blob, _ in self.map(lambda block: (pickled([block]), None)).keep())
+        parts = (_reading(list(itertools.islice(blobs, part.n_blocks))) for part in self.parts)
+        return Shards(tuple(parts), self.runner)
+
+    def keep(self: "Shards[tuple[Chunks, T]]") -> list[tuple[Blob, T]]:
+        """See `Runner.keep`."""
+        return self.runner.keep(self.parts, self.advance)
 
     def on_cards(self, cards: Cards | None) -> "Shards[B]":
         """On every pass, send each block to its card, unless it is there already."""
@@ -104,7 +117,7 @@ class Shards(Generic[B]):
             return self
         firsts = itertools.accumulate((part.n_blocks for part in self.parts), initial=0)
         parts = (
-            Part(partial(_received, cards, first, part.load), part.n_blocks)
+            part.through(_received, cards, first)
             for first, part in zip(firsts, self.parts, strict=False)
         )
         return replace(self, parts=tuple(parts), cards=cards)
@@ -122,8 +135,8 @@ class Shards(Generic[B]):
         """Hand blocks that only this process can read to another runner."""
         if not runner.remote:
             return replace(self, runner=runner)
-        in_files = replace(self, runner=Runner(runner.scratch)).cache()
-        return replace(in_files, runner=runner)
+        blobs = runner.accept(pickled([block]) for block in replace(self, runner=IN_MEMORY))
+        return Shards(tuple(_reading([blob]) for blob in blobs), runner)
 
     def then(self, other: "Shards[B]") -> "Shards[B]":
         """These blocks, followed by the other's."""
@@ -135,7 +148,7 @@ class Shards(Generic[B]):
         """Regroup into one block for each key from 0 to n_keys - 1. Rows keep their order.
 
         An external distribution sort. One pass sizes the table, and a second cuts each block into
-        ranges of keys, which go to memory or to scratch files. Each range fits in memory from all
+        ranges of keys, which go to memory or to blobs. Each range fits in memory from all
         the blocks together, and becomes one part, which is sorted whenever it is read.
         """
         table_bytes = self.reduce(lambda rows: rows.nbytes)
@@ -147,19 +160,20 @@ class Shards(Generic[B]):
         def cut(rows: Rows) -> list[_Keyed]:
             keys, order = key(rows).sort(stable=True)
             bounds = itertools.pairwise(torch.searchsorted(keys, torch.tensor(edges)).tolist())
-            return [(rows[order[start:end]], keys[start:end].clone()) for start, end in bounds]
+            return [
+                (rows[order[start:end]], keys[start:end].numpy().copy()) for start, end in bounds
+            ]
 
-        readers: list[Callable[[int], _Keyed]]
-        if self.runner.scratch is None:
-            readers = [pieces.__getitem__ for pieces in self.map_on_threads(cut)]
+        read: _Pieces
+        if self.runner.in_memory:
+            read = partial(_pieces_in_memory, list(self.map_on_threads(cut)))
         else:
-            folder = Folder(self.runner.scratch)
-            names = self.map_on_threads(lambda rows: folder.write(cut(rows)).name)
-            readers = [Stored(folder, name).read for name in names]
+            kept = self.map_on_threads(lambda rows: (pickled(cut(rows)), None)).keep()
+            read = partial(_pieces_in_blobs, [blob for blob, _ in kept])
 
         parts = []
         for place, keys in enumerate(ranges):
-            load = partial(_regrouped, readers, place, keys, table_bytes // n_ranges, self.runner)
+            load = partial(_regrouped, read, place, keys, table_bytes // n_ranges, self.runner)
             parts.append(Part(load, len(keys)))
         return Shards(tuple(parts), self.runner)
 
@@ -174,30 +188,46 @@ def _divided(keys: range, count: int) -> list[range]:
 
 
 def _regrouped(
-    readers: list[Callable[[int], _Keyed]], place: int, keys: range, n_bytes: int, runner: Runner
+    read: _Pieces, place: int, keys: range, n_bytes: int, runner: Runner
 ) -> Iterator[Rows]:
     """A block for each of the keys of one range, from that range's piece of every block.
 
     A worker with less memory than was planned for reads the pieces again for each share of the keys.
     """
     for share in _divided(keys, _ranges_to_fit(n_bytes, runner)):
-        pieces = (read(place) for read in readers)
-        if share != keys:
-            pieces = (_within(piece, share) for piece in pieces)
-        yield from _by_key(list(pieces), share, runner.blocks_at_once)
+        pieces = read(place, None if share == keys else share)
+        yield from _by_key(pieces, share, runner.blocks_at_once)
 
 
-def _within(piece: _Keyed, keys: range) -> _Keyed:
+def _pieces_in_memory(blocks: list[list[_Keyed]], place: int, keys: range | None) -> list[_Keyed]:
+    return [_within(pieces[place], keys) for pieces in blocks]
+
+
+def _pieces_in_blobs(blobs: list[Blob], place: int, keys: range | None) -> list[_Keyed]:
+    found = type(blobs[0]).visit(blobs, lambda numbers: partial(_pieces, place, keys, numbers))
+    return [piece for _, piece in sorted(itertools.chain(*found), key=operator.itemgetter(0))]
+
+
+def _pieces(
+    place: int, keys: range | None, numbers: list[int], blobs: list[Blob]
+) -> list[tuple[int, _Keyed]]:
+    pieces = (_within(unpickled(blob, place), keys) for blob in blobs)
+    return list(zip(numbers, pieces, strict=True))
+
+
+def _within(piece: _Keyed, keys: range | None) -> _Keyed:
+    if keys is None:
+        return piece
     rows, own_keys = piece
     wanted = (keys.start <= own_keys) & (own_keys < keys.stop)
-    return rows[wanted], own_keys[wanted]
+    return rows[torch.from_numpy(wanted)], own_keys[wanted]
 
 
 def _by_key(pieces: list[_Keyed], keys: range, at_once: int) -> Iterator[Rows]:
     rows = Rows.concatenate([piece_rows for piece_rows, _ in pieces])
-    offsets = torch.cat([piece_keys for _, piece_keys in pieces]) - keys.start
+    offsets = np.concatenate([piece_keys for _, piece_keys in pieces]) - keys.start
     pieces.clear()
-    narrow = offsets.numpy().astype(np.min_scalar_type(len(keys)))  # which NumPy sorts by radix
+    narrow = offsets.astype(np.min_scalar_type(len(keys)))  # which NumPy sorts by radix
     order = torch.from_numpy(narrow.argsort(kind="stable"))
     sizes = np.bincount(narrow, minlength=len(keys)).tolist()
     return map_together(rows.__getitem__, order.split(sizes), at_once, small=True)
@@ -205,6 +235,14 @@ def _by_key(pieces: list[_Keyed], keys: range, at_once: int) -> Iterator[Rows]:
 
 def _mapped(function: Callable[[B], T], load: Callable[[], Iterable[B]]) -> Iterator[T]:
     return map(function, load())
+
+
+def _consumed(function: Callable[[Iterator[B]], T], load: Callable[[], Iterable[B]]) -> list[T]:
+    return [function(iter(load()))]
+
+
+def _reading(blobs: list[Blob]) -> Part:
+    return Part(partial(map, unpickled, blobs), len(blobs), tuple(blobs))
 
 
 def _received(cards: Cards, first: int, load: Callable[[], Iterable[B]]) -> Iterator[B]:

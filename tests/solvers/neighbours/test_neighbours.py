@@ -9,8 +9,14 @@ import torch
 
 from oracles import normal
 from scalerfm_solvers._kernels import ON_HOST
-from scalerfm_solvers._neighbours import RecordFile, assign, build_index, extend_index
-from scalerfm_solvers._shards import BLOCK_ROWS, Folder, Rows, Runner, in_blocks
+from scalerfm_solvers._neighbours import (
+    RecordFile,
+    ShardedRecords,
+    assign,
+    build_index,
+    extend_index,
+)
+from scalerfm_solvers._shards import BLOCK_ROWS, Folder, InMemory, Rows, Runner, as_bytes, in_blocks
 
 
 def table(n, d, decay=1.0):
@@ -94,6 +100,33 @@ def test_rows_are_assigned_to_the_nearest_centroid():
     rows = table(23, 5)
     x = normal(1_001, 5, seed=1, dtype=torch.float32)
     assert torch.equal(assign(x, rows.x), nearest(rows, x, 1)[:, 0])
+
+
+class Scattered(InMemory):
+    """As if three workers held the blobs in turn."""
+
+    @classmethod
+    def visit(cls, blobs, request):
+        holders = [list(range(len(blobs))[first::3]) for first in range(min(3, len(blobs)))]
+        return [request(own)([blobs[number] for number in own]) for own in reversed(holders)]
+
+
+@pytest.mark.parametrize("n_shards", [1, 7, 300])
+def test_shards_cut_anywhere_give_the_same_answers_ties_included(n_shards, tmp_path):
+    grid = torch.cartesian_prod(*[torch.arange(20.0) - 10] * 3)
+    rows = with_groups_and_times(Rows.of(grid, grid[:, 0]))
+    whole = index_of(rows)
+    pieces = np.array_split(whole.records, n_shards)
+    queries = rows[::37]
+    for keep in lambda chunks: Scattered(as_bytes(chunks[0])), Folder(tmp_path).write:
+        blobs = [keep([piece]) for piece in pieces]
+        records = ShardedRecords.joining(blobs, list(map(len, pieces)), whole.records.shape[1])
+        assert np.array_equal(records[5:-9], whole.records[5:-9])
+        sharded = replace(whole, records=records)
+        for limits in (), (queries.group, queries.time - 1):
+            found, expected = (i.query(ON_HOST, queries.x, 20, *limits) for i in (sharded, whole))
+            assert torch.equal(found.position, expected.position)
+            assert torch.equal(found.weight, expected.weight)
 
 
 def test_tiers_answer_as_one_index_of_all_their_rows_would():

@@ -1,0 +1,280 @@
+"""Workers that share no folder with each other or with the driver, and data in an object store."""
+
+import copy
+import gc
+import os
+import pickle
+import tempfile
+import time
+from contextlib import contextmanager
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+
+import isolation
+from scalerfm import RFMGPRegressor, RFMRegressor, load
+from scalerfm._runtime import Progress, Workspace
+from scalerfm._tables import open_source
+from scalerfm_dask import _uploads
+from scalerfm_solvers._shards import Shards
+from servers import SECRET, object_store
+from synthetic import LIGHT
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::ResourceWarning",
+    "ignore::pytest.PytestUnraisableExceptionWarning",
+    "ignore::DeprecationWarning",
+)
+
+OPTIONS = LIGHT | {"effort": "fast", "trees": False, "n_centres": 50, "max_calibration_rows": 1_000}
+POINT = {"n_rounds": 0, "n_centres": 20, "kernel": "laplace", "random_state": 0}
+
+
+@pytest.fixture(scope="module")
+def patches():
+    with pytest.MonkeyPatch.context() as patches:
+        for module in "scalerfm_solvers._neighbours.building", "scalerfm_dask._runner":
+            patches.setattr(f"{module}.SMALL_BYTES", 0)  # so that these indexes count as large
+        yield patches
+
+
+@pytest.fixture(scope="module")
+def store(patches, big, test):
+    with object_store(patches) as store:
+        for name, table in {"big": big, "test": test[:500]}.items():
+            store.files.pipe(f"{store.url}/{name}.parquet", table.to_parquet(row_group_size=30_000))
+        yield store
+
+
+@pytest.fixture(scope="module")
+def workers(store, patches, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("machines")
+    if not isolation.can_isolate(folder):
+        pytest.skip("This system gives a process no namespaces of its own.")
+    (folder / "driver").mkdir()
+    patches.setattr(tempfile, "tempdir", str(folder / "driver"))
+    with isolation.isolated_workers(2, folder) as workers:
+        yield workers
+        assert SECRET not in workers.logs()
+
+
+@pytest.fixture(scope="module")
+def local(big):
+    return RFMGPRegressor(**OPTIONS).fit(big, "minutes")
+
+
+@pytest.fixture(scope="module")
+def remote(workers, store):
+    """Shared: copy it before changing it."""
+    return fitted(workers, store)
+
+
+def fitted(workers, store, **options):
+    model = RFMGPRegressor(**OPTIONS, client=workers.client, storage_options=store.options)
+    return model.set_params(**options).fit(f"{store.url}/big.parquet", "minutes")
+
+
+def assert_same(actual, expected, queries):
+    np.testing.assert_array_equal(*(each.predict_interval(queries) for each in (actual, expected)))
+
+
+def index_of(model):
+    return model._model.posterior.neighbours
+
+
+def test_the_workers_see_no_folder_but_their_own(workers):
+    seen = workers.client.run(lambda folder=workers.folder: os.listdir(folder))  # noqa: PTH208
+    assert len(seen) == 2
+    assert all("log" in names and "driver" not in names for names in seen.values())
+
+
+def test_the_model_is_the_local_one_and_its_index_stays_on_the_workers(remote, local, test):
+    assert index_of(remote).on_workers
+    assert len(index_of(remote).records.shards) == 2
+    assert_same(remote, local, test[:500])
+    assert_same(pickle.loads(pickle.dumps(remote)), local, test[:500])
+
+
+def test_workers_write_the_model_and_the_predictions(
+    remote, local, workers, store, test, monkeypatch
+):
+    written = []  # by the driver
+    monkeypatch.setattr("scalerfm._runtime.Url.write_bytes", spying(written))
+    remote.save(url := f"{store.url}/model")
+    remote.predict_parquet(f"{store.url}/test.parquet", out := f"{store.url}/out", keep=["km"])
+    assert written == ["model.json"]
+    assert len(store.files.glob(f"{url}/*/index-*")) == 2
+    expected = local.predict_table(test[:500], keep=["km"]).to_pandas()
+    pd.testing.assert_frame_equal(pd.read_parquet(out, storage_options=store.options), expected)
+
+    # Loaded, the index goes from the store to the workers, and never to the driver.
+    loaded = load(url, memory_limit="500MB", storage_options=store.options)
+    monkeypatch.setattr("scalerfm._runtime.AtUrl.read", None)
+    intervals = loaded.set_params(client=workers.client).predict_interval(
+        f"{store.url}/test.parquet"
+    )
+    np.testing.assert_array_equal(intervals, local.predict_interval(test[:500]))
+
+    remote.save(folder := workers.folder / "driver" / "model")
+    assert_same(load(folder), local, test[:500])
+
+
+def spying(names):
+    from scalerfm._runtime import Url
+
+    write = Url.write_bytes
+    return lambda url, content: names.append(url.name) or write(url, content)
+
+
+def test_calibrate_evaluate_and_update_give_what_they_do_locally(remote, local, store, big, test):
+    url = f"{store.url}/test.parquet"
+    remote, local = copy.copy(remote), copy.copy(local)
+    assert remote.evaluate(url).to_dict() == local.evaluate(test[:500]).to_dict()
+    assert_same(remote.calibrate(url), local.calibrate(test[:500]), test[500:700])
+    old = index_of(remote)
+    assert_same(remote.update(url), local.update(test[:500]), test[500:700])
+    assert index_of(remote).older is old
+
+    more = big[:10_000].assign(km=big.km[:10_000] * 0.99)  # enough for the tiers to be merged
+    store.files.pipe(url := f"{store.url}/more.parquet", more.to_parquet())
+    assert_same(remote.update(url), local.update(more), test[500:700])
+    assert index_of(remote).older is None
+    assert index_of(remote).on_workers
+
+
+def test_a_local_models_index_is_sent_once_and_a_frame_is_predicted_lazily(
+    local, workers, store, test, monkeypatch
+):
+    sent = []
+    monkeypatch.setattr(_uploads, "_offered", Recording(sent, _uploads._offered))
+    model = copy.copy(local).set_params(client=workers.client, storage_options=store.options)
+    expected = local.predict_interval(test[:500])
+    lazy = model.predict_interval(dd.from_pandas(test[:500], npartitions=5))
+    np.testing.assert_array_equal(lazy.compute(scheduler=workers.client), expected)
+    assert len(sent) == 2  # the index, and the rest of the model
+    np.testing.assert_array_equal(model.predict_interval(f"{store.url}/test.parquet"), expected)
+    assert sent.count(index_of(local).records.nbytes) == 1
+
+
+class Recording:
+    """The size of each blob that a worker asks the driver for."""
+
+    def __init__(self, sizes, blobs):
+        self.sizes = sizes
+        self.blobs = blobs
+
+    def __setitem__(self, name, blob):
+        self.blobs[name] = blob
+
+    def __getitem__(self, name):
+        self.sizes.append(self.blobs[name].size)
+        return self.blobs[name]
+
+
+@pytest.mark.parametrize("form", ["frame", "csv", "parquet", "dask"])
+def test_data_that_only_the_driver_has_outlasts_a_worker(form, workers, train, monkeypatch):
+    data = {"frame": train, "dask": dd.from_pandas(train, npartitions=3)}.get(form)
+    if data is None:
+        data = workers.folder / "driver" / f"train.{form}"
+        getattr(train, f"to_{form}")(data, index=False)
+    with dask.config.set(scheduler="sync"):
+        expected = RFMRegressor(**POINT).fit(data, "minutes").predict(train)
+    with killing(workers, monkeypatch, only="Encoding") as lost:
+        model = RFMRegressor(**POINT, client=workers.client).fit(data, "minutes")
+    assert lost["Encoding"] > 0
+    np.testing.assert_array_equal(model.predict(train), expected)
+
+
+@contextmanager
+def killing(workers, monkeypatch, only=None):
+    """As each stage begins. Yields how many results were lost in each."""
+    lost = {}
+    stage = Progress.stage
+
+    def deadly(progress, name, *arguments, **options):
+        if name not in lost and only in (None, name):
+            lost[name] = workers.replace_the_fullest()
+        return stage(progress, name, *arguments, **options)
+
+    workers.client.wait_for_workers(2)
+    with monkeypatch.context() as patches:
+        patches.setattr(Progress, "stage", deadly)
+        yield lost
+
+
+def test_a_worker_that_is_killed_in_each_stage_costs_only_time(
+    local, workers, store, test, monkeypatch
+):
+    with killing(workers, monkeypatch) as lost:
+        model = fitted(workers, store)
+        intervals = model.predict_interval(f"{store.url}/test.parquet")
+    np.testing.assert_array_equal(intervals, local.predict_interval(test[:500]))
+    for stage in (
+        "Refining",
+        "Indexing",
+        "Tuning",
+        "Learning the spread",
+        "Calibrating",
+        "Predicting",
+    ):
+        assert lost[stage] > 0
+
+    for name in list(workers.processes):  # all of them, once the fit's scratch files have gone
+        workers.kill(name)
+        workers.start()
+    model.save(url := f"{store.url}/survivor")
+    assert_same(load(url, storage_options=store.options), local, test[:500])
+
+
+def test_a_partition_that_comes_back_different_is_an_error(workers):
+    def random_rows(_):
+        return pd.DataFrame({"a": np.random.default_rng().random(10)})
+
+    frame = dd.from_map(random_rows, [0], meta=random_rows(0))
+    with Workspace(workers.client) as workspace:
+        blocks = open_source(frame, workspace).read(["a"], workspace.runner)
+        assert blocks.reduce(lambda block: len(block[1])) == 10
+        for name in list(workers.processes):
+            workers.kill(name)
+            workers.start()
+        with pytest.raises(ValueError, match="had other rows when it was computed again"):
+            list(blocks)
+
+
+def test_blocks_that_cannot_be_recomputed_give_their_own_error_and_then_go(workers, store):
+    store.files.pipe(url := f"{store.url}/brief.parquet", pd.DataFrame({"a": [1]}).to_parquet())
+    before = set(workers.client.who_has())
+    with Workspace(workers.client, storage_options=store.options) as workspace:
+        blocks = open_source(url, workspace).read(["a"], workspace.runner).cache()
+        asking = Shards.of([blocks], workspace.runner).map(lambda own: len(list(own)))
+        assert list(asking) == [1]
+        store.files.rm(url)
+        for name in list(workers.processes):
+            workers.kill(name)
+            workers.start()
+        with pytest.raises(FileNotFoundError, match=r"brief\.parquet has been removed"):
+            list(asking)
+    del blocks, asking
+    deadline = time.monotonic() + 30
+    while {key for key in workers.client.who_has() if "_hold" in key[0]} - before:
+        assert time.monotonic() < deadline
+        gc.collect()
+
+
+def test_a_scratch_url_outlives_the_cluster_and_its_workers_do_not(
+    remote, local, workers, store, test
+):
+    """The last, since it closes the client."""
+    model = fitted(workers, store, scratch_dir=f"{store.url}/scratch")
+    assert_same(remote, local, test[:10])
+    workers.client.close()
+    assert_same(model, local, test[:500])
+    assert len(store.files.find(f"{store.url}/scratch")) == 2
+    del model
+    gc.collect()
+    assert store.files.find(f"{store.url}/scratch") == []
+    with pytest.raises(ConnectionError, match="Save a model before its cluster closes"):
+        remote.predict(test[:10])
