@@ -22,16 +22,26 @@ def fitted_models():
     nystrom = RFMGPRegressor(
         **SMALL, posterior="nystrom", calibration="scaled", target_transform="log1p"
     )
-    vecchia = RFMGPRegressor(**SMALL, posterior="vecchia", calibration_fraction=0.2).fit(
-        train, "minutes"
-    )
+    vecchia = RFMGPRegressor(**SMALL, posterior="vecchia", calibration_fraction=0.2)
+    vecchia.fit(train, "minutes").update(trips(20, seed=3))
+    blend = RFMGPRegressor(**SMALL, trees=True, effort="fast")
     return {
         "exact": exact.fit(train[:150], "minutes"),
         "iterative": iterative.fit(train[:150], "minutes"),
         "nystrom": nystrom.fit(train, "minutes"),
-        "vecchia": vecchia.update(trips(40, seed=3)).calibrate(trips(400, seed=1), by="vehicle"),
+        "vecchia": vecchia.calibrate(trips(400, seed=1), by="vehicle"),
+        "blend": blend.fit(train[:150], "minutes"),
+        "forecast": forecaster(),
         "point": RFMRegressor(**SMALL, solver="nystrom").fit(train, "minutes"),
     }
+
+
+def forecaster():
+    """With a trend, trees in the mean and in the quantiles, and rows that it has observed."""
+    table = trips(1_300, seed=0).sort_values("start")
+    table["minutes"] += (table.start - table.start.mean()).dt.days / 4
+    model = RFMGPRegressor(**SMALL, posterior="vecchia", trees=True, order_by="start")
+    return model.fit(table[:-50], "minutes").observe(table[-50:])
 
 
 def with_predictions(models):

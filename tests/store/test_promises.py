@@ -1,6 +1,7 @@
 """What earlier releases offered still holds: their interface, their saved models and their pickles."""
 
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,17 +12,26 @@ import torch
 import interface
 from scalerfm import Report, RFMGPRegressor, RFMRegressor, load
 from scalerfm._store import FORMAT
+from scalerfm._store.tags import RECORDS
 from synthetic import trips
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*seldom or never seen")  # one row is meant to be
 
 SAVED = Path(__file__).parents[1] / "saved"
-GPS = ["exact", "iterative", "nystrom", "vecchia"]
+# Each with the first format that has it.
+GPS = {"exact": 1, "iterative": 1, "nystrom": 1, "vecchia": 1, "blend": 4, "forecast": 4}
 
 every_format = pytest.mark.parametrize("version", range(1, FORMAT + 1))
 saved_or_pickled = pytest.mark.parametrize("pickled", [False, True], ids=["saved", "pickled"])
 # GPyTorch's import says so.
 with_gpytorch = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+
+
+def in_every_format(models):
+    kept = [
+        (version, name) for name, first in models.items() for version in range(first, FORMAT + 1)
+    ]
+    return pytest.mark.parametrize(("version", "name"), kept)
 
 
 def fixture(version, pickled, name):
@@ -42,9 +52,14 @@ def test_nothing_has_left_the_interface():
     assert released - set(interface.facts()) == set()
 
 
-@pytest.mark.parametrize("name", [*GPS, "point"])
+def test_the_models_of_todays_format_hold_every_kind_of_record():
+    documents = "".join(file.read_text() for file in SAVED.glob(f"format-{FORMAT}/*/model.json"))
+    only_in_checkpoints = {"metric", "round", "refined"}
+    assert set(RECORDS) - set(re.findall(r'"record": "(.+?)"', documents)) == only_in_checkpoints
+
+
 @saved_or_pickled
-@every_format
+@in_every_format(GPS | {"point": 1})
 def test_models_from_every_format_still_predict_the_same(version, pickled, name):
     model, table = fixture(version, pickled, name)
     assert type(model) is (RFMRegressor if name == "point" else RFMGPRegressor)
@@ -57,9 +72,8 @@ def test_models_from_every_format_still_predict_the_same(version, pickled, name)
         )
 
 
-@pytest.mark.parametrize("name", GPS)
 @saved_or_pickled
-@every_format
+@in_every_format(GPS)
 def test_models_from_every_format_can_be_updated_calibrated_and_kept_again(
     version, pickled, name, tmp_path
 ):
