@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 
 QUICK = {"n_centres": 200, "n_rounds": 2, "random_state": 0}
+# The method of the paper, for tests of what a smoother kernel or the trees would stand in for.
+PURE = {"kernel": "laplace", "trees": False}
 PLAIN = QUICK | {
     "refine": False,
     "noise": "constant",

@@ -35,7 +35,7 @@ _LOSS_SPAN = 300, 8
 _REPAYMENT_SPAN = 1_000, 20  # H
 _MOST_DEBT = 0.2  # of H. More is forgiven, or one bad spell would widen intervals for ever
 _FACTORS = 0.2, 1.5  # the least and the greatest multiple of α
-_SELECTIVITY = 20  # a loss that is 5% greater divides a weight by e
+_SELECTIVITY = 60  # a loss that is greater by a sixtieth divides a weight by e
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ conformal step still comes last.
 
 import itertools
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -26,13 +26,21 @@ _MEDIAN = LEVELS.index(0.5)
 # Arbitrary.
 _STEPS = 6  # the weights are multiples of one over this
 _LEAST_STRETCH = 0.05  # keeps a side's knots apart
+_MOST_STRETCH = 6.0
 _NEAR_BEST = 0.5  # standard errors, within which weights are as good as the best, and are averaged
+
+
+class _View(NamedTuple):
+    """What a booster sees, and the value that it starts from."""
+
+    features: Array
+    base: Array
 
 
 @dataclass(frozen=True)
 class TreeQuantiles:
     sharp: Sharp
-    forests: tuple[Forest, ...]  # for each bound, one for each of `_views`
+    forests: tuple[Forest, ...]  # for each bound, one for each view
     weights: Array  # (bounds, views). The sharp bound has the rest
 
     @classmethod
@@ -41,10 +49,10 @@ class TreeQuantiles:
     ) -> Self | Sharp:
         """``curves`` are the sharp ones of the held-out rows. They stay alone if no tree helps."""
         y = held_out.forecast.rows.y.cpu().numpy()
-        views = _views(held_out.forecast)
+        knots, _, views = _on_host(held_out.forecast, curves)
         tuning = slice(held_out.n_tuning)
 
-        def boost(task: tuple[float, tuple[Array, Array]], threads: int) -> Forest:
+        def boost(task: tuple[float, _View], threads: int) -> Forest:
             level, (features, base) = task
             examples = Examples(features, y - base, np.ones(len(y)))
             training = examples.at(slice(held_out.n_tuning, None))
@@ -52,12 +60,11 @@ class TreeQuantiles:
 
         forests = tuple(side_by_side(boost, list(itertools.product(_BOUNDS, views))))
         estimates = _estimates(
-            forests, [(features[tuning], base[tuning]) for features, base in views]
+            forests, [_View(features[tuning], base[tuning]) for features, base in views]
         )
-        knots = curves.knots[tuning].cpu().numpy()
         weights = np.array(
             [
-                _weights(level, knots, own, y[tuning])
+                _weights(level, knots[tuning], own, y[tuning])
                 for level, own in zip(_BOUNDS, estimates, strict=True)
             ]
         )
@@ -65,9 +72,8 @@ class TreeQuantiles:
 
     def __call__(self, forecast: Forecast, posterior: Posterior, products: Products) -> Curves:
         curves = self.sharp(forecast, posterior, products)
-        knots = curves.knots.cpu().numpy()
-        trust = forecast.trust.cpu().numpy()
-        estimates = _estimates(self.forests, _views(forecast))
+        knots, trust, views = _on_host(forecast, curves)
+        estimates = _estimates(self.forests, views)
         lower, upper = (
             1 + trust * (_stretch(level, knots, own, weights) - 1)
             for level, own, weights in zip(_BOUNDS, estimates, self.weights, strict=True)
@@ -78,20 +84,31 @@ class TreeQuantiles:
         return Curves(curves.grid, torch.from_numpy(stretched).to(curves.knots))
 
 
-def _views(forecast: Forecast) -> list[tuple[Array, Array]]:
-    """What each booster sees, and the value that it starts from.
+def _on_host(forecast: Forecast, curves: Curves) -> tuple[Array, Array, list[_View]]:
+    """The knots, the trust and the boosters' views, in one copy so that a card waits once.
 
     Refinement has seen the training rows, so the GP's errors there are a little too small. The
     first view is free of that: it has the row and the trees' mean, which is the last error feature.
     """
-    x = features_of(forecast.rows)
-    tree_mean = forecast.moments.error_features[:, -1].cpu().numpy()
-    mean = forecast.moments.mean.cpu().numpy()
-    own = np.column_stack([x, tree_mean.astype(np.float32)])
-    return [(own, np.zeros(len(x))), (forecast.inputs.float().cpu().numpy(), mean)]
+    moments = forecast.moments
+    row = torch.cat([features_of(forecast.rows), moments.error_features[:, -1:].float()], 1)
+    parts = [
+        curves.knots,
+        row,
+        forecast.inputs.float(),
+        moments.mean[:, None],
+        forecast.trust[:, None],
+    ]
+    together = torch.cat([part.double() for part in parts], 1).cpu()
+    knots, row, inputs, mean, trust = together.split([part.shape[1] for part in parts], 1)
+    views = [
+        _View(row.float().numpy(), np.zeros(len(row))),
+        _View(inputs.float().numpy(), mean[:, 0].numpy()),
+    ]
+    return knots.numpy(), trust[:, 0].numpy(), views
 
 
-def _estimates(forests: tuple[Forest, ...], views: list[tuple[Array, Array]]) -> Array:
+def _estimates(forests: tuple[Forest, ...], views: list[_View]) -> Array:
     """(bounds, views, n)."""
     pairs = zip(forests, itertools.cycle(views), strict=False)
     estimates = np.array([base + forest(features) for forest, (features, base) in pairs])
@@ -99,13 +116,16 @@ def _estimates(forests: tuple[Forest, ...], views: list[tuple[Array, Array]]) ->
 
 
 def _stretch(level: float, knots: Array, estimates: Array, weights: Array) -> Array:
-    """The factor on each row's distance from the median to its sharp bound."""
-    sharp = knots[:, LEVELS.index(level)]
-    distance = sharp - knots[:, _MEDIAN]
-    change = np.divide(
-        weights @ (estimates - sharp), distance, np.zeros(len(sharp)), where=distance != 0
-    )
-    return np.asarray((1 + change).clip(min=_LEAST_STRETCH))
+    """The factor on each row's distance from the median to its sharp bound.
+
+    A booster that puts the bound across the median, or wildly far from it, has missed what the GP
+    knows: a group too rare for a leaf, say. For that row it has no say.
+    """
+    median = knots[:, _MEDIAN]
+    distance = knots[:, LEVELS.index(level)] - median
+    factors = np.divide(estimates - median, distance, np.ones(estimates.shape), where=distance != 0)
+    factors = np.where((factors > 0) & (factors < _MOST_STRETCH), factors, 1)
+    return np.asarray((1 + weights @ (factors - 1)).clip(min=_LEAST_STRETCH))
 
 
 def _weights(level: float, knots: Array, estimates: Array, y: Array) -> Array:

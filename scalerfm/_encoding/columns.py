@@ -152,11 +152,16 @@ class Timestamp:
 
 @dataclass(frozen=True)
 class Category:
-    """One-hot codes of the commonest levels. Null is a level, and an unseen one has no code."""
+    """One-hot codes of the commonest levels. Null is a level.
+
+    Where every level has a code, an unseen one gets their average. With no code it would lie off
+    the plane of all the training rows, which to a smooth kernel is far away.
+    """
 
     name: str
     levels: tuple[Label, ...]  # commonest first
     n_hot: int
+    shares: tuple[float, ...] = ()  # of the rows, if every level has a code
 
     @classmethod
     def fit(cls, name: str, counts: Counter[Label]) -> Self:
@@ -165,7 +170,10 @@ class Category:
             return -counts[level], level is None, meaning(level or ""), level or ""
 
         if len(counts) <= ONE_HOT_LEVELS:
-            return cls(name, tuple(sorted(counts, key=rank)), len(counts) if len(counts) > 1 else 0)
+            levels = sorted(counts, key=rank)
+            hot = levels if len(levels) > 1 else []
+            shares = tuple(counts[level] / counts.total() for level in hot)
+            return cls(name, tuple(levels), len(hot), shares)
         # A level that was seen once has no other row to learn from.
         levels = sorted((level for level, count in counts.items() if count > 1), key=rank)
         common = counts.total() / _COMMON_LEVEL
@@ -190,7 +198,10 @@ class Category:
         return self._vocabulary.codes(column, f"column {self.name!r}")
 
     def one_hot(self, codes: Array) -> list[Array]:
-        return list(np.arange(self.n_hot)[:, None] == codes)
+        hot = np.arange(self.n_hot)[:, None] == codes
+        if self.shares and (unseen := codes == len(self.levels)).any():
+            return list(np.where(unseen, np.array(self.shares)[:, None], hot))
+        return list(hot)
 
 
 def _resolves(days: Array, cycle: _Cycle) -> bool:

@@ -60,6 +60,7 @@ _ADDED_IN_FORMAT_3: dict[str, dict[str, Node]] = {
 }
 _ADDED_IN_FORMAT_4: dict[str, dict[str, Node]] = {
     "calibration": {"errors": None},
+    "category column": {"shares": {"tuple": []}},
     "encoder": {"trend": None},
     "exact posterior": {"trees": None},
     "model": {"adaptation": None, "running_coverage": None},

@@ -81,7 +81,7 @@ RECORDS = {
     "timestamp column": _record(
         Timestamp, "name", "zone", "scaling", "cycles", "flag_nulls", "placeholders"
     ),
-    "category column": _record(Category, "name", "levels", "n_hot"),
+    "category column": _record(Category, "name", "levels", "n_hot", "shares"),
     "target means": _record(TargetMeans, "members", "keys", "means"),
     "sketch": _record(Sketch, "keys", "counts"),
     "rows": _record(

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 
 from scalerfm._tables.stored import StoredTable, in_memory
 
@@ -14,7 +15,7 @@ def is_mapped(data: Any) -> bool:
         return len(data) > 0 and all(isinstance(label, str) for label in data.index)
     if isinstance(data, list | tuple):
         return len(data) > 0 and isinstance(data[0], Mapping)
-    return isinstance(data, Mapping)
+    return isinstance(data, Mapping) and not issparse(data)  # one sparse format is a dict
 
 
 def from_mapped(data: Any) -> StoredTable:

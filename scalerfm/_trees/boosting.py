@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from scalerfm._encoding import Training
 from scalerfm._trees.forest import Forest
@@ -47,19 +48,19 @@ class Examples(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows) -> Self:
-        return cls(features_of(rows), rows.y.cpu().numpy(), rows.weight.cpu().numpy())
+        return cls(*(each.cpu().numpy() for each in (features_of(rows), rows.y, rows.weight)))
 
     def at(self, rows: Array | slice) -> "Examples":
         return Examples(*(each[rows] for each in self))
 
 
-def features_of(rows: Rows) -> Array:
+def features_of(rows: Rows) -> Tensor:
     """The coordinates, and the level of each large category, as its rank by frequency.
 
     A tree can then single out any level. On taxi trips that lowers the trees' RMSE by 2.2%, against
     2.6% for LightGBM's own splits on sets of levels.
     """
-    return torch.cat([rows.x.float(), rows.levels.float()], 1).cpu().numpy()
+    return torch.cat([rows.x.float(), rows.levels.float()], 1)
 
 
 class Stopping(NamedTuple):

@@ -80,7 +80,7 @@ class TreeMean(Transient):
         values = np.empty(len(rows))
         for fold, booster in zip(numbers, boosters, strict=True):
             values[folds == fold] = booster(examples.x[folds == fold])
-        values = np.r_[values, forest(features_of(tuning))]
+        values = np.r_[values, forest(features_of(tuning).numpy())]
         identities, first = np.unique(
             torch.cat([rows.identity, tuning.identity]), return_index=True
         )
@@ -101,7 +101,8 @@ class TreeMean(Transient):
         return context.on_a_worker(lambda _: fit())
 
     def predict(self, rows: Rows) -> Tensor:
-        return torch.from_numpy(self.forest(features_of(rows))).to(rows.device)
+        features = features_of(rows).cpu().numpy()
+        return torch.from_numpy(self.forest(features)).to(rows.device)
 
     def leave_one_out(self, rows: Rows) -> Tensor:
         values, sampled = self._look_up(rows)

@@ -214,7 +214,8 @@ def test_a_default_fit_keeps_within_its_budget_of_operations_waits_and_uploads()
     }.items():
         assert stages[stage]["operations"] > 5_000
         assert stages[stage]["waits"] + stages[stage]["uploads"] <= most
-    assert stages["Calibrating"]["waits"] <= 2
+    visits_to_the_trees = 2  # which are on the host: the mean's, and the quantiles'
+    assert stages["Calibrating"]["waits"] <= 2 + visits_to_the_trees
 
 
 def test_a_card_draws_the_hosts_random_numbers(device):

@@ -57,7 +57,8 @@ def test_with_order_by_the_future_is_covered(past_and_future, posterior):
 
 @pytest.mark.parametrize("posterior", ["exact", "vecchia"])
 def test_the_final_model_holds_the_latest_rows(posterior):
-    table = weather(np.linspace(0, 3, 100) + 5 * (np.arange(100) >= 93), rows_a_day=10)
+    days = np.arange(100)
+    table = weather(1.5 * np.cos(days / 10) + 5 * (days >= 93), rows_a_day=10)
     model = RFMGPRegressor(**QUICK, posterior=posterior, order_by="date").fit(table, "y")
     assert rmse(model.predict(table[-15:]), table.y[-15:]) < 1
 

@@ -15,10 +15,9 @@ def toy(n, seed):
 @pytest.mark.parametrize("solver", ["direct", "nystrom"])
 def test_the_full_matrix_recovers_the_toy_block_and_beats_the_diagonal(solver):
     x, y = toy(1_000, seed=1)
+    shared = {"kernel": "laplace", "solver": solver, "n_centres": 800, "random_state": 0}
     full, diagonal, identity = (
-        RFMRegressor(feature_matrix=form, solver=solver, n_centres=800, random_state=0).fit(
-            *toy(800, seed=0)
-        )
+        RFMRegressor(feature_matrix=form, **shared).fit(*toy(800, seed=0))
         for form in ("full", "diagonal", "identity")
     )
     block = np.outer(*[np.arange(40) < 10] * 2)

@@ -13,7 +13,7 @@ from scalerfm._posteriors.vecchia import _index
 from scalerfm_solvers._kernels import KERNELS
 from scalerfm_solvers._learning import Hyperparameters
 from scalerfm_solvers._shards import Rows, in_blocks
-from synthetic import PLAIN, QUICK, covered, rising_noise, rmse, wave
+from synthetic import PLAIN, PURE, QUICK, covered, rising_noise, rmse, wave
 
 POSTERIORS = ["exact", "nystrom", "vecchia"]
 FORMS = [*POSTERIORS, "solved", "bound"]  # the last two are the exact posterior without its matrix
@@ -134,7 +134,8 @@ def test_refinement_finds_detail_that_the_agop_cannot_see():
     x = rng.uniform(-1, 1, (9_000, 4))
     y = 3 * x[:, 1:].sum(1) + np.sin(25 * x[:, 0]) + 0.05 * rng.normal(size=len(x))
     plain, refined = (
-        RFMGPRegressor(**PLAIN | {"refine": on}).fit(x[:8_000], y[:8_000]) for on in (False, True)
+        RFMGPRegressor(**PLAIN | PURE | {"refine": on}).fit(x[:8_000], y[:8_000])
+        for on in (False, True)
     )
     assert rmse(refined.predict(x[8_000:]), y[8_000:]) < 0.5 * rmse(
         plain.predict(x[8_000:]), y[8_000:]

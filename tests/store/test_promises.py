@@ -11,6 +11,7 @@ import torch
 
 import interface
 from scalerfm import Report, RFMGPRegressor, RFMRegressor, load
+from scalerfm._estimators.effort import with_effort
 from scalerfm._store import FORMAT
 from scalerfm._store.tags import RECORDS
 from synthetic import trips
@@ -54,7 +55,7 @@ def test_nothing_has_left_the_interface():
 
 def test_the_models_of_todays_format_hold_every_kind_of_record():
     documents = "".join(file.read_text() for file in SAVED.glob(f"format-{FORMAT}/*/model.json"))
-    only_in_checkpoints = {"metric", "round", "refined"}
+    only_in_checkpoints = {"metric", "round", "refined metric"}
     assert set(RECORDS) - set(re.findall(r'"record": "(.+?)"', documents)) == only_in_checkpoints
 
 
@@ -94,7 +95,8 @@ def test_models_from_every_format_can_be_updated_calibrated_and_kept_again(
 def test_other_pickled_results_open(version):
     results, table = fixture(version, True, "results")
     model, _ = fixture(version, True, "exact")
-    assert results["unfitted"].get_params() == RFMGPRegressor(kernel="rbf").get_params()
+    then, now = results["unfitted"], RFMGPRegressor(kernel="rbf")
+    assert with_effort(then.get_params()) == with_effort(now.get_params())
     assert isinstance(results["report"], Report)
     assert results["report"].rmse == pytest.approx(model.evaluate(table).rmse)
     assert sum(
