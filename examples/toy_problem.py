@@ -14,7 +14,14 @@ from scalerfm import RFMGPRegressor
 
 FORMS = ("full", "diagonal", "identity")
 # Without the later stages, the errors show what each form of matrix does alone.
-PLAIN_GP = {"kernel": "laplace", "trees": False, "refine": False, "noise": "constant", "calibration": None, "random_state": 0}
+PLAIN_GP = {
+    "kernel": "laplace",
+    "trees": False,
+    "refine": False,
+    "noise": "constant",
+    "calibration": None,
+    "random_state": 0,
+}
 
 
 def toy(rows, columns, rng):

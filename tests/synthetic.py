@@ -6,20 +6,25 @@ import pandas as pd
 QUICK = {"n_centres": 200, "n_rounds": 2, "random_state": 0}
 # The method of the paper, for tests of what a smoother kernel or the trees would stand in for.
 PURE = {"kernel": "laplace", "trees": False}
-PLAIN = QUICK | {
+# For tests of how rows and models travel, where accuracy is not the subject.
+BRISK = QUICK | {"effort": "fast"}
+PLAIN = BRISK | {
     "refine": False,
     "noise": "constant",
     "calibration": "scaled",
     "calibration_fraction": 0.2,
 }
 # Every stage of the default, with the caps set low enough to bite on a table of a few blocks.
-LIGHT = QUICK | {
+LIGHT = BRISK | {
+    "trees": True,
     "n_rounds": 1,
     "n_neighbours": 16,
     "max_round_rows": 3_000,
     "max_global_rows": 5_000,
+    "max_refine_rows": 3_000,
+    "max_tuning_rows": 1_000,
+    "max_calibration_rows": 3_000,
 }
-LIGHT |= {"max_refine_rows": 3_000, "max_tuning_rows": 1_000, "max_calibration_rows": 3_000}
 
 
 def trips(n, seed):

@@ -25,7 +25,7 @@ from scalerfm_solvers._machine import Array, compiled
 # No measurement of these is on record: take them as arbitrary.
 _DEGREES_OF_FREEDOM = 8
 _FLOOR = 0.02  # the least factor on σ. Without one, repeated rows drive the scale to zero
-_LOG_CEILING = math.log(50)  # of the greatest
+_LOG_CEILING = math.log(500)  # of the greatest. A rare kind of row may be that much noisier
 _NOISY_KIND = 3  # novel rows whose scale has this many times the usual factor call for caution:
 _CAUTION = 1 / 8  # the power of the trust by which a wider variance then counts
 _MOST_CAUTIOUS = 9.0  # the variance up to which it does, in units of the target's
@@ -38,6 +38,7 @@ class NoiseModel:
     level: float  # undoes the standardising of the residuals
     mixture: Tensor  # (4,) w
     caution: float  # `_CAUTION`, or 1 for none
+    log_ceiling: float  # `_LOG_CEILING`, as it was in the fit
 
     @classmethod
     def fit(cls, held_out: LeaveOneOut, generator: torch.Generator) -> Self:
@@ -48,17 +49,18 @@ class NoiseModel:
         untrained = KernelBasis.start(inputs, 1, generator)
         basis = untrained.fit(inputs, held_out.n_tuning, objective, generator)
 
-        scale = _scale(basis, level, forecast)
+        scale = _scale(basis, level, _LOG_CEILING, forecast)
         residual = forecast.rows.y - forecast.moments.mean
         mixture = _fit_mixture(_components(scale, forecast), residual)
-        return cls(basis, level, mixture, _CAUTION if _novel_is_noisy(scale, forecast) else 1.0)
+        caution = _CAUTION if _novel_is_noisy(scale, forecast) else 1.0
+        return cls(basis, level, mixture, caution, _LOG_CEILING)
 
     def __call__(self, forecast: Forecast) -> Forecast:
         """Beyond the data the model fades out, and the posterior's own variance stands.
 
         With caution, it fades slowly where it widens.
         """
-        scale = _scale(self.basis, self.level, forecast)
+        scale = _scale(self.basis, self.level, self.log_ceiling, forecast)
         variance = _components(scale, forecast) @ self.mixture.to(scale)
         own = forecast.moments.total
 
@@ -110,13 +112,13 @@ def _student_t_gradient(z: Array, rows: Array, out: Array) -> Array:
     return d_out
 
 
-def _factor(out: Tensor) -> Tensor:
-    return _FLOOR + out.clamp(max=_LOG_CEILING).exp()
+def _factor(out: Tensor, log_ceiling: float = _LOG_CEILING) -> Tensor:
+    return _FLOOR + out.clamp(max=log_ceiling).exp()
 
 
-def _scale(basis: KernelBasis, level: float, forecast: Forecast) -> Tensor:
+def _scale(basis: KernelBasis, level: float, log_ceiling: float, forecast: Forecast) -> Tensor:
     """(n,) s."""
-    return level * forecast.sd * _factor(basis(forecast.inputs)[:, 0])
+    return level * forecast.sd * _factor(basis(forecast.inputs)[:, 0], log_ceiling)
 
 
 def _novel_is_noisy(scale: Tensor, forecast: Forecast) -> bool:

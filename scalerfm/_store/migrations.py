@@ -4,6 +4,7 @@ A migration takes one record of its format, as a tag and fields, to the next for
 format, add one to `_MIGRATIONS`, and run ``tests/saved/write.py`` once.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -65,6 +66,7 @@ _ADDED_IN_FORMAT_4: dict[str, dict[str, Node]] = {
     "exact posterior": {"trees": None},
     "model": {"adaptation": None, "running_coverage": None},
     "neighbour index": {"older": None},
+    "noise model": {"log_ceiling": math.log(50)},
     "schema": {"sample": None, "groups_name": None, "order_by": {"tuple": []}},
     "vecchia posterior": {"trees": None, "trees_share": 0.0},
 }

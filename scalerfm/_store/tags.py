@@ -137,7 +137,7 @@ RECORDS = {
         "linear",
         "bias",
     ),
-    "noise model": _record(NoiseModel, "basis", "level", "mixture", "caution"),
+    "noise model": _record(NoiseModel, "basis", "level", "mixture", "caution", "log_ceiling"),
     "global noise": _record(GlobalNoise, "model", "novelty_threshold"),
     "smearing": _record(Smearing, "low", "high", "slopes", "intercept"),
     "unseen values": _record(

@@ -258,7 +258,7 @@ def objective_and_losses(name, n, dtype):
     if name == "student":
 
         def student(rows, out):
-            scale = 0.02 + out[:, 0].clamp(max=np.log(50)).exp()
+            scale = 0.02 + out[:, 0].clamp(max=np.log(500)).exp()
             return -torch.distributions.StudentT(8.0, 0.0, scale).log_prob(z[rows])
 
         return StudentT(z.to(dtype)), student

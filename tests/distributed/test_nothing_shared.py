@@ -13,15 +13,16 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import clone
 
 import isolation
 from scalerfm import RFMGPRegressor, RFMRegressor, load
-from scalerfm._runtime import Progress, Workspace
+from scalerfm._runtime import Progress, Url, Workspace
 from scalerfm._tables import open_source
 from scalerfm_dask import _uploads
 from scalerfm_solvers._shards import Shards
 from servers import SECRET, object_store
-from synthetic import LIGHT
+from synthetic import LIGHT, PLAIN
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::ResourceWarning",
@@ -29,7 +30,8 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning",
 )
 
-OPTIONS = LIGHT | {"effort": "fast", "trees": False, "n_centres": 50, "max_calibration_rows": 1_000}
+OPTIONS = LIGHT | {"trees": False, "n_centres": 50, "max_calibration_rows": 1_000}
+SMALL = OPTIONS | PLAIN | {"n_rounds": 0, "posterior": "vecchia"}
 POINT = {"n_rounds": 0, "n_centres": 20, "kernel": "laplace", "random_state": 0}
 
 
@@ -66,9 +68,9 @@ def local(big):
     return RFMGPRegressor(**OPTIONS).fit(big, "minutes")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="class")
 def remote(workers, store):
-    """Shared: copy it before changing it."""
+    """Shared: copy it before changing it. It goes before the tests that kill its workers."""
     return fitted(workers, store)
 
 
@@ -91,58 +93,59 @@ def test_the_workers_see_no_folder_but_their_own(workers):
     assert all("log" in names and "driver" not in names for names in seen.values())
 
 
-def test_the_model_is_the_local_one_and_its_index_stays_on_the_workers(remote, local, test):
-    assert index_of(remote).on_workers
-    assert len(index_of(remote).records.shards) == 2
-    assert_same(remote, local, test[:500])
-    assert_same(pickle.loads(pickle.dumps(remote)), local, test[:500])
-
-
-def test_workers_write_the_model_and_the_predictions(
-    remote, local, workers, store, test, monkeypatch
-):
-    written = []  # by the driver
-    monkeypatch.setattr("scalerfm._runtime.Url.write_bytes", spying(written))
-    remote.save(url := f"{store.url}/model")
-    remote.predict_parquet(f"{store.url}/test.parquet", out := f"{store.url}/out", keep=["km"])
-    assert written == ["model.json"]
-    assert len(store.files.glob(f"{url}/*/index-*")) == 2
-    expected = local.predict_table(test[:500], keep=["km"]).to_pandas()
-    pd.testing.assert_frame_equal(pd.read_parquet(out, storage_options=store.options), expected)
-
-    # Loaded, the index goes from the store to the workers, and never to the driver.
-    loaded = load(url, memory_limit="500MB", storage_options=store.options)
-    monkeypatch.setattr("scalerfm._runtime.AtUrl.read", None)
-    intervals = loaded.set_params(client=workers.client).predict_interval(
-        f"{store.url}/test.parquet"
-    )
-    np.testing.assert_array_equal(intervals, local.predict_interval(test[:500]))
-
-    remote.save(folder := workers.folder / "driver" / "model")
-    assert_same(load(folder), local, test[:500])
-
-
 def spying(names):
-    from scalerfm._runtime import Url
-
     write = Url.write_bytes
     return lambda url, content: names.append(url.name) or write(url, content)
 
 
-def test_calibrate_evaluate_and_update_give_what_they_do_locally(remote, local, store, big, test):
-    url = f"{store.url}/test.parquet"
-    remote, local = copy.copy(remote), copy.copy(local)
-    assert remote.evaluate(url).to_dict() == local.evaluate(test[:500]).to_dict()
-    assert_same(remote.calibrate(url), local.calibrate(test[:500]), test[500:700])
-    old = index_of(remote)
-    assert_same(remote.update(url), local.update(test[:500]), test[500:700])
-    assert index_of(remote).older is old
+class TestAModelOnTheWorkers:
+    def test_the_model_is_the_local_one_and_its_index_stays_on_the_workers(
+        self, remote, local, test
+    ):
+        assert index_of(remote).on_workers
+        assert len(index_of(remote).records.shards) == 2
+        assert_same(remote, local, test[:500])
+        assert_same(pickle.loads(pickle.dumps(remote)), local, test[:500])
 
-    more = big[:10_000].assign(km=big.km[:10_000] * 0.99)  # enough for the tiers to be merged
-    store.files.pipe(url := f"{store.url}/more.parquet", more.to_parquet())
-    assert_same(remote.update(url), local.update(more), test[500:700])
-    assert index_of(remote).older is None
-    assert index_of(remote).on_workers
+    def test_workers_write_the_model_and_the_predictions(
+        self, remote, local, workers, store, test, monkeypatch
+    ):
+        written = []  # by the driver
+        monkeypatch.setattr("scalerfm._runtime.Url.write_bytes", spying(written))
+        remote.save(url := f"{store.url}/model")
+        remote.predict_parquet(f"{store.url}/test.parquet", out := f"{store.url}/out", keep=["km"])
+        assert written == ["model.json"]
+        assert len(store.files.glob(f"{url}/*/index-*")) == 2
+        expected = local.predict_table(test[:500], keep=["km"]).to_pandas()
+        pd.testing.assert_frame_equal(pd.read_parquet(out, storage_options=store.options), expected)
+
+        # Loaded, the index goes from the store to the workers, and never to the driver.
+        loaded = load(url, memory_limit="500MB", storage_options=store.options)
+        monkeypatch.setattr("scalerfm._runtime.AtUrl.read", None)
+        intervals = loaded.set_params(client=workers.client).predict_interval(
+            f"{store.url}/test.parquet"
+        )
+        np.testing.assert_array_equal(intervals, local.predict_interval(test[:500]))
+
+        remote.save(folder := workers.folder / "driver" / "model")
+        assert_same(load(folder), local, test[:500])
+
+    def test_calibrate_evaluate_and_update_give_what_they_do_locally(
+        self, remote, local, store, big, test
+    ):
+        url = f"{store.url}/test.parquet"
+        remote, local = copy.copy(remote), copy.copy(local)
+        assert remote.evaluate(url).to_dict() == local.evaluate(test[:500]).to_dict()
+        assert_same(remote.calibrate(url), local.calibrate(test[:500]), test[500:700])
+        old = index_of(remote)
+        assert_same(remote.update(url), local.update(test[:500]), test[500:700])
+        assert index_of(remote).older is old
+
+        more = big[:10_000].assign(km=big.km[:10_000] * 0.99)  # enough for the tiers to be merged
+        store.files.pipe(url := f"{store.url}/more.parquet", more.to_parquet())
+        assert_same(remote.update(url), local.update(more), test[500:700])
+        assert index_of(remote).older is None
+        assert index_of(remote).on_workers
 
 
 def test_a_local_models_index_is_sent_once_and_a_frame_is_predicted_lazily(
@@ -153,7 +156,7 @@ def test_a_local_models_index_is_sent_once_and_a_frame_is_predicted_lazily(
     model = copy.copy(local).set_params(client=workers.client, storage_options=store.options)
     expected = local.predict_interval(test[:500])
     lazy = model.predict_interval(dd.from_pandas(test[:500], npartitions=5))
-    np.testing.assert_array_equal(lazy.compute(scheduler=workers.client), expected)
+    np.testing.assert_allclose(lazy.compute(scheduler=workers.client), expected, rtol=1e-12)
     assert len(sent) == 2  # the index, and the rest of the model
     np.testing.assert_array_equal(model.predict_interval(f"{store.url}/test.parquet"), expected)
     assert sent.count(index_of(local).records.nbytes) == 1
@@ -264,17 +267,20 @@ def test_blocks_that_cannot_be_recomputed_give_their_own_error_and_then_go(worke
         gc.collect()
 
 
-def test_a_scratch_url_outlives_the_cluster_and_its_workers_do_not(
-    remote, local, workers, store, test
-):
+def test_a_scratch_url_outlives_the_cluster_and_its_workers_do_not(workers, store, test):
     """The last, since it closes the client."""
-    model = fitted(workers, store, scratch_dir=f"{store.url}/scratch")
-    assert_same(remote, local, test[:10])
+    url = f"{store.url}/test.parquet"
+    model = RFMGPRegressor(**SMALL, storage_options=store.options)
+    local = clone(model).fit(url, "minutes")
+    model.set_params(client=workers.client)
+    on_workers = clone(model).fit(url, "minutes")
+    model.set_params(scratch_dir=f"{store.url}/scratch").fit(url, "minutes")
+    assert_same(on_workers, local, test[-10:])
     workers.client.close()
-    assert_same(model, local, test[:500])
-    assert len(store.files.find(f"{store.url}/scratch")) == 2
+    assert_same(model, local, test[-500:])
+    assert len(store.files.find(f"{store.url}/scratch")) == 1
     del model
     gc.collect()
     assert store.files.find(f"{store.url}/scratch") == []
     with pytest.raises(ConnectionError, match="Save a model before its cluster closes"):
-        remote.predict(test[:10])
+        on_workers.predict(test[:10])

@@ -7,6 +7,7 @@ import json
 import pickle
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 from scalerfm import RFMGPRegressor, RFMRegressor
 from synthetic import trips
@@ -14,6 +15,7 @@ from synthetic import trips
 SMALL = {"n_centres": 20, "random_state": 0}
 
 
+@patch("scalerfm._trees.boosting._MOST_ROUNDS", 20)  # which keeps the files small
 def fitted_models():
     """Between them, they hold every kind of record."""
     train = trips(300, seed=0)
@@ -38,10 +40,11 @@ def fitted_models():
 
 def forecaster():
     """With a trend, trees in the mean and in the quantiles, and rows that it has observed."""
-    table = trips(1_300, seed=0).sort_values("start")
+    table = trips(500, seed=0).sort_values("start")
     table["minutes"] += (table.start - table.start.mean()).dt.days / 4
     model = RFMGPRegressor(**SMALL, posterior="vecchia", trees=True, order_by="start")
-    return model.fit(table[:-50], "minutes").observe(table[-50:])
+    with patch("scalerfm._fit.spread._LEAST_ROWS_FOR_TAILS", 0):
+        return model.fit(table[:-50], "minutes").observe(table[-50:])
 
 
 def with_predictions(models):
