@@ -7,7 +7,7 @@ import os
 import warnings
 
 from scalerfm import RFMGPRegressor
-from scalerfm._cli import _parser
+from scalerfm._cli import parser
 from synthetic import trips
 
 MODULES = ["scalerfm", "scalerfm.plot", "scalerfm.gpytorch", "scalerfm.mlflow"]
@@ -75,17 +75,17 @@ def _of_parameters(name, function):
 
 
 def _of_commands():
-    *flags, commands = _parser()._actions
+    *flags, commands = parser()._actions
     yield from (f"scalerfm {flag}" for action in flags for flag in action.option_strings)
-    for command, parser in commands.choices.items():
-        for action in parser._actions:
+    for command, own in commands.choices.items():
+        for action in own._actions:
             count = 1 if action.nargs is None else action.nargs
             yield from (
                 f"scalerfm {command} {flag}, with {count} values" for flag in action.option_strings
             )
         required = [
             (action.option_strings or [action.metavar])[0]
-            for action in parser._actions
+            for action in own._actions
             if action.required
         ]
         yield f"scalerfm {command} needs only {' '.join(required)}"

@@ -285,8 +285,8 @@ class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
         and extrapolating. A failure leaves ``out`` as it was.
         """
         check_output(out, overwrite, data)
-        with self._tables(data, coverage, quantiles, keep) as (tables, inputs):
-            write_tables(tables, out, overwrite, inputs)
+        with self._tables(data, coverage, quantiles, keep) as (tables, query):
+            write_tables(tables, out, overwrite, query.source.files, query.workspace)
 
     def predict_total(
         self, X: Any, by: Any = None, weights: Any = None, coverage: float = 0.95
@@ -425,8 +425,8 @@ class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
     @contextmanager
     def _tables(
         self, data: Any, coverage: float, quantiles: Sequence[float], keep: Sequence[str]
-    ) -> Iterator[tuple[Iterator[pa.Table], Sequence[str]]]:
-        """Each block's predictions, and the files that are being read."""
+    ) -> Iterator[tuple[Iterator[pa.Table], Query]]:
+        """Each block's predictions, and the query that they answer."""
         kept = [keep] if isinstance(keep, str) else list(keep)
         extra = self._levels(quantiles)
         levels = np.concatenate([self._tails(coverage), extra])
@@ -437,7 +437,7 @@ class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
 
         with self._querying(data) as query:
             query.source.require(kept, "keep")
-            yield query.predict(self._fitted(), table, Roles(), kept), query.source.files
+            yield query.predict(self._fitted(), table, Roles(), kept), query
 
     def _against_truth(
         self, data: Any, y: Any, extract: Callable[[Array, Prediction], Array]

@@ -3,13 +3,19 @@
 from scalerfm._predict.comparables import comparables_table
 from scalerfm._predict.coverage import RunningCoverage
 from scalerfm._predict.dependence import Dependence
-from scalerfm._predict.destination import check_output
+from scalerfm._predict.destination import check_output, checked_output
 from scalerfm._predict.doubts import Doubts, Overlap
 from scalerfm._predict.explanation import Explanation
 from scalerfm._predict.joint import Joint, check_joint
 from scalerfm._predict.model import Model, PointModel
 from scalerfm._predict.observing import adapted
-from scalerfm._predict.output import prediction_columns, prediction_table, write_tables
+from scalerfm._predict.output import (
+    effects_table,
+    named_slopes,
+    prediction_columns,
+    prediction_table,
+    write_tables,
+)
 from scalerfm._predict.prediction import Prediction
 from scalerfm._predict.query import Query
 from scalerfm._predict.report import Backtest, Report
@@ -40,9 +46,12 @@ __all__ = [
     "adapted",
     "check_joint",
     "check_output",
+    "checked_output",
     "comparables_table",
     "default_step",
+    "effects_table",
     "evaluate",
+    "named_slopes",
     "numeric_columns",
     "prediction_columns",
     "prediction_table",

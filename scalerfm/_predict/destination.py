@@ -24,8 +24,18 @@ _MARKS = {
     "checkpoint": ("checkpoint.json", b'"scalerfm version"'),
 }
 _PART = re.compile(r"part-\d{6}\.parquet")
-# How the columns of every release's predictions end, with a line for each name.
-_LAST_COLUMNS = re.compile(r"^mean\nstd\nlower\nupper\n(q[\d.e-]+\n)*extrapolating\Z", re.MULTILINE)
+# The columns of each kind of output, in every release, with a line for each name.
+_OWN_COLUMNS = re.compile(
+    r"""
+    ( ^mean\nstd\nlower\nupper\n(q[\d.e-]+\n)*extrapolating
+    | ^rows\ntotal\nlower\nupper
+    | \Aquery\nrow\nweight\ndistance\ntarget
+    | \Abase\ value(\neffect\ of\ .*)+
+    | \Aslope\ in\ .*(\nslope\ in\ .*)*
+    )\Z
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
 _HEAD_BYTES = 1 << 20  # in which a mark or a line of column names is looked for: arbitrary
 
 
@@ -114,7 +124,7 @@ def _holds_predictions(file: Path | Url) -> bool:
         raise
     except (pa.ArrowException, ValueError, OSError):
         return False
-    return any(_LAST_COLUMNS.search("\n".join(names)) for names in headers)
+    return any(_OWN_COLUMNS.search("\n".join(names)) for names in headers)
 
 
 def _parquet_names(file: Path | Url) -> list[str]:

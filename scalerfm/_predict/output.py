@@ -15,6 +15,7 @@ import pyarrow.csv as csv
 import pyarrow.parquet as pq
 
 from scalerfm._predict.destination import DELIMITERS, STAGE_PREFIX, checked_output, is_stage
+from scalerfm._predict.explanation import Explanation
 from scalerfm._predict.prediction import Prediction
 from scalerfm._predict.query import Predictions
 from scalerfm._runtime import Url, Workspace, staged
@@ -50,15 +51,31 @@ def prediction_table(
     return pa.table(columns, names=names)
 
 
+def effects_table(explanation: Explanation) -> pa.Table:
+    """A row sums to its prediction."""
+    names = [f"effect of {name}" for name in explanation.feature_names]
+    effects = np.ascontiguousarray(explanation.values.T)
+    return pa.table([explanation.base_values, *effects], names=["base value", *names])
+
+
+def named_slopes(slopes: pa.Table) -> pa.Table:
+    """Under the inputs' own names, a file of slopes could not be told from the data."""
+    return slopes.rename_columns([f"slope in {name}" for name in slopes.column_names])
+
+
 def write_tables(
-    tables: Iterable[pa.Table], out: str | os.PathLike[str], overwrite: bool, inputs: Sequence[str]
+    tables: Iterable[pa.Table],
+    out: str | os.PathLike[str],
+    overwrite: bool,
+    inputs: Sequence[str],
+    workspace: Workspace | None = None,
 ) -> None:
     """One file, or numbered parts where ``out`` is a folder or has no suffix.
 
     There must be at least one table, which gives the columns, but it need have no rows. If they are
     `Predictions`, their workers write the parts wherever they can.
     """
-    workspace = tables.workspace if isinstance(tables, Predictions) else Workspace()
+    workspace = workspace or Workspace()
     check = partial(checked_output, out, overwrite, options=workspace.storage_options)
     path = check(list(inputs))
     named_as_folder = not path.suffix or str(out).endswith(("/", os.sep))

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from scalerfm import load
+from scalerfm import RFMGPRegressor, backtest, load
 from scalerfm._cli import main
+from synthetic import PLAIN
 
 
 @pytest.fixture
@@ -44,6 +45,61 @@ def test_the_four_commands_give_what_python_gives(folder, model, test, capsys):
     )
     assert run("evaluate a test.parquet") == 0
     assert f"rmse              {model.evaluate(test).rmse:.4g}" in capsys.readouterr().out
+
+
+def effects(model, rows):
+    explanation = model.explain(rows, n_background=2)
+    table = pd.DataFrame(explanation.values, columns=explanation.feature_names)
+    table = table.add_prefix("effect of ")
+    table.insert(0, "base value", explanation.base_values)
+    return table
+
+
+TABLES = {
+    "explain --n-background 2": effects,
+    "neighbours --k 3": lambda model, rows: model.neighbours(rows, 3).to_pandas(),
+    "gradient --step 0.1": lambda model, rows: (
+        model.predict_gradient(rows, step=0.1).to_pandas().add_prefix("slope in ")
+    ),
+    "total --by vehicle rain --weights km --coverage 0.8": lambda model, rows: model.predict_total(
+        rows, ["vehicle", "rain"], "km", 0.8
+    ).to_pandas(),
+}
+
+
+@pytest.mark.parametrize("line", TABLES)
+def test_a_table_is_pythons_and_replaces_only_its_like(folder, model, test, line, capsys):
+    model.save("a")
+    test[:20].to_parquet("few.parquet")
+    command, options = line.split(maxsplit=1)
+    writing = f"{command} a few.parquet {options} --out"
+    assert run(f"{writing} out.csv") == 0
+    assert run(f"{writing} out.csv") == 1
+    assert "--overwrite" in capsys.readouterr().err
+    assert run(f"{writing} out.csv --overwrite") == 0
+    pd.testing.assert_frame_equal(pd.read_csv("out.csv"), TABLES[line](model, test[:20]))
+
+    assert run(f"{writing} test.parquet --overwrite") == 1
+    assert "does not hold predictions" in capsys.readouterr().err
+
+
+def test_observe_and_backtest_give_what_python_gives(folder, model, train, test, capsys):
+    model.save("a")
+    test[:200].to_parquet("few.parquet")
+    assert run("observe a few.parquet --out b") == 0
+    expected = load("a").observe(test[:200])
+    assert load("b").running_coverage_ == expected.running_coverage_
+    np.testing.assert_array_equal(load("b").predict(test[-9:]), expected.predict(test[-9:]))
+
+    train[:800].to_parquet("past.parquet")
+    parameters = PLAIN | {"order_by": "start"}
+    del parameters["refine"]
+    flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in parameters.items())
+    assert (
+        run(f"backtest past.parquet --target minutes --windows 2 --json --no-refine {flags}") == 0
+    )
+    report = backtest(RFMGPRegressor(**parameters, refine=False), train[:800], "minutes", 2)
+    assert json.loads(capsys.readouterr().out)["by_window"] == report.to_dict()["by_window"]
 
 
 def test_options_reach_the_estimator(folder):
