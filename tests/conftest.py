@@ -9,7 +9,7 @@ import card
 from scalerfm import RFMGPRegressor
 from scalerfm_solvers._kernels.triton.launching import TritonError
 from scalerfm_solvers._kernels.triton.products import require_triton
-from synthetic import LIGHT, QUICK, trips
+from synthetic import LIGHT, WITH_TREES, trips
 
 TESTS = Path(__file__).parent
 
@@ -96,7 +96,7 @@ def test():
 @pytest.fixture(scope="session")
 def model(train):
     """Shared: copy it before changing it."""
-    return RFMGPRegressor(**QUICK).fit(train, "minutes")
+    return RFMGPRegressor(**WITH_TREES).fit(train, "minutes")
 
 
 @pytest.fixture(scope="session")

@@ -9,12 +9,16 @@ import ctypes
 import itertools
 import logging
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import tempfile
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+import dask.config
+
 from distributed import Client, LocalCluster, Worker
+from scalerfm_dask import local_client
 
 _NEW_USER_AND_MOUNTS = 0x10000000 | 0x20000
 _BIND = 0x1000
@@ -22,6 +26,16 @@ _LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(["isolation", "scalerfm._estimators", "dask.dataframe", "s3fs"])
+
+
+@contextmanager
+def forked_client(workers):
+    """A `local_client` whose workers are spared the imports, for tests that need no environment."""
+    multiprocessing.forkserver.ensure_running()  # before Dask sets what it preloads
+    with ExitStack() as stack:
+        with dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}):
+            client = stack.enter_context(local_client(workers, threads=1))
+        yield client
 
 
 def _hide_all_but(own):

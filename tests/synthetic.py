@@ -3,20 +3,21 @@
 import numpy as np
 import pandas as pd
 
-QUICK = {"n_centres": 200, "n_rounds": 2, "random_state": 0}
+# For tests of the default's accuracy.
+BALANCED = {"n_centres": 200, "n_rounds": 2, "random_state": 0}
+QUICK = BALANCED | {"effort": "fast"}
+WITH_TREES = QUICK | {"trees": True}  # of the shared `model`
+WITH_TREES_FLAGS = "--n-centres 200 --n-rounds 2 --random-state 0 --effort fast --trees"
 # The method of the paper, for tests of what a smoother kernel or the trees would stand in for.
 PURE = {"kernel": "laplace", "trees": False}
-# For tests of how rows and models travel, where accuracy is not the subject.
-BRISK = QUICK | {"effort": "fast"}
-PLAIN = BRISK | {
+PLAIN = QUICK | {
     "refine": False,
     "noise": "constant",
     "calibration": "scaled",
     "calibration_fraction": 0.2,
 }
 # Every stage of the default, with the caps set low enough to bite on a table of a few blocks.
-LIGHT = BRISK | {
-    "trees": True,
+LIGHT = WITH_TREES | {
     "n_rounds": 1,
     "n_neighbours": 16,
     "max_round_rows": 3_000,

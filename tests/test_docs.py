@@ -35,6 +35,12 @@ def files(tmp_path, monkeypatch):
         trips(rows, seed).to_parquet(f"{name}.parquet")
 
 
+@pytest.fixture
+def hurried(monkeypatch):
+    """The default effort is left to the demo."""
+    monkeypatch.setitem(RFMGPRegressor.__init__.__kwdefaults__, "effort", "fast")
+
+
 @pytest.mark.parametrize(
     "page",
     [
@@ -45,7 +51,7 @@ def files(tmp_path, monkeypatch):
     ],
 )
 @third_party_noise
-def test_the_code_in_the_docs_runs(page):
+def test_the_code_in_the_docs_runs(page, hurried):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})
@@ -83,14 +89,16 @@ def test_the_reference_lists_every_parameter_with_its_default():
     ],
 )
 @third_party_noise
-def test_the_examples_run(command, printed, monkeypatch, capsys):
+def test_the_examples_run(command, printed, monkeypatch, capsys, request):
     script, *arguments = command.split()
+    if script != "flights.py":
+        request.getfixturevalue("hurried")
     monkeypatch.setattr("sys.argv", [script, *arguments])
     runpy.run_path(str(ROOT / "examples" / script))["main"]()
     assert re.search(printed, capsys.readouterr().out)
 
 
-def test_the_benchmark_of_gpu_check_runs(monkeypatch, capsys):
+def test_the_benchmark_of_gpu_check_runs(monkeypatch, capsys, hurried):
     """It is otherwise run only where there is a card."""
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     monkeypatch.setattr("sys.argv", ["gpu.py", "--device", "cpu", "--rows", "2400"])
@@ -106,6 +114,7 @@ def test_the_notebook_runs(monkeypatch, request):
     request.addfinalizer(lambda: sys.modules.pop("ipykernel", None))
     monkeypatch.delenv("MPLBACKEND")
     text = (ROOT / "examples/flights.ipynb").read_text().replace("ROWS = 60_000", "ROWS = 3_000")
+    text = text.replace("RFMGPRegressor(random_state", "RFMGPRegressor(effort='fast', random_state")
     notebook = nbclient.execute(nbformat.reads(text, 4), cwd=str(ROOT / "examples"))
     shown = [
         kind

@@ -123,6 +123,9 @@ class Workers:
         finally:
             if self.client.status == "running":  # or its loop may be closed
                 arrival.cancel()
+                # The client keeps a future's error, whose traceback would keep the call's rows.
+                if future.status in ("error", "cancelled"):
+                    future.release()
 
     def _await_workers(self, arrival: concurrent.futures.Future[Any]) -> None:
         """Dask would wait for ever, and in silence."""

@@ -17,7 +17,7 @@ from scalerfm._noise import KernelBasis
 from scalerfm._noise.model import StudentT
 from scalerfm_solvers._learning import Adam
 from scalerfm_solvers._machine import map_tensors, own_threads
-from synthetic import PLAIN, QUICK, covered, rising_noise, wave
+from synthetic import PLAIN, QUICK, WITH_TREES, covered, rising_noise, wave
 
 LEVELS = np.array([0.01, 0.025, 0.1, 0.3, 0.5, 0.51, 0.8, 0.975, 0.99])
 
@@ -201,7 +201,7 @@ def test_no_calibration_row_reaches_the_fit(model, train, test):
         (held,) = table.batches.map(Plan.of(table, options).split.calibrates)
     changed = train.copy()
     changed.loc[held, ["minutes", "km", "zone"]] = 500.0, -3.0, "elsewhere"
-    other = RFMGPRegressor(**QUICK).fit(changed, "minutes")
+    other = RFMGPRegressor(**WITH_TREES).fit(changed, "minutes")
     assert held.sum() == model.n_calibration_rows_ == 300
     np.testing.assert_array_equal(other.predict(test), model.predict(test))
     assert other.predict_interval(test).min() > model.predict_interval(test).max()

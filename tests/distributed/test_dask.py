@@ -25,6 +25,7 @@ from sklearn.base import clone
 
 import card
 from distributed import get_task_stream
+from isolation import forked_client
 from scalerfm import ConvergenceWarning, RFMGPRegressor, RFMRegressor
 from scalerfm._cli import main
 from scalerfm._encoding import prepare
@@ -33,7 +34,7 @@ from scalerfm._tables import open_source, parquet
 from scalerfm_dask import gpu_client, local_client
 from scalerfm_solvers._kernels.keops import loading as keops_loading
 from scalerfm_solvers._shards import BLOCK_ROWS, Shards
-from synthetic import LIGHT, PLAIN, rmse, trips
+from synthetic import LIGHT, PLAIN, WITH_TREES_FLAGS, rmse, trips
 
 # distributed leaves some of its sockets to the garbage collector.
 pytestmark = pytest.mark.filterwarnings(
@@ -43,7 +44,7 @@ pytestmark = pytest.mark.filterwarnings(
 
 @pytest.fixture(scope="module")
 def client():
-    with local_client(3) as client:
+    with forked_client(3) as client:
         yield client
 
 
@@ -99,7 +100,7 @@ def test_one_worker_and_one_row_group_give_the_local_model_which_outlives_them(
 ):
     monkeypatch.setattr("scalerfm_solvers._neighbours.building.SMALL_BYTES", 0)
     big.to_parquet(tmp_path / "big.parquet", row_group_size=10**6)
-    with local_client(1) as client:
+    with forked_client(1) as client:
         model = RFMGPRegressor(**LIGHT, client=client).fit(tmp_path / "big.parquet", "minutes")
     assert_same(model.predict_interval(test), big_model.predict_interval(test), big)
 
@@ -183,7 +184,7 @@ def test_the_command_starts_or_joins_a_cluster_and_its_model_stands_alone(
 ):
     train.to_parquet(data := tmp_path / "train.parquet")
     test.to_parquet(queries := tmp_path / "test.parquet")
-    fit = f"fit {data} --target minutes --out {tmp_path}/a --n-centres 200 --n-rounds 2 --random-state 0"
+    fit = f"fit {data} --target minutes --out {tmp_path}/a {WITH_TREES_FLAGS}"
     assert main([*fit.split(), "--scheduler", client.scheduler.address]) == 0
     data.unlink()
     for name, options in {"alone": "", "workers": "--workers 1"}.items():
@@ -301,7 +302,7 @@ def test_workers_and_a_driver_with_cards_of_their_own_give_the_hosts_model(train
         {"posterior": "nystrom", "solver": "eigenpro", "max_round_rows": None},
         {"posterior": "exact", "solver": "cg"},
     ]
-    with local_client(1) as client:
+    with forked_client(1) as client:
         client.run(emulate)
         for case in cases:
             model = RFMGPRegressor(**options | case, backend="torch")

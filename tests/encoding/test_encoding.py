@@ -99,7 +99,8 @@ def test_a_code_is_one_level_however_it_is_stored():
     ):
         encoded = encode(encoder, pd.DataFrame({"c": column}))
         assert list(encoded) == ["c=7", "c=8", "c=null"]
-        assert encoded.to_numpy().tolist() == [[0, 1, 0], [0, 0, 1], [1, 0, 0], [0, 0, 0]]
+        average = [3 / 6, 2 / 6, 1 / 6]  # for the level that is unseen
+        np.testing.assert_allclose(encoded, [[0, 1, 0], [0, 0, 1], [1, 0, 0], average], rtol=1e-6)
 
 
 def test_target_means_never_hold_a_rows_own_target():

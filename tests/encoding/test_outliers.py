@@ -6,7 +6,7 @@ import pytest
 
 from scalerfm import RFMGPRegressor, RFMRegressor
 from scalerfm._encoding import fit_target
-from synthetic import PLAIN, QUICK, covered, rmse
+from synthetic import BALANCED, PLAIN, covered, rmse
 
 CAUSES = {
     "a kind": lambda table: table.kind == "wholesale",
@@ -58,7 +58,7 @@ def test_typos_that_nothing_explains_are_dropped(count):
 @pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")
 def test_wholesale_rows_are_predicted_and_covered():
     columns = ["a", "b", "kind", "y"]
-    model = RFMGPRegressor(**QUICK).fit(orders(12_000, 0, "a kind")[columns], "y")
+    model = RFMGPRegressor(**BALANCED).fit(orders(12_000, 0, "a kind")[columns], "y")
     test = orders(1_000, 1, "a kind", wholesale=0.5)
     for _, rows in test.groupby("kind"):
         assert rmse(model.predict(rows), rows.y) < 0.08 * rows.y.mean()

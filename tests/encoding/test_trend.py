@@ -11,7 +11,7 @@ from synthetic import QUICK, covered, rmse
 
 pytestmark = pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")
 
-SMALL = QUICK | {"effort": "fast", "order_by": "date"}
+SMALL = QUICK | {"order_by": "date"}
 DAYS = np.arange(1_000)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from scalerfm import RFMGPRegressor, backtest, load
 from scalerfm._cli import main
-from synthetic import PLAIN
+from synthetic import PLAIN, WITH_TREES_FLAGS
 
 
 @pytest.fixture
@@ -24,12 +24,7 @@ def run(line):
 
 
 def test_the_four_commands_give_what_python_gives(folder, model, test, capsys):
-    assert (
-        run(
-            "fit train.parquet --target minutes --out a --n-centres 200 --n-rounds 2 --random-state 0"
-        )
-        == 0
-    )
+    assert run(f"fit train.parquet --target minutes --out a {WITH_TREES_FLAGS}") == 0
     assert run("predict a test.parquet --out out.parquet --coverage 0.8 --keep zone km") == 0
     written = pd.read_parquet("out.parquet")
     np.testing.assert_allclose(

@@ -6,7 +6,7 @@ import pytest
 from scalerfm import RFMGPRegressor, RFMRegressor, load
 from scalerfm._cli import main
 from scalerfm._estimators.parameters import fit_options
-from synthetic import QUICK, covered, rising_noise, wave
+from synthetic import BALANCED, covered, rising_noise, wave
 
 pytestmark = pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")
 
@@ -30,7 +30,7 @@ def test_a_parameter_that_is_set_wins_even_if_it_is_another_efforts_value(effort
 @pytest.mark.parametrize("effort", ["fast", "best"])
 def test_each_effort_keeps_the_guarantee(effort):
     x, y, *_ = wave(2_500, seed=0, noise=rising_noise)
-    model = RFMGPRegressor(**QUICK, effort=effort, n_neighbours=12, calibration_fraction=0.4)
+    model = RFMGPRegressor(**BALANCED, effort=effort, n_neighbours=12, calibration_fraction=0.4)
     model.fit(x, y)
     x, y, *_ = wave(4_000, seed=1, noise=rising_noise)
     sd = np.sqrt(0.09 * (1 / model.n_calibration_rows_ + 1 / len(y)))

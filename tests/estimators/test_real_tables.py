@@ -11,7 +11,7 @@ import torch
 
 from scalerfm import RFMGPRegressor, RFMRegressor
 from scalerfm._encoding.outliers import _fences
-from synthetic import PLAIN, QUICK, rmse, wave
+from synthetic import PLAIN, QUICK, WITH_TREES, rmse, wave
 
 
 def test_polars_eager_and_lazy(train, test):
@@ -106,7 +106,7 @@ def test_a_few_absurd_rows_hardly_matter(model, train, test):
         314_199,
     )
     with pytest.warns(UserWarning, match=r"rows have a target outside .* tame_outliers=False"):
-        report = RFMGPRegressor(**QUICK).fit(spoiled, "minutes").evaluate(test)
+        report = RFMGPRegressor(**WITH_TREES).fit(spoiled, "minutes").evaluate(test)
     clean = model.evaluate(test)
     assert report.interval_score < 1.1 * clean.interval_score
     assert report.nll < clean.nll + 0.1

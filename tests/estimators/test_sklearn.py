@@ -10,7 +10,7 @@ from sklearn.utils import estimator_html_repr
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from scalerfm import RFMGPRegressor, RFMRegressor
-from synthetic import PLAIN, covered, wave
+from synthetic import BALANCED, PLAIN, covered, wave
 
 WEIGHTS = {
     "check_sample_weight_equivalence_on_dense_data": "repeating a row changes the internal splits"
@@ -18,7 +18,7 @@ WEIGHTS = {
 
 
 @parametrize_with_checks(
-    [RFMRegressor(), RFMGPRegressor()], expected_failed_checks=lambda _: WEIGHTS
+    [RFMRegressor(), RFMGPRegressor(effort="fast")], expected_failed_checks=lambda _: WEIGHTS
 )
 @pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")
 def test_estimator_checks(estimator, check):
@@ -48,6 +48,9 @@ def test_mapie(estimator):
 
 
 def test_the_repr_shows_what_was_changed_and_escapes_it(model):
-    assert repr(model) == "RFMGPRegressor(n_centres=200, n_rounds=2, random_state=0)"
+    assert (
+        repr(RFMGPRegressor(**BALANCED))
+        == "RFMGPRegressor(n_centres=200, n_rounds=2, random_state=0)"
+    )
     assert "n_centres" in model._repr_html_()
     assert "<img" not in estimator_html_repr(RFMRegressor(features=["<img src=x>"]))

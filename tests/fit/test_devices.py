@@ -104,7 +104,7 @@ def test_groups_on_a_device_are_left_out_as_on_the_host(device, posterior, train
 def test_trees_train_on_the_host_beside_a_device_and_give_the_hosts_model(device, monkeypatch):
     x, y, _ = rules(900, seed=0)
     queries, _, truth = rules(200, seed=1)
-    options = SMALL | {"posterior": "vecchia", "backend": "torch"}
+    options = SMALL | {"posterior": "vecchia", "backend": "torch", "effort": "balanced"}
     on_host = RFMGPRegressor(**options, device="cpu").fit(x, y)
 
     # Refinement cannot start until the trees have, so a fit that ran them afterwards would fail.

@@ -12,7 +12,7 @@ import pytest
 from scalerfm import RFMGPRegressor, load
 from scalerfm._cli import main
 from scalerfm._runtime import LIBRARY_BYTES, budget
-from synthetic import LIGHT, PLAIN, QUICK
+from synthetic import LIGHT, PLAIN, WITH_TREES
 
 TIGHT = {"memory_limit": "400MB"}  # less than the libraries take, so that everything goes to disk
 over_the_limit = pytest.mark.filterwarnings("ignore:The fit will keep what it can on disk")
@@ -113,10 +113,10 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(big, tmp_path, capsys):
     assert lifted.seconds > default.seconds
 
 
-KILLED_FIT = """
+KILLED_FIT = f"""
 import os, signal, sys, scalerfm._metric.refinement
 scalerfm._metric.refinement._Pool.train = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-model = scalerfm.RFMGPRegressor(n_centres=200, n_rounds=2, random_state=0, checkpoint_dir=sys.argv[2])
+model = scalerfm.RFMGPRegressor(**{WITH_TREES}, checkpoint_dir=sys.argv[2])
 model.fit(sys.argv[1], "minutes")
 """
 
@@ -133,7 +133,9 @@ def test_a_killed_fit_resumes_from_its_last_stage(model, train, test, tmp_path, 
 
     for finished in "scalerfm._metric.rounds.fit_ridge", "scalerfm._fit.pipeline.fit_posterior":
         monkeypatch.setattr(finished, run_again)
-        resumed = RFMGPRegressor(**QUICK, checkpoint_dir=tmp_path / "saved").fit(train, "minutes")
+        resumed = RFMGPRegressor(**WITH_TREES, checkpoint_dir=tmp_path / "saved").fit(
+            train, "minutes"
+        )
         np.testing.assert_array_equal(resumed.predict_interval(test), model.predict_interval(test))
 
 

@@ -26,7 +26,9 @@ def table(n, seed, noise):
 @pytest.mark.parametrize("noise", ["mostly zero", *NOISES])
 def test_the_mean_is_unbiased_for_low_rows_and_for_high_ones(noise):
     transform = "log1p" if noise == "mostly zero" else "log"
-    model = RFMGPRegressor(**PLAIN, target_transform=transform).fit(*table(6_000, 0, noise)[:2])
+    model = RFMGPRegressor(**PLAIN | {"effort": "balanced"}, target_transform=transform).fit(
+        *table(6_000, 0, noise)[:2]
+    )
     x, _, mean = table(2_000, 1, noise)
     predicted = model.predict(x)
     assert predicted.mean() == pytest.approx(mean.mean(), rel=0.07)

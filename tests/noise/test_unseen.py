@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 
 from scalerfm import ExtrapolationWarning, RFMGPRegressor, load
-from synthetic import PLAIN, QUICK, covered
+from synthetic import BALANCED, PLAIN, covered
 
 KINDS = {
-    "vecchia": (2_500, QUICK),
+    "vecchia": (2_500, BALANCED),
     "cross-fitted": (300, PLAIN | {"calibration_fraction": "auto"}),
     "residual": (2_500, PLAIN | {"posterior": "nystrom", "calibration": "residual"}),
     "uncalibrated": (400, PLAIN | {"calibration": None}),

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from isolation import forked_client
 from scalerfm import RFMGPRegressor, load
-from scalerfm_dask import local_client
-from synthetic import LIGHT, PLAIN, trips, wave
+from synthetic import LIGHT, PLAIN, PURE, trips, wave
 
 
 def assert_targets(near, targets, tolerance=1e-9):
@@ -23,7 +23,7 @@ def test_the_weights_and_the_distances_are_those_of_the_dense_gp(options):
     x, y, *_ = wave(60, seed=0)
     queries = wave(20, seed=1)[0]
     options = PLAIN | {"posterior": "exact", "calibration": None, "kernel": "laplace"} | options
-    model = RFMGPRegressor(**options | {"calibration_fraction": 0}).fit(x, y)
+    model = RFMGPRegressor(**options | {"calibration_fraction": 0, "n_neighbours": 64}).fit(x, y)
     near = model.neighbours(queries, k=60).to_pandas()
     assert near["query"].tolist() == np.arange(20).repeat(60).tolist()
     assert_targets(near, y)
@@ -67,10 +67,8 @@ def test_files_and_workers_give_the_same_answers(big, test, tmp_path):
     for place, part in enumerate([big[:70_000], big[70_000:]]):
         part.to_parquet(folder / f"{place}.parquet")
     test[:20].to_parquet(tmp_path / "queries.parquet")
-    with local_client(1) as client:
-        model = RFMGPRegressor(client=client, trees=False, kernel="laplace", **LIGHT | PLAIN).fit(
-            folder, "minutes"
-        )
+    with forked_client(1) as client:
+        model = RFMGPRegressor(client=client, **LIGHT | PLAIN | PURE).fit(folder, "minutes")
         near = model.neighbours(tmp_path / "queries.parquet")
         explanation = model.explain(tmp_path / "queries.parquet", n_background=2)
         slopes = model.predict_gradient(tmp_path / "queries.parquet")

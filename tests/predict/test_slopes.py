@@ -107,7 +107,7 @@ def test_botorch_conditions_as_update_does(smooth, points):
 
 
 @pytest.mark.parametrize("kernel", ["laplace", "rbf"])
-@pytest.mark.filterwarnings("ignore:Optimization failed in")  # and BoTorch then starts afresh
+@pytest.mark.filterwarnings("ignore:Optimization failed")  # a line search, at the peak itself
 def test_expected_improvement_finds_the_peak(kernel):
     x = np.random.default_rng(0).uniform(-1, 1, (40, 2))
     y = -np.square(x - 0.3).sum(1)

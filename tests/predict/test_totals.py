@@ -13,7 +13,7 @@ from scalerfm import ExtrapolationWarning, RFMGPRegressor, load
 from scalerfm._calibration import Errors, Partitions, Sharing, Traits, cell_sums
 from synthetic import PLAIN, wave
 
-SMALL = PLAIN | {"features": ["a", "b"], "n_neighbours": 16, "trees": False}
+SMALL = PLAIN | {"features": ["a", "b"], "n_neighbours": 16, "trees": False, "effort": "balanced"}
 
 
 def shops(n_shops, seed, shared=1.0, first=0):

@@ -252,7 +252,8 @@ def test_a_level_is_found_in_any_spelling(levels, spellings):
 
 def test_levels_that_differ_only_in_spelling_stay_apart(csv):
     model = fitted(csv(frame(c=["1.1", "1.10", "2"])), categorical_features="c")
-    assert model.encode(csv("c\n1.10\n1.1\n1.100\n")).tolist() == [[0, 1, 0], [1, 0, 0], [0, 0, 0]]
+    encoded = model.encode(csv("c\n1.10\n1.1\n1.100\n"))
+    np.testing.assert_allclose(encoded, [[0, 1, 0], [1, 0, 0], [1 / 3] * 3], rtol=1e-6)
     with pytest.raises(
         ValueError, match=r"1\.1 in column 'c' could be the level '1\.1' or '1\.10'"
     ):

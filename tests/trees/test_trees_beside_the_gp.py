@@ -6,15 +6,15 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from isolation import forked_client
 from scalerfm import RFMGPRegressor, load
 from scalerfm._calibration import TreeQuantiles
 from scalerfm._trees import mean as tree_mean
-from scalerfm_dask import local_client
-from synthetic import QUICK, covered, rmse, rules
+from synthetic import BALANCED, covered, rmse, rules
 
 pytestmark = pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")
 
-SMALL = QUICK | {"n_rounds": 1, "n_neighbours": 16, "calibration_fraction": 0.2}
+SMALL = BALANCED | {"n_rounds": 1, "n_neighbours": 16, "calibration_fraction": 0.2}
 ROWS = {"exact": 800, "vecchia": 3_000}
 X, Y, TRUTH = rules(3_000, seed=1)
 
@@ -64,7 +64,7 @@ def test_trees_on_a_worker_from_a_file_are_the_local_ones(tmp_path):
     table = pd.DataFrame(x).add_prefix("x").assign(y=y)
     table.to_parquet(tmp_path / "rules.parquet", row_group_size=700)
     expected = RFMGPRegressor(**SMALL).fit(table, "y").predict_interval(X)
-    with local_client(1, threads=1) as client:
+    with forked_client(1) as client:
         model = RFMGPRegressor(**SMALL, client=client).fit(tmp_path / "rules.parquet", "y")
         assert model.has_trees_
         np.testing.assert_allclose(model.predict_interval(X), expected, atol=1e-3)
