@@ -139,6 +139,7 @@ def test_a_killed_fit_resumes_from_its_last_stage(model, train, test, tmp_path, 
         np.testing.assert_array_equal(resumed.predict_interval(test), model.predict_interval(test))
 
 
+@pytest.mark.filterwarnings("ignore:.*seldom or never seen")  # a rare zone, under some seeds
 def test_a_checkpoint_from_other_data_or_settings_is_refused(train, tmp_path):
     table = train[:300]
     options = PLAIN | {"random_state": None, "checkpoint_dir": tmp_path / "saved"}

@@ -13,7 +13,7 @@ from scalerfm._posteriors.vecchia import _index
 from scalerfm_solvers._kernels import KERNELS
 from scalerfm_solvers._learning import Hyperparameters
 from scalerfm_solvers._shards import Rows, in_blocks
-from synthetic import PLAIN, PURE, QUICK, covered, rising_noise, rmse, wave
+from synthetic import BALANCED, PLAIN, PURE, QUICK, covered, rising_noise, rmse, wave
 
 POSTERIORS = ["exact", "nystrom", "vecchia"]
 FORMS = [*POSTERIORS, "solved", "bound"]  # the last two are the exact posterior without its matrix
@@ -146,12 +146,12 @@ def test_refinement_finds_detail_that_the_agop_cannot_see():
 def test_the_noise_and_the_functions_error_are_told_apart(kind):
     x, y, *_ = wave(3_000 if kind == "exact" else 8_000, seed=0, noise=rising_noise)
     queries, _, truth, noise = wave(2_000, seed=1, noise=rising_noise)
-    model = RFMGPRegressor(**QUICK, posterior=kind).fit(x, y)
+    model = RFMGPRegressor(**BALANCED, posterior=kind).fit(x, y)
     mean, total = model.predict(queries, return_std=True)
     _, function = model.predict(queries, return_std=True, include_noise=False)
     ratio = np.sqrt(total**2 - function**2) / noise
     assert (np.abs(np.log(np.quantile(ratio, [0.1, 0.5, 0.9]))) < [0.35, 0.2, 0.35]).all()
-    # The Laplace kernel expects a rougher function than this one, so it errs towards caution.
+    # A kernel that expects a rougher function than this one errs towards caution.
     assert 0.25 < np.sqrt(np.mean(((mean - truth) / function) ** 2)) < 1.2
 
 

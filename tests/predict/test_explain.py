@@ -13,7 +13,7 @@ from matplotlib import pyplot
 from matplotlib.figure import Figure
 
 from scalerfm import ExtrapolationWarning, RFMGPRegressor, RFMRegressor, load, plot
-from synthetic import PLAIN, QUICK, rmse
+from synthetic import BALANCED, PLAIN, QUICK, rmse
 
 
 def shapley_by_definition(model, row, background):
@@ -85,7 +85,8 @@ def test_many_columns_come_close_to_theirs(model, test):
     assert rmse(explanation.values, expected) < 0.005 * test.minutes.std()
 
 
-def test_an_additive_function_gives_its_terms(model, test):
+def test_an_additive_function_gives_its_terms(train, test):
+    model = RFMGPRegressor(**BALANCED).fit(train, "minutes")
     rush = np.sin(2 * np.pi * (test.start.dt.hour + test.start.dt.minute / 60) / 24)
     terms = {
         "km": 3 * test.km,
