@@ -1,4 +1,5 @@
-"""Smooth functions: few noiseless runs against scikit-learn's GP, and kin40k by kernel.
+"""Smooth functions: few noiseless runs against scikit-learn's GP, kin40k by kernel, and the
+function's own std as the rows grow.
 
     python benchmarks/smooth.py [--kin40k FILE] [--seeds 3]
 
@@ -133,6 +134,18 @@ def compare_kernels(path):
         print(f"kin40k, kernel={kernel!r} ({model.kernel_}): RMSE over sd {error:.3f}", flush=True)
 
 
+def follow_latent_std():
+    """On Friedman's function, with noise of sd 1."""
+    print("| Rows | Std without the noise | True error |")
+    print("|--:|--:|--:|")
+    for n in 500, 1_500, 5_000:
+        X, y, X_test, truth = runs("Friedman", n, seed=0)
+        noisy = y + np.random.default_rng(1).normal(size=n)
+        model = RFMGPRegressor(random_state=0).fit(X, noisy)
+        mean, std = model.predict(X_test, return_std=True, include_noise=False)
+        print(f"| {n:,} | {rmse(std, 0):.3f} | {rmse(mean, truth):.3f} |", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -141,6 +154,7 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")  # the peer's lengthscales often reach their bounds
+    follow_latent_std()
     compare_on_simulators(arguments.seeds)
     if arguments.kin40k:
         compare_kernels(arguments.kin40k)
