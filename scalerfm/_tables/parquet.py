@@ -31,8 +31,9 @@ _MOST_BLOCKS_PER_TASK = 64  # arbitrary: a longer row group is shared between ta
 # A task also reads up to a block of its neighbours' rows, and this many make that a small share.
 _ENOUGH_BLOCKS_PER_TASK = 12
 _TASKS_PER_SLOT = 2  # at least, where there are the blocks for it: arbitrary
+_LEAST_BUFFER_BYTES = 1 << 16  # for a column. With no buffer, its whole chunk is read at once
+_REMOTE_BUFFER_BYTES = 1 << 25  # for all the columns, where each refill is a request: arbitrary
 _FILE_OPTIONS = {
-    "buffer_size": 1 << 16,  # with no buffer, a column's whole chunk is read at once
     "pre_buffer": False,
     "coerce_int96_timestamp_unit": INT96_UNIT,
     "page_checksum_verification": True,
@@ -62,17 +63,24 @@ class _Reader:
     schema: pa.Schema
     filter: ds.Expression | None
 
-    def tables(self, groups: Sequence[_RowGroup], columns: Sequence[str]) -> Iterator[pa.Table]:
+    def tables(
+        self, groups: Sequence[_RowGroup], columns: Sequence[str], most_buffer: float = math.inf
+    ) -> Iterator[pa.Table]:
+        local = isinstance(self.filesystem, fs.LocalFileSystem)
+        share = 0 if local else _REMOTE_BUFFER_BYTES / max(len(columns), 1)
+        buffer = int(max(min(share, most_buffer), _LEAST_BUFFER_BYTES))
         for file, own in itertools.groupby(groups, lambda group: group.file):
-            yield from file.watch(self.filesystem, self._of_one_file(list(own), columns))
+            yield from file.watch(self.filesystem, self._of_one_file(list(own), columns, buffer))
 
-    def _of_one_file(self, groups: list[_RowGroup], columns: Sequence[str]) -> Iterator[pa.Table]:
+    def _of_one_file(
+        self, groups: list[_RowGroup], columns: Sequence[str], buffer: int
+    ) -> Iterator[pa.Table]:
         condition = "" if self.filter is None else str(self.filter)
         tested = [name for name in self.schema.names if name and name in condition]
         schema = pa.schema(map(self.schema.field, dict.fromkeys([*columns, *tested])))
         path = groups[0].file.path
         with naming_file(path), self.filesystem.open_input_file(path) as source:
-            file = pq.ParquetFile(source, **_FILE_OPTIONS)
+            file = pq.ParquetFile(source, buffer_size=buffer, **_FILE_OPTIONS)
             in_file = file.schema_arrow.names
             # A batch without columns forgets its length.
             wanted = {_stored_name(name, groups[0]) for name in schema.names}
@@ -95,9 +103,16 @@ class _Reader:
         columns: Sequence[str],
         skip: int,
         rows: range,
+        of_last: int | None,
     ) -> Iterator[Block]:
+        """``of_last`` is the number of rows to read from the last group, if that is not all of it."""
         empty = pa.schema(map(self.schema.field, columns)).empty_table()
-        return reblocked(self.tables(groups, columns), empty, rows, skip)
+        if of_last is None:
+            return reblocked(self.tables(groups, columns), empty, rows, skip)
+        # What is left in a buffer was fetched in vain, so it gets a quarter of a byte a row.
+        last = self.tables(groups[-1:], columns, most_buffer=of_last / 4)
+        tables = itertools.chain(self.tables(groups[:-1], columns), last)
+        return reblocked(tables, empty, rows, skip)
 
 
 @dataclass(frozen=True)
@@ -168,7 +183,10 @@ class ParquetTable:
             ends = [rows.start, rows.stop - 1]
             first, last = np.searchsorted(self.starts, ends, "right").clip(min=1) - 1
             groups = self.groups[first : last + 1]
-            load = partial(self.reader.blocks, groups, columns, start - self.starts[first], rows)
+            skip = start - self.starts[first]
+            ends_group = not groups or rows.stop == self.starts[last + 1]
+            of_last = None if ends_group else rows.stop - self.starts[last]
+            load = partial(self.reader.blocks, groups, columns, skip, rows, of_last)
             parts.append(Part(load, end_block - first_block))
         return Shards(tuple(parts), runner)
 

@@ -123,6 +123,8 @@ def test_a_pass_fetches_little_more_than_the_columns_that_it_uses(in_tasks, stor
     assert pa.concat_tables(block for _, block in blocks) == table.select(["b", "e"])
     assert len(blocks.parts) == (3 if in_tasks else 1)
     assert used <= store.fetched < 1.2 * used
+    # A store's latency is paid for each request, so they must be large.
+    assert sum(method == "GET" for method, *_ in store.requests) < used / 200_000
 
 
 def test_a_plain_web_server_is_read_and_its_urls_secrets_stay_out_of_errors(tmp_path):
