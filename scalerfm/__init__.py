@@ -1,4 +1,4 @@
-"""Regression with calibrated, tight uncertainty on tables of millions of rows.
+"""Regression and classification with calibrated, tight uncertainty on tables of millions of rows.
 
 Only the names in ``__all__`` are public. They are imported on first use, so that the command starts quickly.
 """
@@ -13,9 +13,12 @@ _legacy_pickles.install()
 __version__ = "0.1.0"
 __all__ = [
     "Backtest",
+    "ClassReport",
     "ConvergenceWarning",
     "Explanation",
     "ExtrapolationWarning",
+    "OutputsReport",
+    "RFMGPClassifier",
     "RFMGPRegressor",
     "RFMRegressor",
     "Report",
@@ -24,15 +27,18 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from scalerfm._estimators import RFMGPRegressor, RFMRegressor, backtest, load
-    from scalerfm._predict import Backtest, Explanation, Report
+    from scalerfm._estimators import RFMGPClassifier, RFMGPRegressor, RFMRegressor, backtest, load
+    from scalerfm._predict import Backtest, ClassReport, Explanation, OutputsReport, Report
     from scalerfm._runtime import ConvergenceWarning, ExtrapolationWarning
 else:
     _HOMES = {
         "Backtest": "_predict",
+        "ClassReport": "_predict",
         "ConvergenceWarning": "_runtime",
         "Explanation": "_predict",
         "ExtrapolationWarning": "_runtime",
+        "OutputsReport": "_predict",
+        "RFMGPClassifier": "_estimators",
         "RFMGPRegressor": "_estimators",
         "RFMRegressor": "_estimators",
         "Report": "_predict",

@@ -16,22 +16,20 @@ except ImportError as error:
     message = "scalerfm.mlflow needs MLflow. Install it with `pip install mlflow`."
     raise ImportError(message) from error
 
+import numpy as np
+
 import scalerfm
-from scalerfm._estimators import RFMGPRegressor, RFMRegressor, load
+from scalerfm._estimators import RFMGPClassifier, RFMGPRegressor, RFMRegressor, load
+from scalerfm._predict import class_columns, prediction_columns
 
 __all__ = ["load_model", "log_model", "save_model"]
 
 _COVERAGE = 0.95  # as in `predict_table`
-_OUTPUTS = {
-    "mean": "double",
-    "std": "double",
-    "lower": "double",
-    "upper": "double",
-    "extrapolating": "boolean",
-}
+
+_Estimator = RFMGPRegressor | RFMRegressor | RFMGPClassifier
 
 
-def log_model(model: RFMGPRegressor | RFMRegressor, name: str = "model", **options: Any) -> Any:
+def log_model(model: _Estimator, name: str = "model", **options: Any) -> Any:
     """Log the model to the active run, and return MLflow's `ModelInfo`.
 
     The options are those of `mlflow.pyfunc.log_model`, such as ``registered_model_name``. Without
@@ -40,14 +38,12 @@ def log_model(model: RFMGPRegressor | RFMRegressor, name: str = "model", **optio
     return _write(mlflow.pyfunc.log_model, model, {"name": name} | options)
 
 
-def save_model(
-    model: RFMGPRegressor | RFMRegressor, path: str | os.PathLike[str], **options: Any
-) -> None:
+def save_model(model: _Estimator, path: str | os.PathLike[str], **options: Any) -> None:
     """As `log_model`, to a folder and without a run."""
     _write(mlflow.pyfunc.save_model, model, {"path": os.fspath(path)} | options)
 
 
-def load_model(model_uri: str | os.PathLike[str]) -> RFMGPRegressor | RFMRegressor:
+def load_model(model_uri: str | os.PathLike[str]) -> _Estimator:
     """The estimator itself, with all of its methods. No code is run."""
     folder = Path(mlflow.artifacts.download_artifacts(os.fspath(model_uri)))
     flavor = Model.load(folder).flavors.get("python_function", {})
@@ -55,12 +51,11 @@ def load_model(model_uri: str | os.PathLike[str]) -> RFMGPRegressor | RFMRegress
         raise ValueError(
             f"{model_uri} was not written by scalerfm.mlflow. Open it with mlflow.pyfunc.load_model."
         )
-    return load(folder / flavor["data"])
+    model: _Estimator = load(folder / flavor["data"])
+    return model
 
 
-def _write(
-    write: Callable[..., Any], model: RFMGPRegressor | RFMRegressor, options: dict[str, Any]
-) -> Any:
+def _write(write: Callable[..., Any], model: _Estimator, options: dict[str, Any]) -> Any:
     defaults: dict[str, Any] = {"signature": _signature(model, options.get("input_example"))}
     if not {"conda_env", "pip_requirements"} & options.keys():
         extra = options.pop("extra_pip_requirements", None) or []
@@ -73,7 +68,7 @@ def _write(
             return write(loader_module=__name__, data_path=str(folder), **defaults | options)
 
 
-def _signature(model: RFMGPRegressor | RFMRegressor, example: Any) -> ModelSignature:
+def _signature(model: _Estimator, example: Any) -> ModelSignature:
     """MLflow's types would refuse an int64 for a double, or a time with a zone. So none is the default."""
     fitted = model._fitted()
     names = list(dict.fromkeys(fitted.columns))
@@ -84,22 +79,38 @@ def _signature(model: RFMGPRegressor | RFMRegressor, example: Any) -> ModelSigna
     else:
         inputs = Schema([ColSpec(AnyType()) for _ in fitted.schema.array_columns])
     if isinstance(model, RFMRegressor):
-        return ModelSignature(inputs, Schema([ColSpec("double", "mean")]))
-    outputs = Schema([ColSpec(kind, name) for name, kind in _OUTPUTS.items()])
+        return ModelSignature(inputs, Schema([ColSpec("double", name) for name in _means(model)]))
+    outputs = Schema([ColSpec(_type_of(name), name) for name in _columns(model)])
     parameters = ParamSchema([ParamSpec("coverage", "double", _COVERAGE)])
     return ModelSignature(inputs, outputs, parameters)
 
 
+def _means(model: RFMRegressor) -> list[str]:
+    return [f"mean of {name}" for name in model._output_names] or ["mean"]
+
+
+def _columns(model: RFMGPRegressor | RFMGPClassifier) -> list[str]:
+    if isinstance(model, RFMGPClassifier):
+        return class_columns([], model._fitted().classes, with_sets=model.n_calibration_rows_ > 0)
+    return prediction_columns([], np.empty(0), model._output_names)
+
+
+def _type_of(column: str) -> Any:
+    if column == "prediction":
+        return AnyType()
+    return "boolean" if column.startswith(("extrapolating", "set has")) else "double"
+
+
 class _Pyfunc:
-    def __init__(self, model: RFMGPRegressor | RFMRegressor) -> None:
+    def __init__(self, model: _Estimator) -> None:
         self.model = model
 
-    def get_raw_model(self) -> RFMGPRegressor | RFMRegressor:
+    def get_raw_model(self) -> _Estimator:
         return self.model
 
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
         if isinstance(self.model, RFMRegressor):
-            frame = pd.DataFrame({"mean": self.model.predict(data)})
+            frame = pd.DataFrame(self.model.predict(data), columns=_means(self.model))
         else:
             coverage = (params or {}).get("coverage", _COVERAGE)
             frame = self.model.predict_table(data, coverage).to_pandas()

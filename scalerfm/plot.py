@@ -1,6 +1,7 @@
 """Pictures of a fitted model. Each draws on ``ax``, or on a new figure, and returns the axes."""
 
 from collections.abc import Iterable
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,16 @@ except ImportError as error:
     message = "scalerfm.plot needs matplotlib. Install it with `pip install matplotlib`."
     raise ImportError(message) from error
 
-from scalerfm._estimators import RFMGPRegressor, RFMRegressor
-from scalerfm._predict import Backtest, Dependence, Explanation, Prediction
+from scalerfm._estimators import RFMGPClassifier, RFMGPRegressor, RFMRegressor
+from scalerfm._predict import (
+    Backtest,
+    ClassReport,
+    Dependence,
+    Explanation,
+    Model,
+    PointModel,
+    Prediction,
+)
 from scalerfm_solvers._machine import Array
 
 __all__ = [
@@ -24,6 +33,7 @@ __all__ = [
     "importances",
     "intervals",
     "partial_dependence",
+    "reliability",
     "waterfall",
 ]
 
@@ -32,10 +42,10 @@ _LONGEST_NAME = 32  # characters. Arbitrary
 _MOST_TICKS = 12  # arbitrary
 _LEAST_RESIDUAL = 1e-17  # a log axis cannot show zero. This is just under float64's rounding
 
+_Estimator = RFMGPRegressor | RFMRegressor | RFMGPClassifier
 
-def feature_matrix(
-    model: RFMGPRegressor | RFMRegressor, *, most: int = 25, ax: Axes | None = None
-) -> Axes:
+
+def feature_matrix(model: _Estimator, *, most: int = 25, ax: Axes | None = None) -> Axes:
     """The metric M, over the ``most`` coordinates with the largest diagonal."""
     matrix = model.feature_matrix_
     shown = np.sort(np.argsort(-matrix.diagonal(), kind="stable")[:most])
@@ -51,9 +61,7 @@ def feature_matrix(
     return ax
 
 
-def importances(
-    model: RFMGPRegressor | RFMRegressor, *, most: int = 25, ax: Axes | None = None
-) -> Axes:
+def importances(model: _Estimator, *, most: int = 25, ax: Axes | None = None) -> Axes:
     """`feature_importances_`, by input column."""
     shares = model.feature_importances_
     shown = np.argsort(shares, kind="stable")[-most:]
@@ -84,6 +92,23 @@ def calibration(model: RFMGPRegressor, data: Any, y: Any = None, *, ax: Axes | N
     ax.plot(_LEVELS, below.mean(0), ".-", label=f"{len(below):,} rows")
     ax.set(xlabel="quantile level", ylabel="share of rows at or below it", title="Calibration")
     ax.set(xlim=(0, 1), ylim=(0, 1))
+    ax.legend(loc="upper left")
+    return ax
+
+
+def reliability(report: ClassReport, *, ax: Axes | None = None) -> Axes:
+    """How often a classifier's predictions came true at each probability, from what `evaluate` returned."""
+    rows, predicted, observed = np.array([astuple(each) for each in report.reliability]).T
+    sd = np.sqrt(predicted * (1 - predicted) / rows)
+
+    ax = _axes(ax, 5, 5)
+    ax.vlines(
+        predicted, predicted - 2 * sd, predicted + 2 * sd, color="0.85", linewidth=6, label="± 2 sd"
+    )
+    ax.plot([0, 1], [0, 1], color="0.4", linewidth=0.8)
+    ax.plot(predicted, observed, "o-", label=f"{report.rows:,} rows")
+    ax.set(xlabel="predicted probability", ylabel="share that came true", xlim=(0, 1), ylim=(0, 1))
+    ax.set_title(f"Reliability (calibration error {report.calibration_error:.3f})")
     ax.legend(loc="upper left")
     return ax
 
@@ -125,7 +150,7 @@ def intervals(
     return ax
 
 
-def convergence(model: RFMGPRegressor | RFMRegressor, *, ax: Axes | None = None) -> Axes:
+def convergence(model: _Estimator, *, ax: Axes | None = None) -> Axes:
     """Each solve's residual after each step. The dot is the true residual of its answer."""
     ax = _axes(ax, 7, 4)
     for solve in model.solves_:
@@ -143,6 +168,10 @@ def waterfall(
     explanation: Explanation, row: int = 0, *, most: int = 12, ax: Axes | None = None
 ) -> Axes:
     """From the base value to one row's prediction, with the ``most`` largest steps named."""
+    if names := explanation.output_names:
+        raise ValueError(
+            f"This plot is for one output or class. Give explanation.output({names[0]!r})."
+        )
     values = explanation.values[row]
     base = explanation.base_values[row]
     ranked = np.argsort(np.abs(values), kind="stable")
@@ -183,6 +212,10 @@ def partial_dependence(
     The band is the average of those rows' intervals. `RFMRegressor` has none.
     """
     fitted = model._fitted()
+    if not isinstance(fitted, Model | PointModel):
+        raise ValueError(
+            "This plot is for one number. Of several outputs, give model.output(name)."
+        )
     tails = model._tails(coverage) if isinstance(model, RFMGPRegressor) else np.empty(0)
     with model._querying(data) as query:
         curve = Dependence.of(fitted, query, column, points, tails)
@@ -231,6 +264,8 @@ def backtest(report: Backtest, *, ax: Axes | None = None) -> Axes:
 def _written(value: object) -> str:
     if value is None:
         return "null"
+    if isinstance(value, list):
+        return "[...]"
     return f"{value:.5g}" if isinstance(value, float) else str(value)
 
 

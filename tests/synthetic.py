@@ -26,6 +26,7 @@ LIGHT = WITH_TREES | {
     "max_tuning_rows": 1_000,
     "max_calibration_rows": 3_000,
 }
+ENGINE_OUTPUTS = ["wear", "heat", "leak"]
 
 
 def trips(n, seed):
@@ -67,6 +68,46 @@ def rules(n, seed):
     x = rng.random((n, 6))
     mean = np.floor(3 * x[:, 0]) + 3 * (x[:, 1:4] > 0.3).all(1)
     return x, mean + 0.1 * rng.normal(size=n), mean
+
+
+def birds(n, seed):
+    """A table with a label, and the true (n, 3) probabilities of its sorted classes."""
+    rng = np.random.default_rng(seed)
+    wing, beak, junk = rng.uniform(-2, 2, (3, n))
+    coast = rng.choice(["east", "west"], n)
+    odds = np.exp([3 * np.sin(2 * wing), 2 * beak * (coast == "east"), wing * beak - 2]).T
+    truth = odds / odds.sum(1, keepdims=True)
+    drawn = (truth.cumsum(1) < rng.random((n, 1))).sum(1)
+    columns = {"wing": wing, "beak": beak, "junk": junk, "coast": coast}
+    return pd.DataFrame(columns | {"bird": np.array(["auk", "gull", "tern"])[drawn]}), truth
+
+
+def engines(n, seed):
+    """Three outputs on unlike scales, and their true means. Their noise has sd 0.1, 20 and 0.003."""
+    rng = np.random.default_rng(seed)
+    load, speed, junk = rng.uniform(-2, 2, (3, n))
+    wear = np.sin(2 * load) + 0.5 * speed
+    truth = np.c_[wear, 100 * (wear + 0.3 * load) + 500, 0.01 * (speed - wear)]
+    noisy = truth + rng.normal(size=(n, 3)) * [0.1, 20, 0.003]
+    columns = {"load": load, "speed": speed, "junk": junk}
+    return pd.DataFrame(columns | dict(zip(ENGINE_OUTPUTS, noisy.T, strict=True))), truth
+
+
+def reviews(n, seed, size=120):
+    """The target follows one direction of an embedding, whose numbers all vary alike. Its noise has sd 0.1."""
+    rng = np.random.default_rng(seed)
+    text = rng.standard_normal((n, size), np.float32)
+    tone = text @ np.random.default_rng(0).normal(size=size) / np.sqrt(size)
+    price, junk = rng.normal(size=(2, n))
+    stars = 2 * np.abs(tone) + 0.5 * price + 0.1 * rng.normal(size=n)
+    return pd.DataFrame({"text": list(text), "price": price, "junk": junk, "stars": stars})
+
+
+def assays(n, seed):
+    """Each row states the variance of its own noise, which no feature predicts. With the true mean."""
+    sd = np.exp(np.random.default_rng([1, seed]).normal(-1, 1, n))
+    x, y, mean, _ = wave(n, seed, lambda _: sd)
+    return pd.DataFrame(x, columns=list("abc")).assign(variance=sd**2, y=y), mean
 
 
 def rising_noise(x):

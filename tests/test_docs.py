@@ -11,7 +11,7 @@ import nbclient
 import nbformat
 import pytest
 
-from scalerfm import RFMGPRegressor, RFMRegressor
+from scalerfm import RFMGPClassifier, RFMGPRegressor, RFMRegressor
 from synthetic import trips
 
 ROOT = Path(__file__).parent.parent
@@ -38,7 +38,8 @@ def files(tmp_path, monkeypatch):
 @pytest.fixture
 def hurried(monkeypatch):
     """The default effort is left to the demo."""
-    monkeypatch.setitem(RFMGPRegressor.__init__.__kwdefaults__, "effort", "fast")
+    for estimator in RFMGPRegressor, RFMGPClassifier:
+        monkeypatch.setitem(estimator.__init__.__kwdefaults__, "effort", "fast")
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,10 @@ def hurried(monkeypatch):
     [
         "README.md",
         "docs/guide.md",
-        *(f"docs/{name}.md" for name in ("method", "reference", "solvers", "scaling")),
+        *(
+            f"docs/{name}.md"
+            for name in ("method", "reference", "solvers", "scaling", "classes", "targets")
+        ),
         *(f"docs/{name}.md" for name in ("serving", "explaining", "drift", "totals", "optimising")),
     ],
 )
@@ -77,6 +81,10 @@ def test_the_reference_lists_every_parameter_with_its_default():
         ("multi_gpu.py --rows 1000 --devices cpu cpu", r"coverage +0\.9"),
         ("gpytorch_kernel.py", r"learned metric +0\.[3-9]\d+\nlearned metric \+ periodic +0\.[01]"),
         ("optimise.py --evaluations 12", r"Regret after 12 evaluations: [0-3]\.\d"),
+        ("classify.py", r"accuracy +0\.9[\s\S]*could be any of \[\d"),
+        ("several_outputs.py", r"joint coverage +0\.9"),
+        ("embeddings.py", r"importance of description: 0\.[1-4]"),
+        ("known_noise.py", r"None: error 0\.[12].*\n.*variance: error 0\.0[0-4]"),
         ("toy_problem.py --columns 12 20", r"\n +20 +0\.\d+"),
         (
             "feature_matrices.py trips.parquet --target minutes",

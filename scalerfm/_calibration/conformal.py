@@ -11,6 +11,7 @@ import math
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -76,6 +77,14 @@ class Scores:
         outwards = np.where(lower_tail, -_TIE_SLACK, _TIE_SLACK)
         return np.asarray(value + outwards * (1 + np.abs(value)))
 
+    def threshold(self, coverage: float) -> float:
+        """The score that a new row stays within so often. Infinite if there are too few to say."""
+        rank = math.ceil((self.count + 1) * coverage - _RANK_SLACK)
+        if rank > self.count:
+            return math.inf
+        value = float(self.values[self.ranks.searchsorted(rank)])
+        return value + _TIE_SLACK * (1 + abs(value))
+
     def level(self, scores: Array) -> Array:
         """The inverse of `at`: the largest level whose score is at most each of these."""
         lowered = self.values - 2 * _TIE_SLACK * (1 + np.abs(self.values))
@@ -99,19 +108,54 @@ class Calibration:
     errors: Errors | None = None  # for totals. None before format 4
 
     @classmethod
-    def fit(cls, blocks: Iterable[Scored], by: str | None = None, scratch_dir: Any = None) -> Self:
+    def fit(
+        cls,
+        blocks: Iterable[Scored],
+        by: str | None = None,
+        scratch_dir: Any = None,
+        least_rows: int = LEAST_GROUP_ROWS,
+    ) -> Self:
         """One pass over the rows. Scratch disk takes 32 bytes a row, or 48 with groups."""
+        (calibration,) = cls.fit_each(([block] for block in blocks), by, scratch_dir, least_rows)
+        assert calibration is not None
+        return calibration
+
+    @classmethod
+    def fit_each(
+        cls,
+        blocks: Iterable[list[Scored]],
+        by: str | None = None,
+        scratch_dir: Any = None,
+        least_rows: int = LEAST_GROUP_ROWS,
+    ) -> list[Self | None]:
+        """For several kinds of score of the same blocks. None for a kind that no row has."""
         is_local = scratch_dir is not None and not is_url(scratch_dir)
         folder = str(Path(scratch_dir).expanduser()) if is_local else None
-        with tempfile.SpooledTemporaryFile(_SPOOLED_BYTES, dir=folder) as scratch:
-            runs = SortedRuns(scratch)
-            labels, sums, errors = _write_series(blocks, runs, by)
-            novelty, pooled, *groups = _order_statistics(runs, sums)
+        with ExitStack() as stack:
+            kinds: list[_Series] = []
+            for block in blocks:
+                for _ in block[len(kinds) :]:
+                    scratch = stack.enter_context(
+                        tempfile.SpooledTemporaryFile(_SPOOLED_BYTES, dir=folder)
+                    )
+                    kinds.append(_Series(SortedRuns(scratch), by))
+                for series, scored in zip(kinds, block, strict=True):
+                    series.add(scored)
+            return [cls._of(series, least_rows) if series.sums else None for series in kinds]
 
-        by_label = zip(labels, groups, strict=True)
-        large = {label: group for label, group in by_label if group.count >= LEAST_GROUP_ROWS}
+    @classmethod
+    def _of(cls, series: "_Series", least_rows: int) -> Self:
+        sums = [series.sums[number] for number in range(_FIRST_GROUP + len(series.numbers))]
+        novelty, pooled, *groups = _order_statistics(series.runs, sums)
+        by_label = zip(series.numbers, groups, strict=True)
+        large = {label: group for label, group in by_label if group.count >= least_rows}
         return cls(
-            pooled, float(novelty.values[0]), by, tuple(large), tuple(large.values()), errors
+            pooled,
+            float(novelty.values[0]),
+            series.by,
+            tuple(large),
+            tuple(large.values()),
+            series.errors,
         )
 
     def require(self, levels: Array, asked: str) -> None:
@@ -131,6 +175,10 @@ class Calibration:
         distinct, index = labels
         places = {label: place for place, label in enumerate(self.labels)}
         return np.array([places.get(label, -1) for label in distinct], np.int64)[index]
+
+    def thresholds(self, coverage: float) -> Array:
+        """Of each group. Place -1 finds the pooled one."""
+        return np.array([scores.threshold(coverage) for scores in (*self.groups, self.pooled)])
 
     def std_scale(self, place: Array) -> Array:
         """(n,) the factor on each row's std. Place -1 finds the pooled one."""
@@ -183,40 +231,43 @@ def ranks_to_keep(count: int, all_up_to: int) -> Array:
     return np.unique(_rank(count, levels).clip(1, count))
 
 
-def _write_series(
-    blocks: Iterable[Scored],
-    runs: SortedRuns,
-    by: str | None,
-) -> tuple[list[str | None], list[Array], Errors | None]:
-    """Add each block as a run. Return the groups' labels, each series' count and Σ z², and a sample."""
-    errors = None
-    series_of: dict[str | None, int] = {}
-    sums: defaultdict[int, Array] = defaultdict(lambda: np.zeros(2))
-    for block in blocks:
-        n = len(block.score)
+class _Series:
+    """Blocks of scores as sorted runs, with each series' count and Σ z², and a sample of the errors."""
+
+    def __init__(self, runs: SortedRuns, by: str | None) -> None:
+        self.runs = runs
+        self.by = by
+        self.numbers: dict[str | None, int] = {}  # of the groups' series
+        self.sums: defaultdict[int, Array] = defaultdict(lambda: np.zeros(2))
+        self.errors: Errors | None = None
+
+    def add(self, block: Scored) -> None:
+        if not (n := len(block.score)):
+            return
         series = [np.full(n, _NOVELTY), np.full(n, _POOLED)]
         values = [block.novelty, block.score]
         if block.labels is not None:
             distinct, index = block.labels
-            for label in distinct:
-                series_of.setdefault(label, _FIRST_GROUP + len(series_of))
-            series.append(np.array([series_of[label] for label in distinct])[index])
+            present, index = np.unique(index, return_inverse=True)
+            own = [
+                self.numbers.setdefault(distinct[code], _FIRST_GROUP + len(self.numbers))
+                for code in present
+            ]
+            series.append(np.array(own)[index])
             values.append(block.score)
-        if len(series_of) > MOST_GROUPS:
+        if len(self.numbers) > MOST_GROUPS:
             raise ValueError(
-                f"by={by!r} has more than {MOST_GROUPS:,} groups. Use a coarser column."
+                f"by={self.by!r} has more than {MOST_GROUPS:,} groups. Use a coarser column."
             )
 
         if block.errors is not None:
-            errors = block.errors.sampled_with(errors)
-        runs.add(np.concatenate(series), np.concatenate(values))
+            self.errors = block.errors.sampled_with(self.errors)
+        self.runs.add(np.concatenate(series), np.concatenate(values))
         for each in series:
             counts = np.bincount(each)
             squares = np.bincount(each, block.z**2)
             for number in np.flatnonzero(counts).tolist():
-                sums[number] += counts[number], squares[number]
-    ordered = [sums[number] for number in range(_FIRST_GROUP + len(series_of))]
-    return list(series_of), ordered, errors
+                self.sums[number] += counts[number], squares[number]
 
 
 def _order_statistics(runs: SortedRuns, sums: list[Array]) -> list[Scores]:

@@ -36,13 +36,18 @@ def _storage_options(text: str) -> Options:
 
 def parser() -> argparse.ArgumentParser:
     whole = argparse.ArgumentParser(
-        prog="scalerfm", description="Regression with calibrated intervals."
+        prog="scalerfm",
+        description="Regression with calibrated intervals, and classification with sets.",
     )
     whole.add_argument("--version", action="version", version=scalerfm.__version__)
     choice = whole.add_subparsers(required=True, metavar="COMMAND")
     table = [
         (commands.fit, _fit, "Fit and calibrate a model."),
-        (commands.predict, _predict, "Write means, intervals and quantiles to Parquet or CSV."),
+        (
+            commands.predict,
+            _predict,
+            "Write means and intervals, or probabilities and sets, to Parquet or CSV.",
+        ),
         (commands.calibrate, _calibrate, "Replace a model's calibration with one from new rows."),
         (commands.evaluate, _evaluate, "Score a model on held-out rows."),
         (commands.explain, _explain, "Write each column's effect on each prediction."),
@@ -97,7 +102,10 @@ def _shared_arguments(command: argparse.ArgumentParser, takes_model: bool) -> No
 
 
 def _fit(add: Add) -> None:
-    add("--target", required=True, **_COLUMN)
+    add("--target", required=True, action="append", **_COLUMN, help="repeat it for several outputs")
+    add("--classify", action="store_true", help="the target holds labels")
+    add("--class-weight", choices=["balanced"], help="with --classify")
+    add("--noise-variance", **_COLUMN, help="each target's own error bar, squared")
     add("--out", metavar="MODEL", help="the folder or URL to write")
     add("--dry-run", action="store_true", help="print the plan and its costs, and fit nothing")
     add("--checkpoint-dir", metavar="FOLDER", help="save each stage here, and resume from it")
@@ -145,12 +153,14 @@ def _predict(add: Add) -> None:
     _coverage(add)
     add("--quantiles", type=float, nargs="+", action="extend", metavar="LEVEL")
     add("--keep", **_COLUMNS, help="input columns to copy to the output")
+    add("--joint", action="store_true", help="intervals that cover all of a row's outputs at once")
+    _noise(add)
 
 
 def _calibrate(add: Add) -> None:
     _model_out(add)
     _outcomes(add)
-    add("--by", **_COLUMN, help="calibrate each of its groups")
+    add("--by", **_COLUMN, help="calibrate each of its groups, or with `class` each class")
 
 
 def _evaluate(add: Add) -> None:
@@ -211,7 +221,12 @@ def _model_out(add: Add) -> None:
 
 
 def _outcomes(add: Add) -> None:
-    add("--target", dest="y", **_COLUMN, help="default: the one that the model was fitted to")
+    add("--target", dest="y", action="append", **_COLUMN, help="default: as in the fit")
+    _noise(add)
+
+
+def _noise(add: Add) -> None:
+    add("--noise-variance", **_COLUMN, help="default: as in the fit")
 
 
 def _coverage(add: Add) -> None:

@@ -1,17 +1,15 @@
 """What each command does. It gets only the options that the user gave."""
 
+import inspect
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import scalerfm
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-    from scalerfm import Report, RFMGPRegressor
-
 Options = dict[str, Any]
+
+_OF_THE_RUN = "backend", "device", "scratch_dir", "encoding", "worker_timeout"
 
 
 def fit(options: Options) -> None:
@@ -19,107 +17,133 @@ def fit(options: Options) -> None:
 
     out = options.pop("out", None)
     dry_run = options.pop("dry_run", False)
-    table = [options.pop(name, None) for name in ("data", "target", "sample_weight", "groups")]
-    estimator = scalerfm.RFMGPRegressor(**options)
+    kind = scalerfm.RFMGPClassifier if options.pop("classify", False) else scalerfm.RFMGPRegressor
+    table = _taken(options, "sample_weight", "groups", "noise_variance")
+    table |= {"X": options.pop("data"), "y": options.pop("target")}
+    estimator = _call(kind, kind, options)
     if dry_run:
-        print(estimator.plan(*table))
+        print(_use(estimator, "plan", table))
     elif out is None:
         raise ValueError("--out is needed, unless this is a --dry-run. Give the folder to write.")
     else:
         check_destination(out, estimator.storage_options)
-        _save(estimator.fit(*table), out)
+        _save(_use(estimator, "fit", table), out)
 
 
 def predict(options: Options) -> None:
-    _load(options).predict_parquet(**options)
+    model, own = _load(options)
+    _use(model, "predict_parquet", own)
 
 
 def calibrate(options: Options) -> None:
-    _change(options, scalerfm.RFMGPRegressor.calibrate)
+    _change(options, "calibrate")
 
 
 def observe(options: Options) -> None:
-    _change(options, scalerfm.RFMGPRegressor.observe)
+    _change(options, "observe")
 
 
 def evaluate(options: Options) -> None:
     as_json = options.pop("json", False)
-    model = _load(options)
-    _show(model.evaluate(**options), as_json)
+    model, own = _load(options)
+    _show(_use(model, "evaluate", own), as_json)
 
 
 def backtest(options: Options) -> None:
     as_json = options.pop("json", False)
-    names = "data", "y", "windows", "start", "method", "coverage"
-    own = {name: options.pop(name) for name in names if name in options}
+    own = _taken(options, "data", "y", "windows", "start", "method", "coverage")
     _show(scalerfm.backtest(scalerfm.RFMGPRegressor(**options), **own), as_json)
 
 
 def explain(options: Options) -> None:
     from scalerfm._predict import effects_table
 
-    _write(options, lambda model, data: effects_table(model.explain(data, **options)))
+    _write(options, "explain", effects_table)
 
 
 def neighbours(options: Options) -> None:
-    _write(options, lambda model, data: model.neighbours(data, **options))
+    _write(options, "neighbours")
 
 
 def gradient(options: Options) -> None:
     from scalerfm._predict import named_slopes
 
-    _write(options, lambda model, data: named_slopes(model.predict_gradient(data, **options)))
+    _write(options, "predict_gradient", named_slopes)
 
 
 def total(options: Options) -> None:
-    _write(options, lambda model, data: model.predict_total(data, **options))
+    _write(options, "predict_total")
 
 
-def _change(options: Options, method: Callable[..., "RFMGPRegressor"]) -> None:
+def _change(options: Options, method: str) -> None:
     from scalerfm._store import check_destination
 
     out = options.pop("out")
     check_destination(out, options.get("storage_options"))
-    model = _load(options)
-    _save(method(model, **options), out)
+    model, own = _load(options)
+    _save(_use(model, method, own), out)
 
 
-def _write(options: Options, make: Callable[["RFMGPRegressor", str], "pa.Table"]) -> None:
-    """By the time of ``make``, the options that are left are its own."""
+def _write(
+    options: Options, method: str, as_table: Callable[[Any], Any] = lambda table: table
+) -> None:
     from scalerfm._predict import checked_output, write_tables
 
     data = options.pop("data")
     out = options.pop("out")
     overwrite = options.pop("overwrite", False)
     checked_output(out, overwrite, data, options.get("storage_options"))
-    model = _load(options)
-    table = make(model, data)
+    model, own = _load(options)
+    table = as_table(_use(model, method, own | {"X": data}))
     with model._running(client=None) as workspace:
         write_tables([table], out, overwrite, [data], workspace)
 
 
-def _show(report: "Report", as_json: bool) -> None:
+def _show(report: Any, as_json: bool) -> None:
     print(json.dumps(report.to_dict(), indent=2) if as_json else report)
 
 
-def _save(model: "RFMGPRegressor", folder: str) -> None:
+def _save(model: Any, folder: str) -> None:
     """--encoding tells of one command's DATA, so a later command must not inherit it."""
     model.set_params(encoding=None).save(folder)
 
 
-def _load(options: Options) -> "RFMGPRegressor":
-    """Takes its own options out of the dictionary."""
+def _load(options: Options) -> tuple[Any, Options]:
+    """The model, and the options that are left for its method."""
     from scalerfm._runtime import without_secrets
 
-    path = options.pop("model")
-    own = {name: options.pop(name, None) for name in ("memory_limit", "storage_options")}
-    model = scalerfm.load(path, **own)
-    if not isinstance(model, scalerfm.RFMGPRegressor):
+    left = dict(options)
+    path = left.pop("model")
+    model = scalerfm.load(path, **_taken(left, "memory_limit", "storage_options"))
+    if isinstance(model, scalerfm.RFMRegressor):
         raise TypeError(
             f"{without_secrets(path)} is an RFMRegressor, which has no intervals. Use it from Python, or fit again."
         )
-    for name in "backend", "device", "scratch_dir", "encoding", "worker_timeout":
-        if name in options:
-            model.set_params(**{name: options.pop(name)})
-    model.set_params(**{name: options.pop(name, None) for name in ("n_jobs", "verbose", "client")})
-    return model
+    model.set_params(n_jobs=None, verbose=None)
+    return model.set_params(**_taken(left, *_OF_THE_RUN, "n_jobs", "verbose", "client")), left
+
+
+def _use(model: Any, method: str, options: Options) -> Any:
+    if not hasattr(model, method):
+        raise TypeError(
+            f"This command is for regression, and the model is an {type(model).__name__}."
+        )
+    if len(targets := options.get("y", ())) == 1:
+        options = options | {"y": targets[0]}
+    elif targets and isinstance(model, scalerfm.RFMGPClassifier):
+        raise ValueError("A classifier has one target. Give --target once.")
+    return _call(getattr(model, method), type(model), options)
+
+
+def _call(function: Callable[..., Any], kind: type, options: Options) -> Any:
+    if strangers := [
+        name for name in options if name not in inspect.signature(function).parameters
+    ]:
+        flag = strangers[0].replace("_", "-")
+        raise ValueError(f"--{flag} does not apply to an {kind.__name__}. Leave it out.")
+    return function(**options)
+
+
+def _taken(options: Options, *names: str) -> Options:
+    """Those that were given, which leave the options."""
+    return {name: options.pop(name) for name in names if name in options}

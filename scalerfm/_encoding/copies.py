@@ -34,6 +34,8 @@ def without_copies(
     table: TrainingTable, encoder: Encoder, sketch: Sketch, context: Context
 ) -> TrainingTable | None:
     """The distinct rows, or None if the table is not mostly copies. Takes 24 bytes a distinct row."""
+    if table.roles.noise_variance is not None:  # whose weights are taken
+        return None
     if not _is_mostly_copies(sketch, table) or _is_lookup(sketch, table, encoder):
         return None
     grouped = table.roles.groups is not None
@@ -74,7 +76,7 @@ def _is_mostly_copies(sketch: Sketch, table: TrainingTable) -> bool:
     _, same_features = np.unique(feature_keys(sketch.keys), return_inverse=True)
     # A target that is nearly always the same, such as a rare count, seldom differs in any case.
     differ = 1 - _pairs(sketch.counts) / _pairs(np.bincount(same_features, sketch.counts))
-    targets = table.targets.reduce(lambda batch: Sketch.of(scramble(batch.y + 0.0)))
+    targets = table.targets.reduce(lambda batch: Sketch.of(scramble(batch.output(0).y + 0.0)))
     differ_by_chance = 1 - _pairs(targets.counts) / _pairs(targets.counts.sum(keepdims=True))
     return differ < differ_by_chance * _MOST_DIFFERING
 

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 
 from scalerfm._encoding.columns import Category, Number, Timestamp
+from scalerfm._encoding.known_noise import KnownNoise
 from scalerfm._encoding.summary import Summary
 from scalerfm._encoding.target_means import FOLDS, Tally, TargetMeans, joint_keys
 from scalerfm._encoding.trend import Trend
+from scalerfm._encoding.vector import Vector
 from scalerfm._tables import Batch, is_instant, listed
 from scalerfm_solvers._machine import Array, over_chunks, warn
 from scalerfm_solvers._shards import Rows, Shards, scramble, uniform
@@ -23,12 +25,16 @@ _PAIRED_CATEGORIES = 3  # those with the fewest levels also get target means in 
 _MOST_PAIRS = 1_000_000  # if they have no more combinations than this
 _WASTED_SHARE = 0.75  # of a category's rows: if more have a level of their own, it gets a warning
 
+AnyColumn = Number | Timestamp | Category | Vector
+
 
 @dataclass(frozen=True)
 class Encoder:
-    columns: tuple[Number | Timestamp | Category, ...]
+    columns: tuple[AnyColumn, ...]
     target_means: tuple[TargetMeans, ...] = ()
     trend: Trend | None = None  # which `encode` takes out of y, and leaves in the baseline
+    responses: tuple[str, ...] = ("target",)  # the names of what the target means are of
+    known_noise: KnownNoise | None = None  # which `encode` turns into weights
 
     @classmethod
     def fit(
@@ -47,9 +53,11 @@ class Encoder:
         """
         summary = Summary.take(batches, n_rows, features, declared, seed)
 
-        def fit_column(name: str) -> Number | Timestamp | Category:
+        def fit_column(name: str) -> AnyColumn:
             if name in summary.counts:
                 return Category.fit(name, summary.counts[name])
+            if name in summary.vectors:
+                return Vector.fit(name, *summary.vectors[name])
             if is_instant(summary.sample[name].type):
                 return Timestamp.fit(name, summary.sample[name])
             return Number.fit(name, summary.sample[name], tame)
@@ -64,17 +72,21 @@ class Encoder:
         return encoder
 
     def with_target_means(self, training: Shards[Batch], seed: int) -> Self:
-        """Add the target means of these rows, whose y must be standardised. One pass at most."""
-        sets = self._category_sets()
-        if not sets:
+        """Add the target means of these rows, whose y must be the responses. One pass at most."""
+        kinds = self._kinds_of_means()
+        if not kinds:
             return self
 
         def tally(batch: Batch) -> list[Tally]:
             codes = self._codes(batch)
             fold = _folds(batch, seed)
-            return [Tally.of(joint_keys(codes, each), fold, batch.y, batch.weight) for each in sets]
+            return [
+                Tally.of(joint_keys(codes, members), fold, batch.y[:, response], batch.weight)
+                for members, response in kinds
+            ]
 
         tallies = training.reduce_on_threads(tally, lambda a, b: list(map(Tally.plus, a, b)))
+        sets = [members for members, _ in kinds]
         return replace(self, target_means=tuple(map(TargetMeans.fit, sets, tallies)))
 
     @property
@@ -86,9 +98,9 @@ class Encoder:
         """Each coordinate's name, and the input columns that it comes from."""
         outputs: list[tuple[str, tuple[str, ...]]]
         outputs = [(name, (column.name,)) for column in self.columns for name in column.outputs]
-        for members in self._category_sets():
+        for members, response in self._kinds_of_means():
             names = tuple(self.many_levelled[member].name for member in members)
-            outputs.append((f"target mean by {' and '.join(names)}", names))
+            outputs.append((f"{self.responses[response]} mean by {' and '.join(names)}", names))
         return outputs or [("constant", ())]
 
     @property
@@ -98,11 +110,35 @@ class Encoder:
 
     def encode(self, batch: Batch, trains: Array | None = None, seed: int = 0) -> Rows:
         """Rows marked in ``trains`` get out-of-fold target means, by the seed of the tally."""
+        x, codes = self.coordinates(batch, trains, seed)
+        weight = batch.weight if self.known_noise is None else self.known_noise.weights(batch)
+        identity = batch.position  # until `with_identities` finds the repeats
+        baseline = np.zeros(batch.y.shape)
+        arrays = (
+            x,
+            codes,
+            batch.y,
+            weight,
+            batch.position,
+            identity,
+            batch.group,
+            batch.time,
+            baseline,
+        )
+        rows = Rows(*(torch.from_numpy(np.require(array, requirements="W")) for array in arrays))
+        return rows if self.trend is None else self.trend.removed(rows)
+
+    def coordinates(
+        self, batch: Batch, trains: Array | None = None, seed: int = 0
+    ) -> tuple[Array, Array]:
+        """(n, d) float32, and the codes of the many-level categories."""
         n = len(batch)
         alone = n < _THREADED_ROWS
 
         def coordinates_and_codes(place: slice) -> tuple[list[Array], list[Array]]:
             column = self.columns[place.start]
+            if isinstance(column, Vector):
+                return column.encode(batch), []
             if not isinstance(column, Category):
                 return column.encode(batch.columns[column.name]), []
             own = column.codes(batch.columns[column.name])
@@ -114,13 +150,11 @@ class Encoder:
         fold = np.full(n, FOLDS) if trains is None else np.where(trains, _folds(batch, seed), FOLDS)
         means = self.target_means
         parts += over_chunks(lambda j: means[j.start].encode(codes, fold), len(means), 1, alone)
-        x = np.ascontiguousarray(np.array(parts or [np.zeros(n)], np.float32).T)
-        identity = batch.position  # until `with_identities` finds the repeats
-        baseline = np.zeros(n)
-        of_batch = batch.y, batch.weight, batch.position, identity, batch.group, batch.time
-        arrays = x, codes, *of_batch, baseline
-        rows = Rows(*(torch.from_numpy(np.require(array, requirements="W")) for array in arrays))
-        return rows if self.trend is None else self.trend.removed(rows)
+        return np.ascontiguousarray(np.array(parts or [np.zeros(n)], np.float32).T), codes
+
+    def _kinds_of_means(self) -> list[tuple[tuple[int, ...], int]]:
+        """The categories of each, and its response."""
+        return list(itertools.product(self._category_sets(), range(len(self.responses))))
 
     def _category_sets(self) -> list[tuple[int, ...]]:
         """Each many-level category, and the pairs among those with the fewest levels."""
@@ -139,19 +173,26 @@ def _side_by_side(codes: list[Array], n: int) -> Array:
     return np.stack(codes, 1).astype(np.int32) if codes else np.empty((n, 0), np.int32)
 
 
-def with_identities(rows: Rows, grouped: bool) -> Rows:
-    """Mark repeated rows. Without groups, each set of repeats becomes a group."""
+def with_identities(rows: Rows, grouped: bool, classes: bool = False) -> Rows:
+    """Mark repeated rows. Without groups, each set of repeats becomes a group.
+
+    Repeats are merged by averaging their y. So they must have the same outputs, or the same class.
+    """
     words = [rows.x.numpy().view(np.uint32), rows.levels.numpy().view(np.uint32)]
+    if rows.several:
+        words.append(rows.y.isnan().numpy().astype(np.uint32))
     identity = scramble(rows.time.numpy())
     for seed, block in enumerate(words):
         # An odd multiplier for each column: a universal hash, which one matrix product evaluates.
         multipliers = scramble(np.arange(block.shape[1]), seed) | np.uint64(1)
         identity = scramble(identity + block @ multipliers)
+    repeats = torch.from_numpy(identity.view(np.int64))
     if grouped:
         scrambled = torch.from_numpy(scramble(identity).view(np.int64))
-        return replace(rows, identity=scrambled ^ rows.group)
-    repeats = torch.from_numpy(identity.view(np.int64))
-    return replace(rows, identity=repeats, group=repeats)
+        rows = replace(rows, identity=scrambled ^ rows.group)
+    else:
+        rows = replace(rows, identity=repeats, group=repeats)
+    return replace(rows, identity=rows.identity + rows.y.long()) if classes else rows
 
 
 def _without_ids(summary: Summary, features: Sequence[str], kept: Collection[str]) -> list[str]:

@@ -28,10 +28,8 @@ def choose_features(
         raise ValueError(
             f"There are {len(names):,} features, and the limit is {_MOST_FEATURES:,}. Choose some with `features`."
         )
-    if isinstance(roles.y, str) and roles.y in names:
-        raise ValueError(
-            f"The target {roles.y!r} is among the features. Remove it from `features`."
-        )
+    for target in filter(names.__contains__, roles.target_names):
+        raise ValueError(f"The target {target!r} is among the features. Remove it from `features`.")
     undeclared = categorical is None or (isinstance(categorical, str) and categorical == "auto")
     return names, [] if undeclared else _names(source, categorical, "categorical_features")
 

@@ -5,14 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from scalerfm._encoding.columns import Category, Number, Timestamp
+from scalerfm._encoding.columns import Category
+from scalerfm._encoding.encoder import AnyColumn
 from scalerfm._tables import Batch
 from scalerfm_solvers._machine import Array
 
 _NO_LEVEL = "\0unknown"
 
 
-def lacking(column: Number | Timestamp | Category, batch: Batch) -> Array:
+def lacking(column: AnyColumn, batch: Batch) -> Array:
     """The rows that lack this column's value."""
     values = batch.columns[column.name]
     if isinstance(column, Category):
@@ -22,7 +23,7 @@ def lacking(column: Number | Timestamp | Category, batch: Batch) -> Array:
     return np.asarray(values.is_null(nan_is_null=True))
 
 
-def hidden(column: Number | Timestamp | Category, batch: Batch) -> Batch:
+def hidden(column: AnyColumn, batch: Batch) -> Batch:
     """The batch as if every row lacked it."""
     blank = pa.repeat(_NO_LEVEL if isinstance(column, Category) else None, len(batch))
     place = batch.columns.column_names.index(column.name)

@@ -7,10 +7,12 @@ from typing import Self
 import pyarrow as pa
 import torch
 
+from scalerfm._encoding.directions import with_target_directions
 from scalerfm._encoding.encoder import Encoder, with_identities
 from scalerfm._encoding.splits import Split
+from scalerfm._encoding.strata import Strata
 from scalerfm._encoding.table import TrainingTable
-from scalerfm._encoding.target import Target
+from scalerfm._encoding.targets import AnyTarget, ClassTarget
 from scalerfm._encoding.training import Training
 from scalerfm._encoding.trend import Trend
 from scalerfm._runtime import Context
@@ -27,7 +29,7 @@ class Encoding:
     """From a batch of the training table to its rows. Unlike the table, this can go to a worker."""
 
     encoder: Encoder
-    target: Target
+    target: AnyTarget
     split: Split
     mean_weight: float
     grouped: bool
@@ -35,7 +37,12 @@ class Encoding:
 
     @classmethod
     def of(
-        cls, table: TrainingTable, split: Split, encoder: Encoder, target: Target, context: Context
+        cls,
+        table: TrainingTable,
+        split: Split,
+        encoder: Encoder,
+        target: AnyTarget,
+        context: Context,
     ) -> Self:
         grouped = table.roles.groups is not None
         return cls(encoder, target, split, table.mean_weight, grouped, context.seed("folds"))
@@ -43,10 +50,12 @@ class Encoding:
     def __call__(self, batch: Batch) -> Rows:
         trains = ~(self.split.tunes(batch) | self.split.calibrates(batch))
         rows = self.encoder.encode(self._standardised(batch), trains, self.seed)
-        return with_identities(rows, self.grouped)
+        return with_identities(rows, self.grouped, isinstance(self.target, ClassTarget))
 
     def training_part(self, batch: Batch) -> Batch:
-        return self._standardised(batch.where(~self.split.tunes(batch)))
+        """With the target's responses for y."""
+        batch = self._standardised(batch.where(~self.split.tunes(batch)))
+        return replace(batch, y=self.target.responses(batch.y))
 
     def divide(self, batch: Batch) -> _Divided:
         """So ordered that the training rows and the tuning rows are each a view."""
@@ -61,18 +70,20 @@ class Encoding:
 def prepare(table: TrainingTable, encoding: Encoding, context: Context) -> tuple[Encoder, Training]:
     """Add target means to the encoder, and encode the rows that train and tune.
 
-    That takes one pass over the table, or two if there are many-level categories. The encoded rows
+    That takes one pass over the table, or two if there are many-level categories. Long lists of
+    numbers take another. The encoded rows
     are then kept where the runner and the devices have room.
     """
     categories = encoding.encoder.many_levelled
+    classes = table.roles.classes
     plausible = table.batches.map(encoding.target.plausible)
     seen = plausible.map_on_threads(encoding.split.without_calibration_rows)
     with context.progress.over("Encoding", seen, passes=2 if categories else 1) as seen:
-        encoder = encoding.encoder.with_target_means(
-            seen.map(encoding.training_part), encoding.seed
-        )
+        training_part = seen.map(encoding.training_part)
+        encoder = with_target_directions(encoding.encoder, training_part, table.n_rows, context)
+        encoder = encoder.with_target_means(training_part, encoding.seed)
         divided = seen.map_on_threads(replace(encoding, encoder=encoder).divide).cache()
-        trend = _trend(divided, context) if encoding.split.by_time else None
+        trend = _trend(divided, context) if encoding.split.by_time and classes is None else None
         if trend is not None:
             encoder = replace(encoder, trend=trend)
             divided = divided.map(lambda block: (trend.removed(block[0]), block[1]))
@@ -82,14 +93,17 @@ def prepare(table: TrainingTable, encoding: Encoding, context: Context) -> tuple
     everything = divided.map(itemgetter(0))
     n_rows = everything.reduce(len)
     most_tuning_rows = table.splitter.options.max_tuning_rows or n_rows
+    shards = divided.map(_training_rows)
     return encoder, Training(
-        shards=divided.map(_training_rows),
+        shards=shards,
         tuning=sample(divided.map(_tuning_rows), most_tuning_rows, context.seed("tuning")),
         everything=everything,
         n_rows=n_rows,
         mean_weight=table.mean_weight,
         horizon=table.splitter.horizon,
         n_levels=tuple(len(category.levels) for category in categories),
+        grouped=encoding.grouped,
+        strata=None if classes is None else Strata.of(shards, len(classes)),
     )
 
 

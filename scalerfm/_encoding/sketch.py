@@ -28,7 +28,10 @@ def row_keys(encoder: Encoder, batch: Batch) -> Array:
             features = scramble(features ^ _bits(column.codes(values)))
         elif column.outputs:
             features = scramble(features ^ _bits(content(values, f"column {column.name!r}")))
-    return np.asarray((features & ~_LOW_HALF) | (scramble(features ^ _bits(batch.y)) & _LOW_HALF))
+    whole = features
+    for y in batch.y.T if batch.y.ndim == 2 else [batch.y]:
+        whole = scramble(whole ^ _bits(np.where(np.isnan(y), np.inf, y)))
+    return np.asarray((features & ~_LOW_HALF) | (whole & _LOW_HALF))
 
 
 def feature_keys(keys: Array) -> Array:

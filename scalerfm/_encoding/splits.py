@@ -19,6 +19,7 @@ from scalerfm_solvers._shards import BLOCK_ROWS, Rows, Shards, uniform
 
 _TUNING_SHARE = 0.1  # arbitrary, as is the next
 _LEAST_ROWS_TO_TUNE = 100
+_NEVER = 1e300  # a key that is not held out
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class SplitOptions:
     horizon_is_duration: bool  # so that the time must be a timestamp
     max_tuning_rows: int | None
     max_calibration_rows: int | None
+    spares_classes: bool = False  # whether y is a class, of which each must train
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,11 @@ class Split:
     by_time: bool
     calibration: tuple[float, float] = (math.inf, math.inf)  # a closed range of keys
     tuning_up_to: float = -math.inf
+    spared: tuple[int, ...] = ()  # groups that train whatever their keys
 
     def keys(self, batch: Batch) -> Array:
-        return -batch.time if self.by_time else uniform(batch.group, self.seed)
+        keys = -batch.time if self.by_time else uniform(batch.group, self.seed)
+        return np.where(np.isin(batch.group, self.spared), _NEVER, keys) if self.spared else keys
 
     def calibrates(self, batch: Batch) -> Array:
         return _within(self.keys(batch), self.calibration)
@@ -80,7 +84,7 @@ class Census:
 
         def count(batch: Batch) -> Census:
             usable = batch.usable()
-            unlabelled = int(np.isnan(batch.y).sum())
+            unlabelled = int(batch.unlabelled.sum())
             keys, counts = tally(split.keys(usable), np.ones(len(usable)))
             return cls(len(usable), unlabelled, float(usable.weight.sum()), keys, counts)
 
@@ -104,6 +108,7 @@ class Splitter:
     census: Census
     unsplit: Split  # in which every row trains
     horizon: Horizon | None
+    last_of_classes: tuple[tuple[float, int], ...]  # the largest key in each, and its group
 
     @classmethod
     def of(
@@ -118,18 +123,24 @@ class Splitter:
             targets, unsplit, n_rows if unsplit.by_time else most_held_out + BLOCK_ROWS
         )
         check_labelled(census.rows, census.unlabelled)
+        last = _last_of_classes(targets, unsplit) if options.spares_classes else ()
         if not unsplit.by_time:
-            return cls(options, census, unsplit, None)
+            return cls(options, census, unsplit, None, last)
         latest_tenth = census.key_at(census.rows // 10) - census.key_at(0)
         horizon = Horizon(float(options.horizon or latest_tenth), context.seed("horizon"))
-        return cls(options, census, unsplit, horizon)
+        return cls(options, census, unsplit, horizon, last)
 
     def hold_out(self, calibration_share: float, tune: bool) -> Split:
         rows = self._rows(calibration_share, self.options.max_calibration_rows)
-        if rows == 0:
-            return self._split(self.unsplit.calibration, tune)
-        self._require_two_keys()
-        return self._split((-math.inf, _reach(self.census.keys, self.census.counts, rows)), tune)
+        calibration = self.unsplit.calibration
+        if rows:
+            self._require_two_keys()
+            calibration = -math.inf, _reach(self.census.keys, self.census.counts, rows)
+        split = self._split(calibration, tune)
+        reach = max(split.tuning_up_to, calibration[1] if rows else -math.inf)
+        return replace(
+            split, spared=tuple(group for key, group in self.last_of_classes if key <= reach)
+        )
 
     def folds(self, count: int, tune: bool) -> list[Split]:
         """Splits in which every row calibrates once. The census must have kept every key."""
@@ -164,6 +175,21 @@ class Splitter:
             f"The data has only 1 {unit}, so nothing can be held out to calibrate on. "
             "Give more, or set calibration=None."
         )
+
+
+def _last_of_classes(targets: Shards[Batch], split: Split) -> tuple[tuple[float, int], ...]:
+    """If that row is held out, so is its whole class."""
+
+    def last(batch: Batch) -> dict[float, tuple[float, int]]:
+        batch = batch.usable()
+        keys = split.keys(batch)
+        order = keys.argsort()[::-1]
+        codes, firsts = np.unique(batch.y[order], return_index=True)
+        rows = order[firsts]
+        return {code: (keys[row], batch.group[row]) for code, row in zip(codes, rows, strict=True)}
+
+    found = targets.reduce(last, lambda a, b: a | {c: max(b[c], a.get(c, b[c])) for c in b})
+    return tuple((float(key), int(group)) for key, group in found.values())
 
 
 def _reach(keys: Array, counts: Array, rows: int) -> float:

@@ -1,5 +1,6 @@
 """The first looks at a table: how to encode each column, the target's scale, and its rows' kinds."""
 
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,6 +12,8 @@ from scalerfm._encoding.sketch import Sketch, row_keys
 from scalerfm._encoding.splits import Split
 from scalerfm._encoding.table import TrainingTable
 from scalerfm._encoding.target import Target
+from scalerfm._encoding.targets import AnyTarget, ClassTarget
+from scalerfm._encoding.vector import Vector
 from scalerfm._runtime import Context
 from scalerfm._tables import Batch
 from scalerfm_solvers._machine import Array
@@ -27,6 +30,9 @@ class Survey(NamedTuple):
         encoder = table.fit_encoder(split, context)
 
         def inspect(batch: Batch) -> tuple[Sketch, Array]:
+            for column in encoder.columns:
+                if isinstance(column, Vector) and column.outputs:
+                    column.read(batch)  # so that a bad row stops the fit now
             counts = [lacking(column, batch).sum() for column in encoder.columns]
             return Sketch.of(row_keys(encoder, batch)), np.array(counts)
 
@@ -36,10 +42,26 @@ class Survey(NamedTuple):
         return cls(encoder, sketch, counts)
 
 
-def fit_target(table: TrainingTable, split: Split, encoder: Encoder, context: Context) -> Target:
+def fit_target(table: TrainingTable, split: Split, encoder: Encoder, context: Context) -> AnyTarget:
     """Its fences and its scale, from the rows that do not calibrate."""
-    targets = table.targets.map(split.without_calibration_rows)
     target = table.target
+    if isinstance(target, ClassTarget):
+        return target
+    if isinstance(target, Target):
+        return _fitted(target, table, split, encoder, context)
+    outputs = []
+    for place, name in enumerate(target.names):
+        own = table.having(place)
+        if not own.targets.map(split.without_calibration_rows).reduce(len):
+            raise ValueError(f"Too few rows have a value for the output {name!r}. Leave it out.")
+        outputs.append(_fitted(target.outputs[place], own, split, encoder, context))
+    return replace(target, outputs=tuple(outputs))
+
+
+def _fitted(
+    target: Target, table: TrainingTable, split: Split, encoder: Encoder, context: Context
+) -> Target:
+    targets = table.targets.map(split.without_calibration_rows)
     if table.options.tame_outliers:
         seed = context.seed("scales")
         n_rows = table.n_rows - table.splitter.calibration_rows(split)

@@ -1,24 +1,30 @@
 """A fit's table: opened, checked and counted, and ready to be split and encoded."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import pyarrow as pa
 
 from scalerfm._encoding.encoder import Encoder
 from scalerfm._encoding.features import choose_features, expecting_features
+from scalerfm._encoding.known_noise import KnownNoise
 from scalerfm._encoding.options import EncodingOptions
 from scalerfm._encoding.placeholders import placeholder_limits
 from scalerfm._encoding.splits import Split, SplitOptions, Splitter
 from scalerfm._encoding.target import Target
+from scalerfm._encoding.targets import AnyTarget, ClassTarget, SeveralTargets
 from scalerfm._runtime import Context, Workspace
 from scalerfm._tables import (
     Batch,
     Column,
+    Outputs,
     Roles,
     Source,
+    as_outputs,
     attach_lazy_values,
     check_finite,
+    count_classes,
     is_instant,
     open_source,
     read_batches,
@@ -37,7 +43,7 @@ class TrainingTable:
     batches: Shards[Batch]  # only the usable rows
     targets: Shards[Batch]  # the same rows without their features, which is quicker to read
     splitter: Splitter
-    target: Target  # not yet fitted
+    target: AnyTarget  # not yet fitted
 
     @classmethod
     def open(
@@ -51,20 +57,26 @@ class TrainingTable:
     ) -> Self:
         """Check all that can be checked without reading the features.
 
-        ``given`` has `fit`'s arguments y, sample_weight and groups, by name.
+        ``given`` has `fit`'s arguments y, sample_weight, groups and noise_variance, by name.
         """
-        _check_roles(given, split_options)
+        classifies = split_options.spares_classes
+        if not classifies:
+            given = given | {"y": as_outputs(given["y"])}
+        _check_roles(given, options, split_options)
         data, given = attach_lazy_values(data, **given)
         # Values that are given apart must find every record in its place.
-        source = open_source(data, workspace, skip_empty_rows=isinstance(given["y"], str))
+        ys = given["y"].columns if isinstance(given["y"], Outputs) else [given["y"]]
+        source = open_source(data, workspace, skip_empty_rows=isinstance(ys[0], str))
         roles = Roles.resolve(source, split_options.order_by, **given)
         features, categorical = choose_features(
             source, roles, options.features, options.categorical_features
         )
+        if classifies:
+            roles = replace(roles, classes=count_classes(source, roles.y, context.runner))
         source = expecting_features(source, roles, features, categorical)
         _check_horizon(source, split_options)
 
-        target = Target(options.target_transform, options.target_bounds)
+        target = _unfitted_target(roles, options)
         targets = read_batches(source, [], roles, context.runner)
         splitter = Splitter.of(targets.map(target.check), source.n_rows, split_options, context)
         if (undated := _undated(source, splitter)) is not None:
@@ -72,7 +84,8 @@ class TrainingTable:
             targets = read_batches(source, [], roles, context.runner)
             splitter = Splitter.of(targets.map(Batch.usable), source.n_rows, split_options, context)
         targets = targets.map(Batch.usable)
-        _notice_categorical_target(source, roles.y, categorical)
+        if not classifies:
+            _notice_categorical_target(source, roles.y, categorical)
 
         batches = read_batches(source, features, roles, context.runner).map(Batch.usable)
         if source.n_rows <= BLOCK_ROWS:
@@ -98,6 +111,18 @@ class TrainingTable:
     def on(self, runner: Runner) -> Self:
         return replace(self, batches=replace(self.batches, runner=runner))
 
+    def having(self, place: int) -> Self:
+        """For one of several outputs. The splits stay those of the whole table."""
+        assert isinstance(self.target, SeveralTargets) and isinstance(self.roles.y, Outputs)
+        having = partial(Batch.having, place=place)
+        return replace(
+            self,
+            roles=replace(self.roles, y=self.roles.y.columns[place]),
+            batches=self.batches.map(having),
+            targets=self.targets.map(having),
+            target=self.target.outputs[place],
+        )
+
     def fit_encoder(self, split: Split, context: Context) -> Encoder:
         features = self.features
 
@@ -110,7 +135,7 @@ class TrainingTable:
             self.categorical if self.options.features is None else [*self.categorical, *features]
         )
         with context.progress.over("Reading", self.batches) as batches:
-            return Encoder.fit(
+            encoder = Encoder.fit(
                 batches.map(checked),
                 self.n_rows,
                 features,
@@ -119,9 +144,33 @@ class TrainingTable:
                 tame=self.options.tame_outliers,
                 seed=context.seed("scales"),
             )
+        known_noise = None
+        if (stated := self.roles.noise_variance) is not None:
+            targets = self.targets.map(split.without_calibration_rows)
+            known_noise = KnownNoise.first(stated, targets, self.n_rows, context.seed("scales"))
+        return replace(encoder, responses=self.target.response_names, known_noise=known_noise)
 
 
-def _check_roles(given: dict[str, Any], options: SplitOptions) -> None:
+def _unfitted_target(roles: Roles, options: EncodingOptions) -> AnyTarget:
+    if roles.classes is not None:
+        return ClassTarget(roles.classes)
+    target = Target(options.target_transform, options.target_bounds)
+    if isinstance(roles.y, Outputs):
+        return SeveralTargets(roles.y.names, (target,) * len(roles.y.names))
+    return target
+
+
+def _check_roles(given: dict[str, Any], encoding: EncodingOptions, options: SplitOptions) -> None:
+    if given.get("noise_variance") is not None:
+        conflicts = {
+            "sample_weight, which says how noisy a row is too": given["sample_weight"] is not None,
+            "target_transform. Transform the target and its variances yourself": encoding.target_transform,
+            "several outputs, which share one noise pattern. Fit each apart": isinstance(
+                given["y"], Outputs
+            ),
+        }
+        for conflict in filter(conflicts.get, conflicts):
+            raise ValueError(f"noise_variance cannot be used with {conflict}.")
     if given["y"] is None:
         raise ValueError(
             "fit requires y to be passed, but the target y is None. Give a column name or values."
@@ -132,7 +181,13 @@ def _check_roles(given: dict[str, Any], options: SplitOptions) -> None:
         )
 
 
-def _notice_categorical_target(source: Source, y: str | Column | None, declared: list[str]) -> None:
+def _notice_categorical_target(
+    source: Source, y: str | Column | Outputs | None, declared: list[str]
+) -> None:
+    if isinstance(y, Outputs):
+        for column in y.columns:
+            _notice_categorical_target(source, column, declared)
+        return
     if isinstance(y, str):
         categorical = y in source.table.categorical or y in declared
     else:

@@ -105,6 +105,15 @@ class Target:
     def standardise(self, y: Array) -> Array:
         return (self.transformed(y) - self.centre) / self.spread
 
+    @property
+    def response_names(self) -> tuple[str, ...]:
+        """Of the first responses, which get target means."""
+        return ("target",)
+
+    def responses(self, standardised: Array) -> Array:
+        """(n, m) numbers that the encoding may learn from."""
+        return standardised[:, None]
+
     def restore(self, standardised: Array) -> Array:
         """Monotone, so that it carries quantiles to quantiles."""
         y = self._untransformed(self.centre + self.spread * standardised)

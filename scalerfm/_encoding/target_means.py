@@ -25,7 +25,9 @@ class Tally(NamedTuple):
 
     @classmethod
     def of(cls, keys: Array, fold: Array, y: Array, weight: Array) -> "Tally":
-        return cls._merge(keys * FOLDS + fold, np.stack([weight, weight * y, weight * y * y]))
+        known = ~np.isnan(y)
+        sums = np.stack([weight, weight * y, weight * y * y])
+        return cls._merge((keys * FOLDS + fold)[known], sums[:, known])
 
     def plus(self, other: "Tally") -> "Tally":
         slots = np.concatenate([self.slots, other.slots])

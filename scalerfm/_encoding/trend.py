@@ -32,12 +32,14 @@ class Trend:
     """Its value is slopes · u + intercept, where u is the row's coordinates, untamed if need be."""
 
     slopes: Array
-    intercept: float
+    intercept: float | Array  # with several outputs, this and the slopes have an axis for them
     tamed: bool
 
     @classmethod
     def fit(cls, rows: Rows) -> Self | None:
         """From a sample on the host, whose y is standardised."""
+        if rows.several:
+            return cls.stacked([cls.fit(rows.having(place)) for place in range(rows.y.shape[1])])
         order = rows.time.argsort(stable=True)
         x, y, time = (each[order].double().numpy() for each in (rows.x, rows.y, rows.time))
         if len(y) < _WINDOWS * _LEAST_ROWS or time[0] == time[-1]:
@@ -58,6 +60,20 @@ class Trend:
             return None
         slope = float(_regress(np.c_[time, others], y)[0])
         return cls(slope * clock.slopes, slope * clock.intercept, clock.tamed)
+
+    @classmethod
+    def stacked(cls, trends: list[Self | None]) -> Self | None:
+        if (first := next(filter(None, trends), None)) is None:
+            return None
+        flat = cls(0 * first.slopes, 0.0, first.tamed)
+        own = [each if each and each.tamed == first.tamed else flat for each in trends]
+        slopes = np.stack([each.slopes for each in own], 1)
+        return cls(slopes, np.array([each.intercept for each in own]), first.tamed)
+
+    def output(self, place: int) -> Self | None:
+        slopes = self.slopes[:, place].copy()
+        intercept = float(np.asarray(self.intercept)[place])
+        return replace(self, slopes=slopes, intercept=intercept) if slopes.any() else None
 
     @classmethod
     def _clock(cls, x: Array, time: Array) -> Self | None:

@@ -15,7 +15,9 @@ from scalerfm._predict import Backtest, Totals, evaluate
 from scalerfm._runtime import Workspace
 from scalerfm._tables import (
     Batch,
+    Outputs,
     Roles,
+    as_outputs,
     attach_lazy_values,
     is_instant,
     open_source,
@@ -48,6 +50,8 @@ def backtest(
         coverage: Of the intervals that are scored.
     """
     _check(model, y, windows, start, method, coverage)
+    if isinstance(as_outputs(y), Outputs):
+        raise ValueError("backtest scores one output at a time. Call it for each.")
     model = clone(model)
     if isinstance(data, pa.RecordBatchReader):  # which can be read only once
         data = data.read_all()
@@ -144,7 +148,7 @@ def _spread(chosen: Array, labelled: Array) -> Array:
 
 def _totals(model: RFMGPRegressor, data: Any, y: Any, mask: Array, coverage: float) -> list[Totals]:
     model._tails(coverage)
-    fitted = model._fitted()
+    fitted = model._one_output("backtest")
     products = model._products
 
     def total(batch: Batch) -> Totals | None:

@@ -1,4 +1,4 @@
-"""What the two estimators share: scikit-learn's conventions, the learned metric, and saving."""
+"""What the estimators share: scikit-learn's conventions, the learned metric, and saving."""
 
 import copy
 import math
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
-from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 
@@ -16,9 +16,9 @@ from scalerfm._encoding import TrainingTable
 from scalerfm._estimators.credentials import masked, without_credentials
 from scalerfm._estimators.parameters import fit_options
 from scalerfm._estimators.validation import worker_seconds
-from scalerfm._fit import Estimate, FitOptions, estimate, saved_seed
+from scalerfm._fit import Estimate, FitOptions, Setup, begin, estimate, saved_seed
 from scalerfm._metric import Solve
-from scalerfm._predict import Model, PointModel, Query
+from scalerfm._predict import AnyModel, Query, SeveralOutputs, SeveralPoints, Sketched
 from scalerfm._runtime import Context, Progress, Workspace
 from scalerfm._store import from_pickle, to_pickle, write_model
 from scalerfm._tables import Roles, is_dask, is_dask_frame, is_mapped
@@ -35,7 +35,7 @@ from scalerfm_solvers._machine import (
 )
 from scalerfm_solvers._shards import BLOCK_ROWS, Runner
 
-M = TypeVar("M", Model, PointModel)
+M = TypeVar("M", bound=AnyModel)
 
 # Those that older pickles lack.
 _LATER_PARAMETERS = {
@@ -47,7 +47,7 @@ _LATER_PARAMETERS = {
 }
 
 
-class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc]
+class Estimator(BaseEstimator, Generic[M]):  # type: ignore[misc]
     _model: M
 
     @property
@@ -94,10 +94,7 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
             sample_weight: A weight of w stands for w observations of the row, and divides its noise.
             groups: Rows of one group stay on one side of every split, and never vouch for each other.
         """
-        with self._training(X, y=y, sample_weight=sample_weight, groups=groups) as training:
-            model = self._fit(*training)
-            self._model = moved(model, HOST)  # at rest, a model is the same wherever it was fitted
-        return self
+        return self._fit_table(X, y=y, sample_weight=sample_weight, groups=groups)
 
     def plan(
         self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None
@@ -169,15 +166,30 @@ class Estimator(RegressorMixin, BaseEstimator, Generic[M]):  # type: ignore[misc
         twin.__dict__.update(self.__dict__)
         return twin
 
-    def _fit(
-        self, table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace
-    ) -> M:
+    def _fit_table(self, data: Any, **given: Any) -> Self:
+        with self._training(data, **given) as (table, options, context, workspace):
+            model = self._fit(*begin(table, options, context, workspace), workspace)
+            workspace.kept = model.index_files if isinstance(model, Sketched) else []
+            self._model = moved(model, HOST)  # at rest, a model is the same wherever it was fitted
+        return self
+
+    def _fit(self, setup: Setup, context: Context, workspace: Workspace) -> M:
         raise NotImplementedError
 
     def _fitted(self) -> M:
         if not hasattr(self, "_model"):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
         return self._model
+
+    @property
+    def _output_names(self) -> tuple[str, ...]:
+        """Empty, unless there are several."""
+        model = self._fitted()
+        return model.names if isinstance(model, SeveralOutputs | SeveralPoints) else ()
+
+    @property
+    def _output_shape(self) -> tuple[int, ...]:
+        return (len(names),) if (names := self._output_names) else ()
 
     def _configuration(self) -> tuple[FitOptions, Context]:
         """The parameters, checked and frozen for the length of one call."""

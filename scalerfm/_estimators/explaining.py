@@ -1,6 +1,7 @@
 """The methods that say why a prediction is what it is."""
 
 import numbers
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,10 +12,11 @@ from scalerfm._estimators.base import Estimator
 from scalerfm._posteriors import check_nearest
 from scalerfm._predict import (
     SAMPLED_ROWS,
+    AnyModel,
+    ClassModel,
     Explanation,
-    Model,
-    PointModel,
     Walks,
+    by_output,
     comparables_table,
     default_step,
     numeric_columns,
@@ -24,14 +26,15 @@ from scalerfm._tables import Batch, Roles
 from scalerfm_solvers._machine import Array
 from scalerfm_solvers._shards import Rows, uniform
 
-M = TypeVar("M", Model, PointModel)
+M = TypeVar("M", bound=AnyModel)
 
 
 class ExplainMixin(Estimator[M]):
     def explain(self, X: Any, *, background: Any = None, n_background: int = 32) -> Explanation:
         """Each input column's interventional Shapley value, in the target's units.
 
-        A row's values and its base value sum to `predict`, under a target transform too.
+        A row's values and its base value sum to `predict`, under a target transform too. For a classifier
+        they sum to `predict_proba`. Classes, or several outputs, add a last axis.
 
         Args:
             X: The rows to explain. Each costs up to 2 × n_background predictions for every column.
@@ -39,7 +42,17 @@ class ExplainMixin(Estimator[M]):
             n_background: How many rows stand for the background.
         """
         check_count("n_background", n_background)
-        model: M = self._fitted()
+        if names := self._output_names:
+            each: list[Explanation] = [
+                self.output(name).explain(X, background=background, n_background=n_background)
+                for name in names
+            ]
+            values = np.stack([own.values for own in each], 2)
+            base_values = np.stack([own.base_values for own in each], 1)
+            return replace(
+                each[0], values=values, base_values=base_values, output_names=list(names)
+            )
+        model: Any = self._fitted()
         inputs = model.schema.encoder.inputs
         products = self._products
         sample = self._background(background)
@@ -53,29 +66,9 @@ class ExplainMixin(Estimator[M]):
             blocks = list(query.map("Explaining", model.columns, Roles(), work))
         values = np.concatenate([values for values, _ in blocks])
         data = pa.concat_tables([data for _, data in blocks], promote_options="permissive")
-        return Explanation(values, np.full(len(values), walks.base_value), inputs, data)
-
-    def predict_gradient(self, X: Any, *, step: float | None = None) -> pa.Table:
-        """The slope of `predict` in each numeric column, in target units for each unit of the column.
-
-        Args:
-            X: The rows. A null value has a null slope.
-            step: The slope is taken over this many of the column's standard deviations each way. By
-                default 0.01, or 0.2 for a mean with kinks or jumps: that of the Laplace kernel,
-                the local GP or trees.
-        """
-        model: M = self._fitted()
-        if step is not None and not (isinstance(step, numbers.Real) and 1e-4 <= step < np.inf):
-            raise ValueError(f"step={step!r} is not valid. It must be None, or 0.0001 or more.")
-        if not numeric_columns(model):
-            raise ValueError(
-                "The model has no numeric column, so it has no slope. Use explain for categories and dates."
-            )
-        work = partial(
-            slope_table, model, step=step or default_step(model), products=self._products
-        )
-        with self._querying(X) as query:
-            return pa.concat_tables(query.map("Differentiating", model.columns, Roles(), work))
+        base_values = np.repeat(walks.base_value[None], len(values), 0)
+        labels = list(model.classes.labels) if isinstance(model, ClassModel) else None
+        return Explanation(values, base_values, inputs, data, labels)
 
     def _background(self, data: Any) -> Rows:
         schema = self._fitted().schema
@@ -100,7 +93,35 @@ class ExplainMixin(Estimator[M]):
         return rows[rows.draws(0).argsort()]
 
 
-class NeighboursMixin(Estimator[Model]):
+class GradientMixin(Estimator[M]):
+    def predict_gradient(self, X: Any, *, step: float | None = None) -> pa.Table:
+        """The slope of `predict` in each numeric column, in target units for each unit of the column.
+
+        Args:
+            X: The rows. A null value has a null slope.
+            step: The slope is taken over this many of the column's standard deviations each way. By
+                default 0.01, or 0.2 for a mean with kinks or jumps: that of the Laplace kernel,
+                the local GP or trees.
+        """
+        if names := self._output_names:
+            return by_output(
+                [self.output(name).predict_gradient(X, step=step) for name in names], names
+            )
+        model: Any = self._fitted()
+        if step is not None and not (isinstance(step, numbers.Real) and 1e-4 <= step < np.inf):
+            raise ValueError(f"step={step!r} is not valid. It must be None, or 0.0001 or more.")
+        if not numeric_columns(model):
+            raise ValueError(
+                "The model has no numeric column, so it has no slope. Use explain for categories and dates."
+            )
+        work = partial(
+            slope_table, model, step=step or default_step(model), products=self._products
+        )
+        with self._querying(X) as query:
+            return pa.concat_tables(query.map("Differentiating", model.columns, Roles(), work))
+
+
+class NeighboursMixin(Estimator[M]):
     def neighbours(self, X: Any, k: int = 10) -> pa.Table:
         """The k training rows nearest to each row in the learned metric, nearest first.
 
@@ -108,7 +129,9 @@ class NeighboursMixin(Estimator[Model]):
         `update` continues), weight (in the GP's mean), distance (in lengthscales) and target.
         """
         check_count("k", k)
-        model = self._fitted()
+        if names := self._output_names:
+            return by_output([self.output(name).neighbours(X, k) for name in names], names)
+        model: Any = self._fitted()
         check_nearest(model.posterior, k)
         work = partial(comparables_table, model, k=int(k), products=self._products)
         with self._querying(X) as query:

@@ -3,9 +3,10 @@
 import os
 from typing import Any
 
+from scalerfm._estimators.classifier import RFMGPClassifier
 from scalerfm._estimators.rfm import RFMRegressor
 from scalerfm._estimators.rfmgp import RFMGPRegressor
-from scalerfm._predict import PointModel
+from scalerfm._predict import ClassModel, PointModel, SeveralPoints
 from scalerfm._store import read_model
 
 
@@ -14,17 +15,14 @@ def load(
     *,
     memory_limit: str | int | None = None,
     storage_options: dict[str, Any] | None = None,
-) -> RFMGPRegressor | RFMRegressor:
+) -> Any:
     """Open a model that `save` wrote, at a path or a URL. No code is run.
 
     A neighbour index that would crowd ``memory_limit`` (by default, the one that was saved) stays where it is.
     ``storage_options`` are for fsspec, and become the model's own.
     """
     parameters, model = read_model(path, memory_limit, storage_options)
-    if isinstance(model, PointModel):
-        point = RFMRegressor(**parameters)
-        point._model = model
-        return point
-    estimator = RFMGPRegressor(**parameters)
+    kinds = {PointModel: RFMRegressor, SeveralPoints: RFMRegressor, ClassModel: RFMGPClassifier}
+    estimator = kinds.get(type(model), RFMGPRegressor)(**parameters)
     estimator._model = model
     return estimator

@@ -1,5 +1,6 @@
 """From an estimator's parameters to each stage's options."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -37,13 +38,27 @@ _OF_A_POINT_MODEL = {
     "target_bounds": None,
     "max_calibration_rows": None,
 }
+# And a classifier.
+_OF_A_CLASSIFIER = _OF_A_POINT_MODEL | {
+    "calibration": "scaled",
+    "posterior": "vecchia",
+    "variance": "auto",
+    "solver": "auto",
+    "preconditioner": "auto",
+    "select_round": True,
+    "lengthscale": "auto",
+    "ridge": "auto",
+    "metric_ridge": 0.01,
+    "centre_gradients": False,
+}
 
 
 def fit_options(parameters: dict[str, Any], estimator: str) -> FitOptions:
     """From `get_params`, with a number for `random_state`."""
     open_neighbours = parameters.get("n_neighbours") == "auto"
     parameters = checked(parameters)
-    given = SimpleNamespace(**_OF_A_POINT_MODEL | parameters)
+    classifies = "class_weight" in parameters
+    given = SimpleNamespace(**(_OF_A_CLASSIFIER if classifies else _OF_A_POINT_MODEL) | parameters)
     metric = _metric(given)
     low, high = given.target_bounds or (None, None)
     bounds = _float_or_none(low), _float_or_none(high)
@@ -63,9 +78,11 @@ def fit_options(parameters: dict[str, Any], estimator: str) -> FitOptions:
             target_transform=given.target_transform,
             target_bounds=bounds,
         ),
-        split=_split(given),
+        split=replace(_split(given), spares_classes=classifies),
         metric=metric,
-        posterior=_posterior(given, metric, open_neighbours) if "posterior" in parameters else None,
+        posterior=_posterior(given, metric, open_neighbours)
+        if "posterior" in vars(given)
+        else None,
         spread=SpreadOptions(
             given.noise == "varying", quantiles=given.calibration or "scaled", effort=given.effort
         ),

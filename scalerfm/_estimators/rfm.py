@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from scalerfm._encoding import TrainingTable
-from scalerfm._estimators.explaining import ExplainMixin
-from scalerfm._fit import FitOptions, fit_point_model
-from scalerfm._predict import PointModel, Query
+from scalerfm._encoding import SeveralTargets
+from scalerfm._estimators.outputs import Regressor
+from scalerfm._fit import Setup, fit_point_model, fit_several_points
+from scalerfm._predict import PointModel, Query, SeveralPoints
 from scalerfm._runtime import Context, Workspace
 from scalerfm._tables import Roles
 from scalerfm_solvers._machine import Array
 
 
-class RFMRegressor(ExplainMixin[PointModel]):
+class RFMRegressor(Regressor[PointModel | SeveralPoints]):
     """Kernel ridge regression in a metric learned from the average gradient outer product.
 
     It gives point predictions only. Its parameters mean what they do in `RFMGPRegressor`. Once the metric is
@@ -64,13 +64,14 @@ class RFMRegressor(ExplainMixin[PointModel]):
         self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
 
     def predict(self, X: Any) -> Array:
-        def means(model: PointModel, query: Query) -> Iterator[Array]:
+        def means(model: PointModel | SeveralPoints, query: Query) -> Iterator[Array]:
             predict = partial(model.predict, products=query.products)
             return query.map("Predicting", model.schema.encoder.inputs, Roles(), predict)
 
-        return self._collect(X, means, ())
+        return self._collect(X, means, self._output_shape)
 
     def _fit(
-        self, table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace
-    ) -> PointModel:
-        return fit_point_model(table, options, context, workspace)
+        self, setup: Setup, context: Context, workspace: Workspace
+    ) -> PointModel | SeveralPoints:
+        fit = fit_several_points if isinstance(setup.target, SeveralTargets) else fit_point_model
+        return fit(setup, context)

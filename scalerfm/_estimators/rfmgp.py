@@ -4,46 +4,43 @@ import datetime
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, overload
 
 import numpy as np
 import pyarrow as pa
 from sklearn.utils import check_random_state
 
-from scalerfm._calibration import Calibration, Scored
-from scalerfm._encoding import TrainingTable
-from scalerfm._estimators.explaining import ExplainMixin, NeighboursMixin
-from scalerfm._fit import FitOptions, fit_model, update_model
+from scalerfm._encoding import SeveralTargets
+from scalerfm._estimators.explaining import NeighboursMixin
+from scalerfm._estimators.labelled import check_coverage
+from scalerfm._estimators.outcomes import OutcomesMixin
+from scalerfm._estimators.outputs import Regressor
+from scalerfm._fit import Estimate, Setup, estimate, fit_model, fit_several
 from scalerfm._predict import (
     Doubts,
     Joint,
     Model,
-    Overlap,
     Prediction,
     Query,
-    Report,
-    RunningCoverage,
-    Totals,
-    adapted,
+    SeveralOutputs,
+    SeveralPredictions,
+    by_output,
     check_joint,
     check_output,
-    evaluate,
     prediction_columns,
     prediction_table,
     totals_table,
-    with_groups_and_times,
     write_tables,
 )
 from scalerfm._runtime import Context, Workspace
-from scalerfm._tables import Batch, Roles, attach_lazy_values, is_dask
-from scalerfm_solvers._machine import Array, warn
+from scalerfm._tables import Batch, Outputs, Roles, attach_lazy_values, is_dask
+from scalerfm_solvers._machine import Array
 
-T = TypeVar("T")
+_Fitted = Model | SeveralOutputs
 
 
-class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
+class RFMGPRegressor(Regressor[_Fitted], NeighboursMixin[_Fitted], OutcomesMixin):
     """A Gaussian process in a learned metric, with calibrated quantiles.
 
     Args:
@@ -159,21 +156,57 @@ class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
 
     @property
     def has_trees_(self) -> bool:
-        """Whether the fit kept boosted trees beside the GP."""
-        return self._fitted().posterior.has_trees
+        """Whether the fit kept boosted trees beside the GP, for any output."""
+        return any(model.posterior.has_trees for model in self._outputs())
 
     @property
     def n_calibration_rows_(self) -> int:
-        calibration = self._fitted().calibration
-        return 0 if calibration is None else calibration.pooled.count
+        """Of several outputs, those of the one with the fewest."""
+        calibrations = (model.calibration for model in self._outputs())
+        return min(0 if each is None else each.pooled.count for each in calibrations)
 
-    @property
-    def running_coverage_(self) -> RunningCoverage | None:
-        """Of the 95% intervals, over the rows that `observe` was given: rows, overall and recent."""
-        return self._fitted().running_coverage
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        groups: Any = None,
+        *,
+        noise_variance: Any = None,
+    ) -> Self:
+        """Fit to an array, a frame, an Arrow table or dataset, or files.
+
+        Args:
+            X: The table.
+            y: The target. This and the rest are each a column's name, or one value a row. For several
+                outputs, it is a list of names or has shape (n, t).
+            sample_weight: A weight of w stands for w observations of the row, and divides its noise.
+            groups: Rows of one group stay on one side of every split, and never vouch for each other.
+            noise_variance: Each target's own error bar, squared. Any further noise is learned.
+        """
+        return self._fit_table(
+            X, y=y, sample_weight=sample_weight, groups=groups, noise_variance=noise_variance
+        )
+
+    def plan(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        groups: Any = None,
+        *,
+        noise_variance: Any = None,
+    ) -> Estimate:
+        """What `fit` would do, and its memory, disk and time. This reads and checks the table, but fits nothing."""
+        with self._training(
+            X, y=y, sample_weight=sample_weight, groups=groups, noise_variance=noise_variance
+        ) as training:
+            return estimate(*training)
 
     @overload
-    def predict(self, X: Any, *, include_noise: bool = True) -> Array: ...
+    def predict(
+        self, X: Any, *, include_noise: bool = True, noise_variance: Any = None
+    ) -> Array: ...
 
     @overload
     def predict(
@@ -183,6 +216,7 @@ class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
         return_cov: bool = False,
         *,
         include_noise: bool = True,
+        noise_variance: Any = None,
     ) -> Any: ...
 
     def predict(
@@ -192,28 +226,37 @@ class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
         return_cov: bool = False,
         *,
         include_noise: bool = True,
+        noise_variance: Any = None,
     ) -> Any:
-        """The predictive mean, and if asked the std or the covariance: of new observations, or of the function."""
+        """The predictive mean, and if asked the std or the covariance: of new observations, or of the function.
+
+        After a fit with ``noise_variance``, that of the new observations is a column's name, one value a
+        row, or one for all. By default it is in the fit's column. Several outputs give shape (n, t).
+        """
         if return_std and return_cov:
             raise ValueError(
                 "Ask for return_std or for return_cov, not both. The covariance's diagonal is std²."
             )
         if return_cov:
-            joint = self._joint(X, include_noise)
+            joint = self._joint("return_cov", X, include_noise, noise_variance)
             return joint.prediction.mean, joint.covariance
         if return_std:
 
             def mean_and_std(_: Batch, prediction: Prediction) -> Array:
                 std = prediction.std if include_noise else prediction.function_std
-                return np.stack([prediction.mean, std], 1)
+                return np.stack([prediction.mean, std], -1)
 
-            both = self._each(X, mean_and_std, (2,))
-            return both[:, 0].copy(), both[:, 1].copy()
+            both = self._each(X, mean_and_std, (2,), self._noise(noise_variance, include_noise))
+            return both[..., 0].copy(), both[..., 1].copy()
 
-        def means(model: Model, query: Query) -> Iterator[Array]:
-            return query.predict(model.for_means, lambda _, p: p.mean, Roles())
+        unstated = self._noise(None, needed=False)
 
-        return self._collect(X, means, ())
+        def means(model: _Fitted, query: Query) -> Iterator[Array]:
+            return query.predict(
+                model.for_means, lambda _, p: p.mean, Roles(noise_variance=unstated)
+            )
+
+        return self._collect(X, means, self._output_shape)
 
     def sample_y(
         self,
@@ -222,6 +265,7 @@ class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
         random_state: int | np.random.RandomState | None = 0,
         *,
         include_noise: bool = True,
+        noise_variance: Any = None,
     ) -> Array:
         """(n, n_samples) joint draws, with the correlations of ``return_cov``.
 
@@ -233,31 +277,46 @@ class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
                 f"n_samples={n_samples!r} is not valid. It must be a whole number, 1 or more."
             )
         rng = check_random_state(random_state)
-        return self._joint(X, include_noise, int(n_samples)).sample(n_samples, rng)
+        return self._joint("sample_y", X, include_noise, noise_variance, int(n_samples)).sample(
+            n_samples, rng
+        )
 
-    def predict_interval(self, X: Any, coverage: float = 0.95) -> Array:
-        """(n, 2) equal-tailed intervals."""
-        levels = self._tails(coverage)
-        return self._each(X, lambda _, prediction: prediction.quantiles(levels), (2,))
+    def predict_interval(
+        self, X: Any, coverage: float = 0.95, *, joint: bool = False, noise_variance: Any = None
+    ) -> Array:
+        """(n, 2) equal-tailed intervals, or (n, t, 2). With ``joint``, they cover all of a row's outputs at once."""
+        levels = self._tails(coverage, joint)
 
-    def predict_quantiles(self, X: Any, quantiles: Sequence[float]) -> Array:
+        def intervals(_: Batch, prediction: Prediction | SeveralPredictions) -> Array:
+            if joint and isinstance(prediction, SeveralPredictions):
+                return prediction.joint_intervals(levels)
+            return prediction.quantiles(levels)
+
+        return self._each(X, intervals, (2,), noise_variance)
+
+    def predict_quantiles(
+        self, X: Any, quantiles: Sequence[float], *, noise_variance: Any = None
+    ) -> Array:
         """(n, len(quantiles)). A higher level never gives a lower value."""
         levels = self._levels(quantiles)
-        return self._each(X, lambda _, prediction: prediction.quantiles(levels), levels.shape)
+        return self._each(
+            X, lambda _, prediction: prediction.quantiles(levels), levels.shape, noise_variance
+        )
 
-    def predict_cdf(self, X: Any, y: Any) -> Array:
+    def predict_cdf(self, X: Any, y: Any, *, noise_variance: Any = None) -> Array:
         """For each row, the largest level whose quantile is at most its y. NaN where y is missing."""
         if y is None:
             raise ValueError("y is None. Give a column name, or one value a row.")
-        X, roles = attach_lazy_values(X, y=y)
-        if is_dask(X) and not isinstance(roles["y"], str):
+        X, roles = attach_lazy_values(X, y=self._targets(y))
+        columns = roles["y"].columns if isinstance(roles["y"], Outputs) else [roles["y"]]
+        if is_dask(X) and not all(isinstance(each, str) for each in columns):
             raise TypeError("With a Dask DataFrame, y must be a column's name or a Dask Series.")
         self._supported(np.empty(0), "")
 
         def levels(batch: Batch, prediction: Prediction) -> Array:
             return np.where(np.isnan(batch.y), np.nan, prediction.cdf(np.nan_to_num(batch.y)))
 
-        return self._each(X, levels, (), roles["y"])
+        return self._each(X, levels, (), noise_variance, roles["y"])
 
     def predict_table(
         self,
@@ -265,9 +324,12 @@ class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
         coverage: float = 0.95,
         quantiles: Sequence[float] = (),
         keep: Sequence[str] = (),
+        *,
+        joint: bool = False,
+        noise_variance: Any = None,
     ) -> pa.Table:
         """All that `predict_parquet` writes, from one pass, as an Arrow table."""
-        with self._tables(data, coverage, quantiles, keep) as (tables, _):
+        with self._tables(data, coverage, quantiles, keep, joint, noise_variance) as (tables, _):
             return pa.concat_tables(tables)
 
     def predict_parquet(
@@ -278,14 +340,20 @@ class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
         quantiles: Sequence[float] = (),
         keep: Sequence[str] = (),
         overwrite: bool = False,
+        *,
+        joint: bool = False,
+        noise_variance: Any = None,
     ) -> None:
         """Stream predictions to a Parquet file, a folder of them, or a .csv or .tsv file, in the order of the input.
 
         The columns are those in ``keep``, then mean, std, lower, upper, one such as "q0.9" for each quantile,
-        and extrapolating. A failure leaves ``out`` as it was.
+        and extrapolating. Several outputs each have theirs, such as "mean of co". A failure leaves ``out`` as it was.
         """
         check_output(out, overwrite, data)
-        with self._tables(data, coverage, quantiles, keep) as (tables, query):
+        with self._tables(data, coverage, quantiles, keep, joint, noise_variance) as (
+            tables,
+            query,
+        ):
             write_tables(tables, out, overwrite, query.source.files, query.workspace)
 
     def predict_total(
@@ -301,74 +369,14 @@ class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
             weights: What multiplies each row's target: a column's name, or one value a row.
             coverage: Of each total's interval.
         """
-        _check_coverage(coverage)
+        check_coverage(coverage)
+        if names := self._output_names:
+            return by_output(
+                [self.output(name).predict_total(X, by, weights, coverage) for name in names], names
+            )
         X, given = attach_lazy_values(X, by=by, weights=weights)
         with self._querying(X) as query:
-            return totals_table(self._fitted(), query, given["by"], given["weights"], coverage)
-
-    def calibrate(self, data: Any, y: Any = None, by: str | None = None) -> Self:
-        """Replace the calibration with one from rows that the model has not seen. The mean stays as it is.
-
-        Args:
-            data: Any number of rows: they are streamed.
-            y: The target. By default, the column that the model was fitted to.
-            by: A column whose groups are calibrated separately. Predictions then need that column too.
-                Groups of under 100 rows, and unseen ones, use the calibration of all the rows together.
-        """
-        if not isinstance(by, str | None):
-            raise TypeError(
-                f"by must be a column's name, so that predictions can find it. Got a {type(by).__name__}."
-            )
-        model = replace(self._fitted(), calibration=None, adaptation=None, running_coverage=None)
-        products = self._products
-
-        def score(batch: Batch) -> Scored:
-            return model.score(model.schema.target.check(batch), products)
-
-        with self._labelled(data, y, by=by) as (query, roles):
-            roles = with_groups_and_times(roles, query, model.schema)
-            consequence = "the intervals will be too narrow, and carry no guarantee"
-            scores = _held_out(query, model, roles, score, "Calibrating", consequence)
-            calibration = Calibration.fit(scores, by, self.scratch_dir)
-        self._model = replace(model, calibration=calibration)
-        return self
-
-    def update(self, data: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Condition on more rows, with the encoding, the metric and the hyperparameters fixed.
-
-        The calibration is kept. It then describes a model with fewer rows, and carries no guarantee until
-        `calibrate` is called again, on rows that the model has not seen.
-        """
-        with self._adding(data, y, sample_weight) as (_, _, add):
-            self._model = add(self._fitted())
-        return self
-
-    def observe(self, data: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Take outcomes as they arrive: score the rows, adapt the calibration, and then `update`.
-
-        Every level of the calibration follows the recent scores. `running_coverage_` keeps count,
-        and a warning says when it falls. The rows of one call are taken to arrive together.
-        """
-        before = self.running_coverage_
-        self._observe(data, y, sample_weight)
-        if (running := self.running_coverage_) is not None:
-            running.warn(before)
-        return self
-
-    def evaluate(self, data: Any, y: Any = None, by: Any = None, coverage: float = 0.95) -> Report:
-        """Score the model on held-out rows, and with ``by`` (a column's name, or values) on each group of them."""
-        self._tails(coverage)
-        model = self._fitted()
-        products = self._products
-
-        def total(batch: Batch) -> Totals:
-            return Totals.of(batch, model.predict(batch, products), coverage)
-
-        with self._labelled(data, y, by=by) as (query, roles):
-            totals = _held_out(
-                query, model, roles, total, "Evaluating", "the scores will flatter it"
-            )
-            return evaluate(totals, coverage)
+            return totals_table(self._outputs()[0], query, given["by"], given["weights"], coverage)
 
     def to_gpytorch(self) -> Any:
         """The exact posterior as a GPyTorch `ExactGP`: call it on ``gp.inputs(X)``.
@@ -377,7 +385,7 @@ class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
         """
         from scalerfm.gpytorch import _export
 
-        return _export(self._fitted())
+        return _export(self._one_output("to_gpytorch"))
 
     def to_botorch(self) -> Any:
         """The exact posterior as a BoTorch model, whose inputs are the raw numeric columns in order.
@@ -386,138 +394,68 @@ class RFMGPRegressor(ExplainMixin[Model], NeighboursMixin):
         """
         from scalerfm.botorch import _export
 
-        return _export(self._fitted())
+        return _export(self._one_output("to_botorch"))
 
-    def _fit(
-        self, table: TrainingTable, options: FitOptions, context: Context, workspace: Workspace
-    ) -> Model:
-        return fit_model(table, options, context, workspace)
+    def _fit(self, setup: Setup, context: Context, workspace: Workspace) -> _Fitted:
+        fit = fit_several if isinstance(setup.target, SeveralTargets) else fit_model
+        return fit(setup, context, workspace)
 
-    def _observe(self, data: Any, y: Any, sample_weight: Any) -> None:
-        with self._adding(data, y, sample_weight) as (query, roles, add):
-            self._model = add(adapted(self._fitted(), query, roles))
-
-    @contextmanager
-    def _adding(
-        self, data: Any, y: Any, sample_weight: Any
-    ) -> Iterator[tuple[Query, Roles, Callable[[Model], Model]]]:
-        """With a function that conditions a model on the rows."""
-        options, context = self._configuration()
-        # A row's time is what gives back the trend that its target loses.
-        order_by = () if self._fitted().schema.encoder.trend is None else options.split.order_by
-        given = {"sample_weight": sample_weight, "order_by": order_by}
-        with self._labelled(data, y, **given) as (query, roles):
-            context = replace(context, products=query.products)  # with the kernel of the fit
-            yield query, roles, lambda model: update_model(model, query, roles, options, context)
+    def _noise(self, given: Any, needed: bool) -> Any:
+        """The function's own mean and variance need no row to state its noise."""
+        known = self._fitted().encoder.known_noise
+        return known.mean if given is None and not needed and known is not None else given
 
     def _each(
         self,
         data: Any,
-        extract: Callable[[Batch, Prediction], Array],
+        extract: Callable[[Batch, Any], Array],
         shape: tuple[int, ...],
+        noise_variance: Any,
         y: Any = None,
     ) -> Array:
-        def blocks(model: Model, query: Query) -> Iterator[Array]:
-            return query.predict(model, extract, Roles.resolve(query.source, y=y))
+        data, given = attach_lazy_values(data, y=y, noise_variance=noise_variance)
 
-        return self._collect(data, blocks, shape)
+        def blocks(model: _Fitted, query: Query) -> Iterator[Array]:
+            return query.predict(model, extract, Roles.resolve(query.source, **given))
+
+        return self._collect(data, blocks, self._output_shape + shape)
 
     @contextmanager
     def _tables(
-        self, data: Any, coverage: float, quantiles: Sequence[float], keep: Sequence[str]
+        self,
+        data: Any,
+        coverage: float,
+        quantiles: Sequence[float],
+        keep: Sequence[str],
+        joint: bool,
+        noise_variance: Any,
     ) -> Iterator[tuple[Iterator[pa.Table], Query]]:
         """Each block's predictions, and the query that they answer."""
         kept = [keep] if isinstance(keep, str) else list(keep)
         extra = self._levels(quantiles)
-        levels = np.concatenate([self._tails(coverage), extra])
-        names = prediction_columns(kept, extra)
+        levels = np.concatenate([self._tails(coverage, joint), extra])
+        names = prediction_columns(kept, extra, self._output_names)
 
         def table(batch: Batch, prediction: Prediction) -> pa.Table:
-            return prediction_table(batch.columns.select(kept), prediction, levels, names)
+            return prediction_table(batch.columns.select(kept), prediction, levels, joint, names)
 
+        data, given = attach_lazy_values(data, noise_variance=noise_variance)
         with self._querying(data) as query:
             query.source.require(kept, "keep")
-            yield query.predict(self._fitted(), table, Roles(), kept), query
+            roles = Roles.resolve(query.source, **given)
+            yield query.predict(self._fitted(), table, roles, kept), query
 
-    def _against_truth(
-        self, data: Any, y: Any, extract: Callable[[Array, Prediction], Array]
-    ) -> Array:
-        model = self._fitted()
-        products = self._products
-
-        def work(batch: Batch) -> Array:
-            return extract(batch.y, model.predict(batch, products))
-
-        with self._labelled(data, y) as (query, roles):
-            return np.concatenate(list(query.labelled("Predicting", model.columns, roles, work)))
-
-    def _joint(self, data: Any, include_noise: bool, n_draws: int = 0) -> Joint:
-        model = self._fitted()
+    def _joint(
+        self, what: str, data: Any, include_noise: bool, noise_variance: Any, n_draws: int = 0
+    ) -> Joint:
+        model = self._one_output(what)
         products = self._products
         with self._querying(data) as query:
             check_joint(model, query.source.n_rows, n_draws, query.workspace)
+            roles = Roles.resolve(
+                query.source, noise_variance=self._noise(noise_variance, include_noise)
+            )
             work = partial(Joint.of, model, products=products, with_noise=include_noise)
-            (joint,) = query.map("Predicting", model.columns, Roles(), work)
+            (joint,) = query.map("Predicting", model.columns, query.with_noise(model, roles), work)
         Doubts.of(joint.prediction).warn()
         return joint
-
-    @contextmanager
-    def _labelled(self, data: Any, y: Any, **roles: Any) -> Iterator[tuple[Query, Roles]]:
-        if y is None and (y := self._fitted().schema.target_name) is None:
-            raise ValueError(
-                "y is needed, since the model was not fitted to a named column. Give a name or values."
-            )
-        data, given = attach_lazy_values(data, y=y, **roles)
-        with self._querying(data) as query:
-            yield query, Roles.resolve(query.source, **given)
-
-    def _tails(self, coverage: float) -> Array:
-        _check_coverage(coverage)
-        return self._supported(np.array([1 - coverage, 1 + coverage]) / 2, f"coverage={coverage}")
-
-    def _levels(self, quantiles: Sequence[float]) -> Array:
-        levels = np.array(quantiles, np.float64, ndmin=1)
-        if levels.ndim != 1 or not ((levels > 0) & (levels < 1)).all():
-            raise ValueError(
-                f"quantiles={quantiles!r} is not valid. Each must lie strictly between 0 and 1."
-            )
-        return self._supported(levels, f"quantiles={levels.tolist()}")
-
-    def _supported(self, levels: Array, asked: str) -> Array:
-        model = self._fitted()
-        if model.calibration is not None:
-            model.calibration.require(levels, asked)
-        elif self.calibration is not None and "uncalibrated" not in model.notices:
-            model.notices.add("uncalibrated")
-            warn(
-                "This model is not calibrated yet, so its intervals and quantiles carry no guarantee. "
-                "Call calibrate() on rows that it has not seen."
-            )
-        return levels
-
-
-def _check_coverage(coverage: float) -> None:
-    if not 0 < coverage < 1:
-        raise ValueError(
-            f"coverage={coverage!r} is not valid. It must lie between 0 and 1, such as 0.95."
-        )
-
-
-def _held_out(
-    query: Query,
-    model: Model,
-    roles: Roles,
-    work: Callable[[Batch], T],
-    stage: str,
-    consequence: str,
-) -> Iterator[T]:
-    """``work`` on rows that the model should not have seen, with a warning if it has."""
-
-    def watched(batch: Batch) -> tuple[T, Overlap]:
-        return work(batch), Overlap.of(model, batch)
-
-    total = Overlap()
-    for result, overlap in query.labelled(stage, model.columns, roles, watched):
-        total += overlap
-        yield result
-    total.warn(model, consequence)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scalerfm._encoding import TRANSFORMS
+from scalerfm._estimators.class_weights import is_class_weight
 from scalerfm._estimators.durations import span
 from scalerfm._estimators.effort import EFFORTS, with_effort
 from scalerfm._metric import check_matrix
@@ -94,6 +95,9 @@ _MATRIX_NAME = _one_of("full", "diagonal", "identity")
 
 _RULES = {
     "tame_outliers": [_FLAG],
+    "class_weight": [
+        _Rule(is_class_weight, "None, 'balanced', or a dict from labels to positive weights")
+    ],
     "trees": [_Rule(lambda value: _is_auto(value) or _FLAG.holds(value), "'auto', True or False")],
     "kernel": [_one_of("auto", *KERNELS)],
     "solver": [_one_of("auto", "direct", "nystrom", "cg", "eigenpro", "falkon")],
@@ -160,7 +164,7 @@ def checked(parameters: dict[str, Any]) -> dict[str, Any]:
 
     if parameters.get("variance", "auto") != "auto" and parameters["posterior"] != "exact":
         raise refuse("variance", "'auto', unless posterior='exact'")
-    if parameters.get("trees") is True and parameters["posterior"] in ("exact", "nystrom"):
+    if parameters.get("trees") is True and parameters.get("posterior") in ("exact", "nystrom"):
         raise refuse("trees", "'auto' or False, unless the posterior is 'auto' or 'vecchia'")
     if parameters.get("horizon") is not None and (
         parameters["order_by"] is None or not len(parameters["order_by"])

@@ -99,6 +99,7 @@ def _digest(batch: Batch) -> bytes:
     names = batch.columns.column_names
     digest = hashlib.sha256(repr(names).encode())
     columns = (content(batch.columns[name], f"column {name!r}") for name in names)
-    for values in (*columns, batch.position, batch.y, batch.weight, batch.group):
+    stated = [] if batch.noise is None else [batch.noise]
+    for values in (*columns, batch.position, batch.y, batch.weight, batch.group, *stated):
         digest.update(np.ascontiguousarray(values).data)
     return digest.digest()

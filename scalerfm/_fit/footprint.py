@@ -59,12 +59,13 @@ def row_bytes(width: int) -> int:
 
 def _held_bytes(workload: Workload) -> int:
     """The encoded rows, and what the posterior makes of them."""
-    encoded = row_bytes(workload.width)
+    further = 16 * (workload.outputs - 1)  # for y and the baseline
+    encoded = row_bytes(workload.width) + further
     name = None if workload.posterior is None else workload.posterior.name
     if name == "exact":
         return workload.n_rows * encoded
     if name == "vecchia":  # building an index holds each record three times
-        return workload.n_rows * (encoded + 3 * (4 * workload.directions + 56))
+        return workload.n_rows * (encoded + 3 * (4 * workload.directions + 56 + further))
     return workload.n_rows * 2 * encoded
 
 
@@ -79,7 +80,9 @@ def _working_bytes(workload: Workload, workspace: Workspace) -> float:
     """The stages run in turn, so only the largest counts, beside the blocks that are being read."""
     width = workload.width
     blocks = _Need(
-        24 * min(workload.n_rows, 2 * BLOCK_ROWS) * (width + 30),
+        24
+        * min(workload.n_rows, 2 * BLOCK_ROWS)
+        * (width + 30 + workload.listed / 2 + workload.classes + 4 * (workload.outputs - 1)),
         f"A block of rows with {width:,} coordinates",
         "Use fewer `features`, or more memory.",
         on_device=False,

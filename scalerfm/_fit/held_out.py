@@ -2,30 +2,33 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Generic, Self, TypeVar
 
 from scalerfm._calibration import Scored
 from scalerfm._encoding import Encoding, Split, TrainingTable
 from scalerfm._posteriors import Moments
-from scalerfm._predict import Model
+from scalerfm._predict import Model, Sketched
 from scalerfm._runtime import Context
 from scalerfm._tables import Batch
 from scalerfm_solvers._shards import Rows, Shards, uniform
 
 _SPARSE_SHARE = 1 / 12  # arbitrary: fewer rows of a block than this cannot keep the threads busy
 
+M = TypeVar("M", bound=Sketched)
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
-class HeldOut:
+class HeldOut(Generic[M]):
     table: TrainingTable
     split: Split
-    model: Model
+    model: M
     batches: Shards[Batch]  # of the calibration rows
     n_rows: int  # about
     context: Context  # with the model's own kernel
 
     @classmethod
-    def of(cls, table: TrainingTable, split: Split, model: Model, context: Context) -> Self:
+    def of(cls, table: TrainingTable, split: Split, model: M, context: Context) -> Self:
         """A window in time may hold more rows than the cap, and is then sampled."""
         n_rows = table.splitter.calibration_rows(split)
         cap = table.splitter.options.max_calibration_rows
@@ -40,27 +43,26 @@ class HeldOut:
             table, split, model, batches, round(share * n_rows), context.with_kernel(model.kernel)
         )
 
-    def scores(self) -> Iterator[Scored]:
+    def scores(self, score: Callable[[Batch], T]) -> Iterator[T]:
         products = self.context.products
-        score = self._rolling_scorer() or self._scorer()
         share = self.table.splitter.calibration_rows(self.split) / self.table.n_rows
         sparse = (
             share < _SPARSE_SHARE and self.model.posterior_name == "vecchia" and products.on_host
         )
 
-        def score_any(batch: Batch) -> Scored | None:
+        def score_any(batch: Batch) -> T | None:
             return score(batch) if len(batch) else None
 
         with self.context.progress.over("Calibrating", self.batches) as batches:
             scored = batches.map_on_threads(score_any) if sparse else batches.map(score_any)
             yield from filter(None, scored)
 
-    def _scorer(self) -> Callable[[Batch], Scored]:
+    def scorer(self: "HeldOut[Model]") -> Callable[[Batch], Scored]:
         model = self.model
         products = self.context.products
-        return lambda batch: model.score(batch, products)
+        return self._rolling_scorer() or (lambda batch: model.score(batch, products))
 
-    def _rolling_scorer(self) -> Callable[[Batch], Scored] | None:
+    def _rolling_scorer(self: "HeldOut[Model]") -> Callable[[Batch], Scored] | None:
         """With a stated horizon, a row is predicted from all that was known a horizon before it."""
         horizon = self.table.splitter.horizon
         if horizon is None or self.table.splitter.options.horizon is None:

@@ -14,6 +14,7 @@ from scalerfm._noise import Trial, UnseenValues
 from scalerfm._predict import Model
 from scalerfm._runtime import Context
 from scalerfm._tables import Batch
+from scalerfm_solvers._machine import Array
 from scalerfm_solvers._shards import Rows, gather, uniform
 
 # All arbitrary.
@@ -24,10 +25,12 @@ _MOST_ROWS = 512  # for each column
 _FAMILIAR_ROWS = 100  # that lack a value in training, or a twentieth of a short table's
 
 
-def fit_unseen_values(model: Model, trials: list[HeldOut], setup: Setup) -> UnseenValues | None:
+def fit_unseen_values(
+    model: Model, trials: list[HeldOut[Model]], setup: Setup
+) -> UnseenValues | None:
     """Common nulls have been learned like any other value, and may mean something. They are left."""
     schema = model.schema
-    familiar = setup.survey.lacking >= min(_FAMILIAR_ROWS, setup.table.n_rows / 20)
+    familiar = familiar_nulls(setup)
     columns = schema.encoder.columns
     used = {name for _, names in schema.encoder.outputs for name in names}
     places = [
@@ -51,7 +54,12 @@ def fit_unseen_values(model: Model, trials: list[HeldOut], setup: Setup) -> Unse
     )
 
 
-def _trial(held_out: HeldOut, places: list[int], n_rows: int) -> Trial:
+def familiar_nulls(setup: Setup) -> Array:
+    """For each column, whether training had many rows that lack it."""
+    return np.asarray(setup.survey.lacking >= min(_FAMILIAR_ROWS, setup.table.n_rows / 20))
+
+
+def _trial(held_out: HeldOut[Model], places: list[int], n_rows: int) -> Trial:
     context = held_out.context
     model = held_out.model
     encoder = model.schema.encoder

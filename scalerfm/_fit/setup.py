@@ -1,23 +1,31 @@
 """What is settled before the first stage, and shared by every split."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
 from scalerfm._encoding import (
+    AnyTarget,
+    Encoder,
     Encoding,
+    SeveralTargets,
     Split,
     Survey,
     Target,
+    Training,
     TrainingTable,
+    Vector,
     fit_target,
     without_copies,
 )
 from scalerfm._fit.options import FitOptions
 from scalerfm._fit.plan import Plan
 from scalerfm._fit.workload import Workload
+from scalerfm._metric import Metric
 from scalerfm._posteriors import PosteriorOptions
+from scalerfm._predict import Schema
 from scalerfm._runtime import Context
+from scalerfm_solvers._shards import Rows, Shards, placed
 
 
 @dataclass(frozen=True)
@@ -26,7 +34,7 @@ class Setup:
     options: FitOptions
     plan: Plan
     survey: Survey
-    target: Target
+    target: AnyTarget
 
     @classmethod
     def of(cls, table: TrainingTable, options: FitOptions, context: Context) -> Self:
@@ -48,10 +56,49 @@ class Setup:
     def encoding(self, split: Split, context: Context) -> Encoding:
         return Encoding.of(self.table, split, self.survey.encoder, self.target, context)
 
+    @property
+    def one_target(self) -> Target:
+        """Classes have no scale."""
+        return self.target if isinstance(self.target, Target) else Target(None, (None, None))
+
+    def having(self, place: int) -> Self:
+        """For one of several outputs."""
+        assert isinstance(self.target, SeveralTargets)
+        return replace(self, table=self.table.having(place), target=self.target.outputs[place])
+
+    def schema(
+        self, encoder: Encoder, metric: Metric, training: Training, context: Context
+    ) -> Schema:
+        return Schema.of(
+            self.table, encoder, self.one_target, metric, training, context.seed("sample")
+        )
+
+    @property
+    def has_latest_rows(self) -> bool:
+        """Those matter most, so they join the model once they have calibrated it."""
+        return self.plan.calibrates and bool(self.table.roles.order_by)
+
+    def every_row(self, encoder: Encoder, context: Context) -> Shards[Rows]:
+        encoding = replace(self.encoding(self.plan.split, context), encoder=encoder)
+        everything = self.table.batches.map(self.target.plausible).map(encoding).cache()
+        return placed(everything, context.products.used_names)
+
     def workload(self, context: Context) -> Workload:
         width = len(self.survey.encoder.outputs)
+        outputs = len(self.target.names) if isinstance(self.target, SeveralTargets) else 1
+        classes = len(self.table.roles.classes or ())
+        listed = sum(
+            len(each.centre) for each in self.survey.encoder.columns if isinstance(each, Vector)
+        )
         return Workload(
-            self.table.n_rows, width, self.options.metric, self.plan.posterior, context.rates
+            self.table.n_rows,
+            width,
+            self.options.metric,
+            self.plan.posterior,
+            context.rates,
+            outputs,
+            classes,
+            listed,
         )
 
 

@@ -5,13 +5,15 @@ from functools import partial
 from typing import NamedTuple
 
 from scalerfm._calibration import Shape, Sharp, SharpGP, Symmetric, TreeQuantiles
-from scalerfm._encoding import Target, Training
+from scalerfm._encoding import Training
 from scalerfm._fit.options import SpreadOptions
+from scalerfm._fit.setup import Setup
 from scalerfm._noise import LeaveOneOut, NoiseModel, Smearing
-from scalerfm._posteriors import QUERY_ROWS, Posterior
+from scalerfm._posteriors import QUERY_ROWS, Moments, Posterior, over_shared_queries
 from scalerfm._runtime import Context
 from scalerfm._trees import TreeOptions
 from scalerfm_solvers._machine import moved
+from scalerfm_solvers._shards import Rows, sample
 
 # Arbitrary, and fewer where a row's variance costs more.
 _LEFT_OUT_ROWS = {"vecchia": 65_536, "nystrom": 30_000, "exact": 30_000}
@@ -29,24 +31,38 @@ class Spread(NamedTuple):
     smearing: Smearing | None
 
 
+def left_out_rows(training: Training, setup: Setup, context: Context) -> Rows:
+    """The tuning rows, and then some training rows."""
+    options = setup.options.spread
+    n_rows = round(_SHARE[options.effort] * _LEFT_OUT_ROWS[setup.posterior.name])
+    sampled = sample(
+        training.shards, n_rows if options.learns else QUERY_ROWS, context.seed("rehearsal")
+    )
+    return Rows.concatenate([training.tuning, sampled])
+
+
 def fit_spread(
     training: Training,
     posterior: Posterior,
-    posterior_name: str,
-    target: Target,
-    options: SpreadOptions,
+    setup: Setup,
     context: Context,
+    left_out: tuple[Rows, Moments] | None = None,
 ) -> Spread:
-    """From the posterior's leave-one-out errors."""
+    """From the posterior's leave-one-out errors, which outputs that share a GP have found already."""
+    options = setup.options.spread
+    target = setup.one_target
     # For the future, the neighbours' own errors say more than the row's coordinates do.
-    with_coordinates = training.horizon is None or posterior_name != "vecchia"
-    n_rows = (
-        round(_SHARE[options.effort] * _LEFT_OUT_ROWS[posterior_name])
-        if options.learns
-        else QUERY_ROWS
-    )
+    with_coordinates = training.horizon is None or setup.posterior.name != "vecchia"
     with context.progress.stage("Learning the spread", 2) as advance:
-        held_out = LeaveOneOut.run(posterior, training, n_rows, with_coordinates, context)
+        if left_out is None:
+            rows = left_out_rows(training, setup, context)
+            left_out = (
+                rows,
+                over_shared_queries(
+                    posterior, rows, training.horizon, posterior.leave_one_out, context
+                ),
+            )
+        held_out = LeaveOneOut.of(*left_out, training, with_coordinates)
         advance(1)
         noise = None
         quantiles: Shape = _symmetric(options)

@@ -18,6 +18,7 @@ _QUERIES = 9e3  # of the local GP, on 64 neighbours
 _BOOSTED_VALUES = 1e6  # through every round of the trees
 _TRAINING_SECONDS = 8.0  # the minibatch steps of refinement and of the spread, if "balanced"
 _CARD_TRAINING_SECONDS = 1.0  # 100,000 launches, at a nominal 10 µs each
+_OWN_SHARE = 0.35  # of a fit's time, that each further output adds
 _SCALING = 0.8  # c cores are taken to be c to this power times as fast as one
 
 
@@ -39,6 +40,9 @@ class Workload:
     metric: MetricOptions
     posterior: PosteriorOptions | None
     rates: Rates
+    outputs: int = 1
+    classes: int = 0
+    listed: int = 0  # numbers in a row's lists, before they are projected
 
     @property
     def directions(self) -> int:
@@ -78,11 +82,15 @@ class Workload:
         return reading + rounds + {"vecchia": 16, "nystrom": 15, "exact": 5}[self.posterior.name]
 
     def seconds(self, cores: int) -> float:
+        """As if several outputs shared their GP, which only the fit finds out."""
+        return self._seconds(cores) * (1 + _OWN_SHARE * (self.outputs - 1))
+
+    def _seconds(self, cores: int) -> float:
         n = self.n_rows
         work = self._work()
         speed_up = cores**_SCALING
         training = 0 if self.posterior is None else min(1, n / 10_000) * self._effort
-        reading = 4 * n * (self.width + 10) / _VALUES_READ
+        reading = 4 * n * (self.width + self.listed / 4 + 10) / _VALUES_READ
         to_index_a_row = (
             0.6 * self.directions * math.sqrt(n) / _FLOPS
             + 3 * (self.directions + 14) / _VALUES_READ

@@ -1,10 +1,12 @@
 """Stage 1: the kernel's metric, from AGOP rounds and then from refinement."""
 
+from scalerfm._metric.class_errors import class_means, class_sums, log_floored
 from scalerfm._metric.effort import EFFORTS
 from scalerfm._metric.embedding import Embedding, Warps
+from scalerfm._metric.indicators import fit_indicators, learn_class_metric
 from scalerfm._metric.options import MetricOptions, RefinementOptions, SolverOptions, check_matrix
 from scalerfm._metric.parameters import Refined
-from scalerfm._metric.prior import Prior, fit_prior, or_by_column
+from scalerfm._metric.prior import Prior, fit_prior, or_by_column, output_scales, with_known_noise
 from scalerfm._metric.refinement import refine
 from scalerfm._metric.ridge import (
     DIRECT_ROWS,
@@ -15,6 +17,7 @@ from scalerfm._metric.ridge import (
     ridge_solver,
     solve_in_full,
     solve_on_centres,
+    solve_with_gaps,
 )
 from scalerfm._metric.rounds import Metric, Round, fit_function, learn_metric
 from scalerfm._metric.solves import Solve
@@ -35,14 +38,22 @@ __all__ = [
     "SolverOptions",
     "Warps",
     "check_matrix",
+    "class_means",
+    "class_sums",
     "factorise",
     "fit_function",
+    "fit_indicators",
     "fit_prior",
+    "learn_class_metric",
     "learn_metric",
+    "log_floored",
     "or_by_column",
+    "output_scales",
     "refine",
     "residuals",
     "ridge_solver",
     "solve_in_full",
     "solve_on_centres",
+    "solve_with_gaps",
+    "with_known_noise",
 ]

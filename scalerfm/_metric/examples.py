@@ -9,8 +9,9 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
+from scalerfm._metric.class_errors import class_errors
 from scalerfm._metric.embedding import Embedding
-from scalerfm._metric.kernels import Candidate, Errors, choose_kernel
+from scalerfm._metric.kernels import AnyErrors, Candidate, Errors, choose_kernel
 from scalerfm._metric.parameters import Refined
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._learning import RIDGES
@@ -31,26 +32,34 @@ class Examples(NamedTuple):
     members: Tensor  # (q, 1 + k) the places in x of each row, and then of its neighbours
     y: Tensor  # (q, 1 + k) likewise. A neighbour's y and weight are those of its merged repeats
     weight: Tensor
+    priors: Tensor | None = None  # if y is a class
 
     def at(self, places: Tensor) -> "Examples":
-        chosen = (each.index_select(0, places) for each in (self.members, self.y, self.weight))
-        return Examples(self.x, self.levels, *chosen)
+        members, y, weight = (
+            each.index_select(0, places) for each in (self.members, self.y, self.weight)
+        )
+        return self._replace(members=members, y=y, weight=weight)
 
     def first(self, count: int) -> "Examples":
-        return Examples(
-            self.x, self.levels, self.members[:count], self.y[:count], self.weight[:count]
+        return self._replace(
+            members=self.members[:count], y=self.y[:count], weight=self.weight[:count]
         )
 
     def offsets(self, embedding: Embedding) -> Tensor:
         return embedding.neighbour_offsets(self.x, self.levels, self.members)
 
-    def errors(self, products: Products, offsets: Tensor, ridge: Tensor) -> Errors:
+    def errors(self, products: Products, offsets: Tensor, ridge: Tensor) -> AnyErrors:
         """Each row's output scale is the one that its neighbours suggest."""
         noise = neighbour_noise(ridge, self.weight[:, 1:])
+        if self.priors is not None:
+            return class_errors(products, offsets, noise, self.y, self.priors)
         local = solve_local(products, offsets, noise, self.y[:, 1:])
-        scale = local.energy + (0.05 * local.energy.mean() + 1e-12)
-        variance = (local.variance.clamp_min(0) + ridge / self.weight[:, 0]) * scale
-        return Errors((self.y[:, 0] - local.mean).square(), variance)
+        scale = local.energy + (0.05 * local.energy.mean(0) + 1e-12)
+        variance = local.variance.clamp_min(0) + ridge / self.weight[:, 0]
+        squared = (self.y[:, 0] - local.mean).square()
+        if squared.ndim == 1:
+            return Errors(squared, variance * scale)
+        return Errors(squared.flatten(), (variance[:, None] * scale).flatten())
 
 
 def local_kernel(
@@ -74,7 +83,7 @@ def local_kernel(
         """Filled in there, which spares a card an upload."""
         return torch.stack([torch.full_like(start.ridge, value) for value in values.tolist()])
 
-    def errors(kernel: str, logarithms: Tensor, count: int) -> Errors:
+    def errors(kernel: str, logarithms: Tensor, count: int) -> AnyErrors:
         size, ridge = logarithms.exp().unbind()
         return examples.first(count).errors(
             replace(products, kernel=kernel), offsets[:count] * size, ridge

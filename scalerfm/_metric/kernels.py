@@ -13,6 +13,8 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from scalerfm._metric.class_errors import ClassErrors
+
 ROUGHEST = "laplace"
 _SMOOTHER = ("matern32", "matern52", "rbf")
 
@@ -49,6 +51,9 @@ class Errors(NamedTuple):
         return (factor.log() + self.variance.log().add(tails, alpha=nu + 1)) / 2
 
 
+AnyErrors = Errors | ClassErrors
+
+
 class Gain(NamedTuple):
     """Of one model over another, on the same rows."""
 
@@ -57,7 +62,7 @@ class Gain(NamedTuple):
     squared_error_ratio: float
 
     @classmethod
-    def of(cls, errors: Errors, over: Errors) -> "Gain":
+    def of(cls, errors: AnyErrors, over: AnyErrors) -> "Gain":
         gains = over.losses() - errors.losses()
         standard_error = gains.std(correction=0) / math.sqrt(len(gains))
         ratio = errors.squared.sum() / over.squared.sum()
@@ -74,7 +79,7 @@ class Gain(NamedTuple):
 class Candidate(Generic[T]):
     kernel: str
     fitted: T
-    errors: Errors
+    errors: AnyErrors
 
 
 def choose_kernel(

@@ -10,6 +10,8 @@ from scalerfm._metric.kernels import Candidate, Errors, Gain, choose_kernel
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._learning import (
     Hyperparameters,
+    Profiled,
+    fit_known_noise,
     fit_likelihood,
     fit_relevance,
     left_out_errors,
@@ -21,6 +23,7 @@ from scalerfm_solvers._shards import Rows
 
 _LEAST_ROWS = 10  # arbitrary: fewer cannot choose between models
 _NOISELESS_RIDGE = 1e-5  # arbitrary
+_NONE = 1e-30  # a variance whose logarithm is finite
 
 
 class Prior(NamedTuple):
@@ -67,10 +70,26 @@ def or_by_column(products: Products, rows: Rows, learned: Prior, kernel: str | N
     return best
 
 
+def with_known_noise(products: Products, rows: Rows, prior: Prior, unit: float) -> Prior:
+    """The lengthscale and the scale fitted again, with the noise held at unit / weight."""
+    products = replace(products, kernel=prior.kernel)
+    fitted, _ = fit_known_noise(products, prior.embedding(rows), unit / rows.weight, (_NONE, _NONE))
+    return prior._replace(hyperparameters=replace(fitted, ridge=unit / fitted.scale))
+
+
+def output_scales(products: Products, rows: Rows, prior: Prior) -> tuple[float, ...]:
+    """Of each of several outputs, under their shared prior."""
+    return tuple(_profiled(products, rows, prior)[1].scale.tolist())
+
+
 def _errors(products: Products, rows: Rows, prior: Prior) -> Errors:
+    rows, fit = _profiled(products, rows, prior)
+    residual, variance = left_out_errors(fit.precision, fit.alpha, rows)
+    return Errors(residual.square(), fit.scale * variance)
+
+
+def _profiled(products: Products, rows: Rows, prior: Prior) -> tuple[Rows, Profiled]:
     rows = moved(prior.embedding(rows), products.device)
     z = rows.x.double() / prior.hyperparameters.lengthscale
     noise = prior.hyperparameters.ridge / rows.weight
-    fit = profiled(noisy_kernel(replace(products, kernel=prior.kernel), z, noise), rows.y)
-    residual, variance = left_out_errors(fit.precision, fit.alpha, rows)
-    return Errors(residual.square(), fit.scale * variance)
+    return rows, profiled(noisy_kernel(replace(products, kernel=prior.kernel), z, noise), rows.y)

@@ -117,8 +117,18 @@ class _Pool:
         self.generator = context.generator("batches")
         self.shards = training.shards
         if options.max_rows is not None and training.n_rows > options.max_rows:
-            self.shards = thinned(self.shards, options.max_rows, context.seed("pool")).cache()
-        positions = list(self.shards.map(lambda rows: rows.position.clone()))
+            thin = thinned if training.strata is None else training.strata.thinned
+            self.shards = thin(self.shards, options.max_rows, context.seed("pool")).cache()
+        queries = self.shards
+        self.priors = None
+        if (
+            strata := training.strata
+        ) is not None:  # a batch would have next to none of a rare class
+            queries = strata.thinned(
+                queries, max(training.n_rows // 2, _PROBE_ROWS), context.seed("queries")
+            )
+            self.priors = strata.priors.to(self.device)
+        positions = list(queries.map(lambda rows: rows.position.clone()))
         self.positions = torch.cat(moved(positions, self.device))
 
     def __len__(self) -> int:
@@ -144,7 +154,7 @@ class _Pool:
         own_places = torch.arange(len(rows), device=self.device)[:, None]
         members = torch.cat([own_places, len(rows) + places], 1)
         x = joined([rows.x, near.x])
-        return Examples(x, joined([rows.levels, near.levels]), members, y, weight)
+        return Examples(x, joined([rows.levels, near.levels]), members, y, weight, self.priors)
 
     def train(self, parameters: SizeParameters, schedule: Schedule) -> None:
         """As many batches are gathered at a time as there is room for. The steps are the same."""

@@ -5,7 +5,7 @@ directly. The others restrict f to m centres, at n m a step (Rudi, Carratino and
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -44,7 +44,7 @@ class KernelRidge(Transient):
 
     embedding: Embedding
     centres: Tensor  # (m, r)
-    alpha: Tensor  # (m,)
+    alpha: Tensor  # (m,), or (m, t) for several outputs
     mean: float
     solve: Solve
 
@@ -53,6 +53,8 @@ class KernelRidge(Transient):
         own = self.on(rows.device)
         dtype = torch.float32 if rough and self._survives_float32 else torch.float64
         z = self.embedding(rows).x.to(dtype)
+        if own.alpha.ndim == 2:
+            return self.mean + products.matmul(z, own.centres.to(dtype), own.alpha)
         return self.mean + products.matmul(z, own.centres.to(dtype), own.alpha[:, None])[:, 0]
 
     @cached_property
@@ -130,6 +132,27 @@ def solve_on_centres(
     return solve_nystrom(products, embedded, factors, *limits)
 
 
+def solve_with_gaps(
+    embedded: Shards[Rows], factors: NystromFactors, options: SolverOptions, context: Context
+) -> Solution:
+    """For several outputs. One that some rows lack has a system of its own, with the same preconditioner."""
+    gaps = embedded.reduce(lambda rows: rows.y.isnan().any(0), torch.logical_or).tolist()
+    whole = [place for place, has_gaps in enumerate(gaps) if not has_gaps]
+    groups = ([whole] if whole else []) + [
+        [place] for place, has_gaps in enumerate(gaps) if has_gaps
+    ]
+    solutions = [
+        solve_on_centres(
+            embedded.map(partial(Rows.with_outputs, places=places)), factors, options, context
+        )
+        for places in groups
+    ]
+    order = torch.tensor([place for places in groups for place in places]).argsort()
+    value = torch.cat([each.value for each in solutions], 1)
+    worst = max(solutions, key=lambda each: each.residual)
+    return replace(worst, value=value[:, order.to(value.device)])
+
+
 def solve_in_full(
     rows: Rows, ridge: float, options: SolverOptions, context: Context, start: Tensor | None = None
 ) -> Solution:
@@ -140,8 +163,8 @@ def solve_in_full(
         return runner.call(lambda: solve_direct(system.products, rows.x, rows.y, system.noise))
 
     seed = int(context.generator("solver").initial_seed())
-    guess = None if start is None else start[:, None].to(rows.y)
-    problem = rows.y[:, None], options.tolerance, options.max_steps, guess
+    guess = None if start is None else start.reshape(len(rows), -1).to(rows.y)
+    problem = rows.y.reshape(len(rows), -1), options.tolerance, options.max_steps, guess
 
     def by_eigenpro() -> Solution:
         return solve_eigenpro(*moved((system, *problem), system.products.device), seed)
@@ -150,4 +173,4 @@ def solve_in_full(
         solution = runner.call(by_eigenpro)
     else:
         solution = solve_cg(system, preconditioner(system, options.preconditioner, seed), *problem)
-    return replace(solution, value=solution.value[:, 0])
+    return replace(solution, value=solution.value.reshape(rows.y.shape))

@@ -4,12 +4,15 @@ Each round fits kernel ridge regression f in the current metric, and sets
 
     M ← mean(∇f ∇f') + λ I        (d, d)
 
-A round costs one solve, and one product with the kernel's gradient.
+A round costs one solve, and one product with the kernel's gradient. Several outputs share the
+solve, and their AGOPs are summed.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -37,21 +40,25 @@ _SLIGHT = (
     0.02  # arbitrary: a wide table's last directions, with this share of variance, are dropped
 )
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Metric:
     matrix: Tensor  # M, (d, d)
     embedding: Embedding  # a factor of M
-    sensitivity: Tensor  # (d,) the mean squared derivative in each coordinate, times its variance
+    # (d,) or (t, d): the mean squared derivative in each coordinate, times its variance
+    sensitivity: Tensor
     solves: tuple[Solve, ...] = ()
+    own_errors: tuple[float, ...] = ()  # of each output in its own metric, over that in this one
 
 
 @dataclass(frozen=True)
 class Round:
     metric: Metric
     alpha: Tensor  # where the next round's solve starts
-    outer: Tensor  # the AGOP
-    error: float  # on the tuning rows
+    outer: Tensor  # the AGOP, of each output if there are several
+    errors: tuple[float, ...]  # of each, on the tuning rows
 
 
 def learn_metric(training: Training, options: MetricOptions, context: Context) -> Metric:
@@ -62,21 +69,43 @@ def learn_metric(training: Training, options: MetricOptions, context: Context) -
         options = replace(options, solver=_rougher(options.solver))
     on_all_workers = options.max_rows is None or solver == "cg"
 
+    def run(stage: str, work: Callable[[Context], T]) -> T:
+        return context.resume(
+            stage, partial(work, context) if on_all_workers else partial(context.on_a_worker, work)
+        )
+
     rounds: list[Round] = []
     n_fits = 1 if options.form == "fixed" else options.n_rounds + 1
     with context.progress.stage("Learning the metric", n_fits) as advance:
         for number in range(n_fits):
             stage = f"round {number}"
             fit = partial(_fit_round, stage, rows, rounds[-1] if rounds else None, options)
-            run = partial(fit, context) if on_all_workers else partial(context.on_a_worker, fit)
-            rounds.append(context.resume(stage, run))
+            rounds.append(run(stage, fit))
             advance(1)
 
     kept = rounds[-1]
     if options.select_round and len(rows.tuning) >= LEAST_TUNING_ROWS:
-        kept = min(rounds, key=lambda each: each.error)
+        kept = min(rounds, key=lambda each: math.hypot(*each.errors))
     solves = tuple(solve for each in rounds for solve in each.metric.solves)
-    return replace(kept.metric, solves=solves)
+    metric = replace(kept.metric, solves=solves)
+    learns = options.form != "fixed" and options.n_rounds and len(rows.tuning) >= LEAST_TUNING_ROWS
+    if training.strata is None and rows.tuning.several and learns:
+        metric = replace(
+            metric, own_errors=run("own metrics", partial(_own_errors, rows, kept, options))
+        )
+    return metric
+
+
+def _own_errors(
+    rows: "_RoundRows", shared: Round, options: MetricOptions, context: Context
+) -> tuple[float, ...]:
+    """From one more round for each output, in the metric of its own gradients."""
+    ratios = []
+    for place, error in enumerate(shared.errors):
+        last = replace(shared, alpha=shared.alpha[:, place], outer=shared.outer[place])
+        own = _fit_round("own metric", rows.output(place), last, options, context)
+        ratios.append(own.errors[0] / (error or 1))
+    return tuple(ratios)
 
 
 def fit_function(
@@ -125,6 +154,12 @@ class _RoundRows:
         tuning = _unrepeated(training.tuning, shards) if len(training.tuning) else training.tuning
         return cls(shards, for_gradients, probe, variances, tuning, training.mean_weight)
 
+    def output(self, place: int) -> Self:
+        own = partial(Rows.output, place=place)
+        return replace(
+            self, shards=self.shards.map(own), probe=own(self.probe), tuning=own(self.tuning)
+        )
+
 
 def _unrepeated(tuning: Rows, fitted: Shards[Rows]) -> Rows:
     """Any metric predicts a row that repeats a fitted one. If most do, only the others can judge."""
@@ -142,7 +177,7 @@ def _fit_round(
     if last is None:
         matrix = _first_matrix(options, width=rows.probe.x.shape[1])
     else:
-        matrix = _next_matrix(last.outer, options)
+        matrix = _next_matrix(last.outer.sum(0) if rows.probe.several else last.outer, options)
     embedding = _factor(matrix)
     if last is not None and options.form == "full" and options.lengthscale is None:
         embedding = embedding.principal(rows.probe, slight=_SLIGHT)
@@ -154,9 +189,10 @@ def _fit_round(
     )
 
     outer = _outer_product(context.products, function, rows.for_gradients, options.centre_gradients)
-    metric = Metric(matrix, embedding, outer.diagonal() * rows.variances, (function.solve,))
-    error = _rmse(context.products, function, rows.tuning) if len(rows.tuning) else 0.0
-    return Round(metric, function.alpha, outer, error)
+    sensitivity = outer.diagonal(dim1=-2, dim2=-1) * rows.variances
+    metric = Metric(matrix, embedding, sensitivity, (function.solve,))
+    errors = _rmse(context.products, function, rows.tuning) if len(rows.tuning) else (0.0,)
+    return Round(metric, function.alpha, outer, errors)
 
 
 def _rougher(solver: SolverOptions) -> SolverOptions:
@@ -212,6 +248,6 @@ def _outer_product(
     return factor @ inner @ factor.T
 
 
-def _rmse(products: Products, function: KernelRidge, rows: Rows) -> float:
+def _rmse(products: Products, function: KernelRidge, rows: Rows) -> tuple[float, ...]:
     squared = (function.predict(products, rows, rough=True) - rows.y).square()
-    return float((squared @ rows.weight / rows.weight.sum()).sqrt())
+    return tuple((rows.weight @ squared / rows.weight.sum()).sqrt().view(-1).tolist())

@@ -10,13 +10,10 @@ from scalerfm._encoding import Training
 from scalerfm._posteriors import (
     ByRow,
     Moments,
-    Posterior,
     novelty_threshold_of,
-    over_shared_queries,
     trust,
 )
-from scalerfm._runtime import Context
-from scalerfm_solvers._shards import Rows, sample
+from scalerfm_solvers._shards import Rows
 
 
 @dataclass(frozen=True)
@@ -63,19 +60,9 @@ class LeaveOneOut:
     novelty_threshold: float
 
     @classmethod
-    def run(
-        cls,
-        posterior: Posterior,
-        training: Training,
-        n_rows: int,
-        with_coordinates: bool,
-        context: Context,
-    ) -> Self:
-        sampled = sample(training.shards, n_rows, context.seed("rehearsal"))
-        rows = Rows.concatenate([training.tuning, sampled])
-        moments = over_shared_queries(
-            posterior, rows, training.horizon, posterior.leave_one_out, context
-        )
+    def of(cls, rows: Rows, moments: Moments, training: Training, with_coordinates: bool) -> Self:
+        if training.noise_unit is not None:
+            moments = moments.weighed(rows.weight)
         threshold = novelty_threshold_of(moments.novelty)
         forecast = Forecast.of(rows, moments, threshold, with_coordinates)
         return cls(forecast, len(training.tuning), training.cutoffs(rows), threshold)

@@ -8,8 +8,9 @@ from scalerfm._posteriors.base import (
     novelty_threshold_of,
     trust,
 )
-from scalerfm._posteriors.choice import fit_posterior
+from scalerfm._posteriors.choice import fit_class_posterior, fit_posterior, fit_shared_gp
 from scalerfm._posteriors.cholesky import Cholesky
+from scalerfm._posteriors.classes import ClassPosterior
 from scalerfm._posteriors.exact import ExactPosterior, exact_solver
 from scalerfm._posteriors.iterative import BLOCK_ENTRIES, Iterative, VarianceSolver
 from scalerfm._posteriors.nearest import check_nearest, nearest_rows
@@ -21,27 +22,36 @@ from scalerfm._posteriors.queries import (
     over_shared_queries,
     visiting_order,
 )
+from scalerfm._posteriors.shared import EachOutput, SharedGP
+from scalerfm._posteriors.stacking import Stack
 from scalerfm._posteriors.tree_blend import TreeBlend
-from scalerfm._posteriors.vecchia import VecchiaPosterior
+from scalerfm._posteriors.vecchia import FitNoise, VecchiaPosterior
 
 __all__ = [
     "BLOCK_ENTRIES",
     "QUERY_ROWS",
     "ByRow",
     "Cholesky",
+    "ClassPosterior",
+    "EachOutput",
     "ExactGP",
     "ExactPosterior",
+    "FitNoise",
     "Iterative",
     "Moments",
     "NystromPosterior",
     "Posterior",
     "PosteriorOptions",
+    "SharedGP",
+    "Stack",
     "TreeBlend",
     "VarianceSolver",
     "VecchiaPosterior",
     "check_nearest",
     "exact_solver",
+    "fit_class_posterior",
     "fit_posterior",
+    "fit_shared_gp",
     "nearest_rows",
     "novelty_threshold_of",
     "over_queries",

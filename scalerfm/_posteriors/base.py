@@ -1,7 +1,7 @@
 """What the posteriors have in common."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -13,7 +13,7 @@ from scalerfm._posteriors.options import PosteriorOptions
 from scalerfm._runtime import Context
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._learning import Hyperparameters
-from scalerfm_solvers._neighbours import Neighbours
+from scalerfm_solvers._neighbours import Neighbours, OneOutput
 from scalerfm_solvers._shards import Rows, Shards
 
 
@@ -21,7 +21,7 @@ from scalerfm_solvers._shards import Rows, Shards
 class ByRow:
     """A record whose fields each have an entry for every row."""
 
-    def __getitem__(self, rows: Tensor) -> Self:
+    def __getitem__(self, rows: Tensor | slice) -> Self:
         return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
 
     @classmethod
@@ -44,6 +44,10 @@ class Moments(ByRow):
     def total(self) -> Tensor:
         return self.variance + self.noise
 
+    def weighed(self, weight: Tensor) -> Self:
+        """For rows whose weights state their noise."""
+        return replace(self, noise=self.noise / weight)
+
     @classmethod
     def of_gp(cls, mean: Tensor, novelty: Tensor, hyperparameters: Hyperparameters) -> Self:
         """From a stationary GP's mean, and its variance at unit output scale."""
@@ -57,7 +61,7 @@ class Support(NamedTuple):
     """What a local GP needs, to stand in for a posterior's variance."""
 
     embedding: Embedding
-    neighbours: Neighbours  # the points that the variance depends on
+    neighbours: Neighbours | OneOutput  # the points that the variance depends on
     ridge: float
 
 
@@ -69,7 +73,20 @@ class ExactGP(NamedTuple):
     rows: Rows  # embedded
 
 
-class Posterior(ABC):
+class Searched:
+    """Whatever answers queries. This is what sharing them between threads needs to know."""
+
+    @property
+    def solves_for_queries(self) -> bool:
+        """Whether `predict` runs a solver, which keeps every thread busy by itself."""
+        return False
+
+    def locality(self, rows: Rows) -> Tensor | None:
+        """A key for each row, if rows with close keys are quicker to predict together."""
+        return None
+
+
+class Posterior(Searched, ABC):
     """A GP conditioned on rows. Queries lie on the products' first device, and so do the answers.
 
     A new posterior writes the abstract methods. The others have defaults that are always right.
@@ -109,11 +126,6 @@ class Posterior(ABC):
         """The points on which `covariance` projects each row, which sets its memory."""
 
     @property
-    def solves_for_queries(self) -> bool:
-        """Whether `predict` runs a solver, which keeps every thread busy by itself."""
-        return False
-
-    @property
     def index_file(self) -> Path | None:
         """A file that must last as long as the posterior."""
         return None
@@ -130,10 +142,6 @@ class Posterior(ABC):
     def for_means(self) -> Self:
         """With the same means, and variances that may be rougher and cheaper."""
         return self
-
-    def locality(self, rows: Rows) -> Tensor | None:
-        """A key for each row, if rows with close keys are quicker to predict together."""
-        return None
 
     def rolling(self, shards: Shards[Rows], context: Context) -> Self | None:
         """Over these rows, if `leave_one_out` can then predict each of them from its past alone."""

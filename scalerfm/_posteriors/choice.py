@@ -4,16 +4,30 @@ from dataclasses import replace
 from functools import partial
 
 from scalerfm._encoding import Training
-from scalerfm._metric import EFFORTS, Embedding, Prior, Refined, fit_prior, or_by_column, refine
+from scalerfm._metric import (
+    EFFORTS,
+    Embedding,
+    Prior,
+    Refined,
+    fit_indicators,
+    fit_prior,
+    or_by_column,
+    output_scales,
+    refine,
+    with_known_noise,
+)
 from scalerfm._posteriors.base import Posterior
+from scalerfm._posteriors.classes import ClassPosterior
 from scalerfm._posteriors.exact import ExactPosterior, exact_solver
 from scalerfm._posteriors.nystrom import NystromPosterior
 from scalerfm._posteriors.options import PosteriorOptions
 from scalerfm._posteriors.queries import over_shared_queries
+from scalerfm._posteriors.shared import SharedGP
 from scalerfm._posteriors.tree_blend import TreeBlend
 from scalerfm._posteriors.vecchia import FitNoise, VecchiaPosterior
 from scalerfm._runtime import Context
 from scalerfm._trees import TreesIfPromising, TreeTraining
+from scalerfm_solvers._learning import Hyperparameters
 from scalerfm_solvers._shards import capped, sample
 
 # Arbitrary. Each step costs their cube, so a posterior that leans less on the result gets fewer.
@@ -50,6 +64,18 @@ def fit_posterior(
     )
 
 
+def fit_class_posterior(
+    training: Training, embedding: Embedding, options: PosteriorOptions, context: Context
+) -> tuple[str, ClassPosterior]:
+    kernel, refined = _refined(training, embedding, options, context)
+    context = context.with_kernel(kernel)
+    fit_global_model = partial(
+        fit_indicators, training, embedding, options.max_global_rows, options.solver, context
+    )
+    global_model = context.resume("global model", fit_global_model)
+    return kernel, ClassPosterior.fit(training, refined, global_model, options, context)
+
+
 def _exact(
     training: Training,
     embedding: Embedding,
@@ -83,11 +109,33 @@ def _vecchia(
     context = context.with_kernel(kernel)
     fit_global_model = partial(_global_model, training, embedding, options, context)
     global_model = context.resume("global model", fit_global_model)
-    if options.neighbours_follow_kernel and kernel in _FAR_REACHING:
-        options = replace(options, n_neighbours=2 * options.n_neighbours)
-    return kernel, VecchiaPosterior.fit(
-        training, refined, global_model, trees, options, context, fit_noise
+    gp = VecchiaPosterior.untuned(
+        training, refined, global_model, _n_neighbours(options, kernel), context
     )
+    return kernel, gp.tuned(training, trees, context, fit_noise)
+
+
+def fit_shared_gp(
+    training: Training, embedding: Embedding, options: PosteriorOptions, context: Context
+) -> tuple[str, SharedGP]:
+    """Only rows with every output choose the hyperparameters. All the rows are conditioned on."""
+    complete = training.complete()
+    kernel, refined = _refined(complete, embedding, options, context)
+    context = context.with_kernel(kernel)
+    hyperparameters = _prior(complete, embedding, False, options, context).hyperparameters
+    global_model = _nystrom_on_a_sample(training, embedding, hyperparameters, options, context)
+    rows = sample(complete.everything, _LIKELIHOOD_ROWS["vecchia"], context.seed("likelihood"))
+    prior = Prior(kernel, embedding, hyperparameters)
+    scales = context.on_a_worker(lambda own: output_scales(own.products, rows, prior))
+    gp = VecchiaPosterior.untuned(
+        training, refined, global_model, _n_neighbours(options, kernel), context
+    )
+    return kernel, SharedGP(gp, scales)
+
+
+def _n_neighbours(options: PosteriorOptions, kernel: str) -> int:
+    reaches_far = options.neighbours_follow_kernel and kernel in _FAR_REACHING
+    return options.n_neighbours * (2 if reaches_far else 1)
 
 
 def _refined(
@@ -120,10 +168,14 @@ def _prior(
         training, options, context
     )
 
+    noise_unit = training.noise_unit
+
     def fit(own: Context) -> Prior:
         prior = fit_prior(own.products, rows, embedding, chooses_kernel)
         if by_column:
-            return or_by_column(own.products, rows, prior, options.kernel)
+            prior = or_by_column(own.products, rows, prior, options.kernel)
+        if noise_unit is not None and options.name == "exact":
+            prior = with_known_noise(own.products, rows, prior, noise_unit)
         return prior
 
     with context.progress.stage("Fitting the likelihood", 1):
@@ -148,9 +200,25 @@ def _global_model(
     training: Training, embedding: Embedding, options: PosteriorOptions, context: Context
 ) -> NystromPosterior:
     hyperparameters = _prior(training, embedding, False, options, context).hyperparameters
+    return _nystrom_on_a_sample(training, embedding, hyperparameters, options, context)
+
+
+def _nystrom_on_a_sample(
+    training: Training,
+    embedding: Embedding,
+    hyperparameters: Hyperparameters,
+    options: PosteriorOptions,
+    context: Context,
+) -> NystromPosterior:
     rows = capped(training.shards, options.max_global_rows, context.seed("global"))
     gram_rows = _GRAM_ROWS_PER_CENTRE * options.solver.n_centres
     fit = partial(
-        NystromPosterior.fit, rows, embedding, hyperparameters, options, gram_rows=gram_rows
+        NystromPosterior.fit,
+        rows,
+        embedding,
+        hyperparameters,
+        options,
+        gram_rows=gram_rows,
+        several=training.tuning.several,
     )
     return fit(context) if options.max_global_rows is None else context.on_a_worker(fit)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from scalerfm._posteriors.base import Posterior
 from scalerfm._posteriors.cholesky import Cholesky
+from scalerfm._posteriors.classes import ClassPosterior
 from scalerfm._posteriors.exact import ExactPosterior
 from scalerfm._posteriors.iterative import Iterative
 from scalerfm._posteriors.vecchia import VecchiaPosterior
@@ -23,7 +24,7 @@ class Nearest(NamedTuple):
     distances: Tensor  # in lengthscales
 
 
-def check_nearest(posterior: Posterior, k: int) -> None:
+def check_nearest(posterior: Posterior | ClassPosterior, k: int) -> None:
     holder = _holder(posterior)
     if not isinstance(holder, Cholesky) and k > holder.n_neighbours:
         raise ValueError(
@@ -32,7 +33,9 @@ def check_nearest(posterior: Posterior, k: int) -> None:
         )
 
 
-def nearest_rows(posterior: Posterior, products: Products, rows: Rows, k: int) -> Nearest:
+def nearest_rows(
+    posterior: Posterior | ClassPosterior, products: Products, rows: Rows, k: int
+) -> Nearest:
     """A factorised GP gives its exact weights, and any other those of the local GP."""
     holder = _holder(posterior)
     z = holder.embedding(rows).x
@@ -51,10 +54,12 @@ def nearest_rows(posterior: Posterior, products: Products, rows: Rows, k: int) -
     return Nearest(near.flatten()[places], weights[:, :k], offsets[:, :k].double().norm(dim=2))
 
 
-def _holder(posterior: Posterior) -> VecchiaPosterior | Cholesky | Iterative:
+def _holder(
+    posterior: Posterior | ClassPosterior,
+) -> VecchiaPosterior | ClassPosterior | Cholesky | Iterative:
     if isinstance(posterior, ExactPosterior):
         return posterior.engine
-    if isinstance(posterior, VecchiaPosterior):
+    if isinstance(posterior, VecchiaPosterior | ClassPosterior):
         return posterior
     raise ValueError(
         "A model with posterior='nystrom' holds no training rows, so it has no neighbours to show. "

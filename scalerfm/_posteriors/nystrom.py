@@ -11,7 +11,15 @@ from typing import Self
 
 from torch import Tensor
 
-from scalerfm._metric import Embedding, KernelRidge, Solve, factorise, residuals, solve_on_centres
+from scalerfm._metric import (
+    Embedding,
+    KernelRidge,
+    Solve,
+    factorise,
+    residuals,
+    solve_on_centres,
+    solve_with_gaps,
+)
 from scalerfm._posteriors.base import Moments, Posterior, Support
 from scalerfm._posteriors.options import PosteriorOptions
 from scalerfm._runtime import Context
@@ -41,6 +49,7 @@ class NystromPosterior(Transient, Posterior):
         options: PosteriorOptions,
         context: Context,
         gram_rows: int | None = None,
+        several: bool = False,
     ) -> Self:
         solver = replace(options.solver, name="nystrom")
         embedding = embedding.scaled(1 / hyperparameters.lengthscale)
@@ -51,7 +60,9 @@ class NystromPosterior(Transient, Posterior):
             # With every row's Gram matrix, the steps are too few for float32 to pay.
             if gram_rows is None or hyperparameters.ridge < _LEAST_FLOAT32_RIDGE:
                 factors = replace(factors, centres=factors.centres.double())
-            solution = solve_on_centres(embedded, factors, solver, context)
+            solution = (solve_with_gaps if several else solve_on_centres)(
+                embedded, factors, solver, context
+            )
 
         stage = "global model" if gram_rows else "posterior"
         solve = Solve.of(stage, solver.name, solution, solver.tolerance)
@@ -62,7 +73,15 @@ class NystromPosterior(Transient, Posterior):
 
     def refit(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
         embedding = self.function.embedding
-        return self.fit(shards, embedding, self.hyperparameters, options, context, self.gram_rows)
+        return self.fit(
+            shards,
+            embedding,
+            self.hyperparameters,
+            options,
+            context,
+            self.gram_rows,
+            self.function.alpha.ndim == 2,
+        )
 
     def extend(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
         """New rows become centres too, until there are `n_centres`."""

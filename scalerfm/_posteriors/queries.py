@@ -6,7 +6,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from scalerfm._encoding import Horizon
-from scalerfm._posteriors.base import ByRow, Posterior
+from scalerfm._posteriors.base import ByRow, Searched
 from scalerfm._runtime import Context
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._machine import HOST, moved, over_blocks, over_chunks
@@ -24,7 +24,7 @@ R = TypeVar("R", bound=ByRow)
 
 
 def over_queries(
-    posterior: Posterior, products: Products, n: int, work: Callable[[slice], T]
+    posterior: Searched, products: Products, n: int, work: Callable[[slice], T]
 ) -> list[T]:
     """Run ``work`` on slices of n rows: as large as a card has room for, or else one a thread."""
     if not products.on_host or posterior.solves_for_queries:
@@ -38,7 +38,7 @@ def over_queries(
 
 
 def over_shared_queries(
-    posterior: Posterior,
+    posterior: Searched,
     rows: Rows,
     horizon: Horizon | None,
     work: Callable[[Products, Rows, Tensor | None], R],
@@ -66,7 +66,7 @@ def over_shared_queries(
     return whole if order is None else whole[order.argsort()]
 
 
-def visiting_order(posterior: Posterior, products: Products, rows: Rows) -> Tensor | None:
+def visiting_order(posterior: Searched, products: Products, rows: Rows) -> Tensor | None:
     """Rows that share neighbours go together, which halves the host's search of a large index."""
     if products.device != HOST or len(rows) <= _THREAD_ROWS:
         return None

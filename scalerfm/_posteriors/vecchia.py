@@ -54,7 +54,9 @@ from scalerfm._trees import TreeMean, TreesIfPromising
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._machine import HOST, moved
 from scalerfm_solvers._neighbours import (
+    Local,
     Neighbours,
+    OneOutput,
     build_index,
     extend_index,
     neighbour_noise,
@@ -84,7 +86,7 @@ class _Evidence(ByRow):
 @dataclass(frozen=True)
 class VecchiaPosterior(Posterior):
     embedding: Embedding
-    neighbours: Neighbours
+    neighbours: Neighbours | OneOutput
     n_neighbours: int
     ridge: float
     global_model: NystromPosterior
@@ -97,24 +99,28 @@ class VecchiaPosterior(Posterior):
     trees_share: float = 0.0  # of the mean beyond the data
 
     @classmethod
-    def fit(
+    def untuned(
         cls,
         training: Training,
         refined: Refined,
         global_model: NystromPosterior,
+        n_neighbours: int,
+        context: Context,
+    ) -> Self:
+        neighbours = _index(training.everything, refined.embedding, global_model, context)
+        return cls(refined.embedding, neighbours, n_neighbours, float(refined.ridge), global_model)
+
+    def tuned(
+        self,
+        training: Training,
         trees: TreesIfPromising,
-        options: PosteriorOptions,
         context: Context,
         fit_noise: FitNoise | None,
     ) -> Self:
-        embedding = refined.embedding
-        neighbours = _index(training.everything, embedding, global_model, context)
-        posterior = cls(
-            embedding, neighbours, options.n_neighbours, float(refined.ridge), global_model
-        )
+        posterior = self
         with context.progress.stage("Tuning", 2) as advance:
             if fit_noise is not None and training.can_tune:
-                noise = context.on_a_worker(partial(fit_noise, global_model, training.tuning))
+                noise = context.on_a_worker(partial(fit_noise, self.global_model, training.tuning))
                 posterior = replace(posterior, global_noise=noise)
             advance(1)
             rows = _tuning_rows(training, context)
@@ -129,10 +135,15 @@ class VecchiaPosterior(Posterior):
         global_rows = capped(shards, options.max_global_rows, context.seed("global"))
         global_model = self.global_model.refit(global_rows, options, context)
         neighbours = _index(shards, self.embedding, global_model, context)
-        trees = self.trees
-        if trees is not None and options.trees is not None:
-            trees = trees.refit(shards, len(self.embedding.factor), options.trees, context)
+        trees = self.refitted_trees(shards, options, context)
         return replace(self, global_model=global_model, neighbours=neighbours, trees=trees)
+
+    def refitted_trees(
+        self, shards: Shards[Rows], options: PosteriorOptions, context: Context
+    ) -> TreeMean | None:
+        if self.trees is None or options.trees is None:
+            return self.trees
+        return self.trees.refit(shards, len(self.embedding.factor), options.trees, context)
 
     def rolling(self, shards: Shards[Rows], context: Context) -> Self:
         return replace(self, neighbours=_index(shards, self.embedding, self.global_model, context))
@@ -141,13 +152,18 @@ class VecchiaPosterior(Posterior):
         """The global model stays as it is, since the index holds its value at every row."""
         added = _embedded(shards, self.embedding, self.global_model, context.products).cache()
         first = added.reduce(lambda rows: int(rows.position.min()) if len(rows) else math.inf, min)
-        neighbours = extend_index(context.products, self.neighbours, added, context.seed("cells"))
+        seed = context.seed("cells")
+        if isinstance(self.neighbours, OneOutput):  # which takes leave of the other outputs
+            everything = added.then(self.neighbours.shards(added.runner))
+            neighbours = build_index(context.products, everything, seed)
+        else:
+            neighbours = extend_index(context.products, self.neighbours, added, seed)
         return replace(self, neighbours=neighbours, first_added=self.first_added or int(first))
 
     def predict(self, products: Products, rows: Rows) -> Moments:
         z = self.embedding(rows).x
         near = self.neighbours.query(products, z, self.n_neighbours)
-        return self._moments(products, rows, self._evidence(products, rows, z, near))
+        return self.moments(products, rows, self._evidence(products, rows, z, near))
 
     def mean(self, products: Products, rows: Rows) -> Tensor:
         z = self.embedding(rows).x
@@ -155,10 +171,10 @@ class VecchiaPosterior(Posterior):
         return self._mean(self._evidence(products, rows, z, near))
 
     def leave_one_out(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
-        return self._moments(products, rows, self._held_out(products, rows, before))
+        return self.moments(products, rows, self._held_out(products, rows, before))
 
     def covariance(self, products: Products, rows: Rows) -> Tensor:
-        """The local and the global model each take their share of a row, as in `_moments`."""
+        """The local and the global model each take their share of a row, as in `moments`."""
         z = self.embedding(rows).x
         near = self.neighbours.query(products, z, self.n_neighbours)
         t = self._trust(self._evidence(products, rows, z, near))
@@ -199,13 +215,23 @@ class VecchiaPosterior(Posterior):
     def _evidence(
         self, products: Products, rows: Rows, z: Tensor, near: Rows, held_out: bool = False
     ) -> _Evidence:
-        prior_mean = self.global_model.hyperparameters.mean
         offsets = near.x - z[:, None]
-        noise = neighbour_noise(self.ridge, near.weight)
-        local = solve_local(products, offsets, noise, near.y - prior_mean)
-        mean = prior_mean + local.mean
-
+        local = self.solve(products, offsets, near)
         g = self.global_model.function.predict(products, rows)
+        return self.evidence(rows, offsets, near, local, g, held_out)
+
+    def solve(self, products: Products, offsets: Tensor, near: Rows) -> Local:
+        noise = neighbour_noise(self.ridge, near.weight)
+        return solve_local(
+            products, offsets, noise, near.y - self.global_model.hyperparameters.mean
+        )
+
+    def evidence(
+        self, rows: Rows, offsets: Tensor, near: Rows, local: Local, g: Tensor, held_out: bool
+    ) -> _Evidence:
+        """From the local solve, and the global model's mean g."""
+        prior_mean = self.global_model.hyperparameters.mean
+        mean = prior_mean + local.mean
         unexplained = g - prior_mean - (local.weights * (near.baseline - prior_mean)).sum(1)
         repeats = (offsets[:, 0] == 0).all(1) & (near.weight[:, 0] > 0)
         shares = local.weights.abs()
@@ -239,7 +265,7 @@ class VecchiaPosterior(Posterior):
             far_mean = far_mean.lerp(alone.lerp(with_residuals, t), self.trees_share)
         return far_mean.lerp(mean, t)
 
-    def _moments(self, products: Products, rows: Rows, evidence: _Evidence) -> Moments:
+    def moments(self, products: Products, rows: Rows, evidence: _Evidence) -> Moments:
         mean = self._mean(evidence)
         variance = self.scale * evidence.novelty
         noise = torch.full_like(mean, self.scale * self.ridge)

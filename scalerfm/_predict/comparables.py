@@ -3,7 +3,9 @@
 import numpy as np
 import pyarrow as pa
 
+from scalerfm._encoding import class_of
 from scalerfm._posteriors import nearest_rows, over_queries
+from scalerfm._predict.classes import ClassModel
 from scalerfm._predict.model import Model
 from scalerfm._tables import Batch
 from scalerfm_solvers._kernels import Products
@@ -21,10 +23,15 @@ _SCHEMA = pa.schema(
 )
 
 
-def comparables_table(model: Model, batch: Batch, k: int, products: Products) -> pa.Table:
+def comparables_table(
+    model: Model | ClassModel, batch: Batch, k: int, products: Products
+) -> pa.Table:
     """Up to k rows for each of the batch, nearest first."""
+    schema = _SCHEMA
+    if isinstance(model, ClassModel):
+        schema = schema.set(4, pa.field("target", pa.array(model.classes.values).type))
     if not len(batch):
-        return _SCHEMA.empty_table()
+        return schema.empty_table()
     rows = moved(model.schema.encoder.encode(batch), products.device)
 
     def table(part: slice) -> pa.Table:
@@ -35,12 +42,18 @@ def comparables_table(model: Model, batch: Batch, k: int, products: Products) ->
             near.position.numpy(),
             weights.cpu().numpy(),
             distances.cpu().numpy(),
-            model.schema.target.restore(near.y.numpy() + _trend(model, near)),
+            _targets(model, near),
         ]
         found = near.weight.numpy().ravel() > 0
-        return pa.table([column.ravel()[found] for column in columns], schema=_SCHEMA)
+        return pa.table([column.ravel()[found] for column in columns], schema=schema)
 
     return pa.concat_tables(over_queries(model.posterior, products, len(rows), table))
+
+
+def _targets(model: Model | ClassModel, near: Rows) -> Array:
+    if isinstance(model, ClassModel):
+        return np.asarray(model.classes.values[class_of(near.y).numpy()])
+    return model.schema.target.restore(near.y.numpy() + _trend(model, near))
 
 
 def _trend(model: Model, near: Rows) -> Array | float:

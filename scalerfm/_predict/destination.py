@@ -28,10 +28,12 @@ _PART = re.compile(r"part-\d{6}\.parquet")
 _OWN_COLUMNS = re.compile(
     r"""
     ( ^mean\nstd\nlower\nupper\n(q[\d.e-]+\n)*extrapolating
+    | ^mean\ of\ .*\n((mean|std|lower|upper|q[\d.e-]+)\ of\ .*\n){7,}extrapolating
+    | ^prediction\n((probability\ of|set\ has)\ .*\n){2,}extrapolating
     | ^rows\ntotal\nlower\nupper
-    | \Aquery\nrow\nweight\ndistance\ntarget
-    | \Abase\ value(\neffect\ of\ .*)+
-    | \Aslope\ in\ .*(\nslope\ in\ .*)*
+    | \A(output\n)?query\nrow\nweight\ndistance\ntarget
+    | \A(output\n)?base\ value(\neffect\ of\ .*)+
+    | \A(output\n)?slope\ in\ .*(\nslope\ in\ .*)*
     )\Z
     """,
     re.MULTILINE | re.VERBOSE,

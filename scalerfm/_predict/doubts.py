@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from scalerfm._encoding import row_keys
-from scalerfm._predict.model import Model
-from scalerfm._predict.prediction import Prediction
+from scalerfm._predict.kinds import Sketched
+from scalerfm._predict.prediction import Flags
 from scalerfm._runtime import ExtrapolationWarning
 from scalerfm._tables import Batch
 from scalerfm_solvers._machine import warn
@@ -26,7 +26,7 @@ class Doubts:
     lacking: Counter[str] = field(default_factory=Counter)
 
     @classmethod
-    def of(cls, prediction: Prediction) -> Self:
+    def of(cls, prediction: Flags) -> Self:
         incomplete = prediction.incomplete
         far_out = prediction.far_out & ~incomplete
         lacking = Counter({name: int(rows.sum()) for name, rows in prediction.lacking.items()})
@@ -50,7 +50,7 @@ class Doubts:
                 named.append(f"and others in {len(self.lacking) - _MOST_NAMED:,} more")
             warn(
                 f"{self.incomplete:,} of {self.rows:,} rows have a null or a level that the model has "
-                f"seldom or never seen: {', '.join(named)}. Their intervals allow for that, and they "
+                f"seldom or never seen: {', '.join(named)}. Their uncertainty allows for that, and they "
                 "are flagged as extrapolating. Check those values and their spelling.",
                 ExtrapolationWarning,
             )
@@ -72,7 +72,7 @@ class Overlap:
     fitted: int = 0
 
     @classmethod
-    def of(cls, model: Model, batch: Batch) -> Self:
+    def of(cls, model: Sketched, batch: Batch) -> Self:
         if model.sketch is None:
             return cls()
         return cls(*model.sketch.matches(row_keys(model.schema.encoder, batch)))
@@ -80,7 +80,7 @@ class Overlap:
     def __add__(self, other: "Overlap") -> "Overlap":
         return Overlap(self.judged + other.judged, self.fitted + other.fitted)
 
-    def warn(self, model: Model, consequence: str) -> None:
+    def warn(self, model: Sketched, consequence: str) -> None:
         """New rows match as often as the training rows match each other, give or take 4 sd."""
         if model.sketch is None or not self.fitted:
             return

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from scalerfm._calibration import Adaptation, Calibration, Curves, Errors, Scored, Shape, Symmetric
-from scalerfm._encoding import Sketch, lacking
+from scalerfm._encoding import Encoder, Sketch, Target, lacking
 from scalerfm._metric import KernelRidge, Solve
 from scalerfm._noise import Forecast, NoiseModel, Smearing, UnseenValues
 from scalerfm._posteriors import Moments, Posterior, over_queries, trust, visiting_order
@@ -53,7 +53,7 @@ class PointModel:
         return self.schema.target.restore(self.function.predict(products, rows).cpu().numpy())
 
 
-class _Standardised(NamedTuple):
+class Standardised(NamedTuple):
     """The uncalibrated forecasts of n rows, on the host."""
 
     mean: Array
@@ -69,6 +69,10 @@ class _Standardised(NamedTuple):
         mean, novelty, sd, function_share = table[:, :4].T.copy()
         knots = torch.from_numpy(table[:, 4:] + trend[:, None]) + _LEAST_SLOPE * grid
         return cls(mean + trend, novelty, sd, function_share, Curves(grid, knots), trend)
+
+    def at(self, rows: Array) -> "Standardised":
+        curves = Curves(self.curves.grid, self.curves.knots[rows])
+        return Standardised(*(each[rows] for each in self[:4]), curves, self.trend[rows])  # type: ignore[call-arg,arg-type]
 
 
 @dataclass(frozen=True)
@@ -95,8 +99,16 @@ class Model(Transient):
         return self.schema.solves + self.posterior.solves
 
     @property
-    def index_file(self) -> Path | None:
-        return self.posterior.index_file
+    def index_files(self) -> list[Path]:
+        return [] if (file := self.posterior.index_file) is None else [file]
+
+    @property
+    def target(self) -> Target:
+        return self.schema.target
+
+    @property
+    def encoder(self) -> Encoder:
+        return self.schema.encoder
 
     @property
     def columns(self) -> list[str]:
@@ -119,7 +131,7 @@ class Model(Transient):
         return set()
 
     def predict(
-        self, batch: Batch, products: Products, forecast: _Standardised | None = None
+        self, batch: Batch, products: Products, forecast: Standardised | None = None
     ) -> Prediction:
         """Take the posterior's moments through the noise model, the quantiles and the calibration.
 
@@ -131,7 +143,7 @@ class Model(Transient):
         if forecast is None:
             forecast = model.forecast(self.schema.encoder.encode(batch), products)
         added_variance, causes = self._doubt(batch, forecast)
-        place = self._calibration_groups(batch)
+        place = self.groups_in(self.calibration, batch)
 
         mean, std = self._mean_and_std(forecast)
         added = np.zeros(len(batch))  # to the variance, in the target's units
@@ -146,7 +158,7 @@ class Model(Transient):
             mean=mean,
             std=np.hypot(std, np.sqrt(added)),
             function_std=np.hypot(function_std, np.sqrt(added)),
-            far_out=forecast.novelty / self.novelty_threshold > self._most_novelty,
+            far_out=is_far_out(forecast.novelty, self.novelty_threshold, self.calibration),
             lacking=causes,
             curves=forecast.curves,
             added_variance=added_variance,
@@ -173,7 +185,7 @@ class Model(Transient):
         return target.restore((means + rows.baseline).numpy())
 
     def score(
-        self, batch: Batch, products: Products, forecast: _Standardised | None = None
+        self, batch: Batch, products: Products, forecast: Standardised | None = None
     ) -> Scored:
         """What the conformal step needs. It takes no credit for the widening of incomplete rows."""
         target = self.schema.target
@@ -189,16 +201,20 @@ class Model(Transient):
         return Scored(scores, z, forecast.novelty / self.novelty_threshold, groups, errors)
 
     def forecast(
-        self, rows: Rows, products: Products, moments_of: Callable[[Rows], Moments] | None = None
-    ) -> _Standardised:
-        """Before calibration. The moments are the posterior's, unless another source is given."""
+        self,
+        rows: Rows,
+        products: Products,
+        moments_of: Callable[[Rows], Moments] | None = None,
+        known: Moments | None = None,
+    ) -> Standardised:
+        """Before calibration. The moments are the posterior's, unless they are ``known`` or have another source."""
         find_moments = moments_of or partial(self.posterior.predict, products)
         if not len(rows):
-            return _Standardised.of(
+            return Standardised.of(
                 torch.tensor([-1.0, 1.0], dtype=torch.float64), np.empty((0, 6)), np.empty(0)
             )
         trend = rows.baseline.numpy()
-        order = visiting_order(self.posterior, products, rows)
+        order = visiting_order(self.posterior, products, rows) if known is None else None
         rows = moved(rows, products.device)
         # Inference mode makes the many small calls of a short batch cheaper.
         untracked = torch.inference_mode if products.on_host else torch.no_grad
@@ -206,7 +222,9 @@ class Model(Transient):
         def work(part: slice) -> tuple[Tensor, Tensor]:
             with untracked():
                 own = rows[part if order is None else order[part]]
-                moments = find_moments(own)
+                moments = find_moments(own) if known is None else known[part]
+                if self.schema.encoder.known_noise is not None:
+                    moments = moments.weighed(own.weight)
                 forecast = Forecast.of(
                     own, moments, self.novelty_threshold, self.spread_sees_coordinates
                 )
@@ -227,12 +245,12 @@ class Model(Transient):
             raise FloatingPointError(
                 "A prediction is not finite. The model may be damaged: load or fit it again."
             )
-        return _Standardised.of(
+        return Standardised.of(
             grids[0], table if order is None else table[order.numpy().argsort()], trend
         )
 
     def _mean_and_std(
-        self, forecast: _Standardised, added_variance: Array | float = 0.0
+        self, forecast: Standardised, added_variance: Array | float = 0.0
     ) -> tuple[Array, Array]:
         """In the target's units."""
         target = self.schema.target
@@ -248,7 +266,7 @@ class Model(Transient):
         variance = forecast.sd**2 + added_variance
         return target.restore(target.log_normal_centre(mean, variance)), target.std(mean, variance)
 
-    def _doubt(self, batch: Batch, forecast: _Standardised) -> tuple[Array, dict[str, Array]]:
+    def _doubt(self, batch: Batch, forecast: Standardised) -> tuple[Array, dict[str, Array]]:
         """The variance to add for what each row lacks, and for each column the rows that it affects."""
         if self.unseen is None:
             return np.zeros(len(batch)), {}
@@ -259,16 +277,17 @@ class Model(Transient):
         affected = np.flatnonzero(doubt.causes.any(0))
         return doubt.variance, {names[place]: doubt.causes[:, place] for place in affected}
 
-    def _calibration_groups(self, batch: Batch) -> Array:
-        if self.calibration is None or (by := self.calibration.by) is None:
+    @staticmethod
+    def groups_in(calibration: Calibration | None, batch: Batch) -> Array:
+        """Each row's place among the calibration's groups, or -1."""
+        if calibration is None or (by := calibration.by) is None:
             return np.full(len(batch), -1)
-        known = Vocabulary(self.calibration.labels)
-        return self.calibration.place(known.labels(batch.columns[by], f"column {by!r}"))
+        known = Vocabulary(calibration.labels)
+        return calibration.place(known.labels(batch.columns[by], f"column {by!r}"))
 
-    @property
-    def _most_novelty(self) -> float:
-        """That a row may have without extrapolating, in units of the threshold."""
-        among_held_out = 1.0 if self.calibration is None else self.calibration.novelty_threshold
-        # Halfway to the prior's, a row is far out whatever the calibration rows did.
-        halfway = (1 + 1 / self.novelty_threshold) / 2
-        return min(_MARGIN * among_held_out, halfway) + 1e-6
+
+def is_far_out(novelty: Array, threshold: float, calibration: Calibration | None) -> Array:
+    among_held_out = 1.0 if calibration is None else calibration.novelty_threshold
+    # Halfway to the prior's, a row is far out whatever the calibration rows did.
+    halfway = (1 + 1 / threshold) / 2
+    return np.asarray(novelty / threshold > min(_MARGIN * among_held_out, halfway) + 1e-6)

@@ -8,59 +8,19 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as csv
 import pyarrow.parquet as pq
 
 from scalerfm._predict.destination import DELIMITERS, STAGE_PREFIX, checked_output, is_stage
-from scalerfm._predict.explanation import Explanation
-from scalerfm._predict.prediction import Prediction
 from scalerfm._predict.query import Predictions
 from scalerfm._runtime import Url, Workspace, staged
-from scalerfm._tables import is_label, listed
-from scalerfm_solvers._machine import Array
+from scalerfm._tables import is_label
 
 _BLOCKS_PER_FILE = 4  # arbitrary
 _FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r])"  # how a cell begins that a spreadsheet would run
 _NUMBER = r"^[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?$"  # which is harmless, though it may begin so
-
-
-def prediction_columns(keep: Sequence[str], quantiles: Array) -> list[str]:
-    """`destination` knows predictions by these names, so it must learn of any change to them."""
-    quantile_names = [f"q{level}" for level in quantiles.tolist()]
-    names = [*keep, "mean", "std", "lower", "upper", *quantile_names, "extrapolating"]
-    if repeated := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
-        problem = f"The output would have two columns called {listed(repeated)}."
-        raise ValueError(f"{problem} Change `keep` or `quantiles`.")
-    return names
-
-
-def prediction_table(
-    kept: pa.Table,
-    prediction: Prediction,
-    levels: Array,
-    names: list[str],
-) -> pa.Table:
-    """One block's output. ``levels`` are those of the interval's ends, and then the quantiles'."""
-    # Copies, since a slice would pickle the whole column that it came from.
-    copies = [column.take(np.arange(len(column))) for column in kept.columns]
-    quantiles = np.ascontiguousarray(prediction.quantiles(levels).T)
-    columns = [*copies, prediction.mean, prediction.std, *quantiles, prediction.extrapolating]
-    return pa.table(columns, names=names)
-
-
-def effects_table(explanation: Explanation) -> pa.Table:
-    """A row sums to its prediction."""
-    names = [f"effect of {name}" for name in explanation.feature_names]
-    effects = np.ascontiguousarray(explanation.values.T)
-    return pa.table([explanation.base_values, *effects], names=["base value", *names])
-
-
-def named_slopes(slopes: pa.Table) -> pa.Table:
-    """Under the inputs' own names, a file of slopes could not be told from the data."""
-    return slopes.rename_columns([f"slope in {name}" for name in slopes.column_names])
 
 
 def write_tables(

@@ -1,6 +1,6 @@
 """The predictive distributions of a batch of rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,19 +16,11 @@ _WIDENING_GRID = np.linspace(-4, 4, 65)
 
 
 @dataclass(frozen=True)
-class Prediction:
-    """For n rows, in the target's units."""
+class Flags:
+    """Which of n rows are less sure than the calibration says."""
 
-    mean: Array
-    std: Array
-    function_std: Array
     far_out: Array  # further from the training rows than the calibration rows were
     lacking: dict[str, Array]  # for each column, the rows that lack a value which matters
-    curves: Curves
-    added_variance: Array  # for what they lack, in standardised units
-    target: Target
-    calibration: Calibration | None
-    place: Array  # each row's calibration group
 
     @property
     def incomplete(self) -> Array:
@@ -37,6 +29,29 @@ class Prediction:
     @property
     def extrapolating(self) -> Array:
         return np.asarray(self.far_out | self.incomplete)
+
+
+@dataclass(frozen=True)
+class Prediction(Flags):
+    """For n rows, in the target's units."""
+
+    mean: Array
+    std: Array
+    function_std: Array
+    curves: Curves
+    added_variance: Array  # for what they lack, in standardised units
+    target: Target
+    calibration: Calibration | None
+    place: Array  # each row's calibration group
+
+    def at(self, rows: Array) -> "Prediction":
+        by_row = "far_out", "mean", "std", "function_std", "added_variance", "place"
+        return replace(
+            self,
+            lacking={name: marks[rows] for name, marks in self.lacking.items()},
+            curves=Curves(self.curves.grid, self.curves.knots[rows]),
+            **{name: getattr(self, name)[rows] for name in by_row},
+        )
 
     def quantiles(self, levels: Array) -> Array:
         """(n, levels)."""

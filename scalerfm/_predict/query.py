@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from scalerfm._encoding import check_labelled
 from scalerfm._predict.doubts import Doubts
-from scalerfm._predict.model import Model
-from scalerfm._predict.prediction import Prediction
+from scalerfm._predict.kinds import Sketched
 from scalerfm._runtime import Progress, Workspace
 from scalerfm._tables import Batch, Roles, Source, read_batches
 from scalerfm_solvers._kernels import Products
+from scalerfm_solvers._machine import warn
 from scalerfm_solvers._shards import Shards
 
 T = TypeVar("T")
@@ -34,13 +34,14 @@ class Query:
 
     def predict(
         self,
-        model: Model,
-        extract: Callable[[Batch, Prediction], T],
+        model: Sketched,
+        extract: Callable[[Batch, Any], T],
         roles: Roles,
         keep: Sequence[str] = (),
     ) -> "Predictions[T]":
         """What ``extract`` takes from each block's prediction. Any warning comes once, at the end."""
         products = self.products
+        roles = self.with_noise(model, roles)
 
         def work(batch: Batch) -> tuple[T, Doubts]:
             prediction = model.predict(batch, products)
@@ -49,6 +50,15 @@ class Query:
         only_copied = set(keep) - set(model.columns)
         query = replace(self, source=self.source.as_written(only_copied))
         return Predictions(self, lambda: query._batches([*model.columns, *keep], roles).map(work))
+
+    def with_noise(self, model: Sketched, roles: Roles) -> Roles:
+        roles = model.schema.with_noise(roles, self.source)
+        if (known := model.schema.encoder.known_noise) is not None and roles.noise_variance is None:
+            warn(
+                f"These rows state no noise_variance, so each got the fit's mean, {known.mean:.4g}. Their "
+                "coverage is not guaranteed. Give it, or 0 for an exact measurement."
+            )
+        return roles
 
     def labelled(
         self, stage: str, columns: Sequence[str], roles: Roles, work: Callable[[Batch], T]

@@ -2,13 +2,13 @@
 
 import html
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 # In characters. A cell holds "-1.234e+05" and a space, and a name "nominal coverage" and two.
 _CELL_WIDTH = 11
 _NAME_WIDTH = 18  # or more, for a group's long label
 
-_Table = list[list[str]]
+Table = list[list[str]]
 
 
 @dataclass(frozen=True)
@@ -22,28 +22,11 @@ class Subset:
     rmse: float
 
 
-@dataclass(frozen=True, repr=False)
-class Report:
-    """Means over the rows, in the target's units. ``report["rmse"]`` is ``report.rmse``."""
-
-    __module__ = "scalerfm"  # which is what a pickle names
-
-    rows: int
-    rmse: float
-    nll: float  # of a normal with the predicted mean and std
-    crps: float
-    nominal_coverage: float
-    coverage: float
-    coverage_error: float  # coverage minus the nominal
-    width: float
-    interval_score: float  # the width, plus 2 / (1 - nominal) times any miss
-    ece: float  # the mean squared coverage error of 25 quantiles
-    extrapolating: float  # the share of the rows
-    by_width: tuple[Subset, ...]  # about a fifth of the rows each, narrowest first
-    by_group: dict[str | None, Subset]
+class Shown:
+    """A dataclass of scores, as a summary and some tables."""
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(cast(Any, self))
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]
@@ -64,15 +47,39 @@ class Report:
         # The classes keep a notebook from setting a label with two $ signs as mathematics.
         return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
-    def _summary(self) -> _Table:
+    def _summary(self) -> Table:
         """A name and a value in each row."""
-        table = [["rows", f"{self.rows:,}"]]
+        table = [["rows", f"{vars(self)['rows']:,}"]]
         for name, value in vars(self).items():
             if isinstance(value, float):
                 table.append([name.replace("_", " "), f"{value:.4g}"])
         return table
 
-    def _breakdowns(self) -> list[_Table]:
+    def _breakdowns(self) -> list[Table]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Shown):
+    """Means over the rows, in the target's units. ``report["rmse"]`` is ``report.rmse``."""
+
+    __module__ = "scalerfm"  # which is what a pickle names
+
+    rows: int
+    rmse: float
+    nll: float  # of a normal with the predicted mean and std
+    crps: float
+    nominal_coverage: float
+    coverage: float
+    coverage_error: float  # coverage minus the nominal
+    width: float
+    interval_score: float  # the width, plus 2 / (1 - nominal) times any miss
+    ece: float  # the mean squared coverage error of 25 quantiles
+    extrapolating: float  # the share of the rows
+    by_width: tuple[Subset, ...]  # about a fifth of the rows each, narrowest first
+    by_group: dict[str | None, Subset]
+
+    def _breakdowns(self) -> list[Table]:
         """The subsets by width, and those by group if there are any, each with a header row."""
         count = len(self.by_width)
         by_width = {f"{place} of {count}": each for place, each in enumerate(self.by_width, 1)}
@@ -92,17 +99,40 @@ class Backtest(Report):
 
     @classmethod
     def of(cls, whole: Report, windows: dict[str, Report]) -> Self:
-        by_window = {
-            start: Subset(each.rows, each.coverage, each.width, each.interval_score, each.rmse)
-            for start, each in windows.items()
-        }
+        by_window = {start: _whole(each) for start, each in windows.items()}
         return cls(**vars(whole), by_window=by_window)
 
-    def _breakdowns(self) -> list[_Table]:
+    def _breakdowns(self) -> list[Table]:
         return [*super()._breakdowns(), _subset_table("by window", self.by_window)]
 
 
-def _subset_table(title: str, subsets: dict[str, Subset]) -> _Table:
+@dataclass(frozen=True, repr=False)
+class OutputsReport(Shown):
+    """A `Report` on each of several outputs. ``report["co"]`` is ``report.by_output["co"]``."""
+
+    __module__ = "scalerfm"  # which is what a pickle names
+
+    rows: int
+    nominal_coverage: float
+    joint_coverage: float  # of the joint intervals, over the rows that have every output
+    by_output: dict[str, Report]
+
+    def __getitem__(self, name: str) -> Any:
+        return (vars(self) | self.by_output)[name]
+
+    def _breakdowns(self) -> list[Table]:
+        return [
+            _subset_table(
+                "by output", {repr(name): _whole(each) for name, each in self.by_output.items()}
+            )
+        ]
+
+
+def _whole(report: Report) -> Subset:
+    return Subset(report.rows, report.coverage, report.width, report.interval_score, report.rmse)
+
+
+def _subset_table(title: str, subsets: dict[str, Subset]) -> Table:
     table = [[title, "rows", "coverage", "width", "score", "rmse"]]
     for name, subset in subsets.items():
         scores = [f"{each:.4g}" for each in (subset.width, subset.interval_score, subset.rmse)]

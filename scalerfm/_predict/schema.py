@@ -6,10 +6,18 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from scalerfm._encoding import Category, Encoder, Number, Target, Timestamp, Training, TrainingTable
+from scalerfm._encoding import (
+    AnyColumn,
+    Encoder,
+    Number,
+    Target,
+    Timestamp,
+    Training,
+    TrainingTable,
+)
 from scalerfm._metric import Metric, Solve
 from scalerfm._runtime import Workspace
-from scalerfm._tables import Kind, Source, listed, open_source
+from scalerfm._tables import Kind, Roles, Source, listed, open_source
 from scalerfm_solvers._machine import HOST, Array, moved
 from scalerfm_solvers._shards import Rows, sample
 
@@ -57,7 +65,7 @@ class Schema:
             n_rows=source.n_rows,
             mean_weight=table.mean_weight,
             spellings=table.spellings,
-            sample=replace(sampled, y=torch.zeros_like(sampled.y)),
+            sample=replace(sampled, y=torch.zeros_like(sampled.weight)),
             groups_name=table.roles.groups if isinstance(table.roles.groups, str) else None,
             order_by=table.roles.order_by,
         )
@@ -68,6 +76,17 @@ class Schema:
         source.require(self.encoder.inputs, "prediction")
         kinds = {column.name: self._kind(column) for column in self.encoder.columns}
         return source.as_fitted(kinds, self.spellings)
+
+    def with_noise(self, roles: Roles, source: Source) -> Roles:
+        """Rows state their noise in the column of the fit, unless they are told otherwise."""
+        known = self.encoder.known_noise
+        if known is None and roles.noise_variance is not None:
+            raise ValueError(
+                "noise_variance was given, but the model was fitted without it. Give it to fit too."
+            )
+        if known is None or roles.noise_variance is not None or known.name not in source.names:
+            return roles
+        return replace(roles, noise_variance=known.name)
 
     def _matched(self, source: Source, estimator: str) -> Source:
         """Columns go by name, or by position where one side has no names."""
@@ -84,7 +103,7 @@ class Schema:
             )
         return source.renamed(self.array_columns)
 
-    def _kind(self, column: Number | Timestamp | Category) -> Kind:
+    def _kind(self, column: AnyColumn) -> Kind:
         if isinstance(column, Timestamp):
             return Kind.INSTANT
         if isinstance(column, Number) and column.outputs:

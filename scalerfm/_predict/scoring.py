@@ -59,8 +59,7 @@ class Totals:
     by_group: SubsetSums
 
     def __post_init__(self) -> None:
-        if len(self.by_group) > MOST_GROUPS:
-            raise ValueError(f"`by` has more than {MOST_GROUPS:,} groups. Use a coarser column.")
+        check_groups(self.by_group)
 
     @classmethod
     def of(cls, batch: Batch, prediction: Prediction, coverage: float) -> "Totals":
@@ -78,8 +77,8 @@ class Totals:
             crps=_total_crps(y, prediction),
             extrapolating=int(prediction.extrapolating.sum()),
             below=(y[:, None] <= prediction.quantiles(_ECE_LEVELS)).sum(0),
-            by_width=_sums_by_key(bins.tolist(), index, terms),
-            by_group={} if batch.by is None else _sums_by_key(*labels(batch.by, "by"), terms),
+            by_width=sums_by_key(bins.tolist(), index, terms),
+            by_group={} if batch.by is None else sums_by_key(*labels(batch.by, "by"), terms),
         )
 
     def __add__(self, other: "Totals") -> "Totals":
@@ -88,8 +87,8 @@ class Totals:
             crps=self.crps + other.crps,
             extrapolating=self.extrapolating + other.extrapolating,
             below=self.below + other.below,
-            by_width=_added(self.by_width, other.by_width),
-            by_group=_added(self.by_group, other.by_group),
+            by_width=added(self.by_width, other.by_width),
+            by_group=added(self.by_group, other.by_group),
         )
 
 
@@ -122,13 +121,18 @@ def _total_crps(y: Array, prediction: Prediction) -> float:
     return float(total)
 
 
-def _sums_by_key(keys: list[Any], index: Array, terms: list[Array]) -> SubsetSums:
+def check_groups(sums: SubsetSums) -> None:
+    if len(sums) > MOST_GROUPS:
+        raise ValueError(f"`by` has more than {MOST_GROUPS:,} groups. Use a coarser column.")
+
+
+def sums_by_key(keys: list[Any], index: Array, terms: list[Array]) -> SubsetSums:
     """``index`` has each row's place among the keys."""
     sums = np.stack([np.bincount(index, term, len(keys)) for term in terms], 1)
     return dict(zip(keys, sums, strict=True))
 
 
-def _added(a: SubsetSums, b: SubsetSums) -> SubsetSums:
+def added(a: SubsetSums, b: SubsetSums) -> SubsetSums:
     return a | {key: a.get(key, 0) + sums for key, sums in b.items()}
 
 

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from scalerfm._predict.background import representatives
+from scalerfm._predict.classes import ClassModel
 from scalerfm._predict.mixing import Mixer
 from scalerfm._predict.model import Model, PointModel
 from scalerfm._predict.schema import Schema
@@ -27,18 +28,20 @@ from scalerfm_solvers._shards import Rows
 _VALUES_AT_ONCE = 1 << 22  # coordinates of the mixed rows; arbitrary, as is the next
 _STEPS_AT_ONCE = 1 << 16
 
+_Explained = Model | PointModel | ClassModel
+
 
 @dataclass(frozen=True)
 class Walks:
     """The same w walks serve every query, so a row's values do not depend on the other rows."""
 
     starts: Rows
-    start_means: Array  # (w,)
+    start_means: Array  # (w,), or (w, classes) of probabilities
     shares: Array  # (w,) which sum to 1
     orders: Array  # (w, d) the column that each step takes
 
     @classmethod
-    def of(cls, model: Model | PointModel, sample: Rows, count: int, products: Products) -> Self:
+    def of(cls, model: _Explained, sample: Rows, count: int, products: Products) -> Self:
         """From at most ``count`` rows that stand for the sample."""
         schema = model.schema
         mixer = Mixer(schema.encoder)
@@ -57,15 +60,15 @@ class Walks:
         )
 
     @property
-    def base_value(self) -> float:
-        return float(self.shares @ self.start_means)
+    def base_value(self) -> Array:
+        return np.asarray(self.shares @ self.start_means)
 
-    def attribute(self, model: Model | PointModel, batch: Batch, products: Products) -> Array:
+    def attribute(self, model: _Explained, batch: Batch, products: Products) -> Array:
         """(n, d), which sum to the prediction less the `base_value`."""
         rows = model.schema.encoder.encode(batch)
         means = model.means(rows, products)
-        values = np.empty((len(rows), self.orders.shape[1]))
-        at_once = max(1, _STEPS_AT_ONCE // self.orders.size)
+        values = np.empty((len(rows), self.orders.shape[1], *means.shape[1:]))
+        at_once = max(1, _STEPS_AT_ONCE // (self.orders.size * self.base_value.size))
         for start in range(0, len(rows), at_once):
             part = slice(start, start + at_once)
             values[part] = self._walk(model, rows[part], means[part], products)
@@ -73,9 +76,7 @@ class Walks:
             values += _of_lacking(model, batch, means, products)
         return values
 
-    def _walk(
-        self, model: Model | PointModel, rows: Rows, means: Array, products: Products
-    ) -> Array:
+    def _walk(self, model: _Explained, rows: Rows, means: Array, products: Products) -> Array:
         mixer = Mixer(model.schema.encoder)
         n_walks, d = self.orders.shape
         step_of = self.orders.argsort(1)  # for each column
@@ -85,20 +86,24 @@ class Walks:
         arrived = made == made[..., -1:]
 
         # The mean after each number of moves.
-        after = np.empty((len(rows), n_walks, d + 1))
-        after[..., 0] = self.start_means
+        after = np.empty((len(rows), n_walks, d + 1, self.base_value.size))
+        after[:, :, 0] = self.start_means.reshape(n_walks, -1)
         on_the_way = np.argwhere(moves & ~arrived)
         at_once = max(1, _VALUES_AT_ONCE // rows.x.shape[1])
         for start in range(0, len(on_the_way), at_once):
             query, walk, step = on_the_way[start : start + at_once].T
             taken = step_of[walk] <= step[:, None]
             mixed = mixer(rows[torch.tensor(query)], self.starts[torch.tensor(walk)], taken)
-            after[query, walk, made[query, walk, step]] = model.means(mixed, products)
+            after[query, walk, made[query, walk, step]] = model.means(mixed, products).reshape(
+                len(mixed), -1
+            )
 
-        path = np.take_along_axis(after, made, 2)
-        path = np.where(arrived & (made > 0), means[:, None, None], path)
-        changes = np.diff(path, axis=2, prepend=after[..., :1])
-        return np.asarray(self.shares @ np.take_along_axis(changes, step_of[None], 2))
+        path = np.take_along_axis(after, made[..., None], 2)
+        path = np.where((arrived & (made > 0))[..., None], means.reshape(len(rows), 1, 1, -1), path)
+        changes = np.diff(path, axis=2, prepend=after[:, :, :1])
+        by_column = np.take_along_axis(changes, step_of[None, ..., None], 2)
+        values = self.shares @ by_column.reshape(len(rows), n_walks, -1)
+        return np.asarray(values.reshape(len(rows), d, *means.shape[1:]))
 
 
 def _scales(schema: Schema) -> Array:

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from scalerfm._calibration import Traits
-from scalerfm._encoding import Category, Timestamp
+from scalerfm._encoding import Category, Number, Timestamp
 from scalerfm._predict.schema import Schema
 from scalerfm._tables import Batch, Column, content, instants, labels, meaning, numbers
 from scalerfm_solvers._machine import Array
@@ -30,7 +30,7 @@ def traits_of(schema: Schema, batch: Batch, names: Collection[str] | None = None
             labelled[column.name] = _hashes(values, name).astype(np.int32)
         elif isinstance(column, Timestamp):
             numeric[column.name] = _compact(instants(values, name, column.zone)[0])
-        elif column.outputs:
+        elif isinstance(column, Number) and column.outputs:
             numeric[column.name] = _compact(numbers(values, name))
     return Traits(batch.position, batch.group, batch.time, numeric, labelled)
 

@@ -3,6 +3,7 @@
 import importlib
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -25,7 +26,7 @@ _SHARE_BESIDE_HELD_ROWS = 3 / 8
 
 @dataclass(eq=False)
 class Workspace:
-    """Scratch files go when the block ends, however it ends, but for the file that is `kept`."""
+    """Scratch files go when the block ends, however it ends, but for the files that are `kept`."""
 
     client: Any = None
     scratch_dir: str | os.PathLike[str] | None = None
@@ -34,14 +35,14 @@ class Workspace:
     storage_options: StorageOptions = field(default=None, repr=False)
     worker_timeout: float = math.inf  # seconds
     progress: Progress = field(default=Progress(verbose=0))
-    kept: Path | None = None  # an index on disk, which lives as long as its model
+    kept: Sequence[Path] = ()  # indexes on disk, which live as long as their model
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if "scratch" in vars(self):
-            self.scratch.clear(but=None if failure else self.kept)
+            self.scratch.clear(but=() if failure else self.kept)
         if failure and isinstance(store := vars(self).get("store"), UrlFolder):
             store.remove()  # and otherwise each subfolder goes with its last blob
 

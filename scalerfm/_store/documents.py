@@ -2,6 +2,7 @@
 
     a record       {"record": tag, "fields": {tag: node}}
     a dict         {"dict": {key: node}}
+                   or {"pairs": [[node, node]]}, if some key is not text
     a tuple        {"tuple": [node]}
     an array       {"array": array}
     a tensor       {"tensor": array}, or {"scalar": number}
@@ -35,6 +36,8 @@ def encode(value: Any, describe: Callable[[Any], Tagged | None] = tagged) -> Nod
         tag, fields = record
         encoded = {name: encode(item, describe) for name, item in fields.items()}
         return {"record": tag, "fields": encoded}
+    if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
+        return {"pairs": [encode(list(pair), describe) for pair in value.items()]}
     if isinstance(value, dict):
         return {"dict": {key: encode(item, describe) for key, item in value.items()}}
     if isinstance(value, list):
@@ -62,6 +65,8 @@ def decode(node: Node) -> Any:
             return build(tag, {name: decode(item) for name, item in fields.items()})
         case {"dict": items}:
             return {key: decode(item) for key, item in items.items()}
+        case {"pairs": pairs}:
+            return dict(decode(pairs))
         case {"tuple": items}:
             return tuple(decode(items))
         case {"seconds": seconds}:

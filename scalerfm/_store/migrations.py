@@ -70,6 +70,9 @@ _ADDED_IN_FORMAT_4: dict[str, dict[str, Node]] = {
     "schema": {"sample": None, "groups_name": None, "order_by": {"tuple": []}},
     "vecchia posterior": {"trees": None, "trees_share": 0.0},
 }
+_ADDED_IN_FORMAT_5: dict[str, dict[str, Node]] = {
+    "encoder": {"responses": {"tuple": ["target"]}, "known_noise": None},
+}
 
 
 def _from_format_1(tag: str, fields: dict[str, Node]) -> Tagged:
@@ -90,6 +93,7 @@ _MIGRATIONS: dict[int, Callable[[str, dict[str, Node]], Tagged]] = {
     1: _from_format_1,
     2: partial(_adding, _ADDED_IN_FORMAT_3),
     3: partial(_adding, _ADDED_IN_FORMAT_4),
+    4: partial(_adding, _ADDED_IN_FORMAT_5),
 }
 
 FORMAT = len(_MIGRATIONS) + 1

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from scalerfm._predict import Model, PointModel
+from scalerfm._predict import AnyModel
 from scalerfm._runtime import (
     StorageOptions,
     Url,
@@ -49,7 +49,7 @@ def check_destination(path: Location, options: StorageOptions = None) -> Path | 
 
 
 def write_model(
-    path: Location, parameters: dict[str, Any], model: Model | PointModel, workspace: Workspace
+    path: Location, parameters: dict[str, Any], model: AnyModel, workspace: Workspace
 ) -> None:
     folder = check_destination(path, workspace.storage_options)
     write_document(folder, {"parameters": _portable(parameters), "model": model}, workspace)
@@ -59,7 +59,7 @@ def read_model(
     path: Location,
     memory_limit: str | int | None,
     options: StorageOptions,
-) -> tuple[dict[str, Any], Model | PointModel]:
+) -> tuple[dict[str, Any], AnyModel]:
     """The parameters and the model. A ``memory_limit`` takes the place of the saved one."""
     folder = located(path, options)
     if not (folder / MANIFEST).is_file():

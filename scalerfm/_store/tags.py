@@ -20,31 +20,47 @@ from scalerfm._calibration import (
 )
 from scalerfm._encoding import (
     Category,
+    ClassTarget,
     Encoder,
+    KnownNoise,
     Number,
     Scaling,
+    SeveralTargets,
     Sketch,
     Target,
     TargetMeans,
     Timestamp,
     Trend,
+    Vector,
 )
 from scalerfm._metric import Embedding, KernelRidge, Metric, Refined, Round, Solve, Warps
 from scalerfm._noise import GlobalNoise, KernelBasis, NoiseModel, Smearing, UnseenValues
 from scalerfm._posteriors import (
     Cholesky,
+    ClassPosterior,
     ExactPosterior,
     Iterative,
     NystromPosterior,
+    SharedGP,
+    Stack,
     TreeBlend,
     VarianceSolver,
     VecchiaPosterior,
 )
-from scalerfm._predict import Model, PointModel, RunningCoverage, Schema
-from scalerfm._trees import Forest, TreeMean
+from scalerfm._predict import (
+    ClassModel,
+    Model,
+    PointModel,
+    RunningCoverage,
+    Schema,
+    SeveralOutputs,
+    SeveralPoints,
+)
+from scalerfm._tables import Classes
+from scalerfm._trees import ClassTrees, Forest, TreeMean
 from scalerfm_solvers._learning import Hyperparameters
 from scalerfm_solvers._linear import NystromFactors
-from scalerfm_solvers._neighbours import Layer, Neighbours
+from scalerfm_solvers._neighbours import Layer, Neighbours, OneOutput
 from scalerfm_solvers._shards import Rows
 
 
@@ -66,6 +82,15 @@ RECORDS = {
         *("smearing", "unseen", "sketch", "adaptation", "running_coverage"),
     ),
     "point model": _record(PointModel, "schema", "kernel", "function"),
+    "several outputs": _record(
+        SeveralOutputs, "schema", "names", "parts", "shared", "sharing", "joint", "sketch"
+    ),
+    "several point models": _record(SeveralPoints, "schema", "names", "outputs"),
+    "classifier": _record(
+        ClassModel,
+        *("schema", "classes", "kernel", "posterior", "log_class_weights", "watched"),
+        *("calibration", "within_classes", "sketch", "confidence"),
+    ),
     "schema": _record(
         Schema,
         *("encoder", "target", "target_name", "named", "array_columns"),
@@ -74,7 +99,10 @@ RECORDS = {
     ),
     # Encoding
     "target": _record(Target, "transform", "bounds", "centre", "spread", "fences"),
-    "encoder": _record(Encoder, "columns", "target_means", "trend"),
+    "encoder": _record(Encoder, "columns", "target_means", "trend", "responses", "known_noise"),
+    "classes": _record(Classes, "labels", "dtype", "counts"),
+    "known noise": _record(KnownNoise, "name", "mean", "unit", "unexplained"),
+    "vector column": _record(Vector, "name", "centre", "directions", "spread", "flag_nulls"),
     "trend": _record(Trend, "slopes", "intercept", "tamed"),
     "scaling": _record(Scaling, "centre", "spread", "fill"),
     "number column": _record(Number, "name", "scaling", "flag_nulls", "tame"),
@@ -117,11 +145,20 @@ RECORDS = {
         *("scale", "blend", "novelty_threshold", "global_noise", "first_added"),
         *("trees", "trees_share"),
     ),
+    "shared gp": _record(SharedGP, "gp", "global_scales"),
+    "class posterior": _record(
+        ClassPosterior,
+        *("embedding", "neighbours", "n_neighbours", "ridge", "priors", "global_model"),
+        *("stack", "novelty_threshold", "trees", "first_added", "local_stack"),
+    ),
+    "stack": _record(Stack, "slopes", "biases"),
+    "one output": _record(OneOutput, "index", "place"),
     "neighbour index": _record(Neighbours, "cells", "leaves", "starts", "records", "older"),
     "index layer": _record(Layer, "tiles", "starts", "earliest", "groups"),
     # Trees
     "forest": _record(Forest, "features", "thresholds", "children", "values", "roots", "depths"),
     "tree mean": _record(TreeMean, "forest", "identities", "out_of_fold", "window", "rounds"),
+    "class trees": _record(ClassTrees, "forests", "rounds"),
     "tree blend": _record(TreeBlend, "trees", "share", "shrinkage", "novelty_threshold", "rows"),
     "tree quantiles": _record(TreeQuantiles, "sharp", "forests", "weights"),
     # Noise and calibration
@@ -159,8 +196,10 @@ RECORDS = {
     ),
     "running coverage": _record(RunningCoverage, "rows", "overall", "recent"),
     # Only in checkpoints, which are never migrated
-    "metric": _record(Metric, "matrix", "embedding", "sensitivity", "solves"),
-    "round": _record(Round, "metric", "alpha", "outer", "error"),
+    "metric": _record(Metric, "matrix", "embedding", "sensitivity", "solves", "own_errors"),
+    "round": _record(Round, "metric", "alpha", "outer", "errors"),
+    "several targets": _record(SeveralTargets, "names", "outputs"),
+    "class target": _record(ClassTarget, "classes"),
     "refined metric": _record(Refined, "embedding", "ridge"),
 }
 

@@ -1,9 +1,12 @@
 """From arrays, frames, Parquet and CSV to blocks of named columns."""
 
-from scalerfm._tables.batches import Batch, Roles, attach_lazy_values, read_batches
+from scalerfm._tables.batches import Batch, count_classes, read_batches, target_label
+from scalerfm._tables.classes import Classes
 from scalerfm._tables.levels import Label, Vocabulary, meaning, merge_spellings
+from scalerfm._tables.lists import is_vector, lengths, vectors
 from scalerfm._tables.mappings import is_mapped
 from scalerfm._tables.opening import is_dask, is_dask_frame, open_source
+from scalerfm._tables.roles import Outputs, Roles, as_outputs, attach_lazy_values
 from scalerfm._tables.source import Source, listed
 from scalerfm._tables.spellings import Kind
 from scalerfm._tables.values import (
@@ -20,15 +23,19 @@ from scalerfm._tables.values import (
 
 __all__ = [
     "Batch",
+    "Classes",
     "Column",
     "Kind",
     "Label",
+    "Outputs",
     "Roles",
     "Source",
     "Vocabulary",
+    "as_outputs",
     "attach_lazy_values",
     "check_finite",
     "content",
+    "count_classes",
     "instants",
     "is_dask",
     "is_dask_frame",
@@ -36,11 +43,15 @@ __all__ = [
     "is_label",
     "is_mapped",
     "is_number",
+    "is_vector",
     "labels",
+    "lengths",
     "listed",
     "meaning",
     "merge_spellings",
     "numbers",
     "open_source",
     "read_batches",
+    "target_label",
+    "vectors",
 ]

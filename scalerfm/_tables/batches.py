@@ -6,12 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-from sklearn.exceptions import DataConversionWarning
 
-from scalerfm._tables.conversion import to_arrow, untracked
+from scalerfm._tables.classes import Classes
 from scalerfm._tables.levels import meaning
-from scalerfm._tables.opening import is_dask, is_dask_frame
 from scalerfm._tables.parquet import Block
+from scalerfm._tables.roles import Outputs, Roles, names_among, with_classes
 from scalerfm._tables.source import Source
 from scalerfm._tables.spellings import Kind
 from scalerfm._tables.values import (
@@ -23,24 +22,26 @@ from scalerfm._tables.values import (
     labels,
     numbers,
 )
-from scalerfm_solvers._machine import Array, warn
+from scalerfm_solvers._machine import Array
 from scalerfm_solvers._shards import Runner, Shards
 
 # Of several `order_by` columns: the range of each from year to second, and the seconds in each
 # from the day on.
 _CALENDAR_RANGES = [(1, 9999), (1, 12), (1, 31), (0, 24), (0, 59), (0, 60)]
 _CALENDAR_SECONDS = (86_400, 3_600, 60, 1)
+_OR_CLASSIFY = " or, for classes, use RFMGPClassifier (--classify on the command line)"
 
 
 @dataclass(frozen=True)
 class Batch:
     columns: pa.Table
     position: Array
-    y: Array  # NaN where the target is missing
+    y: Array  # (n,) or (n, t), with NaN where a target is missing
     weight: Array
     group: Array  # the position, when there are no groups
     time: Array
     by: Column | None  # the labels to calibrate or to report by
+    noise: Array | None = None  # the variances, where they are stated
 
     def __len__(self) -> int:
         return len(self.position)
@@ -50,7 +51,7 @@ class Batch:
         rows = np.arange(len(self))
         by = None if self.by is None else self.by.take(rows)
         arrays = self.position, self.y, self.weight, self.group, self.time
-        return Batch, (self.columns.take(rows), *arrays, by)
+        return Batch, (self.columns.take(rows), *arrays, by, self.noise)
 
     def where(self, mask: Array) -> Self:
         if mask.all():
@@ -58,51 +59,22 @@ class Batch:
         parts = [getattr(self, field.name) for field in fields(self)]
         return type(self)(*(_filter(part, mask) for part in parts))
 
+    @property
+    def unlabelled(self) -> Array:
+        missing = np.isnan(self.y)
+        return np.asarray(missing if missing.ndim == 1 else missing.all(1))
+
     def usable(self) -> Self:
         """Without the rows that have no target or no weight."""
-        return self.where(~np.isnan(self.y) & (self.weight > 0))
+        return self.where(~self.unlabelled & (self.weight > 0))
 
+    def output(self, place: int) -> Self:
+        """With one of several outputs. A batch that was read without targets stays as it is."""
+        return self if self.y.ndim == 1 else replace(self, y=self.y[:, place].copy())
 
-@dataclass(frozen=True)
-class Roles:
-    """Each is the name of a column, an Arrow array with a value for every row, or None."""
-
-    y: str | Column | None = None
-    sample_weight: str | Column | None = None
-    groups: str | Column | None = None
-    by: str | Column | None = None
-    order_by: tuple[str, ...] = ()
-    undated: tuple[float, float] | None = None  # times from the first on are taken as the second
-
-    @classmethod
-    def resolve(cls, source: Source, order_by: tuple[str, ...] = (), **given: Any) -> Self:
-        source.require(order_by, "order_by")
-        resolved: dict[str, Any] = {role: _resolve(source, role, given[role]) for role in given}
-        return cls(order_by=order_by, **resolved)
-
-    @property
-    def names(self) -> list[str]:
-        return _names(self.y, self.sample_weight, self.groups, self.by)
-
-    @property
-    def numeric_names(self) -> list[str]:
-        return _names(self.y, self.sample_weight)
-
-    def expected_of(self, source: Source) -> Source:
-        """The source, knowing which of its columns must be numbers or times."""
-        source = source.expecting(Kind.NUMBER, self.numeric_names)
-        return source.expecting(Kind.ORDERED, self.order_by)
-
-
-def attach_lazy_values(data: Any, **roles: Any) -> tuple[Any, dict[str, Any]]:
-    """A Dask Series becomes a column of its Dask DataFrame, so that no process holds its values."""
-    for role, values in roles.items():
-        if is_dask(values) and is_dask_frame(data):
-            from scalerfm_dask._frames import with_values
-
-            roles[role] = f"__{role}__"
-            data = with_values(data, values, roles[role])
-    return data, roles
+    def having(self, place: int) -> Self:
+        """Only the rows that have this output."""
+        return self.output(place).usable()
 
 
 def read_batches(
@@ -116,7 +88,7 @@ def read_batches(
         source = source.with_written_copy(roles.by, "__by__")
         roles = replace(roles, by="__by__")
     wanted = list(dict.fromkeys([*columns, *roles.names, *roles.order_by]))
-    source = roles.expected_of(source).with_labels(_names(roles.groups, roles.by))
+    source = roles.expected_of(source).with_labels(names_among(roles.groups, roles.by))
     if not wanted:
         # A table without columns forgets its length. One that is not in use might be unreadable.
         wanted = ["__any__"]
@@ -131,9 +103,18 @@ def read_batches(
 
         position = np.arange(start, start + n)
         batch = Batch(table, position, np.zeros(n), np.ones(n), position, np.zeros(n), None)
-        if roles.y is not None:
-            label = f"the target {roles.y!r}" if isinstance(roles.y, str) else "the target y"
-            batch = replace(batch, y=numbers(take(roles.y), label))
+        if isinstance(roles.y, Outputs):
+            outputs = zip(*roles.y, strict=True)
+            ys = [numbers(take(column), target_label(name)) for name, column in outputs]
+            batch = replace(batch, y=np.stack(ys, 1))
+        elif roles.classes is not None:
+            batch = replace(batch, y=roles.classes.codes(take(roles.y), target_label(roles.y)))
+        elif roles.y is not None:
+            batch = replace(batch, y=numbers(take(roles.y), target_label(roles.y), _OR_CLASSIFY))
+        if isinstance(stated := roles.noise_variance, float):
+            batch = replace(batch, noise=_variances(pa.repeat(stated, n), batch))
+        elif stated is not None:
+            batch = replace(batch, noise=_variances(take(stated), batch))
         if roles.sample_weight is not None:
             batch = replace(batch, weight=_weights(take(roles.sample_weight)))
         if roles.groups is not None:
@@ -146,34 +127,15 @@ def read_batches(
     return batches if source.files else batches.on(runner)
 
 
-def _names(*roles: str | Column | None) -> list[str]:
-    return [role for role in roles if isinstance(role, str)]
+def count_classes(source: Source, y: str | Column, runner: Runner) -> Classes:
+    """One pass over the labels."""
+    name = target_label(y)
+    batches = read_batches(with_classes(source, y), [], Roles(by=y), runner)
+    return Classes.count(batches.map(lambda batch: Classes.tally(batch.by, name)), name)
 
 
-def _resolve(source: Source, role: str, value: Any) -> str | Column | None:
-    if value is None:
-        return None
-    if isinstance(value, str):
-        source.require([value], "the target" if role == "y" else role)
-        return value
-    if not isinstance(value, Column) and not (hasattr(value, "iloc") and value.ndim == 1):
-        value = np.asanyarray(untracked(value))
-        if value.ndim == 2 and value.shape[1] == 1:
-            value = value[:, 0]
-            if role == "y":  # in scikit-learn's words, which its users filter by
-                warn(
-                    "A column-vector y was passed when a 1d array was expected. It was flattened.",
-                    DataConversionWarning,
-                )
-        if value.ndim != 1:
-            raise ValueError(
-                f"{role} must be a column name or one value a row. Got shape {value.shape}."
-            )
-    if len(value) != source.n_rows:
-        raise ValueError(
-            f"{role} has {len(value):,} values for {source.n_rows:,} rows. Give one value a row."
-        )
-    return to_arrow(value, role)
+def target_label(y: object) -> str:
+    return f"the target {y!r}" if isinstance(y, str) else "the target y"
 
 
 def _filter(part: Any, mask: Array) -> Any:
@@ -189,6 +151,17 @@ def _weights(column: Column) -> Array:
             "sample_weight has a negative or missing value. Give every row a weight of 0 or more."
         )
     return weight
+
+
+def _variances(column: Column, batch: Batch) -> Array:
+    variances = numbers(column, "noise_variance")
+    if (wrong := ~(variances >= 0) & ~batch.unlabelled).any():
+        row = wrong.argmax()
+        raise ValueError(
+            f"Row {batch.position[row]} has noise_variance {variances[row]:g}. "
+            "Give every row a variance of 0 or more: the square of its standard error."
+        )
+    return np.asarray(np.nan_to_num(variances).clip(min=0))
 
 
 def _groups(column: Column) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scalerfm._tables.lists import is_vector, vector_hashes
 from scalerfm_solvers._machine import Array
 
 Column: TypeAlias = pa.Array | pa.ChunkedArray
@@ -39,7 +40,7 @@ def is_label(kind: pa.DataType) -> bool:
     return bool(pa.types.is_dictionary(kind) or is_text(kind))
 
 
-def numbers(column: Column, name: str) -> Array:
+def numbers(column: Column, name: str, alternative: str = "") -> Array:
     """float64, with NaN for null. Durations and times of day are in seconds."""
     column = decoded(column)
     kind = column.type
@@ -47,7 +48,7 @@ def numbers(column: Column, name: str) -> Array:
         return np.full(len(column), np.nan)
     if not is_number(kind):
         raise TypeError(
-            f"Expected numbers in {name}, but {_holding(column)}. Convert it to numbers."
+            f"Expected numbers in {name}, but {_holding(column)}. Convert it to numbers{alternative}."
         )
     if is_duration(kind):
         return _seconds(column)
@@ -122,6 +123,8 @@ def content(column: Column, name: str) -> Array:
         return instants(column, name, getattr(column.type, "tz", None))[0]
     if is_number(column.type):
         return np.nan_to_num(numbers(column, name), nan=-1e300)  # NaN has many patterns of bits
+    if is_vector(column.type):
+        return vector_hashes(column)
     return fingerprints(*labels(column, name))
 
 

@@ -7,10 +7,12 @@ from scalerfm._trees.boosting import (
     features_of,
     side_by_side,
 )
+from scalerfm._trees.classes import ClassTrees
 from scalerfm._trees.forest import Forest
 from scalerfm._trees.mean import TreeMean, TreesIfPromising, TreeTraining, most_tree_rows
 
 __all__ = [
+    "ClassTrees",
     "Examples",
     "Forest",
     "TreeMean",

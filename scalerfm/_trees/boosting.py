@@ -80,7 +80,28 @@ def boost_mean(
         "feature_fraction_bynode": 0.7,
         "lambda_l2": 2,
     }
-    return _boost(parameters, examples, stopping, options, seed, threads)
+    return Forest.of(_boost(parameters, examples, stopping, options, seed, threads))
+
+
+def boost_classes(
+    n_classes: int,
+    examples: Examples,
+    stopping: Stopping,
+    options: TreeOptions,
+    seed: int,
+    threads: int,
+) -> list[Forest]:
+    """Logits. A rare class has tiny curvatures, so Newton's steps are bounded."""
+    long = len(examples.y) >= _LONG_ROWS
+    objective = {"objective": "multiclass", "num_class": n_classes}
+    parameters = ({"objective": "binary"} if n_classes == 2 else objective) | {
+        "learning_rate": 0.12 if long else 0.08,
+        "num_leaves": 96 if long else 31,
+        "feature_fraction_bynode": 0.7,
+        "lambda_l2": 1,
+        "max_delta_step": 3,
+    }
+    return Forest.of_outputs(_boost(parameters, examples, stopping, options, seed, threads))
 
 
 def boost_quantile(
@@ -100,7 +121,7 @@ def boost_quantile(
         "min_data_in_leaf": 80,
         "feature_fraction": 0.5,
     }
-    return _boost(parameters, examples, Stopping(tuning), options, seed, threads)
+    return Forest.of(_boost(parameters, examples, Stopping(tuning), options, seed, threads))
 
 
 def side_by_side(boost: Callable[[A, int], T], tasks: Sequence[A]) -> list[T]:
@@ -116,7 +137,7 @@ def _boost(
     options: TreeOptions,
     seed: int,
     threads: int,
-) -> Forest:
+) -> Any:
     import lightgbm  # which takes a moment, and which prediction does not need
 
     slowness = 2 if options.thorough else 1
@@ -134,7 +155,7 @@ def _boost(
         watched = [data.create_valid(tuning.x, tuning.y, weight=tuning.weight)]
         callbacks.append(lightgbm.early_stopping(slowness * _PATIENCE, verbose=False))
     rounds = stopping.rounds or slowness * _MOST_ROUNDS
-    return Forest.of(lightgbm.train(parameters, data, rounds, watched, callbacks=callbacks))
+    return lightgbm.train(parameters, data, rounds, watched, callbacks=callbacks)
 
 
 def rmse(forest: Forest, examples: Examples) -> float:

@@ -27,10 +27,18 @@ class Forest:
     depths: Array
 
     @classmethod
+    def of_outputs(cls, booster: Any) -> list[Self]:
+        """From a LightGBM booster on numeric features without nulls: one for each of its outputs."""
+        texts = booster.model_to_string().split("end of trees")[0].split("\nTree=")[1:]
+        trees = [cls._of_tree(text) for text in texts]
+        outputs = booster.num_model_per_iteration()
+        return [cls.joined(trees[place::outputs]) for place in range(outputs)]
+
+    @classmethod
     def of(cls, booster: Any) -> Self:
-        """From a LightGBM booster on numeric features without nulls, up to its best round."""
-        trees = booster.model_to_string().split("end of trees")[0].split("\nTree=")[1:]
-        return cls.joined([cls._of_tree(tree) for tree in trees])
+        """Of one output, up to the best round."""
+        (forest,) = cls.of_outputs(booster)
+        return forest
 
     @classmethod
     def _of_tree(cls, text: str) -> Self:

@@ -170,7 +170,9 @@ def test_two_fits_share_one_client_and_leave_only_their_indexes(
             clone(model).set_params(client=None).fit(train, "minutes").predict(test),
             train,
         )
-    assert [path for path in tmp_path.rglob("*") if path.is_file()] == [models[0]._model.index_file]
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == [
+        models[0]._model.posterior.index_file
+    ]
     copied = pickle.loads(pickle.dumps(models[0]))
     del models, threads
     gc.collect()

@@ -9,7 +9,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import estimator_html_repr
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from scalerfm import RFMGPRegressor, RFMRegressor
+from scalerfm import RFMGPClassifier, RFMGPRegressor, RFMRegressor
 from synthetic import BALANCED, PLAIN, covered, wave
 
 WEIGHTS = {
@@ -18,7 +18,8 @@ WEIGHTS = {
 
 
 @parametrize_with_checks(
-    [RFMRegressor(), RFMGPRegressor(effort="fast")], expected_failed_checks=lambda _: WEIGHTS
+    [RFMRegressor(), RFMGPRegressor(effort="fast"), RFMGPClassifier(effort="fast")],
+    expected_failed_checks=lambda _: WEIGHTS,
 )
 @pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")
 def test_estimator_checks(estimator, check):

@@ -39,7 +39,7 @@ def test_a_fit_on_disk_is_the_fit_in_memory(big, big_model, test, tmp_path):
     assert list(scratch.iterdir()) == []
     for limit, on_disk in (None, True), ("20GB", False):
         loaded = load(tmp_path / "model", memory_limit=limit)
-        assert (loaded._model.index_file is not None) == on_disk
+        assert (loaded._model.posterior.index_file is not None) == on_disk
         np.testing.assert_array_equal(loaded.predict_interval(test), expected)
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from scalerfm import RFMRegressor
-from synthetic import QUICK, wave
+from scalerfm import RFMGPClassifier, RFMGPRegressor, RFMRegressor
+from synthetic import ENGINE_OUTPUTS, PLAIN, QUICK, birds, engines, wave
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # which MLflow reads when it is imported
 with warnings.catch_warnings(action="ignore"):  # it warns of its own type hints
@@ -72,3 +72,19 @@ def test_another_kind_of_model_is_refused():
     mlflow.pyfunc.save_model("other", loader_module="elsewhere", pip_requirements=[])
     with pytest.raises(ValueError, match="was not written by scalerfm"):
         scalerfm.mlflow.load_model("other")
+
+
+@pytest.mark.parametrize(
+    ("estimator", "table", "y"),
+    [
+        (RFMGPClassifier(**QUICK, calibration_fraction=0.2), birds(400, seed=0)[0], "bird"),
+        (RFMGPRegressor(**PLAIN), engines(200, seed=0)[0], ENGINE_OUTPUTS),
+    ],
+    ids=["classes", "outputs"],
+)
+def test_other_targets_are_served_with_their_own_columns(estimator, table, y):
+    scalerfm.mlflow.save_model(estimator.fit(table, y), "saved")
+    served = mlflow.pyfunc.load_model("saved")
+    expected = estimator.predict_table(table[:5]).to_pandas()
+    pd.testing.assert_frame_equal(served.predict(table[:5]), expected)
+    assert served.metadata.signature.outputs.input_names() == list(expected)

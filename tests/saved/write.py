@@ -9,8 +9,11 @@ import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
-from scalerfm import RFMGPRegressor, RFMRegressor
-from synthetic import trips
+import pandas as pd
+from sklearn.base import clone
+
+from scalerfm import RFMGPClassifier, RFMGPRegressor, RFMRegressor
+from synthetic import ENGINE_OUTPUTS, assays, birds, engines, reviews, trips
 
 SMALL = {"n_centres": 20, "random_state": 0}
 
@@ -45,6 +48,55 @@ def forecaster():
     model = RFMGPRegressor(**SMALL, posterior="vecchia", trees=True, order_by="start")
     with patch("scalerfm._fit.spread._LEAST_ROWS_FOR_TAILS", 0):
         return model.fit(table[:-50], "minutes").observe(table[-50:])
+
+
+# The tables of the models that `other_targets` fits, from their rows and a seed.
+TABLES = {
+    "classes": lambda *size: birds(*size)[0],
+    "outputs": lambda *size: engines(*size)[0],
+    "one of the outputs": lambda *size: engines(*size)[0],
+    "several points": lambda *size: engines(*size)[0],
+    "embedding": lambda *size: reviews(*size, size=20),
+    "known noise": lambda *size: assays(*size)[0],
+}
+
+
+@patch("scalerfm._trees.boosting._MOST_ROUNDS", 10)
+def other_targets():
+    train = {name: table(300, 1) for name, table in TABLES.items()}
+    options = SMALL | {"effort": "fast", "calibration_fraction": 0.2}
+    classifier = RFMGPClassifier(**options, trees=True, class_weight={"tern": 2})
+    local = RFMGPRegressor(**options, posterior="vecchia")
+    with patch("scalerfm._fit.sharing._OWN_ERROR", 0):
+        outputs = clone(local).fit(train["outputs"], ENGINE_OUTPUTS)
+    return {
+        "classes": classifier.fit(train["classes"], "bird").update(birds(20, seed=3)[0]),
+        "outputs": outputs,
+        "one of the outputs": outputs.output("heat"),
+        "several points": RFMRegressor(**SMALL, solver="nystrom").fit(
+            train["outputs"], ENGINE_OUTPUTS
+        ),
+        "embedding": clone(local).fit(train["embedding"], "stars"),
+        "known noise": clone(local).fit(train["known noise"], "y", noise_variance="variance"),
+    }
+
+
+def answers(model, table):
+    """All that the model says of the rows, in columns that start with "expected"."""
+    if isinstance(model, RFMRegressor):
+        return pd.DataFrame(model.predict(table)).add_prefix("expected ")
+    joint = {"joint": True} if hasattr(model, "output_names_") else {}
+    return model.predict_table(table, 0.8, **joint).to_pandas().add_prefix("expected ")
+
+
+def write_other_targets(folder, pickles):
+    for name, model in other_targets().items():
+        table = TABLES[name](15, 2)
+        table.join(answers(model, table)).to_parquet(folder / f"{name}.parquet")
+        model.save(folder / name)
+        (pickles / f"{name}.pickle").write_bytes(pickle.dumps(model))
+        if name in ("classes", "outputs"):
+            (pickles / f"report on {name}.pickle").write_bytes(pickle.dumps(model.evaluate(table)))
 
 
 def with_predictions(models):
@@ -93,6 +145,7 @@ def main():
     expected.to_parquet(pickles / "expected.parquet")
     for name, value in (models | {"results": results(models, expected)}).items():
         (pickles / f"{name}.pickle").write_bytes(pickle.dumps(value))
+    write_other_targets(folder, pickles)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import interface
+from saved.write import TABLES, answers
 from scalerfm import Report, RFMGPRegressor, RFMRegressor, load
 from scalerfm._estimators.effort import with_effort
 from scalerfm._store import FORMAT
@@ -55,7 +56,7 @@ def test_nothing_has_left_the_interface():
 
 def test_the_models_of_todays_format_hold_every_kind_of_record():
     documents = "".join(file.read_text() for file in SAVED.glob(f"format-{FORMAT}/*/model.json"))
-    only_in_checkpoints = {"metric", "round", "refined metric"}
+    only_in_checkpoints = {"metric", "round", "refined metric", "several targets", "class target"}
     assert set(RECORDS) - set(re.findall(r'"record": "(.+?)"', documents)) == only_in_checkpoints
 
 
@@ -88,6 +89,17 @@ def test_models_from_every_format_can_be_updated_calibrated_and_kept_again(
     assert model.n_calibration_rows_ == 100
     for again in load(tmp_path), pickle.loads(pickle.dumps(model)):
         np.testing.assert_array_equal(again.predict_interval(later), model.predict_interval(later))
+
+
+@saved_or_pickled
+@in_every_format(dict.fromkeys(TABLES, 5))
+def test_models_of_other_targets_from_every_format_still_predict_the_same(version, pickled, name):
+    model, _ = fixture(version, pickled, name)
+    table = pd.read_parquet(SAVED / f"format-{version}" / f"{name}.parquet")
+    pd.testing.assert_frame_equal(answers(model, table), table.filter(like="expected "), rtol=1e-5)
+    if pickled and name in ("classes", "outputs"):
+        report, _ = fixture(version, pickled, f"report on {name}")
+        assert str(report) == str(model.evaluate(table))
 
 
 @with_gpytorch

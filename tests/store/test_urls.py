@@ -113,7 +113,7 @@ def test_a_model_that_was_copied_to_a_store_opens_there(model, store, tmp_path):
     model.save(tmp_path / "model")
     store.files.put(str(tmp_path / "model"), url := f"{store.url}/model", recursive=True)
     loaded = load(url, memory_limit="500MB", storage_options=store.options)
-    assert loaded._model.index_file.exists()
+    assert loaded._model.posterior.index_file.exists()
     assert_same(loaded, model)
     model.save(url := (tmp_path / "other").as_uri())
     assert_same(load(url), model)

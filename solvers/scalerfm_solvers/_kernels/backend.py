@@ -25,6 +25,11 @@ class Backend(Protocol):
         This is one step on the normal equations of a Nyström regression.
         """
 
+    def normal_of_several(
+        self, x: Tensor, z: Tensor, v: Tensor, y: Tensor, weight: Tensor
+    ) -> Tensor:
+        """The same for several outputs: (m, t) -> (m, t), with y of shape (n, t)."""
+
     def gram(self, x: Tensor, z: Tensor, weight: Tensor) -> Tensor:
         """K' diag(weight) K, of shape (m, m), wholly in float64. Costs n m²."""
 

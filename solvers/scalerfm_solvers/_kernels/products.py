@@ -90,7 +90,8 @@ class Products:
 
     def normal(self, x: Tensor, z: Tensor, v: Tensor, y: Tensor, weight: Tensor) -> Tensor:
         def share(backend: Backend, x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
-            return backend.normal(x, z, v, y, weight)
+            normal = backend.normal if v.ndim == 1 else backend.normal_of_several
+            return normal(x, z, v, y, weight)
 
         return _summed(self.share_rows(share, x, y, weight))
 

@@ -50,6 +50,11 @@ class TorchProducts:
 
         return functools.reduce(Tensor.add_, self._over_tiles(x, z, part)).to(x.device)
 
+    def normal_of_several(
+        self, x: Tensor, z: Tensor, v: Tensor, y: Tensor, weight: Tensor
+    ) -> Tensor:
+        return self.matmul(z, x, weight[:, None] * (self.matmul(x, z, v) - y))
+
     def gram(self, x: Tensor, z: Tensor, weight: Tensor) -> Tensor:
         weight = self._here(weight)
         out = weight.new_zeros(len(z), len(z))

@@ -17,8 +17,10 @@ def agop(
     """(d, d) on the host: the weighted mean of ∇f ∇f' over the rows, for f = Σⱼ αⱼ k(·, centreⱼ).
 
     With ``centred``, the mean gradient is removed first, which makes this the gradients'
-    covariance. One pass, at O(n m d + n d²).
+    covariance. One pass, at O(n m d + n d²). For α of shape (m, t), it is (t, d, d).
     """
+    if alpha.ndim == 2:
+        return torch.stack([agop(products, shards, centres, each, centred) for each in alpha.T])
     # A smooth kernel's coefficients are huge and cancel, which is more than float32 can carry.
     dtype = centres.dtype if products.kernel == "laplace" else torch.float64
 

@@ -7,6 +7,8 @@ scale have closed forms,
 
 That leaves log(scale) + log|A| / n to minimise in two variables, by L-BFGS. Its derivative is
 tr((A⁻¹ - α α' / scale) dA) / n (Rasmussen and Williams, 2006, chapter 5). An evaluation costs n³.
+
+Several outputs, which must be centred, share A. Each has its own scale, and the loss is their mean.
 """
 
 import math
@@ -27,6 +29,7 @@ RIDGES = (1e-7, 1e3)  # arbitrary bounds: from nearly no noise to nearly nothing
 # In units of the rows' RMS distance, and arbitrary. The Laplace likelihood often rises without end
 # towards long lengthscales, where predictions stop changing and only the conditioning gets worse.
 _LENGTHSCALES = (1e-2, 20.0)
+_SCALES = (1e-6, 1e2)  # arbitrary, for a target of unit variance
 _START = (2.0, 0.01)  # a lengthscale and a ridge. Arbitrary
 _STOPPING = {"ftol": 1e-4, "gtol": 2e-3, "maxfun": 40}  # arbitrary, and loose since a trial is dear
 _STEP = 1e-3  # in the log lengthscale. A central difference errs by about its square
@@ -51,6 +54,10 @@ class Profiled(NamedTuple):
 
     def sensitivity(self) -> Tensor:
         """(n, n) n times the loss's gradient in A. It overwrites the precision."""
+        if self.alpha.ndim == 2:
+            return self.precision.addmm_(
+                self.alpha / self.scale, self.alpha.T, alpha=-1 / len(self.scale)
+            )
         return self.precision.addr_(self.alpha / self.scale, self.alpha, alpha=-1)
 
 
@@ -58,6 +65,11 @@ def profiled(matrix: Tensor, y: Tensor) -> Profiled:
     factor = cholesky(matrix)
     del matrix  # before the inverse needs the memory
     precision = cholesky_inverse(factor)
+    if y.ndim == 2:
+        alpha = precision @ y
+        scales = (alpha * y).mean(0).clamp_min(1e-12)
+        loss = scales.log().mean() + 2 * factor.diagonal().log().mean()
+        return Profiled(loss, y.new_zeros(()), scales, precision, alpha)
     mean = precision.sum(0) @ y / precision.sum()
     alpha = precision @ (y - mean)
     scale = (alpha @ (y - mean) / len(y)).clamp_min(1e-12)  # a constant target would give zero
@@ -101,14 +113,54 @@ def _profile(
     noise = ridge / rows.weight
     fit = profiled(noisy_kernel(products, z, noise), rows.y)
 
-    # dA is a central difference of K alone, which needs no further factorisation.
     sensitivity = fit.sensitivity()
+    d_lengthscale = _lengthscale_slope(products, z, sensitivity)
+    d_ridge = sensitivity.diagonal() @ noise / n
+
+    results = torch.stack([fit.loss, d_lengthscale, d_ridge, fit.mean, fit.scale.mean()])
+    value, *gradient, best_mean, best_scale = results.tolist()  # one read from a card
+    return value, np.array(gradient), Hyperparameters(best_mean, best_scale, lengthscale, ridge)
+
+
+def _lengthscale_slope(products: Products, z: Tensor, sensitivity: Tensor) -> Tensor:
+    """dA is a central difference of K alone, which needs no further factorisation."""
     longer = z * math.exp(-_STEP)
     shorter = z * math.exp(_STEP)
     change = products.matrix(longer, longer).sub_(products.matrix(shorter, shorter))
-    d_lengthscale = change.mul_(sensitivity).sum() / (2 * _STEP) / n
-    d_ridge = sensitivity.diagonal() @ noise / n
+    return change.mul_(sensitivity).sum() / (2 * _STEP) / len(z)
 
-    results = torch.stack([fit.loss, d_lengthscale, d_ridge, fit.mean, fit.scale])
-    value, *gradient, best_mean, best_scale = results.tolist()  # one read from a card
-    return value, np.array(gradient), Hyperparameters(best_mean, best_scale, lengthscale, ridge)
+
+def fit_known_noise(
+    products: Products, rows: Rows, stated: Tensor, unexplained: tuple[float, float]
+) -> tuple[Hyperparameters, float]:
+    """For noise of stated + τ², with τ² within these bounds. The ridge is that of a variance of 1.
+
+    Now A = K + (stated + τ²) / scale, so the scale has no closed form, and L-BFGS finds it too.
+    """
+    unit = rms_distance(rows.x)
+    rows, stated = moved((rows, stated), products.device)
+    n = len(rows)
+    trials: list[tuple[float, Hyperparameters, float]] = []
+
+    def objective(logarithms: Array) -> tuple[float, Array]:
+        length, scale, extra = np.exp(logarithms).tolist()
+        z = rows.x.double() / (length * unit)
+        noise = (stated + extra) / scale
+        fit = profiled(noisy_kernel(products, z, noise), rows.y)
+        misfit = fit.scale / scale
+        sensitivity = fit._replace(scale=torch.full_like(misfit, scale)).sensitivity()
+        results = [
+            fit.loss - misfit.log() + misfit,
+            fit.mean,
+            _lengthscale_slope(products, z, sensitivity),
+            1 - misfit - sensitivity.diagonal() @ noise / n,
+            sensitivity.diagonal().mean() * (extra / scale),
+        ]
+        loss, mean, *gradient = torch.stack(results).tolist()
+        trials.append((loss, Hyperparameters(mean, scale, length * unit, 1 / scale), extra))
+        return loss, np.array(gradient)
+
+    bounds = np.log([_LENGTHSCALES, _SCALES, unexplained])
+    start = np.log([_START[0], 1.0, np.clip(_START[1], *unexplained)])
+    minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=_STOPPING)
+    return min(trials, key=lambda trial: trial[0])[1:]

@@ -27,7 +27,7 @@ def noisy_kernel(products: Products, z: Tensor, noise: Tensor | float) -> Tensor
 
 
 def solve_direct(products: Products, z: Tensor, y: Tensor, noise: Tensor) -> Solution:
-    """Solve (K + diag(noise)) α = y, for y of shape (n,). Costs n³/3 time and 2n² memory."""
+    """Solve (K + diag(noise)) α = y, for y of shape (n,) or (n, t). Costs n³/3 time and 2n² memory."""
     matrix = noisy_kernel(products, z, noise)
     y = y.to(products.device)
     factor = cholesky(matrix)

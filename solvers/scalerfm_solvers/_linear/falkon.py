@@ -43,13 +43,13 @@ def solve_falkon(
     factors = factors.on(HOST)
     model = _falkon_model(products, rows, factors)
     x = rows.x.double().contiguous()
-    y = rows.y[:, None].contiguous()
+    y = rows.y.reshape(len(rows), -1).contiguous()
 
     steps = 0
     residual = torch.inf
     while residual > tolerance and steps < max_steps:
         model.maxiter = min(max(steps, _FIRST_STEPS), max_steps - steps)
-        alpha = model.fit(x, y, warm_start=model.beta_).alpha_[:, 0].cpu().clone()
+        alpha = model.fit(x, y, warm_start=model.beta_).alpha_.squeeze(1).cpu().clone()
         steps += model.maxiter
         residual = nystrom_residual(products, in_blocks(rows), factors, alpha)
     status: Status = "converged" if residual <= tolerance else "max_steps"

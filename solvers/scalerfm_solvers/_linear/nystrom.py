@@ -9,7 +9,8 @@ steps on the whitened one, whose unknown is β = C'γ with γ = L'α:
 
     C⁻¹ (L⁻¹ K'W K α + ridge · γ) = C⁻¹L⁻¹ K'W y.
 
-Each step is one pass of n m kernel evaluations, in O(m²) memory.
+Each step is one pass of n m kernel evaluations, in O(m²) memory. Several outputs share the
+passes.
 """
 
 from dataclasses import replace
@@ -63,15 +64,17 @@ def _solve_in(
     if shards.cards is not None and shards.cards.resident:
         check_every = steps_between_checks(prior.device, shards.reduce(len) * len(prior))
 
+    b = solve_lower(precision, _right_hand_side(products, shards, factors, dtype))
+
     def multiply(beta: Tensor) -> Tensor:
-        gamma = solve_lower(precision, beta[:, 0], transpose=True)
+        gamma = solve_lower(precision, beta if b.ndim == 2 else beta[:, 0], transpose=True)
         alpha = solve_lower(prior, gamma, transpose=True)
         image = _normal(products, shards, factors, alpha, 0, dtype)
-        return solve_lower(precision, image + factors.ridge * gamma)[:, None]
+        return solve_lower(precision, image + factors.ridge * gamma).reshape(len(b), -1)
 
-    b = solve_lower(precision, _right_hand_side(products, shards, factors, dtype))[:, None]
-    solution = conjugate_gradient(multiply, b, tolerance, max_steps, check_every=check_every)
-    return replace(solution, value=_coefficients(factors, solution.value[:, 0]))
+    sides = b.reshape(len(b), -1)
+    solution = conjugate_gradient(multiply, sides, tolerance, max_steps, check_every=check_every)
+    return replace(solution, value=_coefficients(factors, solution.value.view_as(b)))
 
 
 def nystrom_residual(
@@ -84,8 +87,8 @@ def nystrom_residual(
     misfit = _normal(products, shards, factors, alpha, 1, torch.float64)
     error = misfit + factors.ridge * factors.prior.T @ alpha
     b = _right_hand_side(products, shards, factors, torch.float64)
-    whitened = solve_lower(factors.precision, torch.stack([error, b], 1))
-    error_norm, b_norm = whitened.norm(dim=0).tolist()
+    whitened = solve_lower(factors.precision, torch.column_stack([error, b]))
+    error_norm, b_norm = (float(half.norm()) for half in whitened.chunk(2, 1))
     return require_finite(error_norm / max(b_norm, LEAST_NORM))
 
 
@@ -149,7 +152,14 @@ def _normal(
     """L⁻¹ K'W (K α - y_factor · y). Only the centres and α go to workers, and m numbers return."""
 
     def of_block(rows: Rows, function: tuple[Tensor, Tensor]) -> Tensor:
-        return products.normal(rows.x.to(dtype), *function, y_factor * rows.y, rows.weight)
+        centres, alpha = function
+        y = y_factor * rows.y
+        if rows.several:
+            # α is one column of zeros for the right-hand side, and the unconverged columns in a step.
+            alpha = alpha.reshape(len(alpha), -1)
+            y = y if y_factor else y[:, : alpha.shape[1]]
+            alpha = alpha.expand(-1, y.shape[1])
+        return products.normal(rows.x.to(dtype), centres, alpha, y, rows.weight)
 
     total = reduce_with(shards, (factors.centres.to(dtype), alpha), of_block)
     return solve_lower(factors.prior, total.to(factors.prior))

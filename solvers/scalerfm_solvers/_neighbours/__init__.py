@@ -9,6 +9,7 @@ from scalerfm_solvers._neighbours.building import build_index, build_search, ext
 from scalerfm_solvers._neighbours.index import Neighbours
 from scalerfm_solvers._neighbours.k_means import assign
 from scalerfm_solvers._neighbours.local import Local, neighbour_noise, solve_local
+from scalerfm_solvers._neighbours.one_output import OneOutput
 from scalerfm_solvers._neighbours.records import RecordFile, StoredRecords, sharing_files
 from scalerfm_solvers._neighbours.sharded import SHARD_BYTES, SMALL_BYTES, ShardedRecords, rows_in
 from scalerfm_solvers._neighbours.triton_search import TritonSearcher
@@ -19,6 +20,7 @@ __all__ = [
     "Layer",
     "Local",
     "Neighbours",
+    "OneOutput",
     "RecordFile",
     "ShardedRecords",
     "StoredRecords",

@@ -56,11 +56,12 @@ def build_index(products: Products, shards: Shards[Rows], seed: int) -> Neighbou
     n_rows = shards.reduce(len)
     n_cells = math.ceil(math.sqrt(n_rows / _LEAF_ROWS))
     n_sampled = _SAMPLED_ROWS_PER_CELL * n_cells
-    centroids = k_means(sample(shards, n_sampled, seed).x, n_cells, _CELL_ROUNDS)
+    sampled = sample(shards, n_sampled, seed)
+    centroids = k_means(sampled.x, n_cells, _CELL_ROUNDS)
     device = products.device
     cells = shards.partition(lambda rows: assign(rows.x, centroids, device), len(centroids))
     del shards  # the cells hold a copy of its rows
-    words = record_words(centroids.shape[1])
+    words = record_words(sampled)
     if cells.runner.remote:
         return _in_shards(cells, words)
     outlines: list[_Outline] = []

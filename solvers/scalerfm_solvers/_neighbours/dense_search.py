@@ -80,6 +80,7 @@ class DenseSearch:
     shares: tuple[Callable[[], _Share], ...]
     n_rows: int
     width: int
+    words: int  # of a record
     cells: Cells | None = None  # if the shares are cells
 
     @classmethod
@@ -99,7 +100,9 @@ class DenseSearch:
             held = _Share.of(products, piece.to(device, copy=copy), width)
             return lambda: held
 
-        return cls(tuple(map(share, pieces, products.devices)), len(records), width)
+        return cls(
+            tuple(map(share, pieces, products.devices)), len(records), width, records.shape[1]
+        )
 
     @classmethod
     def of_records(
@@ -112,7 +115,7 @@ class DenseSearch:
         """From an index's records: uploaded on first use if they fit, or else for each search."""
         n_rows = len(records)
         devices = products.devices
-        capacity = max(1, _capacity(min(map(spare_bytes, devices)), width))
+        capacity = max(1, _capacity(min(map(spare_bytes, devices)), records.shape[1]))
         held = n_rows <= capacity * len(devices)
         exact = n_rows <= _exact_rows(products)
         # Of streamed shares, one is copied while another is searched.
@@ -126,7 +129,8 @@ class DenseSearch:
 
         loaders = [functools.partial(load, number) for number in range(len(starts) - 1)]
         shares = tuple(map(functools.cache, loaders)) if held else tuple(loaders)
-        return cls(shares, n_rows, width, None if exact else moved(cells, products.device))
+        own_cells = None if exact else moved(cells, products.device)
+        return cls(shares, n_rows, width, records.shape[1], own_cells)
 
     def query(
         self,
@@ -147,7 +151,7 @@ class DenseSearch:
                 found = self._in_nearest_cells(products, self.cells, queries.part(rows), k)
             return found.records.to(z.device)
 
-        found_bytes = 8 * k * record_words(self.width)
+        found_bytes = 8 * k * self.words
         query_bytes = 6 * found_bytes + 32 * len(self.shares)  # the merges' copies, and the cells
         parts = list(over_blocks(search, len(z), products.device, query_bytes, BLOCK_ROWS))
         return unpack(joined(parts), self.width)
@@ -194,7 +198,7 @@ class DenseSearch:
             visitors = by_cell.split(n_visitors)
             found = _Found(
                 squared=queries.z.new_full((q, k), torch.inf),
-                records=queries.z.new_zeros(q, k, record_words(self.width), dtype=torch.int64),
+                records=queries.z.new_zeros(q, k, self.words, dtype=torch.int64),
             )
             for number in numbers:
                 if len(places := visitors[number]):
@@ -234,15 +238,15 @@ def _gather_if_few(products: Products, shards: Shards[Rows]) -> Rows | None:
     n_rows = 0
     for block in shards:
         n_rows += len(block)
-        if n_rows > min(exact_rows, _capacity(spare, block.x.shape[1])):
+        if n_rows > min(exact_rows, _capacity(spare, record_words(block))):
             return None
         blocks.append(block)
     return gather(replace(Shards.of(blocks), cards=shards.cards))
 
 
-def _capacity(spare: int, width: int) -> int:
+def _capacity(spare: int, words: int) -> int:
     """The rows that a card with this many spare bytes can hold and search."""
-    return spare // (_ROOM * 8 * record_words(width))
+    return spare // (_ROOM * 8 * words)
 
 
 def _uploaded(records: Array | StoredRecords, start: int, end: int, device: torch.device) -> Tensor:

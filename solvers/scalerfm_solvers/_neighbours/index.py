@@ -8,7 +8,7 @@ kd-tree would read most of a wide table. A card searches the same records: see `
 Rows that are added later form a tier of their own, and a query searches every tier.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -28,6 +28,7 @@ from scalerfm_solvers._neighbours.leaf_search import (
     row_layer,
     search_stored,
 )
+from scalerfm_solvers._neighbours.others import LeavesOut
 from scalerfm_solvers._neighbours.records import RecordFile, StoredRecords, unpack
 from scalerfm_solvers._neighbours.sharded import ShardedRecords
 from scalerfm_solvers._neighbours.tiers import nearest_of_both
@@ -39,11 +40,10 @@ _QUERIES_PER_TASK = 1_024  # among the centroids: arbitrary
 _LEAF_BEAM = 32
 _LEAVES_IN_MEMORY = 1 << 12  # visited by one task: arbitrary
 _LEAVES_IN_SHARDS = 1 << 16  # more, since the task may wait for other workers: arbitrary
-_ROUNDING = 1e-9  # a share of a row's weight, below which what is left of it is nothing: arbitrary
 
 
 @dataclass(frozen=True)
-class Neighbours(Transient):
+class Neighbours(Transient, LeavesOut):
     """The index, as `build_index` makes it and a model stores it."""
 
     cells: Layer
@@ -142,24 +142,6 @@ class Neighbours(Transient):
 
         over_chunks(descend, len(z), _QUERIES_PER_TASK)
         return torch.from_numpy(out[:, 0])
-
-    def query_others(self, products: Products, rows: Rows, k: int, before: Tensor | None) -> Rows:
-        """As `query`, for rows in the index: each without its group, or else its own observation.
-
-        A row's repeats stay among its neighbours, since new rows will have repeats there too.
-        """
-        if before is not None or rows.grouped:
-            return self.query(products, rows.x, k, rows.group, before)
-        near = self.query(products, rows.x, k + 1)
-        # Take the row's own weight and target out of the record that it was merged into.
-        own = (near.identity == rows.identity[:, None]) * rows.weight[:, None]
-        weight = near.weight - own
-        weight = torch.where(weight > _ROUNDING * own, weight, 0.0)
-        y = torch.where(weight > 0, (near.weight * near.y - own * rows.y[:, None]) / weight, 0.0)
-        # Drop the emptied neighbour, or else the furthest.
-        kept = (weight == 0).to(torch.int8).argsort(dim=1, stable=True)[:, :k]
-        places = kept + weight.shape[1] * torch.arange(len(rows), device=rows.device)[:, None]
-        return replace(near, y=y, weight=weight).flatten()[places]
 
     def _descend(
         self,

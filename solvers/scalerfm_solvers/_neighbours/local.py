@@ -22,7 +22,8 @@ class Local(NamedTuple):
     """The answers for q queries, at unit output scale and zero prior mean, in float64.
 
     With A = K + diag(noise) = L L' among the neighbours, and k between them and the query. The
-    first three are differentiable in the offsets and the noise.
+    first three are differentiable in the offsets and the noise. With t outputs, whatever depends
+    on y has a last axis of t.
     """
 
     mean: Tensor  # (q,) k'A⁻¹y
@@ -31,15 +32,22 @@ class Local(NamedTuple):
     weights: Tensor  # (q, k) A⁻¹k
     innovations: Tensor  # (q, k) L⁻¹y: each neighbour's z-score, given the ones before it
 
+    def output(self, place: int) -> "Local":
+        return self._replace(
+            mean=self.mean[:, place],
+            energy=self.energy[:, place],
+            innovations=self.innovations[..., place],
+        )
+
 
 class LocalSteps(Protocol):
     """Made for one batch of offsets."""
 
     def solve(self, noise: Tensor, y: Tensor) -> Tensor:
-        """(q, k, 4): L⁻¹k, L⁻¹y, w = A⁻¹k and α = A⁻¹y. NaN where A is not positive definite."""
+        """(q, k, t) -> (q, k, 2 + 2t): L⁻¹k, L⁻¹y, w = A⁻¹k and α = A⁻¹y. NaN if A is not definite."""
 
     def pull(self, terms: Tensor) -> Tensor:
-        """(q, k, 5) -> (q, k, d): pull gradients in k and in A back to the offsets.
+        """(q, k, 3 + 2t) -> (q, k, d): pull gradients in k and in A back to the offsets.
 
         The terms are the gradient in k, and then u, p, w and α, where u w' + p α' is that in A.
         """
@@ -60,7 +68,7 @@ def solve_local(products: Products, offsets: Tensor, noise: Tensor, y: Tensor) -
         products: The kernel, the back end and the devices.
         offsets: (q, k, d) the neighbours minus their query, at unit lengthscale.
         noise: (q, k) the neighbours' noise variances.
-        y: (q, k) their targets, less the prior mean.
+        y: (q, k) their targets, less the prior mean, or (q, k, t). Each output adds k².
     """
     return _joined(products.share_rows(_solve_share, offsets, noise, y))
 
@@ -87,7 +95,8 @@ def _solve_share(
 
 
 def _solved(steps: LocalSteps, offsets: Tensor, noise: Tensor, y: Tensor) -> Local:
-    return Local(*_Solve.apply(steps, offsets, noise, y))  # type: ignore[no-untyped-call]
+    solve = _Solve if y.ndim == 2 else _SolveSeveral
+    return Local(*solve.apply(steps, offsets, noise, y))  # type: ignore[no-untyped-call]
 
 
 def _joined(parts: list[Local]) -> Local:
@@ -104,7 +113,7 @@ class _Solve(torch.autograd.Function):
         y: Tensor,
     ) -> tuple[Tensor, ...]:
         """The steps hold the offsets already. They are passed so that autograd tracks them."""
-        whitened, innovations, weights, alpha = steps.solve(noise, y).unbind(2)
+        whitened, innovations, weights, alpha = steps.solve(noise, y[..., None]).unbind(2)
         context.saved = steps, weights, alpha
         weights = weights.clone()
         innovations = innovations.clone()
@@ -128,4 +137,32 @@ class _Solve(torch.autograd.Function):
         at_k = -(u + along_w)
         at_offsets = steps.pull(torch.stack([at_k, u, p, w, alpha], 2))
         at_noise = (u * w).addcmul_(p, alpha)
+        return None, at_offsets, at_noise, None
+
+
+class _SolveSeveral(torch.autograd.Function):
+    """`_Solve`, summed over the outputs. That one stays apart, since it takes fewer operations."""
+
+    @staticmethod
+    def forward(
+        context: Any, steps: LocalSteps, offsets: Tensor, noise: Tensor, y: Tensor
+    ) -> tuple[Tensor, ...]:
+        whitened, innovations, w, alpha = steps.solve(noise, y).split([1, y.shape[2]] * 2, 2)
+        context.saved = steps, w, alpha
+        weights = w[..., 0].clone()
+        innovations = innovations.clone()
+        context.mark_non_differentiable(weights, innovations)
+        mean = (whitened * innovations).sum(1)
+        variance = 1 - whitened.square().sum((1, 2))
+        return mean, variance, innovations.square().sum(1), weights, innovations
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        steps, w, alpha = context.saved
+        at_mean, at_variance, at_energy = upstream[:3]
+        along_w = at_variance[:, None, None] * w
+        u = along_w - alpha @ at_mean[..., None]
+        p = -at_energy[:, None] * alpha
+        at_offsets = steps.pull(torch.cat([-(u + along_w), u, p, w, alpha], 2))
+        at_noise = (u * w)[..., 0] + (p * alpha).sum(2)
         return None, at_offsets, at_noise, None

@@ -38,8 +38,8 @@ class SimdSteps:
         self._offsets = as_array(offsets)
 
     def solve(self, noise: Tensor, y: Tensor) -> Tensor:
-        sides = np.stack([as_array(noise), as_array(y)], 2)
-        return self._run(_solve, sides, np.empty((*y.shape, 4)))
+        sides = np.concatenate([as_array(noise)[..., None], as_array(y)], 2)
+        return self._run(_solve, sides, np.empty((*noise.shape, 2 * sides.shape[2])))
 
     def pull(self, terms: Tensor) -> Tensor:
         return self._run(_pull, as_array(terms), np.empty_like(self._offsets))
@@ -93,14 +93,15 @@ def _squared_distances(points: Array, i: int, out: Array) -> None:
 
 @compiled
 def _solve(kernel: int, offsets: Array, sides: Array, out: Array) -> None:
-    """From sides = (noise, y), write out = (L⁻¹k, L⁻¹y, A⁻¹k, A⁻¹y)."""
+    """From sides = (noise, y), write out = (L⁻¹k, L⁻¹y, A⁻¹k, A⁻¹y). y has t columns."""
     k, d = offsets.shape[1:]
+    n_sides = sides.shape[2]  # k, and each column of y
     points = np.zeros((k + 4, d, _LANES))  # number k is the query, at the origin
-    given = np.empty((k, 2, _LANES))
-    solved = np.empty((k, 4, _LANES))
-    # Rows k and k + 1 hold k' and y', so the factorisation does their forward substitution too.
+    given = np.empty((k, n_sides, _LANES))
+    solved = np.empty((k, 2 * n_sides, _LANES))
+    # The rows from k on hold k' and y', so the factorisation does their forward substitution too.
     # The odd width keeps a column from falling into one cache set.
-    a = np.zeros((k + 5, (k + 3) | 1, _LANES))
+    a = np.zeros((k + n_sides + 3, (k + 3) | 1, _LANES))
     for first in range(0, len(offsets), _LANES):
         _interleave(offsets, first, points)
         _interleave(sides, first, given)
@@ -110,23 +111,33 @@ def _solve(kernel: int, offsets: Array, sides: Array, out: Array) -> None:
                 store(a, (i, j, 0), vector_value(kernel, load(a, (i, j, 0))))
         for j in range(k):
             store(a, (j, j, 0), 1.0 + load(given, (j, 0, 0)))
-            store(a, (k + 1, j, 0), load(given, (j, 1, 0)))
-        _factorise(a, k)
-        for j in range(k - 1, -1, -1):  # back substitution
-            w = load(a, (k, j, 0))
-            alpha = load(a, (k + 1, j, 0))
-            store(solved, (j, 0, 0), w)
-            store(solved, (j, 1, 0), alpha)
-            for i in range(j + 1, k):
-                w -= load(a, (i, j, 0)) * load(solved, (i, 2, 0))
-                alpha -= load(a, (i, j, 0)) * load(solved, (i, 3, 0))
-            store(solved, (j, 2, 0), w / load(a, (j, j, 0)))
-            store(solved, (j, 3, 0), alpha / load(a, (j, j, 0)))
+            for side in range(1, n_sides):
+                store(a, (k + side, j, 0), load(given, (j, side, 0)))
+        _factorise(a, k, k + n_sides)
+        for side in range(0, n_sides, 2):
+            _substitute_back(a, side, min(side + 1, n_sides - 1), solved)
         _deinterleave(solved, first, out)
 
 
 @inlined
-def _factorise(a: Array, k: int) -> None:
+def _substitute_back(a: Array, one: int, other: int, solved: Array) -> None:
+    """Two sides at a time, since each step of one waits for the step before."""
+    k = len(solved)
+    n_sides = solved.shape[1] // 2
+    for j in range(k - 1, -1, -1):
+        first = load(a, (k + one, j, 0))
+        second = load(a, (k + other, j, 0))
+        store(solved, (j, one, 0), first)
+        store(solved, (j, other, 0), second)
+        for i in range(j + 1, k):
+            first -= load(a, (i, j, 0)) * load(solved, (i, n_sides + one, 0))
+            second -= load(a, (i, j, 0)) * load(solved, (i, n_sides + other, 0))
+        store(solved, (j, n_sides + one, 0), first / load(a, (j, j, 0)))
+        store(solved, (j, n_sides + other, 0), second / load(a, (j, j, 0)))
+
+
+@inlined
+def _factorise(a: Array, k: int, n_rows: int) -> None:
     """Cholesky by columns, in place, four rows at a time. The three spare rows stay zero."""
     for j in range(k):
         pivot = load(a, (j, j, 0))
@@ -134,7 +145,7 @@ def _factorise(a: Array, k: int) -> None:
             pivot -= load(a, (j, c, 0)) * load(a, (j, c, 0))
         store(a, (j, j, 0), sqrt(pivot))
         reciprocal = 1.0 / sqrt(pivot)
-        for i in range(j + 1, k + 2, 4):
+        for i in range(j + 1, n_rows, 4):
             s0 = load(a, (i, j, 0))
             s1 = load(a, (i + 1, j, 0))
             s2 = load(a, (i + 2, j, 0))
@@ -168,7 +179,8 @@ def _pull(kernel: int, offsets: Array, terms: Array, out: Array) -> None:
     k, d = offsets.shape[1:]
     points = np.zeros((k + 4, d, _LANES))  # number k is the query, at the origin
     pulls = np.empty((k + 1, d, _LANES))
-    given = np.empty((k, 5, _LANES))
+    given = np.empty((k, terms.shape[2], _LANES))
+    n_sides = terms.shape[2] // 2
     force = np.empty((k + 3, _LANES))
     for first in range(0, len(offsets), _LANES):
         _interleave(offsets, first, points)
@@ -180,8 +192,10 @@ def _pull(kernel: int, offsets: Array, terms: Array, out: Array) -> None:
                 if i == k:
                     pair = load(given, (j, 0, 0))
                 else:
-                    pair = _symmetric_entry(given, 1, 3, i, j)  # u and w
-                    pair += _symmetric_entry(given, 2, 4, i, j)  # p and α
+                    pair = _symmetric_entry(given, 1, n_sides + 1, i, j)  # u and w
+                    pair += _symmetric_entry(given, 2, n_sides + 2, i, j)  # p and α
+                    for side in range(3, n_sides + 1):  # those of any further outputs
+                        pair += _symmetric_entry(given, side, n_sides + side, i, j)
                 store(force, (j, 0), pair * vector_slope(kernel, load(force, (j, 0))))
             for j in range(i):
                 strength = load(force, (j, 0))

@@ -23,7 +23,7 @@ class TorchSteps:
     def solve(self, noise: Tensor, y: Tensor) -> Tensor:
         among, cross = value(self._kernel, self._r[:, :-1]).split([y.shape[1], 1], 2)
         factor, failure = torch.linalg.cholesky_ex(among + noise.diag_embed())
-        sides = torch.cat([cross, y[..., None]], 2)
+        sides = torch.cat([cross, y], 2)
         whitened = torch.linalg.solve_triangular(factor, sides, upper=False)
         solved = torch.linalg.solve_triangular(factor.mT, whitened, upper=True)
         failed = failure.view(-1, 1, 1) > 0
@@ -31,7 +31,8 @@ class TorchSteps:
 
     def pull(self, terms: Tensor) -> Tensor:
         """Σⱼ fᵢⱼ (xᵢ - xⱼ), where f is the gradient in each pair's entry, times its slope."""
-        at_k, left, right = terms.split([1, 2, 2], 2)
+        n_sides = terms.shape[2] // 2
+        at_k, left, right = terms.split([1, n_sides, n_sides], 2)
         at_a = torch.bmm(left, right.mT)
         forces = torch.cat([at_a + at_a.mT, at_k], 2).mul_(slope(self._kernel, self._r[:, :-1]))
         own = forces.sum(2, keepdim=True) * self._points[:, :-1]

@@ -21,6 +21,7 @@ from scalerfm_solvers._shards import Folder, Rows
 WORD_BYTES = 8  # an int64
 
 # A record is a word for each of these fields, and then the float32 coordinates, two to a word.
+# With t outputs, t words of y and t of the baseline follow, and stand in for those two fields.
 _FIELDS = {
     "y": torch.float64,
     "weight": torch.float64,
@@ -34,16 +35,19 @@ _FIELDS = {
 _sharing_files = ContextVar("sharing files", default=False)
 
 
-def record_words(d: int) -> int:
-    """The width of a record with d coordinates."""
+def record_words(rows: Rows) -> int:
+    """The width of these rows' records."""
+    return _leading_words(rows.x.shape[-1]) + (2 * rows.y.shape[-1] if rows.several else 0)
+
+
+def _leading_words(d: int) -> int:
     return len(_FIELDS) + (d + 1) // 2
 
 
 def pack(rows: Rows) -> Tensor:
     """(n, words) int64, on the rows' device. Levels are left out: the coordinates hold them."""
-    d = rows.x.shape[1]
-    records = rows.position.new_zeros(len(rows), record_words(d))
-    views = unpack(records, d)
+    records = rows.position.new_zeros(len(rows), record_words(rows))
+    views = unpack(records, rows.x.shape[1])
     for name in ("x", *_FIELDS):
         getattr(views, name).copy_(getattr(rows, name))
     return records
@@ -53,6 +57,9 @@ def unpack(records: Array | Tensor, d: int) -> Rows:
     """Views of records of shape (..., words)."""
     words = records if isinstance(records, Tensor) else torch.from_numpy(records)
     fields = {name: words.view(_FIELDS[name])[..., place] for place, name in enumerate(_FIELDS)}
+    if words.shape[-1] > _leading_words(d):
+        outputs = words.view(torch.float64)[..., _leading_words(d) :]
+        fields["y"], fields["baseline"] = outputs.chunk(2, -1)
     x = words.view(torch.float32)[..., 2 * len(_FIELDS) :][..., :d]
     return Rows(x=x, levels=x.new_empty(*x.shape[:-1], 0, dtype=torch.int32), **fields)
 

@@ -32,8 +32,10 @@ def _with_repeats_merged(newer: Rows, older: Rows) -> tuple[Rows, Rows]:
 
     taken = older.weight.gather(1, twins) * is_repeat
     weight = newer.weight + taken
-    mean = (newer.weight * newer.y + taken * older.y.gather(1, twins)) / weight
-    merged = replace(newer, weight=weight, y=torch.where(taken > 0, mean, newer.y))
+    wide = newer.by_output
+    twins_y = older.y.take_along_dim(wide(twins), 1)
+    mean = (wide(newer.weight) * newer.y + wide(taken) * twins_y) / wide(weight)
+    merged = replace(newer, weight=weight, y=torch.where(wide(taken > 0), mean, newer.y))
     stays = torch.zeros_like(older.weight).scatter_add_(1, twins, taken) == 0
-    emptied = {name: getattr(older, name) * stays for name in ("y", "weight", "identity")}
-    return merged, replace(older, **emptied)
+    emptied = {name: getattr(older, name) * stays for name in ("weight", "identity")}
+    return merged, replace(older, y=older.y * wide(stays), **emptied)

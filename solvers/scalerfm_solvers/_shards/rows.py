@@ -18,23 +18,24 @@ class Rows:
 
     x: Tensor  # (n, d) float32 coordinates
     levels: Tensor  # (n, c) int32 codes of categories, for maps that embed them
-    y: Tensor  # (n,) float64
+    y: Tensor  # (n,) float64, or (n, t) for several outputs, with NaN for one that is missing
     weight: Tensor  # (n,) float64: how many observations the row stands for
     position: Tensor  # (n,) int64 place in the source table
     identity: Tensor  # (n,) int64, shared by repeated rows
     group: Tensor  # (n,) int64, shared by rows that may not vouch for each other
     time: Tensor  # (n,) float64, zero without a time axis
-    baseline: Tensor  # (n,) float64 value of a global model at the row
+    baseline: Tensor  # float64 value of a global model at the row, in the shape of y
 
     @classmethod
     def of(cls, x: Tensor, y: Tensor, weight: Tensor | None = None) -> Self:
         """Rows that are all distinct, and have no categories, groups or times."""
         y = y.double()
         position = torch.arange(len(x), device=x.device)
-        weight = torch.ones_like(y) if weight is None else weight.double()
+        weight = y.new_ones(len(y)) if weight is None else weight.double()
         levels = x.new_empty(len(x), 0, dtype=torch.int32)
         zero = torch.zeros_like(y)
-        return cls(x, levels, y, weight, position, position, position, zero, zero)
+        time = zero if y.ndim == 1 else torch.zeros_like(weight)
+        return cls(x, levels, y, weight, position, position, position, time, zero)
 
     @classmethod
     def concatenate(cls, blocks: Sequence[Self]) -> Self:
@@ -81,6 +82,32 @@ class Rows:
         """Whether the groups are the user's. Otherwise each is just one set of repeated rows."""
         return not torch.equal(self.group, self.identity)
 
+    @property
+    def several(self) -> bool:
+        """Whether y has an axis of outputs."""
+        return self.y.ndim > self.weight.ndim
+
+    def by_output(self, values: Tensor) -> Tensor:
+        """One value a row, shaped to broadcast against y."""
+        return values[..., None] if self.several else values
+
+    def output(self, place: int) -> Self:
+        """With one of several outputs. A row that lacks it has no weight."""
+        y = self.y[..., place]
+        weight = self.weight * ~y.isnan()
+        return replace(self, y=y.nan_to_num(), weight=weight, baseline=self.baseline[..., place])
+
+    def having(self, place: int) -> Self:
+        """Only the rows that have this output."""
+        rows = self.output(place)
+        return rows[rows.weight > 0]
+
+    def with_outputs(self, places: Sequence[int]) -> Self:
+        """Only these outputs, and the rows that have any of them."""
+        chosen = torch.tensor(places).to(self.device)
+        rows = replace(self, y=self.y[:, chosen], baseline=self.baseline[:, chosen])
+        return rows[~rows.y.isnan().all(1)]
+
     def draws(self, seed: int) -> Tensor:
         """`uniform` of each row's position, on the rows' device."""
         if self.position.is_cpu:
@@ -104,8 +131,9 @@ class Rows:
         first = torch.zeros_like(distinct)
         first.scatter_reduce_(0, merged, order, "amin", include_self=False)
         weight = self.y.new_zeros(len(distinct)).index_add_(0, merged, self.weight)
-        y = torch.zeros_like(weight).index_add_(0, merged, self.weight * self.y) / weight
-        return replace(self[first], y=y, weight=weight)
+        kept = self[first]
+        sums = torch.zeros_like(kept.y).index_add_(0, merged, self.by_output(self.weight) * self.y)
+        return replace(kept, y=sums / self.by_output(weight), weight=weight)
 
 
 def _from_arrays(*arrays: Array) -> Rows:

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -37,13 +37,13 @@ class Folder:
             file.writelines(as_bytes(chunk).data for chunk in chunks)
             return InFile(path, file.tell(), owner=self)
 
-    def clear(self, but: Path | None) -> None:
-        """Remove at once all that is here, except the subfolder with the file ``but``."""
-        if but is None or not but.is_relative_to(self.path):
+    def clear(self, but: Sequence[Path]) -> None:
+        """Remove at once all that is here, except the subfolders with the files in ``but``."""
+        if not any(file.is_relative_to(self.path) for file in but):
             self.remove()
             return
         for child in self.path.iterdir():
-            if not but.is_relative_to(child):
+            if not any(file.is_relative_to(child) for file in but):
                 _remove(child)
 
 

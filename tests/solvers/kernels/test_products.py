@@ -60,6 +60,10 @@ def check_products(backend, kernel, dtype, n, m, d):
         (products.matmul(x, z, wide), dense @ wide.double()),
         (products.matrix(x, z), dense),
         (products.normal(x, z, first, y, weight), dense.T @ (weight * (dense @ first - y))),
+        (
+            products.normal(x, z, v, x[:, :1] * v[:1], weight),
+            dense.T @ (weight[:, None] * (dense @ v.double() - x[:, :1] * v[:1])),
+        ),
         (products.gram(x, z[:99], weight), dense[:, :99].T * weight @ dense[:, :99]),
         (products.gradient(x, z, first), gradient),
     ]

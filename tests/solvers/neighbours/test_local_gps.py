@@ -46,3 +46,28 @@ def test_a_local_gp_that_cannot_be_factorised_gives_nan_and_spares_the_others(ba
     noise = torch.tensor([[0.1], [-2.0]]).double().expand(2, 5)
     local = solve_local(Products("laplace", backend), offsets, noise, normal(2, 5, seed=1))
     assert local.mean.isnan().tolist() == [False, True]
+
+
+@every_backend
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_several_outputs_match_one_at_a_time_in_values_and_gradients(backend, kernel):
+    offsets = normal(11, 9, 4, seed=0)
+    noise = 0.1 * normal(11, 9, seed=2).exp()
+    y = normal(11, 9, 3, seed=1)
+    free = (offsets.requires_grad_(), noise.requires_grad_())
+    expected = torch.stack(
+        [
+            dense_answers(kernel, offsets[q], noise[q], y[q, :, t])
+            for q in range(11)
+            for t in range(3)
+        ]
+    )
+
+    local = solve_local(Products(kernel, backend), offsets, noise, y)
+    variance = local.variance.view(11, -1).expand(11, 3)
+    actual = torch.stack([local.mean, variance, local.energy], 2).flatten(0, 1)
+
+    torch.testing.assert_close(actual, expected)
+    upstream = normal(33, 3, seed=3)
+    gradients = [torch.autograd.grad(each, free, upstream) for each in (actual, expected)]
+    torch.testing.assert_close(*gradients)

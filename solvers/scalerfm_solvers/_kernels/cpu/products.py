@@ -35,6 +35,7 @@ _FLUSH = 256  # likewise for rows, in K'(K v)
 _MANY_SIDES = 12  # from this many columns of v on, blocks of K go through BLAS: arbitrary
 _BLAS_ROWS = 256  # of such a block: arbitrary
 _BLAS_COLUMNS = 512  # likewise, but it must be whole tiles
+_CACHED_ROWS = 48  # whole rows of K that stay in cache between two products: arbitrary
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,28 @@ class CpuProducts:
 
         parts = over_chunks(task, len(x), _task_rows(len(z)))
         return torch.from_numpy(sum(parts, np.zeros(len(z))))
+
+    def normal_of_several(
+        self, x: Tensor, z: Tensor, v: Tensor, y: Tensor, weight: Tensor
+    ) -> Tensor:
+        """Each block of K serves both products, through BLAS."""
+        code, points, tiles = self._operands(x, z)
+        sides = as_array(v.to(x.dtype))
+        targets = as_array(y.double())
+        weights = as_array(weight.double())[:, None]
+
+        def task(rows: slice) -> Array:
+            out = np.zeros(sides.shape[::-1])
+            for first in range(rows.start, rows.stop, _CACHED_ROWS):
+                block = slice(first, min(first + _CACHED_ROWS, rows.stop))
+                k = np.empty((block.stop - first, len(z)), points.dtype)
+                _matrix(code, points[block], tiles, k)
+                misfit = weights[block] * (k @ sides - targets[block])
+                out += misfit.T.astype(k.dtype) @ k
+            return out
+
+        parts = over_chunks(task, len(x), _task_rows(len(z) // 4))
+        return torch.from_numpy(sum(parts, np.zeros(sides.shape[::-1])).T.copy())
 
     def gram(self, x: Tensor, z: Tensor, weight: Tensor) -> Tensor:
         out = torch.zeros(len(z), len(z), dtype=torch.float64)

@@ -1,0 +1,168 @@
+"""What a regressor does with rows whose outcomes are known: calibrate, update, observe and evaluate."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self, cast
+
+import numpy as np
+
+from scalerfm._calibration import Calibration, Scored
+from scalerfm._estimators.labelled import FLATTERED, TOO_NARROW, check_by, held_out
+from scalerfm._estimators.levels import LevelsMixin
+from scalerfm._predict import (
+    Model,
+    OutputTotals,
+    Prediction,
+    Query,
+    RunningCoverage,
+    SeveralOutputs,
+    Totals,
+    adapted,
+    evaluate,
+    evaluate_outputs,
+    with_groups_and_times,
+)
+from scalerfm._tables import Batch, Outputs, Roles
+from scalerfm_solvers._machine import Array
+
+
+class OutcomesMixin(LevelsMixin):
+    @property
+    def running_coverage_(self) -> RunningCoverage | None:
+        """Of the 95% intervals, over the rows that `observe` was given: rows, overall and recent.
+
+        Of several outputs, it is that of the one with the lowest recent coverage.
+        """
+        running = filter(None, (model.running_coverage for model in self._outputs()))
+        return min(running, key=lambda each: each.recent, default=None)
+
+    def calibrate(
+        self, data: Any, y: Any = None, by: str | None = None, *, noise_variance: Any = None
+    ) -> Self:
+        """Replace the calibration with one from rows that the model has not seen. The mean stays as it is.
+
+        Args:
+            data: Any number of rows: they are streamed.
+            y: The target. By default, the column that the model was fitted to.
+            by: A column whose groups are calibrated separately. Predictions then need that column too.
+                Groups of under 100 rows, and unseen ones, use the calibration of all the rows together.
+            noise_variance: As in `predict`.
+        """
+        check_by(by)
+        fresh: dict[str, Any] = {"calibration": None, "adaptation": None, "running_coverage": None}
+        fitted = self._fitted()
+        model = (
+            replace(fitted, **fresh)
+            if isinstance(fitted, Model)
+            else fitted.changed([fresh] * len(fitted.names))
+        )
+        products = self._products
+
+        def score(batch: Batch) -> list[Scored]:
+            scored = model.score(model.target.check(batch), products)
+            return scored if isinstance(scored, list) else [scored]
+
+        with self._labelled(data, y, by=by, noise_variance=noise_variance) as (query, roles):
+            roles = with_groups_and_times(roles, query, model.schema)
+            scores = held_out(query, model, roles, score, "Calibrating", TOO_NARROW)
+            calibrations = Calibration.fit_each(scores, by, self.scratch_dir)
+        if isinstance(model, Model):
+            self._model = replace(model, calibration=calibrations[0])
+        else:
+            self._model = model.calibrated(calibrations)
+        return self
+
+    def update(
+        self, data: Any, y: Any = None, sample_weight: Any = None, *, noise_variance: Any = None
+    ) -> Self:
+        """Condition on more rows, with the encoding, the metric and the hyperparameters fixed.
+
+        The calibration is kept. It then describes a model with fewer rows, and carries no guarantee until
+        `calibrate` is called again, on rows that the model has not seen.
+        """
+        with self._adding(data, y, sample_weight=sample_weight, noise_variance=noise_variance) as (
+            _,
+            _,
+            add,
+        ):
+            self._model = add(self._fitted())
+        return self
+
+    def observe(
+        self, data: Any, y: Any = None, sample_weight: Any = None, *, noise_variance: Any = None
+    ) -> Self:
+        """Take outcomes as they arrive: score the rows, adapt the calibration, and then `update`.
+
+        Every level of the calibration follows the recent scores. `running_coverage_` keeps count,
+        and a warning says when it falls. The rows of one call are taken to arrive together.
+        """
+        before = self.running_coverage_
+        self._observe(data, y, sample_weight, noise_variance)
+        if (running := self.running_coverage_) is not None:
+            running.warn(before)
+        return self
+
+    def evaluate(
+        self,
+        data: Any,
+        y: Any = None,
+        by: Any = None,
+        coverage: float = 0.95,
+        *,
+        noise_variance: Any = None,
+    ) -> Any:
+        """Score the model on held-out rows, and with ``by`` (a column's name, or values) on each group of them.
+
+        That gives a `Report` or, for several outputs, an `OutputsReport` with one for each.
+        """
+        tails = self._tails(coverage)
+        model = self._fitted()
+        products = self._products
+
+        def total(batch: Batch) -> Any:
+            if isinstance(model, Model):
+                return Totals.of(batch, model.predict(batch, products), coverage)
+            return OutputTotals.of(batch, model.predict(batch, products), coverage, tails)
+
+        with self._labelled(data, y, by=by, noise_variance=noise_variance) as (query, roles):
+            totals = held_out(query, model, roles, total, "Evaluating", FLATTERED)
+            if isinstance(model, Model):
+                return evaluate(totals, coverage)
+            return evaluate_outputs(totals, model.names, coverage)
+
+    def _observe(self, data: Any, y: Any, sample_weight: Any, noise_variance: Any = None) -> None:
+        model = self._fitted()
+        with self._adding(data, y, sample_weight=sample_weight, noise_variance=noise_variance) as (
+            query,
+            roles,
+            add,
+        ):
+            adapt: Any = adapted if isinstance(model, Model) else _each_adapted
+            self._model = add(adapt(model, query, roles))
+
+    def _against_truth(
+        self, data: Any, y: Any, extract: Callable[[Array, Prediction], Array]
+    ) -> Array:
+        model = self._one_output("This plot")
+        products = self._products
+
+        def work(batch: Batch) -> Array:
+            return extract(batch.y, model.predict(batch, products))
+
+        with self._labelled(data, y) as (query, roles):
+            return np.concatenate(list(query.labelled("Predicting", model.columns, roles, work)))
+
+
+def _each_adapted(model: SeveralOutputs, query: Query, roles: Roles) -> SeveralOutputs:
+    """The joint scores do not adapt, so joint intervals then rest on each output's own."""
+    changes: list[dict[str, object]] = []
+    for own, column in zip(model.outputs, cast(Outputs, roles.y).columns, strict=True):
+        own_query = replace(query, products=replace(query.products, kernel=own.kernel))
+        after = adapted(own, own_query, replace(roles, y=column))
+        changes.append(
+            {
+                name: getattr(after, name)
+                for name in ("calibration", "adaptation", "running_coverage")
+            }
+        )
+    return replace(model.changed(changes), joint=None)

@@ -1,0 +1,36 @@
+"""How much noise the stated variances leave unexplained."""
+
+from dataclasses import replace
+from functools import partial
+
+from scalerfm._encoding import LEAST_UNEXPLAINED, Encoder, Training
+from scalerfm._fit.setup import Setup
+from scalerfm._metric import Metric
+from scalerfm._runtime import Context
+from scalerfm_solvers._learning import fit_known_noise
+from scalerfm_solvers._shards import sample
+
+_LIKELIHOOD_ROWS = 1_000  # arbitrary
+
+
+def with_unexplained_noise(
+    encoder: Encoder, training: Training, metric: Metric, setup: Setup, context: Context
+) -> tuple[Encoder, Training]:
+    """By the marginal likelihood of a sample. Every row's weight then follows from it."""
+    if (first := encoder.known_noise) is None:
+        return encoder, training
+    variance = setup.one_target.spread**2
+
+    def unexplained() -> float:
+        rows = sample(training.everything, _LIKELIHOOD_ROWS, context.seed("likelihood"))
+        problem = metric.embedding(rows), first.stated(rows) / variance, (LEAST_UNEXPLAINED, 1.0)
+        return variance * context.on_a_worker(
+            lambda own: fit_known_noise(own.products, *problem)[1]
+        )
+
+    with context.progress.stage("Fitting the noise", 1):
+        known = replace(first, unexplained=context.resume("unexplained noise", unexplained))
+    training = replace(
+        training.map(partial(known.reweighed, before=first)), noise_unit=known.unit / variance
+    )
+    return replace(encoder, known_noise=known), training

@@ -1,0 +1,50 @@
+"""Which outputs share a metric: those that most rows have, unless the tuning rows say that it hurts."""
+
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+from scalerfm._encoding import Training
+from scalerfm._metric import Metric, MetricOptions, learn_metric
+from scalerfm._runtime import Context
+from scalerfm_solvers._shards import sample
+
+# Arbitrary.
+_PROBE_ROWS = 8_192
+_LEAST_KNOWN = 0.5  # of the rows, or too few of a query's neighbours would have the output
+_LEAST_COMPLETE = 0.25  # of the rows, since only those with every shared output teach the metric
+_OWN_ERROR = 0.9  # over that in the shared metric: below this, an output gets its own
+
+
+class Sharing(NamedTuple):
+    places: tuple[int, ...]  # none, or two or more
+    metric: Metric | None  # with a row of sensitivities for each
+
+    @classmethod
+    def of(cls, training: Training, options: MetricOptions, context: Context) -> Self:
+        places = _mostly_known(training, context)
+        if len(places) < 2:
+            return cls((), None)
+        metric = learn_metric(training.with_outputs(places).complete(), options, context)
+        errors = metric.own_errors or (1.0,) * len(places)
+        kept = [number for number, error in enumerate(errors) if error >= _OWN_ERROR]
+        if len(kept) < 2:
+            return cls((), None)
+        metric = replace(metric, sensitivity=metric.sensitivity[kept])
+        return cls(tuple(places[number] for number in kept), metric)
+
+    def metric_of(
+        self, place: int, own: Training, options: MetricOptions, context: Context
+    ) -> Metric:
+        if self.metric is None or place not in self.places:
+            return learn_metric(own, options, context)
+        return replace(self.metric, sensitivity=self.metric.sensitivity[self.places.index(place)])
+
+
+def _mostly_known(training: Training, context: Context) -> tuple[int, ...]:
+    known = ~sample(training.shards, _PROBE_ROWS, context.seed("probe")).y.isnan().cpu().numpy()
+    places: list[int] = []
+    for place in (-known.mean(0)).argsort(kind="stable").tolist():
+        complete = known[:, [*places, place]].all(1).mean()
+        if known[:, place].mean() >= _LEAST_KNOWN and complete >= _LEAST_COMPLETE:
+            places.append(place)
+    return tuple(sorted(places))
