@@ -18,6 +18,10 @@ from scalerfm_solvers._machine import simd
 Array: TypeAlias = NDArray[Any]
 F = TypeVar("F", bound=Callable[..., Any])
 
+# No C code calls the loops, and Python calls no helper. Each wrapper would be compiled too.
+_OF_A_LOOP = {"error_model": "numpy", "no_cfunc_wrapper": True, "nogil": True}
+_OF_A_HELPER = {"error_model": "numpy", "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
+
 
 def compiled(function: F) -> F:
     """Compile on first use, and run without the GIL.
@@ -29,16 +33,15 @@ def compiled(function: F) -> F:
     # Numba's cache watches only the function's own file, and is named after the function. With this
     # suffix, an edit or an upgrade that changes a helper in another file also compiles it afresh.
     function.__qualname__ += f"_{_helpers_checksum(function.__module__):08x}"
-    options = {"nogil": True, "error_model": "numpy"}
     try:
-        return cast(F, numba.njit(function, cache=True, **options))
+        return cast(F, numba.njit(function, cache=True, **_OF_A_LOOP))
     except RuntimeError:  # "no locator available"
-        return cast(F, numba.njit(function, **options))
+        return cast(F, numba.njit(function, **_OF_A_LOOP))
 
 
 def inlined(function: F) -> F:
-    """Compile into each caller, for the helpers of an inner loop."""
-    return cast(F, numba.njit(function, forceinline=True, error_model="numpy"))
+    """Compile into each caller, for the helpers of an inner loop. Python must not call it."""
+    return cast(F, numba.njit(function, forceinline=True, **_OF_A_HELPER))
 
 
 def as_array(tensor: Tensor) -> Array:

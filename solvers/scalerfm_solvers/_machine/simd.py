@@ -3,8 +3,6 @@
 LLVM lowers it to whatever the processor has (one AVX-512 register, two AVX2, four NEON), so a loop
 written with it is vectorised by construction and not at the optimiser's discretion. Vectors take
 ``+ - * /`` with each other and with scalars. Indices are never checked.
-
-Numba's disk cache watches only a function's own file: after editing this, delete ``__pycache__``.
 """
 
 import math
@@ -201,24 +199,21 @@ def decay(typer: Any, vector: Any) -> Any:
 
 
 def _define_operator(instruction: str, *operators: Any) -> None:
-    @_intrinsic
-    def apply(typer: Any, left: Any, right: Any) -> Any:
-        lanes = left if isinstance(left, _Lanes) else right
+    """By Numba's low-level interface, since an overload is compiled afresh for each pair of types."""
 
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            a = _broadcast(context, builder, args[0], left, lanes)
-            b = _broadcast(context, builder, args[1], right, lanes)
-            return getattr(builder, instruction)(a, b, flags=("contract",))
+    def typer(left: Any, right: Any) -> Any:
+        return next((each for each in (left, right) if isinstance(each, _Lanes)), None)
 
-        return lanes(left, right), emit
-
-    def choose(left: Any, right: Any) -> Any:
-        if isinstance(left, _Lanes) or isinstance(right, _Lanes):
-            return lambda left, right: apply(left, right)
-        return None
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = signature.return_type
+        a = _broadcast(context, builder, args[0], signature.args[0], lanes)
+        b = _broadcast(context, builder, args[1], signature.args[1], lanes)
+        return getattr(builder, instruction)(a, b, flags=("contract",))
 
     for each in operators:
-        extending.overload(each, strict=False, jit_options={"forceinline": True})(choose)
+        extending.type_callable(each)(lambda context: typer)
+        for operands in (_Lanes, _Lanes), (_Lanes, types.Number), (types.Number, _Lanes):
+            extending.lower_builtin(each, *operands)(emit)
 
 
 _define_operator("fadd", operator.add, operator.iadd)

@@ -4,9 +4,6 @@ A tile holds one point in each lane of a vector: see `to_tiles`. On wide inputs 
 the form |x|² - 2x'z + |z|², which is half the work of direct differences. That form loses the
 digits of close pairs, and would leave repeated rows a spurious distance apart, so a tile with such
 a pair is done again by differences.
-
-Numba's disk cache watches only a function's own file. After editing this one, delete
-``__pycache__`` here and in ``_neighbours``.
 """
 
 from torch import Tensor
