@@ -73,12 +73,6 @@ def row(*cells):
 
 def warm_up():
     """Fill Numba's cache: compiling happens once for each installation."""
-    import numpy as np
+    from scalerfm._cli.compiling import compile_loops
 
-    from scalerfm import RFMGPRegressor
-
-    x = np.random.default_rng(0).normal(size=(3_000, 3))
-    iterative = {"posterior": "exact", "solver": "cg", "calibration": None, "n_rounds": 0}
-    for options in {}, iterative:
-        model = RFMGPRegressor(n_centres=50, **options).fit(x, x[:, 0])
-        model.predict(x[:50], return_std=True)
+    compile_loops()

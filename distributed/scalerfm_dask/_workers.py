@@ -65,17 +65,8 @@ class Workers:
         return all(self.ask_each(_is_on_loopback))
 
     def ask_each(self, question: Callable[[Any], T]) -> list[T]:
-        """A function of Dask's `Worker`, on each that there is now, once there is one.
-
-        Each has its release checked.
-        """
-        call = pickle.dumps(question)
-
-        def ask(dask_worker: Any, guard: Any = _guard, release: str = self.release) -> Any:
-            return guard(release, call, dask_worker)
-
-        self._check_client()
-        answers = self.client.run(ask, on_error="return").values()
+        """The `answers` of the workers that there are now, once there is one."""
+        answers = self.answers(question).values()
         # A worker that cannot be reached is on its way out.
         reached = [answer for answer in answers if not isinstance(answer, OSError)]
         for answer in reached:
@@ -83,6 +74,17 @@ class Workers:
                 raise answer
         # An adaptive cluster starts workers for a task, and not for a client that waits.
         return reached or [self.result(self.submit(partial(_ask_own, question), pure=False))]
+
+    def answers(self, question: Callable[[Any], T]) -> dict[str, Any]:
+        """By address, a function of Dask's `Worker` on each, or its error. Each has its release checked."""
+        call = pickle.dumps(question)
+
+        async def ask(dask_worker: Any, guard: Any = _guard, release: str = self.release) -> Any:
+            # On a thread, so that a slow answer does not stop the worker's heartbeat.
+            return await asyncio.to_thread(guard, release, call, dask_worker)
+
+        self._check_client()
+        return dict(self.client.run(ask, on_error="return"))
 
     @property
     def slots(self) -> int:

@@ -57,18 +57,30 @@ def parser() -> argparse.ArgumentParser:
         (commands.observe, _observe, "Adapt a model's calibration to outcomes, and add them."),
         (commands.backtest, _backtest, "Score a table in windows, each from the rows before it."),
     ]
+    without_data = [
+        (commands.doctor, "Print the versions, the hardware, and the state of each back end."),
+        (commands.compile, "Compile the CPU's loops now, so that no first fit has to."),
+    ]
     for run, own_arguments, summary in table:
-        command = choice.add_parser(
-            run.__name__,
-            help=summary,
-            description=summary,
-            argument_default=argparse.SUPPRESS,  # so that the estimator's own defaults hold
-            allow_abbrev=False,
-        )
-        command.set_defaults(run=run)
+        command = _command(choice, run, summary)
         _shared_arguments(command, takes_model=run not in (commands.fit, commands.backtest))
         own_arguments(command.add_argument)
+    for run, summary in without_data:
+        add = _command(choice, run, summary).add_argument
+        add("--scheduler", metavar="ADDRESS", help="do so on each worker of a Dask cluster too")
     return whole
+
+
+def _command(choice: Any, run: Callable[[Options], None], summary: str) -> argparse.ArgumentParser:
+    command: argparse.ArgumentParser = choice.add_parser(
+        run.__name__,
+        help=summary,
+        description=summary,
+        argument_default=argparse.SUPPRESS,  # so that the estimator's own defaults hold
+        allow_abbrev=False,
+    )
+    command.set_defaults(run=run)
+    return command
 
 
 def _shared_arguments(command: argparse.ArgumentParser, takes_model: bool) -> None:

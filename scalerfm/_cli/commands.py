@@ -75,6 +75,36 @@ def total(options: Options) -> None:
     _write(options, "predict_total")
 
 
+def doctor(options: Options) -> None:
+    from scalerfm._cli.doctor import examine
+
+    _here_and_on_workers(examine, options["client"])
+
+
+def compile(options: Options) -> None:
+    from scalerfm._cli.compiling import compile_loops
+
+    _here_and_on_workers(compile_loops, options["client"])
+
+
+def _here_and_on_workers(job: Callable[[Any], str], client: Any) -> None:
+    """Print what the job says, which is given Dask's `Worker` or None. No worker's failure hides the rest."""
+    print(job(None), flush=True)
+    if client is None:
+        return
+    from scalerfm._runtime import Progress
+    from scalerfm_dask._workers import Workers
+
+    workers = Workers(client, scalerfm.__version__, 0, Progress(verbose=0).waiting)
+    answers = workers.answers(job)
+    if not answers:
+        raise ConnectionError("The cluster has no workers. Start some, and run this again.")
+    for address, answer in sorted(answers.items()):
+        print(f"\nWorker {address}\n{answer}")
+    if failed := [address for address, answer in answers.items() if isinstance(answer, Exception)]:
+        raise ChildProcessError(f"These workers failed, as is shown above: {', '.join(failed)}")
+
+
 def _change(options: Options, method: str) -> None:
     from scalerfm._store import check_destination
 

@@ -4,14 +4,17 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 from tqdm import tqdm
 
+from scalerfm_solvers._machine import watching_compiler
 from scalerfm_solvers._shards import Shards
 
-_FORMAT = "{desc:<22}{percentage:3.0f}% |{bar:30}| {elapsed} elapsed, {remaining} left"
+_FORMAT = "{desc:<22}{percentage:3.0f}% |{bar:30}| {elapsed} elapsed, {remaining} left{postfix}"
 _WAITING = "Waiting for the cluster to start a worker: {elapsed} elapsed"
+_COMPILING = "compiling, which only a first run does"
 
 B = TypeVar("B")
 
@@ -28,7 +31,10 @@ class Progress:
         if not self._shown:
             yield lambda _: None
             return
-        with tqdm(total=total, desc=name, bar_format=_FORMAT, delay=delay, smoothing=0) as bar:
+        with (
+            tqdm(total=total, desc=name, bar_format=_FORMAT, delay=delay, smoothing=0) as bar,
+            watching_compiler(partial(_show_compiling, bar)),
+        ):
             yield lambda amount: bar.update(min(amount, total - bar.n))
             bar.update(total - bar.n)
 
@@ -53,3 +59,8 @@ class Progress:
     def _shown(self) -> bool:
         watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
         return bool(watched if self.verbose is None else self.verbose)
+
+
+def _show_compiling(bar: tqdm, compiling: bool) -> None:
+    bar.delay = 0  # a bar that has appeared must also be closed
+    bar.set_postfix_str(_COMPILING if compiling else "")

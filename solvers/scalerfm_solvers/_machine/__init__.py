@@ -6,7 +6,14 @@ from scalerfm_solvers._machine.card_memory import (
     over_blocks,
     spare_bytes,
 )
-from scalerfm_solvers._machine.compiling import Array, as_array, compiled, inlined
+from scalerfm_solvers._machine.compiling import (
+    Array,
+    as_array,
+    cache_folder,
+    compiled,
+    inlined,
+    watching_compiler,
+)
 from scalerfm_solvers._machine.dense_algebra import (
     add_lower_gram,
     cholesky_inverse,
@@ -62,6 +69,7 @@ __all__ = [
     "any_at_most",
     "as_array",
     "available_threads",
+    "cache_folder",
     "cholesky_inverse",
     "compiled",
     "decay",
@@ -93,6 +101,7 @@ __all__ = [
     "triangle_gram",
     "try_cholesky",
     "warn",
+    "watching_compiler",
     "where_positive",
     "zeros",
 ]

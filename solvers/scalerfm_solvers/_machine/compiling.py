@@ -2,13 +2,17 @@
 
 import functools
 import inspect
+import os
 import sys
 import zlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core import event
 from numba.extending import is_jitted
 from numpy.typing import NDArray
 from torch import Tensor
@@ -22,6 +26,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _OF_A_LOOP = {"error_model": "numpy", "no_cfunc_wrapper": True, "nogil": True}
 _OF_A_HELPER = {"error_model": "numpy", "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
 
+_cache_folders: set[str] = set()  # Numba has one for each folder of source
+
 
 def compiled(function: F) -> F:
     """Compile on first use, and run without the GIL.
@@ -34,9 +40,11 @@ def compiled(function: F) -> F:
     # suffix, an edit or an upgrade that changes a helper in another file also compiles it afresh.
     function.__qualname__ += f"_{_helpers_checksum(function.__module__):08x}"
     try:
-        return cast(F, numba.njit(function, cache=True, **_OF_A_LOOP))
+        loop = numba.njit(function, cache=True, **_OF_A_LOOP)
     except RuntimeError:  # "no locator available"
         return cast(F, numba.njit(function, **_OF_A_LOOP))
+    _cache_folders.add(loop.stats.cache_path)
+    return cast(F, loop)
 
 
 def inlined(function: F) -> F:
@@ -47,6 +55,34 @@ def inlined(function: F) -> F:
 def as_array(tensor: Tensor) -> Array:
     """A host tensor as a C-ordered array, so that each loop is compiled for one layout only."""
     return np.ascontiguousarray(tensor.detach().numpy())
+
+
+def cache_folder() -> Path | None:
+    """That under which the compiled loops are kept, or None if they cannot be."""
+    return Path(os.path.commonpath(list(_cache_folders))) if _cache_folders else None
+
+
+def watching_compiler(show: Callable[[bool], object]) -> AbstractContextManager[object]:
+    """Within the block, ``show`` is told whether Numba is compiling, in any thread."""
+    return cast(
+        AbstractContextManager[object], event.install_listener("numba:compile", _Watcher(show))
+    )
+
+
+class _Watcher(event.Listener):  # type: ignore[misc]
+    def __init__(self, show: Callable[[bool], object]) -> None:
+        self._show = show
+        self._depth = 0  # a loop's helpers are compiled in the midst of it
+
+    def on_start(self, _: object) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            self._show(True)
+
+    def on_end(self, _: object) -> None:
+        self._depth = max(self._depth - 1, 0)  # it may have started before the block did
+        if self._depth == 0:
+            self._show(False)
 
 
 @functools.cache

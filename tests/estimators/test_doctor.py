@@ -1,0 +1,89 @@
+"""`scalerfm doctor`, `scalerfm compile`, and the word that a first fit is compiling."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numba
+import pytest
+import torch
+
+import scalerfm
+from scalerfm._cli import main
+from scalerfm._runtime import Progress
+from scalerfm_dask import local_client
+
+dask_noise = pytest.mark.filterwarnings(
+    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
+
+# Prints the loops that fits load or compile, beyond those that the command did.
+AFTER_COMPILING = """
+import gc, warnings
+from numba.core.dispatcher import Dispatcher
+from scalerfm import RFMGPClassifier, RFMGPRegressor
+from scalerfm._cli import main
+from synthetic import WITH_TREES, trips
+
+def versions():
+    loops = [each for each in gc.get_objects() if type(each) in Dispatcher.__subclasses__()]
+    cached = [loop for loop in loops if loop.stats.cache_path]
+    return {(loop.__name__, types) for loop in cached for types in loop.signatures}
+
+warnings.simplefilter("ignore")
+main(["compile"])
+before = versions()
+RFMGPRegressor(**WITH_TREES).fit(trips(2_500, 0), "minutes").predict_table(trips(9, 1))
+RFMGPRegressor(**WITH_TREES).fit(trips(100, 0), "minutes").predict_table(trips(9, 1))
+RFMGPClassifier(**WITH_TREES).fit(trips(2_500, 0), "vehicle").predict_table(trips(9, 1))
+print(len(before), "versions, and then", versions() - before)
+"""
+
+
+def findings(text):
+    return dict(re.findall(r"^(\S.*?) {2,}(.+)$", text, re.MULTILINE))
+
+
+@dask_noise
+def test_the_doctor_finds_keops_here_and_why_a_worker_lacks_it(capsys, monkeypatch, tmp_path):
+    (tmp_path / "pykeops.py").write_text("raise ImportError('a broken install')")
+    with monkeypatch.context() as on_the_worker:
+        on_the_worker.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+        with local_client(1, threads=1) as client:
+            on_the_worker.undo()
+            (address,) = client.nthreads()
+            assert main(["doctor", "--scheduler", client.scheduler.address]) == 0
+            here, there = map(findings, capsys.readouterr().out.split(f"Worker {address}"))
+
+            client.run(exec, "import scalerfm; scalerfm.__version__ = '0.0.9'")
+            assert main(["compile", "--scheduler", client.scheduler.address]) == 1
+
+    assert here["scalerfm"] == there["scalerfm"] == scalerfm.__version__
+    assert here["torch"] == torch.__version__
+    assert list(Path(here["Compiled code's cache"]).rglob("*.nbi"))
+    assert here["backend='keops'"] == "ready"
+    assert re.match(r"unavailable.*a broken install.*use backend='torch'", there["backend='keops'"])
+    assert there["Cores"].endswith("a fit takes 1")
+    out, err = capsys.readouterr()
+    assert "has scalerfm 0.0.9" in out
+    assert f"These workers failed, as is shown above: {address}" in err
+
+
+def test_after_compile_ordinary_fits_need_no_other_loop():
+    command = [sys.executable, "-c", AFTER_COMPILING]
+    out = subprocess.check_output(command, cwd=Path(__file__).parent.parent, text=True)
+    assert re.search(r"\n[23]\d versions, and then set\(\)", out), out
+
+
+def test_a_bar_says_when_it_waits_for_the_compiler(capsys):
+    double = numba.njit(lambda x: 2 * x)
+    shown = []
+    for _ in range(2):
+        with Progress(verbose=1).stage("Doubling", 1):
+            double(1)
+        shown.append(capsys.readouterr().err)
+    assert "compiling" in shown[0]
+    assert "compiling" not in shown[0].split("\r")[-1]
+    assert "compiling" not in shown[1]
