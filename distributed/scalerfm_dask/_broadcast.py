@@ -10,7 +10,7 @@ import threading
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import cloudpickle
 import torch
@@ -23,6 +23,24 @@ from scalerfm_solvers._shards import Blob, InMemory, Runner, end_to_end, pickled
 _INLINE_BYTES = 1 << 18  # that all the tasks together may as well carry themselves: arbitrary
 
 _opening = threading.Lock()
+
+
+# The arguments from which a worker is to put an index together.
+PartsOf: TypeAlias = Callable[[Neighbours], tuple[Any, ...]]
+
+
+@dataclass(frozen=True)
+class SentBefore:
+    """Stands in a broadcast for an object that the workers hold, and arrives as that object."""
+
+    blob: Blob
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unpickled, (self.blob,)
+
+
+def _own_parts(index: Neighbours) -> tuple[Any, ...]:
+    return index.cells, index.leaves, index.starts, index.records, index.older
 
 
 @dataclass(frozen=True)
@@ -39,13 +57,12 @@ class Broadcast:
         content: object,
         runner: Runner,
         n_tasks: float,
-        records_of: Callable[[Neighbours], Any] = lambda index: index.records,
+        parts_of: PartsOf = _own_parts,
     ) -> Self:
-        """``records_of`` gives an index's records as the workers are to find them."""
         named: list[Held] = []
 
         def dumps(item: object, **options: Any) -> bytes:
-            _Pickler(buffer := io.BytesIO(), records_of, named, **options).dump(item)
+            _Pickler(buffer := io.BytesIO(), parts_of, named, **options).dump(item)
             return buffer.getvalue()
 
         with sharing_files():
@@ -69,20 +86,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(
         self,
         file: io.BytesIO,
-        records_of: Callable[[Neighbours], Any],
+        parts_of: PartsOf,
         named: list[Held],
         **options: Any,
     ) -> None:
         super().__init__(file, **options)
-        self._records_of = records_of
+        self._parts_of = parts_of
         self._named = named
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor) and not value.is_cpu:  # a worker's cards are not the driver's
             return torch.from_numpy, (value.detach().cpu().numpy(),)
         if isinstance(value, Neighbours):
-            records = self._records_of(value)
-            return Neighbours, (value.cells, value.leaves, value.starts, records, value.older)
+            return Neighbours, self._parts_of(value)
         if isinstance(value, Held):
             self._named.append(value)
         return super().reducer_override(value)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from distributed import Future
-from scalerfm_dask._broadcast import Broadcast
+from scalerfm_dask._broadcast import Broadcast, SentBefore
 from scalerfm_dask._held import Anchor, Held, Holding, as_task, held
 from scalerfm_dask._peers import Key
 from scalerfm_dask._uploads import upload
@@ -39,6 +39,7 @@ from scalerfm_solvers._shards import (
     Runner,
     Store,
     end_to_end,
+    pickled,
 )
 
 T = TypeVar("T")
@@ -147,6 +148,9 @@ class DaskRunner(Runner):
         """This process keeps a copy on its own disk, from which a lost one is sent again."""
         if self.scratch is not None:
             return super().accept(contents)
+        return self._uploaded(contents)
+
+    def _uploaded(self, contents: Iterable[Chunks]) -> list[Blob]:
         folder = Folder(self.own_folder)
         anchors = [upload(folder.write(chunks), self.workers) for chunks in contents]
         return [blob for blob, _ in held(anchors, lambda _: None)]
@@ -161,7 +165,19 @@ class DaskRunner(Runner):
         return isinstance(self.scratch, Folder)
 
     def broadcast(self, content: object, n_tasks: float) -> Broadcast:
-        return Broadcast.of(content, self, n_tasks, self._searchable)
+        return Broadcast.of(content, self, n_tasks, self._index_parts)
+
+    def _index_parts(self, index: Neighbours) -> tuple[Any, ...]:
+        """The leaves grow with the rows. So where the workers hold the rows, they keep the leaves too."""
+        records = self._searchable(index)
+        if not (isinstance(records, ShardedRecords) and records.blobs[0].on_workers):
+            return index.cells, index.leaves, index.starts, records, index.older
+        cluster = self.workers.client.id
+        if cluster not in index.sent_leaves:
+            parts = index.leaves, index.starts
+            index.sent_leaves[cluster] = self._uploaded(pickled([part]) for part in parts)
+        leaves, starts = map(SentBefore, index.sent_leaves[cluster])
+        return index.cells, leaves, starts, records, index.older
 
     def _searchable(self, index: Neighbours) -> Array | StoredRecords:
         """The records as they are, if every worker can search them so. If not, shards on the workers."""

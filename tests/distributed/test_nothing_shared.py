@@ -107,6 +107,13 @@ class TestAModelOnTheWorkers:
         assert_same(remote, local, test[:500])
         assert_same(pickle.loads(pickle.dumps(remote)), local, test[:500])
 
+    def test_the_leaves_are_not_sent_again_with_each_pass(self, remote, workers):
+        index = index_of(remote)
+        with Workspace(workers.client) as workspace:
+            assert workspace.runner.broadcast(index, 1).blob.size < index.leaves.tiles.nbytes / 5
+            arrived = workspace.runner.call(lambda: index.leaves.tiles)
+        np.testing.assert_array_equal(arrived, index.leaves.tiles)
+
     def test_workers_write_the_model_and_the_predictions(
         self, remote, local, workers, store, test, monkeypatch
     ):

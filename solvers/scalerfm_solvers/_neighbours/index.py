@@ -32,7 +32,7 @@ from scalerfm_solvers._neighbours.others import LeavesOut
 from scalerfm_solvers._neighbours.records import RecordFile, StoredRecords, unpack
 from scalerfm_solvers._neighbours.sharded import ShardedRecords
 from scalerfm_solvers._neighbours.tiers import nearest_of_both
-from scalerfm_solvers._shards import BLOCK_ROWS, InFile, Rows, Runner, Shards
+from scalerfm_solvers._shards import BLOCK_ROWS, Blob, InFile, Rows, Runner, Shards
 
 _QUERIES_PER_TASK = 1_024  # among the centroids: arbitrary
 # The leaves that a query visits for 64 neighbours. Among 300,000 rows whose columns shrink as in a
@@ -76,6 +76,11 @@ class Neighbours(Transient, LeavesOut):
     @cached_property
     def copies(self) -> dict[str, ShardedRecords]:
         """Of this tier's records, by the cluster that holds them for as long as the index lives."""
+        return {}
+
+    @cached_property
+    def sent_leaves(self) -> dict[str, list[Blob]]:
+        """`leaves` and `starts`, likewise."""
         return {}
 
     @property
