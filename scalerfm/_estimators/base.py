@@ -57,6 +57,7 @@ class Estimator(BaseEstimator, Generic[M]):  # type: ignore[misc]
 
     @property
     def encoded_feature_names_(self) -> Array:
+        """The names of the coordinates into which the columns are encoded."""
         return np.array([name for name, _ in self._fitted().schema.encoder.outputs], object)
 
     @property
@@ -66,10 +67,12 @@ class Estimator(BaseEstimator, Generic[M]):  # type: ignore[misc]
 
     @property
     def n_features_in_(self) -> int:
+        """The number of input columns."""
         return len(self._fitted().schema.encoder.inputs)
 
     @property
     def feature_names_in_(self) -> Array:
+        """The input columns' names, unless the model was fitted to an array."""
         schema = self._fitted().schema
         if not schema.named:
             raise AttributeError("The model was fitted on an array, which has no column names.")

@@ -115,6 +115,7 @@ class RFMGPClassifier(
 
     @property
     def n_calibration_rows_(self) -> int:
+        """The rows behind the sets' guarantee."""
         calibration = self._fitted().calibration
         return 0 if calibration is None else calibration.pooled.count
 

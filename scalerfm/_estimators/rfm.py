@@ -64,6 +64,8 @@ class RFMRegressor(Regressor[PointModel | SeveralPoints]):
         self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
 
     def predict(self, X: Any) -> Array:
+        """(n,) predictions, or (n, t) for several outputs."""
+
         def means(model: PointModel | SeveralPoints, query: Query) -> Iterator[Array]:
             predict = partial(model.predict, products=query.products)
             return query.map("Predicting", model.schema.encoder.inputs, Roles(), predict)

@@ -161,7 +161,7 @@ class RFMGPRegressor(Regressor[_Fitted], NeighboursMixin[_Fitted], OutcomesMixin
 
     @property
     def n_calibration_rows_(self) -> int:
-        """Of several outputs, those of the one with the fewest."""
+        """The rows behind the guarantee. Of several outputs, those of the one with the fewest."""
         calibrations = (model.calibration for model in self._outputs())
         return min(0 if each is None else each.pooled.count for each in calibrations)
 

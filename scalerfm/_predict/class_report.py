@@ -37,21 +37,37 @@ class ReliabilityBin:
 
 @dataclass(frozen=True, repr=False)
 class ClassReport(Shown):
-    """Means over the rows. ``report["log_loss"]`` is ``report.log_loss``."""
+    """Means over the rows. ``report["log_loss"]`` is ``report.log_loss``.
+
+    Attributes:
+        rows: Those that had a label.
+        log_loss: Minus the logarithm of the true class's probability.
+        accuracy: Of the likeliest class.
+        brier: The probabilities' squared error, summed over the classes or, of two, for one of them.
+        calibration_error: The mean gap between predicted and observed in ``reliability``.
+        auc: Of each class against the rest, averaged over those that the rows hold.
+        nominal_coverage: That which was asked for.
+        coverage: The share of the sets that hold the true class. NaN without a calibration.
+        set_size: The classes in a set, likewise.
+        extrapolating: The share of the rows that are unlike the training rows.
+        reliability: Predicted against observed in bins, for the likeliest class or, of two, the second.
+        by_class: The scores of each class.
+        by_group: The scores of each group of ``by``.
+    """
 
     __module__ = "scalerfm"  # which is what a pickle names
 
     rows: int
     log_loss: float
     accuracy: float
-    brier: float  # summed over the classes or, of two, for one of them
-    calibration_error: float  # the mean gap between predicted and observed in `reliability`
-    auc: float  # of each class against the rest, averaged over those that the rows hold
+    brier: float
+    calibration_error: float
+    auc: float
     nominal_coverage: float
-    coverage: float  # of the sets. NaN without a calibration, as is the next
+    coverage: float
     set_size: float
-    extrapolating: float  # the share of the rows
-    reliability: tuple[ReliabilityBin, ...]  # of the likeliest class or, of two, the second
+    extrapolating: float
+    reliability: tuple[ReliabilityBin, ...]
     by_class: dict[str, ClassSubset]
     by_group: dict[str | None, ClassSubset]
 

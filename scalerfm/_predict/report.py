@@ -26,6 +26,7 @@ class Shown:
     """A dataclass of scores, as a summary and some tables."""
 
     def to_dict(self) -> dict[str, Any]:
+        """The fields, as dicts and numbers that JSON can hold."""
         return asdict(cast(Any, self))
 
     def __getitem__(self, name: str) -> Any:
@@ -61,22 +62,38 @@ class Shown:
 
 @dataclass(frozen=True, repr=False)
 class Report(Shown):
-    """Means over the rows, in the target's units. ``report["rmse"]`` is ``report.rmse``."""
+    """Means over the rows, in the target's units. ``report["rmse"]`` is ``report.rmse``.
+
+    Attributes:
+        rows: Those that had a target.
+        rmse: The error of the mean.
+        nll: Of a normal with the predicted mean and std.
+        crps: Twice the mean pinball loss of 100 quantiles.
+        nominal_coverage: That which was asked for.
+        coverage: The share of the targets inside their intervals.
+        coverage_error: That minus the nominal.
+        width: Of the intervals.
+        interval_score: The width, plus 2 / (1 - nominal) times any miss. Lower is better.
+        ece: The mean squared coverage error of 25 quantiles.
+        extrapolating: The share of the rows that are unlike the training rows.
+        by_width: The scores of about a fifth of the rows each, narrowest first.
+        by_group: The scores of each group of ``by``.
+    """
 
     __module__ = "scalerfm"  # which is what a pickle names
 
     rows: int
     rmse: float
-    nll: float  # of a normal with the predicted mean and std
+    nll: float
     crps: float
     nominal_coverage: float
     coverage: float
-    coverage_error: float  # coverage minus the nominal
+    coverage_error: float
     width: float
-    interval_score: float  # the width, plus 2 / (1 - nominal) times any miss
-    ece: float  # the mean squared coverage error of 25 quantiles
-    extrapolating: float  # the share of the rows
-    by_width: tuple[Subset, ...]  # about a fifth of the rows each, narrowest first
+    interval_score: float
+    ece: float
+    extrapolating: float
+    by_width: tuple[Subset, ...]
     by_group: dict[str | None, Subset]
 
     def _breakdowns(self) -> list[Table]:
@@ -108,13 +125,17 @@ class Backtest(Report):
 
 @dataclass(frozen=True, repr=False)
 class OutputsReport(Shown):
-    """A `Report` on each of several outputs. ``report["co"]`` is ``report.by_output["co"]``."""
+    """A `Report` on each of several outputs. ``report["co"]`` is ``report.by_output["co"]``.
+
+    Attributes:
+        joint_coverage: Of the joint intervals, over the rows that have every output.
+    """
 
     __module__ = "scalerfm"  # which is what a pickle names
 
     rows: int
     nominal_coverage: float
-    joint_coverage: float  # of the joint intervals, over the rows that have every output
+    joint_coverage: float
     by_output: dict[str, Report]
 
     def __getitem__(self, name: str) -> Any:
