@@ -34,9 +34,10 @@ class SentBefore:
     """Stands in a broadcast for an object that the workers hold, and arrives as that object."""
 
     blob: Blob
+    place: int  # among the items that were pickled into it
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return unpickled, (self.blob,)
+        return unpickled, (self.blob, self.place)
 
 
 def _own_parts(index: Neighbours) -> tuple[Any, ...]:

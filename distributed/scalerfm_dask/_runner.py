@@ -174,10 +174,9 @@ class DaskRunner(Runner):
             return index.cells, index.leaves, index.starts, records, index.older
         cluster = self.workers.client.id
         if cluster not in index.sent_leaves:
-            parts = index.leaves, index.starts
-            index.sent_leaves[cluster] = self._uploaded(pickled([part]) for part in parts)
-        leaves, starts = map(SentBefore, index.sent_leaves[cluster])
-        return index.cells, leaves, starts, records, index.older
+            (index.sent_leaves[cluster],) = self._uploaded([pickled([index.leaves, index.starts])])
+        blob = index.sent_leaves[cluster]
+        return index.cells, SentBefore(blob, 0), SentBefore(blob, 1), records, index.older
 
     def _searchable(self, index: Neighbours) -> Array | StoredRecords:
         """The records as they are, if every worker can search them so. If not, shards on the workers."""

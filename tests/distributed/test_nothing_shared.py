@@ -164,9 +164,10 @@ def test_a_local_models_index_is_sent_once_and_a_frame_is_predicted_lazily(
     expected = local.predict_interval(test[:500])
     lazy = model.predict_interval(dd.from_pandas(test[:500], npartitions=5))
     np.testing.assert_allclose(lazy.compute(scheduler=workers.client), expected, rtol=1e-12)
-    assert len(sent) == 2  # the index, and the rest of the model
+    records, leaves, _ = sent  # and the rest of the model
     np.testing.assert_array_equal(model.predict_interval(f"{store.url}/test.parquet"), expected)
-    assert sent.count(index_of(local).records.nbytes) == 1
+    assert records == index_of(local).records.nbytes
+    assert sent.count(records) == sent.count(leaves) == 1
 
 
 class Recording:

@@ -34,9 +34,9 @@ def spoil(table, column, value):
         (lambda t: (t, "zone"), TypeError, "Expected numbers in the target 'zone'"),
         (lambda t: (t, t.minutes[:5]), ValueError, "y has 5 values for 3,000 rows"),
         (
-            lambda t: (t, t[["km", "minutes"]]),
+            lambda t: (t, np.ones((len(t), 2, 2))),
             ValueError,
-            r"one value a row. Got shape \(3000, 2\)",
+            r"one value a row. Got shape \(3000, 2, 2\)",
         ),
         (lambda t: (t[:0], "minutes"), ValueError, "no rows to use: it is empty"),
         (lambda t: (t.assign(minutes=np.nan), "minutes"), ValueError, "all 3,000 lack a target"),
@@ -58,7 +58,7 @@ def spoil(table, column, value):
             "'km' have no common type",
         ),
         (
-            lambda t: (t.assign(tags=[[1]] * len(t)), "minutes"),
+            lambda t: (t.assign(tags=[["a"]] * len(t)), "minutes"),
             TypeError,
             "'tags' has type list.*`features`",
         ),

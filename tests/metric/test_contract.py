@@ -206,12 +206,13 @@ def test_not_converging_warns_and_names_the_remedy(solver):
 
 def test_the_iterative_variance_comes_down_to_choleskys_and_never_passes_it():
     x, y, *_ = wave(1_500, seed=0)
-    queries, *_ = wave(40, seed=1)
+    queries, *_ = wave(200, seed=1)
 
     def variance(**parameters):
         fixed = {
             "calibration": None,
             "feature_matrix": "identity",
+            "kernel": "laplace",
             "posterior": "exact",
             "n_neighbours": 8,
         }

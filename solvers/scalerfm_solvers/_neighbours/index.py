@@ -79,7 +79,7 @@ class Neighbours(Transient, LeavesOut):
         return {}
 
     @cached_property
-    def sent_leaves(self) -> dict[str, list[Blob]]:
+    def sent_leaves(self) -> dict[str, Blob]:
         """`leaves` and `starts`, likewise."""
         return {}
 

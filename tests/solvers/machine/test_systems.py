@@ -128,7 +128,7 @@ def test_scratch_files_that_are_in_use_do_not_stop_the_clearing(tmp_path, monkey
     spent.write([b"3"])
     monkeypatch.setattr(Path, "rename", refuse)
     monkeypatch.setattr(Path, "unlink", refuse)
-    scratch.clear(but=index.path)
+    scratch.clear(but=[index.path])
     assert set(scratch.path.iterdir()) == {kept.path, in_use.path}
     scratch.remove()
     assert list(tmp_path.iterdir()) == []
