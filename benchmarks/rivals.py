@@ -19,6 +19,8 @@ from scalerfm._predict.scoring import CRPS_LEVELS, gaussian_nll, interval_score,
 
 # CatBoost's default combinations of categories double its time on a large table.
 QUICK_CATEGORIES = {"one_hot_max_size": 16, "max_ctr_complexity": 2}
+TAILS = (0.025, 0.975)
+TRIALS = 30  # of each of Optuna's searches
 
 
 def frames(train, test, codes):
@@ -70,7 +72,7 @@ def lightgbm(x, y, tuning, seed, trees=None):
     }
     objectives = [
         {"objective": "l2"},
-        *({"objective": "quantile", "alpha": level} for level in (0.025, 0.975)),
+        *({"objective": "quantile", "alpha": level} for level in TAILS),
     ]
     data = lightgbm.Dataset(x, y)
     stop = tuning and {
@@ -86,6 +88,64 @@ def lightgbm(x, y, tuning, seed, trees=None):
     return lambda rows: np.stack([model.predict(rows) for model in models], 1), [
         model.num_trees() for model in models
     ]
+
+
+def tuned_lightgbm(x, y, tuning, seed):
+    """One search for the mean's model, and one for the pair of quantile models, by their losses on the tuning rows."""
+    import lightgbm
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    data = lightgbm.Dataset(x, y, params={"feature_pre_filter": False})
+    held = lightgbm.Dataset(*tuning, reference=data)
+
+    def train(parameters):
+        stop = lightgbm.early_stopping(50, verbose=False)
+        fixed = {"bagging_freq": 1, "seed": seed, "verbose": -1}
+        return lightgbm.train(parameters | fixed, data, 2_000, [held], callbacks=[stop])
+
+    def search(objectives):
+        def loss(trial):
+            parameters = {
+                "learning_rate": trial.suggest_float("learning_rate", 0.02, 0.2, log=True),
+                "num_leaves": trial.suggest_int("num_leaves", 4, 256, log=True),
+                "min_data_in_leaf": trial.suggest_int("min_data_in_leaf", 2, 300, log=True),
+                "feature_fraction": trial.suggest_float("feature_fraction", 0.4, 1),
+                "bagging_fraction": trial.suggest_float("bagging_fraction", 0.5, 1),
+                "lambda_l2": trial.suggest_float("lambda_l2", 1e-3, 100, log=True),
+            }
+            models = [train(parameters | objective) for objective in objectives]
+            return sum(sum(model.best_score["valid_0"].values()) for model in models)
+
+        study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
+        study.optimize(loss, TRIALS)
+        return [train(study.best_params | objective) for objective in objectives]
+
+    models = search([{"objective": "l2"}])
+    models += search([{"objective": "quantile", "alpha": level} for level in TAILS])
+    return lambda rows: np.stack([model.predict(rows) for model in models], 1), None
+
+
+def realmlp(x, y, tuning, seed):
+    """Its tuned defaults, with one network for the mean and one for both quantiles. It takes no nulls."""
+    from pytabkit import RealMLP_TD_Regressor
+
+    medians = x.select_dtypes("number").median().fillna(0)
+    pinball_loss = f"multi_pinball({TAILS[0]},{TAILS[1]})"
+    shared = {"device": "cpu", "n_threads": torch.get_num_threads(), "random_state": seed}
+    networks = [
+        RealMLP_TD_Regressor(**shared),
+        RealMLP_TD_Regressor(
+            train_metric_name=pinball_loss, val_metric_name=pinball_loss, **shared
+        ),
+    ]
+    for network in networks:
+        network.fit(x.fillna(medians), y, tuning[0].fillna(medians), tuning[1])
+
+    def predict(rows):
+        return np.column_stack([network.predict(rows.fillna(medians)) for network in networks])
+
+    return predict, None
 
 
 def linear(x, y, tuning, seed):
@@ -252,6 +312,8 @@ def gpboost(x, y, tuning, seed):
 RIVALS = {
     "CatBoost": catboost,
     "LightGBM": lightgbm,
+    "tuned LightGBM": tuned_lightgbm,
+    "RealMLP": realmlp,
     "NGBoost": ngboost,
     "GPyTorch": gpytorch_ard,
     "Linear": linear,
@@ -289,7 +351,7 @@ def run(method, estimator, train, test, codes):
 
 
 def _scores(held, y_held, columns, y):
-    mean, tails = columns[:, 0], np.array([0.025, 0.975])
+    mean, tails = columns[:, 0], np.array(TAILS)
     scores = {"rmse": float(np.sqrt(np.mean((y - mean) ** 2)))}
     if columns.shape[1] == 3:  # CQR, each tail by itself
         lower, upper = (

@@ -13,6 +13,7 @@ SHARP_TABLES = ("yacht", "auto-mpg", "wine-red", "concrete", "kin8nm")
 ABLATION_TABLES = ("wine-quality", "cpu-act", "kin8nm", "power", "brazilian-houses")
 EFFORTS = ("fast", "best")  # beside the default
 BOOSTERS = ["CatBoost", "LightGBM"]
+HARD_PEERS = ["tuned LightGBM", "RealMLP"]
 
 
 def show(results, folder):
@@ -21,6 +22,7 @@ def show(results, folder):
     random = runs[runs.split == "random"]
     forward = runs[runs.split == "forward"]
     against_boosters(random)
+    against_hard_peers(random)
     markdown("RMSE", means(random, "rmse", ["scalerfm", *BOOSTERS, "NGBoost", "GPyTorch"]))
     markdown("CRPS", means(random, "crps", ["scalerfm", "CatBoost", "NGBoost", "GPyTorch"]))
     against_paper(random, paper)
@@ -67,6 +69,16 @@ def against_boosters(runs):
         "The worst noisy table": ratios[noisy].max(),
     }
     markdown("Ratios", pd.DataFrame(headlines).T.round(3))
+
+
+def against_hard_peers(runs):
+    """On the splits that they have finished."""
+    splits = runs.loc[runs.method.isin(HARD_PEERS), ["table", "seed"]].drop_duplicates()
+    shared = runs.merge(splits)
+    if len(shared):
+        for score in "interval_score", "rmse", "seconds":
+            table = means(shared, score, ["fast", "scalerfm", "best", *HARD_PEERS])
+            markdown(f"Harder peers: {score}", table)
 
 
 def against_paper(runs, paper):

@@ -5,6 +5,7 @@ Each finished run is appended to the results file, and is skipped when the comma
 
 import argparse
 import functools
+import itertools
 import json
 import multiprocessing
 import os
@@ -21,7 +22,7 @@ import datasets
 import rivals
 import summary
 from scalerfm import ExtrapolationWarning, RFMGPRegressor
-from summary import ABLATION_TABLES, COVERAGES, EFFORTS, PAPER_TABLES, SHARP_TABLES
+from summary import ABLATION_TABLES, COVERAGES, EFFORTS, HARD_PEERS, PAPER_TABLES, SHARP_TABLES
 
 # As docs/method.md describes it.
 PAPER_RECIPE = {
@@ -54,6 +55,7 @@ ABLATIONS = [
     ("calibration", None),
 ]
 SMALL_ROWS = 2_000  # up to which NGBoost and GPyTorch run too: arbitrary
+HARD_PEERS_ROWS = 25_000  # beyond which they take hours on two cores
 SCORES = ("rmse", "nll", "crps", "coverage", "width", "interval_score")
 
 
@@ -73,6 +75,9 @@ def runs_on(table, rows):
             yield "random", seed, method, {}
         for effort in EFFORTS:
             yield "random", seed, effort, {"effort": effort}
+    if SMALL_ROWS < rows <= HARD_PEERS_ROWS:  # below that, each would be tuned for six folds
+        for seed, method in itertools.product(range(3), HARD_PEERS):
+            yield "random", seed, method, {}
     if table in PAPER_TABLES:
         # With the paper's own 20 seeds where a test set is a mere hundred rows.
         for seed in range(20 if rows <= SMALL_ROWS else 3):
