@@ -1,6 +1,7 @@
 """Encoding a table once, into the rows that train and tune."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 from operator import itemgetter
 from typing import Self
 
@@ -57,6 +58,9 @@ class Encoding:
         batch = self._standardised(batch.where(~self.split.tunes(batch)))
         return replace(batch, y=self.target.responses(batch.y))
 
+    def calibration_rows(self, batch: Batch) -> Rows:
+        return self(batch.where(self.split.calibrates(batch)))
+
     def divide(self, batch: Batch) -> _Divided:
         """So ordered that the training rows and the tuning rows are each a view."""
         tunes = torch.from_numpy(self.split.tunes(batch))
@@ -82,8 +86,11 @@ def prepare(table: TrainingTable, encoding: Encoding, context: Context) -> tuple
         training_part = seen.map(encoding.training_part)
         encoder = with_target_directions(encoding.encoder, training_part, table.n_rows, context)
         encoder = encoder.with_target_means(training_part, encoding.seed)
-        divided = seen.map_on_threads(replace(encoding, encoder=encoder).divide).cache()
-        trend = _trend(divided, context) if encoding.split.by_time and classes is None else None
+        encoding = replace(encoding, encoder=encoder)
+        divided = seen.map_on_threads(encoding.divide).cache()
+        trend = None
+        if encoding.split.by_time and classes is None:
+            trend = _trend(divided, plausible.map(encoding.calibration_rows), context)
         if trend is not None:
             encoder = replace(encoder, trend=trend)
             divided = divided.map(lambda block: (trend.removed(block[0]), block[1]))
@@ -107,8 +114,10 @@ def prepare(table: TrainingTable, encoding: Encoding, context: Context) -> tuple
     )
 
 
-def _trend(divided: Shards[_Divided], context: Context) -> Trend | None:
-    return Trend.fit(sample(divided.map(itemgetter(0)), _TREND_ROWS, context.seed("trend")))
+def _trend(divided: Shards[_Divided], latest: Shards[Rows], context: Context) -> Trend | None:
+    seed = context.seed("trend")
+    earlier = sample(divided.map(itemgetter(0)), _TREND_ROWS, seed)
+    return Trend.fit(earlier, cache(lambda: sample(latest, _TREND_ROWS, seed)))
 
 
 def _training_rows(block: _Divided) -> Rows:

@@ -6,10 +6,13 @@ coordinates, so the time must be among the features.
 
 The slope is that of a linear regression on the time and the other features. It is kept only if,
 fitted each time to the earlier rows alone, it foretells the change of level between the last few
-windows.
+windows, and on into the calibration rows. Those have only this veto, so that a line is not carried
+across a break that the table already shows.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -36,29 +39,39 @@ class Trend:
     tamed: bool
 
     @classmethod
-    def fit(cls, rows: Rows) -> Self | None:
-        """From a sample on the host, whose y is standardised."""
+    def fit(cls, rows: Rows, latest: Callable[[], Rows]) -> Self | None:
+        """From a sample on the host, whose y is standardised. Only a likely trend reads the latest rows."""
         if rows.several:
-            return cls.stacked([cls.fit(rows.having(place)) for place in range(rows.y.shape[1])])
-        order = rows.time.argsort(stable=True)
-        x, y, time = (each[order].double().numpy() for each in (rows.x, rows.y, rows.time))
-        if len(y) < _WINDOWS * _LEAST_ROWS or time[0] == time[-1]:
+            return cls.stacked(
+                [
+                    cls.fit(rows.having(place), partial(_having, latest, place))
+                    for place in range(rows.y.shape[1])
+                ]
+            )
+        if len(rows) < _WINDOWS * _LEAST_ROWS or rows.time.min() == rows.time.max():
             return None
-        time = (time - time.mean()) / time.std()
+        rows = rows[rows.time.argsort(stable=True)]
+        x, y, time = _series(rows, rows)
         clock = cls._clock(x, time)
         if clock is None:
             return None
 
-        others = x[:, np.abs(clock.slopes) < 0.5]
+        untimed = np.abs(clock.slopes) < 0.5
+        others = x[:, untimed]
         windows = np.array_split(np.arange(len(y)), _WINDOWS)
         changes = [
             _change(others, y, time, windows[j - 1], windows[j])
             for j in range(_WINDOWS // 2, _WINDOWS)
         ]
-        seen, foretold = np.array(changes).T
-        if not np.square(seen - foretold).sum() < _MOST_LEFT * np.square(seen).sum():
+        if not _foretold(changes):
             return None
         slope = float(_regress(np.c_[time, others], y)[0])
+
+        if len(later := latest()) >= _LEAST_ROWS:
+            x, y, time = _series(Rows.concatenate([rows, later]), rows)
+            last = _change(x[:, untimed], y, time, windows[-1], np.arange(len(rows), len(y)))
+            if not _foretold([*changes, last]):
+                return None
         return cls(slope * clock.slopes, slope * clock.intercept, clock.tamed)
 
     @classmethod
@@ -97,6 +110,22 @@ class Trend:
         """Rows on the host, whose `baseline` is then what their y has lost."""
         baseline = torch.from_numpy(self(rows.x.numpy()))
         return replace(rows, y=rows.y - baseline, baseline=baseline)
+
+
+def _having(rows: Callable[[], Rows], place: int) -> Rows:
+    return rows().having(place)
+
+
+def _series(rows: Rows, fitted: Rows) -> tuple[Array, Array, Array]:
+    """x, y, and the time as standardised for the ``fitted`` rows."""
+    x, y, time = (each.double().numpy() for each in (rows.x, rows.y, rows.time))
+    known = fitted.time.double().numpy()
+    return x, y, (time - known.mean()) / known.std()
+
+
+def _foretold(changes: list[tuple[float, float]]) -> bool:
+    seen, foretold = np.array(changes).T
+    return bool(np.square(seen - foretold).sum() < _MOST_LEFT * np.square(seen).sum())
 
 
 def _change(

@@ -48,10 +48,21 @@ def test_growth_by_a_steady_percentage_carries_on_under_a_log():
     assert np.mean(model.predict(future) / future.y) == pytest.approx(1, abs=0.06)
 
 
+def test_a_trend_needs_no_calibration_rows():
+    past, future = sales(DAYS / 100)
+    model = RFMGPRegressor(**SMALL, calibration=None).fit(past, "y")
+    assert rmse(model.predict(future), future.y) < 0.2
+
+
 @pytest.mark.parametrize(
     "level",
-    [np.sin(DAYS / 58), np.minimum(DAYS, 500) / 100, 3.0 * (DAYS > 400)],
-    ids=["seasons", "growth that ended", "a jump"],
+    [
+        np.sin(DAYS / 58),
+        np.minimum(DAYS, 500) / 100,
+        3.0 * (DAYS > 400),
+        DAYS / 100 - 5.0 * (DAYS > 830),
+    ],
+    ids=["seasons", "growth that ended", "a jump", "growth that broke among the calibration rows"],
 )
 def test_other_changes_of_level_are_no_trend(level):
     model = RFMGPRegressor(**SMALL, noise="constant", calibration="scaled")

@@ -56,9 +56,11 @@ def test_with_order_by_the_future_is_covered(past_and_future, posterior):
 
 
 @pytest.mark.parametrize("posterior", ["exact", "vecchia"])
-def test_the_final_model_holds_the_latest_rows(posterior):
+@pytest.mark.parametrize("course", ["trend", "wave"])
+def test_the_final_model_holds_the_latest_rows(posterior, course):
     days = np.arange(100)
-    table = weather(1.5 * np.cos(days / 10) + 5 * (days >= 93), rows_a_day=10)
+    level = np.linspace(0, 3, 100) if course == "trend" else 1.5 * np.cos(days / 10)
+    table = weather(level + 5 * (days >= 93), rows_a_day=10)
     model = RFMGPRegressor(**QUICK, posterior=posterior, order_by="date").fit(table, "y")
     assert rmse(model.predict(table[-15:]), table.y[-15:]) < 1
 
