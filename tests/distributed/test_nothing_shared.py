@@ -13,7 +13,6 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.base import clone
 
 import isolation
 from scalerfm import RFMGPRegressor, RFMRegressor, load
@@ -163,7 +162,9 @@ def test_a_local_models_index_is_sent_once_and_a_frame_is_predicted_lazily(
     model = copy.copy(local).set_params(client=workers.client, storage_options=store.options)
     expected = local.predict_interval(test[:500])
     lazy = model.predict_interval(dd.from_pandas(test[:500], npartitions=5))
-    np.testing.assert_allclose(lazy.compute(scheduler=workers.client), expected, rtol=1e-12)
+    # By partition, since BLAS rounds a row according to the size of its batch.
+    parts = [local.predict_interval(test[start : start + 100]) for start in range(0, 500, 100)]
+    np.testing.assert_array_equal(lazy.compute(scheduler=workers.client), np.concatenate(parts))
     records, leaves, _ = sent  # and the rest of the model
     np.testing.assert_array_equal(model.predict_interval(f"{store.url}/test.parquet"), expected)
     assert records == index_of(local).records.nbytes
@@ -275,18 +276,15 @@ def test_blocks_that_cannot_be_recomputed_give_their_own_error_and_then_go(worke
         gc.collect()
 
 
-def test_a_scratch_url_outlives_the_cluster_and_its_workers_do_not(workers, store, test):
+def test_a_scratch_url_outlives_the_cluster_and_its_workers_do_not(local, workers, store, test):
     """The last, since it closes the client."""
-    url = f"{store.url}/test.parquet"
-    model = RFMGPRegressor(**SMALL, storage_options=store.options)
-    local = clone(model).fit(url, "minutes")
-    model.set_params(client=workers.client)
-    on_workers = clone(model).fit(url, "minutes")
-    model.set_params(scratch_dir=f"{store.url}/scratch").fit(url, "minutes")
-    assert_same(on_workers, local, test[-10:])
+    model = fitted(workers, store, scratch_dir=f"{store.url}/scratch")
+    on_workers = RFMGPRegressor(**SMALL, client=workers.client, storage_options=store.options)
+    on_workers.fit(f"{store.url}/test.parquet", "minutes")
+    assert_same(on_workers, RFMGPRegressor(**SMALL).fit(test[:500], "minutes"), test[-10:])
     workers.client.close()
     assert_same(model, local, test[-500:])
-    assert len(store.files.find(f"{store.url}/scratch")) == 1
+    assert len(store.files.find(f"{store.url}/scratch")) == 2
     del model
     gc.collect()
     assert store.files.find(f"{store.url}/scratch") == []
