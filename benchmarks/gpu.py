@@ -8,7 +8,10 @@ import os
 import sys
 import time
 import timeit
+from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -16,6 +19,7 @@ import torch
 import datasets
 from harness import header, row, stage_times
 from scalerfm import RFMGPRegressor
+from scalerfm._trees import boosting
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._kernels.keops.loading import KeopsError
 from scalerfm_solvers._kernels.triton.launching import TritonError
@@ -85,14 +89,37 @@ def load(options):
     return train, test, options.target, datasets.CODES.get(options.table.stem, "auto")
 
 
+@contextmanager
+def tree_times():
+    """Yields the seconds in which a booster was training, by its loss, once the block has ended."""
+    spans = []
+    boost = boosting._boost
+
+    def timed(parameters, *arguments):
+        start = time.perf_counter()
+        booster = boost(parameters, *arguments)
+        spans.append((start, time.perf_counter(), parameters["objective"]))
+        return booster
+
+    seconds = Counter()
+    with patch.object(boosting, "_boost", timed):
+        yield seconds
+    counted = 0  # up to when, since several boosters train at once
+    for start, end, loss in sorted(spans):
+        seconds[loss] += max(0, end - max(start, counted))
+        counted = max(counted, end)
+
+
 def timed_fit(model, train, test, target):
     if len(train) > WARM_UP_ROWS:
         model.fit(train[:WARM_UP_ROWS], target).predict_table(test[:100])
-    with stage_times() as seconds:
+    with stage_times() as seconds, tree_times() as of_trees:
         model.fit(train, target)
     header(f"a fit of {len(train):,} rows", "seconds")
     for stage, taken in seconds.items():
         row(stage, f"{taken:.2f}")
+    for loss, taken in of_trees.items():
+        row(f"Within those, trees on the host: {loss}", f"{taken:.2f}")
     model.predict_table(test[:100])  # which uploads the model
     start = time.perf_counter()
     model.predict_table(test)
