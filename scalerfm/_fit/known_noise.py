@@ -7,7 +7,7 @@ from scalerfm._encoding import LEAST_UNEXPLAINED, Encoder, Training
 from scalerfm._fit.setup import Setup
 from scalerfm._metric import Metric
 from scalerfm._runtime import Context
-from scalerfm_solvers._learning import fit_known_noise
+from scalerfm_solvers._learning import fit_known_noise, fit_likelihood
 from scalerfm_solvers._shards import sample
 
 _LIKELIHOOD_ROWS = 1_000  # arbitrary
@@ -23,10 +23,14 @@ def with_unexplained_noise(
 
     def unexplained() -> float:
         rows = sample(training.everything, _LIKELIHOOD_ROWS, context.seed("likelihood"))
-        problem = metric.embedding(rows), first.stated(rows) / variance, (LEAST_UNEXPLAINED, 1.0)
-        return variance * context.on_a_worker(
-            lambda own: fit_known_noise(own.products, *problem)[1]
-        )
+        rows = metric.embedding(rows)
+        stated = first.stated(rows) / variance
+
+        def fit(own: Context) -> float:
+            free = fit_likelihood(own.products, rows)
+            return fit_known_noise(own.products, rows, stated, (LEAST_UNEXPLAINED, 1.0), free)[1]
+
+        return variance * context.on_a_worker(fit)
 
     with context.progress.stage("Fitting the noise", 1):
         known = replace(first, unexplained=context.resume("unexplained noise", unexplained))

@@ -73,7 +73,9 @@ def or_by_column(products: Products, rows: Rows, learned: Prior, kernel: str | N
 def with_known_noise(products: Products, rows: Rows, prior: Prior, unit: float) -> Prior:
     """The lengthscale and the scale fitted again, with the noise held at unit / weight."""
     products = replace(products, kernel=prior.kernel)
-    fitted, _ = fit_known_noise(products, prior.embedding(rows), unit / rows.weight, (_NONE, _NONE))
+    rows = prior.embedding(rows)
+    stated = unit / rows.weight
+    fitted, _ = fit_known_noise(products, rows, stated, (_NONE, _NONE), prior.hyperparameters)
     return prior._replace(hyperparameters=replace(fitted, ridge=unit / fitted.scale))
 
 

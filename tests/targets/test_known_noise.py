@@ -47,6 +47,17 @@ def test_it_beats_the_fit_that_ignores_it_and_covers_precise_and_rough_rows(post
     assert list(by_half) == pytest.approx([0.8, 0.8], abs=3.5 * 0.4 / np.sqrt(0.3 * n))
 
 
+@pytest.mark.parametrize("kernel", ["matern52", "rbf"])
+@pytest.mark.parametrize(("sd", "stated"), [(0.01, 1e-4), (0.1, 1e-2), (0.1, None)])
+def test_a_quick_wave_is_not_taken_for_noise(kernel, sd, stated):
+    x = np.random.default_rng(0).uniform(-2, 2, (500, 2))
+    truth = np.sin(5 * x[:, 0]) * x[:, 1]  # whose sd is 0.8
+    y = truth + sd * np.random.default_rng(1).normal(size=500)
+    model = RFMGPRegressor(**PLAIN, kernel=kernel, posterior="exact")
+    model.fit(x[:300], y[:300], noise_variance=stated)
+    assert rmse(model.predict(x[300:]), truth[300:]) < 0.2
+
+
 def test_a_column_is_no_feature_and_values_do_as_well():
     train, _ = assays(200, seed=0)
     named = RFMGPRegressor(**PLAIN).fit(train, "y", noise_variance="variance")

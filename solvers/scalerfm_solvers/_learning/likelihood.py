@@ -31,6 +31,7 @@ RIDGES = (1e-7, 1e3)  # arbitrary bounds: from nearly no noise to nearly nothing
 _LENGTHSCALES = (1e-2, 20.0)
 _SCALES = (1e-6, 1e2)  # arbitrary, for a target of unit variance
 _START = (2.0, 0.01)  # a lengthscale and a ridge. Arbitrary
+_SHORT_START = (0.2, 0.1)  # for a function that looks like noise from the first. Arbitrary
 _STOPPING = {"ftol": 1e-4, "gtol": 2e-3, "maxfun": 40}  # arbitrary, and loose since a trial is dear
 _STEP = 1e-3  # in the log lengthscale. A central difference errs by about its square
 
@@ -83,7 +84,11 @@ def rms_distance(z: Tensor) -> float:
 
 
 def fit_likelihood(products: Products, rows: Rows) -> Hyperparameters:
-    """The best of all the trials, for rows whose x is already embedded."""
+    """The best of all the trials, for rows whose x is already embedded.
+
+    The likelihood may have two peaks: a slow function with much noise, and a quick one with little.
+    So the search begins again at a short lengthscale, if one trial there beats the first peak.
+    """
     unit = rms_distance(rows.x)
     rows = moved(rows, products.device)
     trials: list[tuple[float, Hyperparameters]] = []
@@ -94,9 +99,15 @@ def fit_likelihood(products: Products, rows: Rows) -> Hyperparameters:
         trials.append((loss, fitted))
         return loss, gradient
 
-    start = np.log(_START)
-    bounds = np.log([_LENGTHSCALES, RIDGES])
-    minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=_STOPPING)
+    def search(start: Array) -> None:
+        bounds = np.log([_LENGTHSCALES, RIDGES])
+        minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=_STOPPING)
+
+    search(np.log(_START))
+    first_peak = min(loss for loss, _ in trials)
+    short_loss, _ = objective(np.log(_SHORT_START))
+    if short_loss < first_peak:
+        search(np.log(_SHORT_START))
     _, best = min(trials, key=lambda trial: trial[0])
     return best
 
@@ -131,11 +142,17 @@ def _lengthscale_slope(products: Products, z: Tensor, sensitivity: Tensor) -> Te
 
 
 def fit_known_noise(
-    products: Products, rows: Rows, stated: Tensor, unexplained: tuple[float, float]
+    products: Products,
+    rows: Rows,
+    stated: Tensor,
+    unexplained: tuple[float, float],
+    free: Hyperparameters,
 ) -> tuple[Hyperparameters, float]:
     """For noise of stated + τ², with τ² within these bounds. The ridge is that of a variance of 1.
 
     Now A = K + (stated + τ²) / scale, so the scale has no closed form, and L-BFGS finds it too.
+    It starts from ``free``, a fit with a noise of its own. From a poor start the slope is so steep
+    that one step lands where the kernel is white noise, and the loss is flat there.
     """
     unit = rms_distance(rows.x)
     rows, stated = moved((rows, stated), products.device)
@@ -161,6 +178,6 @@ def fit_known_noise(
         return loss, np.array(gradient)
 
     bounds = np.log([_LENGTHSCALES, _SCALES, unexplained])
-    start = np.log([_START[0], 1.0, np.clip(_START[1], *unexplained)])
+    start = np.log([free.lengthscale / unit, free.scale, _START[1]]).clip(*bounds.T)
     minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=_STOPPING)
     return min(trials, key=lambda trial: trial[0])[1:]
