@@ -27,6 +27,7 @@ _SHARED = {
     "verbose": -1,
 }
 _LONG_ROWS = 50_000  # from here on, larger trees and longer steps
+_FEW_CLASSES = 3
 _LEAST_TUNING_ROWS = 50  # to weigh trees that were not asked for
 _MOST_ROUNDS = 600
 _PATIENCE = 25  # rounds without a gain on the tuning rows
@@ -91,11 +92,15 @@ def boost_classes(
     seed: int,
     threads: int,
 ) -> list[Forest]:
-    """Logits. A rare class has tiny curvatures, so Newton's steps are bounded."""
+    """Logits. A rare class has tiny curvatures, so Newton's steps are bounded.
+
+    A round grows a tree for each class, so a long table of many classes takes fewer, longer steps.
+    """
     long = len(examples.y) >= _LONG_ROWS
+    long_rate = 0.12 if n_classes <= _FEW_CLASSES else 0.25
     objective = {"objective": "multiclass", "num_class": n_classes}
     parameters = ({"objective": "binary"} if n_classes == 2 else objective) | {
-        "learning_rate": 0.12 if long else 0.08,
+        "learning_rate": long_rate if long else 0.08,
         "num_leaves": 96 if long else 31,
         "feature_fraction_bynode": 0.7,
         "lambda_l2": 1,
