@@ -1,5 +1,6 @@
 """A rolling origin: each window of a table is predicted from the rows before it."""
 
+import math
 import numbers
 from dataclasses import dataclass
 from typing import Any, Self
@@ -26,6 +27,7 @@ from scalerfm._tables import (
 from scalerfm_solvers._machine import Array, held_warnings, warn
 
 _METHODS = ("observe", "refit", "frozen")
+_MOST_HORIZONS = 2  # in a window, without a warning. Arbitrary
 
 
 def backtest(
@@ -87,7 +89,8 @@ class _Cuts:
 
     @classmethod
     def of(cls, model: RFMGPRegressor, data: Any, y: Any, count: int, start: float) -> Self:
-        order_by = model._configuration()[0].split.order_by
+        split = model._configuration()[0].split
+        order_by = split.order_by
         with model._running(model.client) as workspace:
             for_fit, times, dated = _read(data, y, order_by, workspace, isinstance(y, str))
             labelled = _read(data, y, (), workspace, skip_empty_rows=False)[0]
@@ -102,6 +105,8 @@ class _Cuts:
                 f"The data has too few rows or distinct times for a first fit and {count:,} windows. "
                 "Ask for fewer windows, or change start."
             )
+        if order_by and split.horizon is not None:
+            _warn_of_long_windows((times.max() - starts[0]) / split.horizon, count)
         if dated:
             labels = [str(each) for each in _moments(starts)]
         else:
@@ -114,6 +119,15 @@ class _Cuts:
 
     def within(self, window: int) -> Array:
         return _spread(self.windows == window, self.labelled)
+
+
+def _warn_of_long_windows(horizons: float, count: int) -> None:
+    if horizons > _MOST_HORIZONS * count:
+        warn(
+            f"A window spans about {horizons / count:.0f} times the model's horizon, so most rows lie "
+            "further ahead than its intervals are made for. "
+            f"Ask for {math.ceil(horizons):,} windows, or raise start or the horizon."
+        )
 
 
 def _read(

@@ -142,6 +142,14 @@ def test_a_backtest_is_the_loop_that_one_would_write(method):
     assert report.width == pytest.approx(np.mean([w.width for w in report.by_window.values()]))
 
 
+def test_a_backtest_says_when_its_windows_outrun_the_horizon():
+    table = drifting(400).assign(day=np.arange(400) // 4)
+    model = RFMGPRegressor(features=list("abc"), order_by="day", horizon=5, trees=False, **PLAIN)
+    with pytest.warns(UserWarning, match="about 5 times the model's horizon.*Ask for 10 windows"):
+        backtest(model, table, "y", 2, method="frozen", coverage=0.8)
+    assert len(backtest(model, table, "y", 10, method="frozen", coverage=0.8).by_window) == 10
+
+
 def test_a_backtest_sorts_by_time_from_any_source(tmp_path):
     table = drifting(800).assign(day=np.arange(800) // 10).sample(frac=1, random_state=0)
     table.loc[5, "y"] = np.nan
