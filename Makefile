@@ -14,7 +14,7 @@ QUICK_TESTS := $(addprefix tests/, \
 # The install compiles nothing, so a process that may not cache bytecode takes four times as long to import torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test quick lint demo gpu-check benchmark-tools
+.PHONY: test quick lint docs demo gpu-check benchmark-tools
 
 test: .venv/dev
 	$(PYTEST)
@@ -27,6 +27,10 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+# Into site/. A broken link or anchor is an error.
+docs: .venv/dev
+	$(BIN)/mkdocs build --strict
 
 demo: .venv/dev
 	$(BIN)/python examples/flights.py

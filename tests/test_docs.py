@@ -46,7 +46,9 @@ def hurried(monkeypatch):
     "page",
     [
         "README.md",
+        "docs/tutorial.md",
         "docs/guide.md",
+        "docs/time-series.md",
         *(
             f"docs/{name}.md"
             for name in ("method", "reference", "solvers", "scaling", "classes", "targets")
