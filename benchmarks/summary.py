@@ -57,7 +57,8 @@ def against_boosters(runs):
     ratios = typical[["scalerfm", *EFFORTS]].div(typical[BOOSTERS].min(axis=1), axis=0)
     ratios = ratios.rename(columns={"scalerfm": "ratio"})
     coverage = means(runs, "coverage", ["scalerfm"]).scalerfm.rename("coverage")
-    markdown("95% interval score", pd.concat([scores, ratios.round(3), coverage.round(3)], axis=1))
+    columns = [scores, ratios.round(3), range_over_splits(runs).round(2), coverage.round(3)]
+    markdown("95% interval score", pd.concat(columns, axis=1))
 
     rows = (runs.rows + runs.test_rows).groupby(runs.table).first()[ratios.index]
     noisy = ratios.index.isin(NOISY)
@@ -69,6 +70,14 @@ def against_boosters(runs):
         "The worst noisy table": ratios[noisy].max(),
     }
     markdown("Ratios", pd.DataFrame(headlines).T.round(3))
+
+
+def range_over_splits(runs):
+    """Of the default's interval score, over that of the booster that is better on the split."""
+    scores = runs.pivot_table("interval_score", ["table", "seed"], "method")
+    scores = scores.reindex(columns=["scalerfm", *BOOSTERS])
+    ratios = scores.scalerfm / scores[BOOSTERS].min(axis=1)
+    return ratios.groupby("table").agg(least="min", most="max")
 
 
 def against_hard_peers(runs):
