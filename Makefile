@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable
 GPU_TESTS := gpu-test-triton gpu-test-dense_search gpu-test-devices
 
 # glibc keeps the memory that is freed, since fresh pages are slow: a quarter of a fit's time on a Dask
@@ -51,7 +51,9 @@ gpu-test-%:
 benchmark-tools: .venv/dev
 	$(INSTALL) ".[benchmarks]"
 
+# uv installs in half of pip's time. pip picks torch, so that a build that it is set up to prefer is kept.
 .venv/dev: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --constraint constraints.txt torch uv
 	$(INSTALL) ".[dev]"
 	touch $@
