@@ -1,5 +1,6 @@
 """The labels that a classifier chooses between. Rows carry a label's place among them."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import pyarrow as pa
 from scalerfm._tables.levels import Label, Vocabulary, merge_spellings, plain_label
 from scalerfm._tables.source import listed
 from scalerfm._tables.values import Column, decoded, is_instant, labels
-from scalerfm_solvers._machine import Array
+from scalerfm_solvers._machine import Array, warn
 
 MOST_CLASSES = 2_000  # arbitrary. A block's probabilities then take 1 GB
 
@@ -38,6 +39,7 @@ class Classes:
         if len(found) < 2:
             held = f"only one class, {next(iter(found))!r}" if found else "no class"
             raise ValueError(f"There is {held} in {name}. A classifier needs two or more.")
+        _warn_of_lookalikes(found, name)
         ordered = [list(found)[place] for place in values.argsort(kind="stable")]
         return cls(tuple(ordered), dtype, tuple(found[label] for label in ordered))
 
@@ -73,6 +75,19 @@ class Classes:
     @cached_property
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self.labels)
+
+
+def _warn_of_lookalikes(written: Iterable[str], name: str) -> None:
+    """They are not merged, since "a" and "A" may well be two classes."""
+    alike: dict[str, list[str]] = {}
+    for label in written:
+        folded = unicodedata.normalize("NFKC", label).casefold().strip().removesuffix(".")
+        alike.setdefault(folded, []).append(label)
+    if doubtful := [label for group in alike.values() if len(group) > 1 for label in group]:
+        warn(
+            f"The labels {listed(doubtful)} in {name} differ only in case, width or a full stop. "
+            "Each is a class of its own. Spell alike any that mean the same."
+        )
 
 
 def _dtype(kind: pa.DataType) -> str:

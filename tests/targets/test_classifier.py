@@ -208,6 +208,14 @@ def test_with_order_by_the_latest_rows_calibrate_and_are_then_learned_too():
     assert model.neighbours(table[-3:], 1)["row"].to_pylist() == [1_497, 1_498, 1_499]
 
 
+@pytest.mark.parametrize("typo", ["AUK", "auk.", "\uff41\uff55\uff4b"])
+def test_labels_that_look_alike_stay_apart_with_a_warning_that_names_them(typo):
+    labels = ["auk", "A+", "A-"] * 20 + [typo]
+    with pytest.warns(UserWarning, match=f"The labels 'auk', '{typo}' in the target y differ only"):
+        model = RFMGPClassifier(**QUICK).fit(TRAIN[["wing"]][:61], labels)
+    assert set(model.classes_) == set(labels)
+
+
 @pytest.mark.parametrize(
     ("estimator", "labels", "message"),
     [
