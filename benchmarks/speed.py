@@ -22,6 +22,7 @@ from harness import header, in_new_process, parser_of, peak_gigabytes, row, warm
 CODES = datasets.CODES[datasets.TAXI]
 EFFORTS = ("fast", "balanced", "best")
 PACKAGES = {"SVGP": "gpytorch"}  # where it is not the peer's name
+LABEL_OFFSETS = dict.fromkeys(EFFORTS, (0, -14)) | {"LightGBM": (32, -3)}  # in points
 
 
 def package_of(peer):
@@ -161,7 +162,7 @@ def draw(results, picture):
         for label, scores in runs.items():
             point = scores["seconds"], scores["interval_score"]
             ax.plot(*point, "o", color="C3" if label in EFFORTS else "C0")
-            offset = (0, -14 if label == "CatBoost" else 6)
+            offset = LABEL_OFFSETS.get(label, (0, 6))
             ax.annotate(label, point, xytext=offset, textcoords="offset points", ha="center")
         own = [(runs[effort]["seconds"], runs[effort]["interval_score"]) for effort in EFFORTS]
         ax.plot(*zip(*own, strict=True), color="C3", label="scalerfm, by effort")
