@@ -8,10 +8,12 @@ additions, and L is an (n, n) lower triangle.
 import torch
 from torch import Tensor
 
+from scalerfm_solvers._machine import lapack
 from scalerfm_solvers._machine.threads import over_chunks
 
 _STRIP = 128  # rows of a task: wide enough for BLAS to near its peak, and 16 tasks at 2,000 rows
 _PANEL = 256  # columns that a Cholesky factorisation eliminates at a time; arbitrary
+_WHOLE_ROWS = 1_024  # up to here, LAPACK on one thread is about as quick as strips on two
 
 
 def try_cholesky(matrix: Tensor) -> Tensor | None:
@@ -22,9 +24,11 @@ def try_cholesky(matrix: Tensor) -> Tensor | None:
         L[p, p] = cholesky(A[p, p] - L[p, e] L[p, e]')
         L[b, p] = (A[b, p] - L[b, e] L[p, e]') L[p, p]⁻ᵀ
     """
-    if not matrix.is_cpu or len(matrix) <= _PANEL:
+    if not matrix.is_cpu:
         factor, failure = torch.linalg.cholesky_ex(matrix)
         return None if failure else torch.as_tensor(factor)
+    if len(matrix) <= _WHOLE_ROWS:
+        return lapack.factorise(matrix)
     factor = torch.zeros_like(matrix, memory_format=torch.contiguous_format)
     for first in range(0, len(matrix), _PANEL):
         panel = slice(first, first + _PANEL)
@@ -109,6 +113,8 @@ def cholesky_inverse(factor: Tensor) -> Tensor:
     """(L L')⁻¹, as L⁻ᵀ L⁻¹. Costs 2 n³ / 3."""
     if not factor.is_cpu:
         return torch.cholesky_inverse(factor)
+    if len(factor) <= _WHOLE_ROWS:
+        return mirrored(lapack.lower_inverse(factor))
     inverse = torch.eye(len(factor), dtype=factor.dtype)
 
     def strip(part: slice) -> None:

@@ -15,7 +15,7 @@ from scalerfm_solvers._machine import (
 )
 
 
-@pytest.mark.parametrize("n", [1, 256, 601])
+@pytest.mark.parametrize("n", [1, 256, 601, 1_101])
 def test_dense_algebra_in_strips_matches_torchs_on_any_threads(n):
     z = normal(n, 3, seed=0)
     matrix = oracles.kernel("laplace", z, z) + 0.01 * torch.eye(n)
@@ -34,8 +34,9 @@ def test_dense_algebra_in_strips_matches_torchs_on_any_threads(n):
     for one, three, dense in zip(results(1), results(3), expected, strict=True):
         assert torch.equal(one, three)
         assert relative_error(one, dense) < 1e-11
-    matrix[-1, -1] = -1
-    assert try_cholesky(matrix) is None
+    for spoilt in -1, torch.nan:
+        matrix[-1, -1] = spoilt
+        assert try_cholesky(matrix) is None
 
 
 def test_a_large_concatenation_on_threads_is_torchs():
