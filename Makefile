@@ -4,9 +4,9 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint con
 GPU_TESTS := gpu-test-triton gpu-test-dense_search gpu-test-devices
 
 # glibc keeps the memory that is freed, since fresh pages are slow: a quarter of a fit's time on a Dask
-# worker. tests/conftest.py has the groups, and their order.
+# worker. PYTHONPATH is for tests/sitecustomize.py. tests/conftest.py has the groups, and their order.
 KEEP_MEMORY := GLIBC_TUNABLES=glibc.malloc.trim_threshold=268435456:glibc.malloc.mmap_threshold=33554432
-PYTEST := $(KEEP_MEMORY) OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+PYTEST := $(KEEP_MEMORY) OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 QUICK_TESTS := $(addprefix tests/, \
 	solvers/kernels solvers/learning solvers/linear solvers/neighbours solvers/shards \
 	metric/test_contract.py estimators/test_estimator.py store/test_promises.py tables/test_csv.py)

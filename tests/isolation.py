@@ -25,7 +25,15 @@ _BIND = 0x1000
 _LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["isolation", "scalerfm._estimators", "dask.dataframe", "s3fs"])
+# The server sees PYTHONPATH but not pytest's path. So only `make test` gives it the first.
+_processes.set_forkserver_preload(["preloaded", "scalerfm._estimators"])
+
+
+def exit_code_of(function, *arguments):
+    """From a process of its own."""
+    (process := _processes.Process(target=function, args=arguments)).start()
+    process.join()
+    return process.exitcode
 
 
 @contextmanager
@@ -63,9 +71,7 @@ def _work(scheduler, own, environment, options):
 
 def can_isolate(folder):
     (own := folder / "trial").mkdir()
-    (trial := _processes.Process(target=_hide_all_but, args=(own,))).start()
-    trial.join()
-    return trial.exitcode == 0
+    return exit_code_of(_hide_all_but, own) == 0
 
 
 class Isolated:

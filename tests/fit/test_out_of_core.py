@@ -3,12 +3,11 @@
 import errno
 import gc
 import signal
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
+from isolation import exit_code_of
 from scalerfm import RFMGPRegressor, load
 from scalerfm._cli import main
 from scalerfm._runtime import LIBRARY_BYTES, budget
@@ -114,19 +113,17 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(big, tmp_path, capsys):
 
 
 KILLED_FIT = f"""
-import os, signal, sys, scalerfm._metric.refinement
+import os, signal, scalerfm._metric.refinement
 scalerfm._metric.refinement._Pool.train = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-model = scalerfm.RFMGPRegressor(**{WITH_TREES}, checkpoint_dir=sys.argv[2])
-model.fit(sys.argv[1], "minutes")
+model = scalerfm.RFMGPRegressor(**{WITH_TREES}, checkpoint_dir=saved)
+model.fit(data, "minutes")
 """
 
 
 def test_a_killed_fit_resumes_from_its_last_stage(model, train, test, tmp_path, monkeypatch):
     train.to_parquet(data := tmp_path / "train.parquet", row_group_size=700)
-    assert (
-        subprocess.run([sys.executable, "-c", KILLED_FIT, data, tmp_path / "saved"]).returncode
-        == -signal.SIGKILL
-    )
+    paths = {"data": data, "saved": tmp_path / "saved"}
+    assert exit_code_of(exec, KILLED_FIT, paths) == -signal.SIGKILL
 
     def run_again(*_, **__):
         pytest.fail("A stage that had finished ran again.")
