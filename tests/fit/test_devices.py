@@ -161,12 +161,23 @@ def test_a_fit_by_triton_is_the_hosts_and_either_model_predicts_on_the_other(
     assert rmse(loaded.predict_interval(queries, 0.8), expected) < 1e-5 * sd
 
 
+def ties_for_its_last_neighbour(model, queries):
+    """To within float32's rounding, so that either of two rows is a right answer."""
+    posterior = model._model.posterior
+    k = posterior.n_neighbours + 1
+    wider = copy.copy(model)
+    wider._model = replace(model._model, posterior=replace(posterior, n_neighbours=k))
+    distances = wider.neighbours(queries, k)["distance"].to_numpy().reshape(-1, k)
+    return distances[:, -1] < distances[:, -2] * (1 + 2 * np.finfo(np.float32).eps)
+
+
 @pytest.mark.filterwarnings("ignore:Falling back")
 def test_a_default_model_predicts_on_a_device_what_it_has_on_the_host(device, model, test):
     normal_scores.cache_clear()
-    queries = test[:200].assign(
-        km=np.linspace(0, 30, 200)
-    )  # most of them far out, where the global model serves
+    # Most of them are far out, where the global model serves.
+    queries = test[:200].assign(km=np.linspace(0, 30, 200))
+    queries = queries[~ties_for_its_last_neighbour(model, queries)]
+    assert len(queries) >= 198
     with pytest.warns(scalerfm.ExtrapolationWarning):
         expected = copy.copy(model).set_params(device="cpu").predict_interval(queries)
         actual = (
