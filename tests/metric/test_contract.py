@@ -199,7 +199,7 @@ def test_the_model_keeps_a_report_of_every_solve(solver):
 def test_not_converging_warns_and_names_the_remedy(solver):
     with pytest.warns(ConvergenceWarning, match=f"'{solver}' solver.*Raise `max_steps`"):
         model = RFMRegressor(
-            solver=solver, n_rounds=0, n_centres=99, max_steps=1, tolerance=1e-6
+            solver=solver, effort="fast", n_rounds=0, n_centres=99, max_steps=1, tolerance=1e-6
         ).fit(*wave(700, seed=0)[:2])
     assert (model.solves_[-1].status, model.solves_[-1].steps) == ("max_steps", 1)
 
