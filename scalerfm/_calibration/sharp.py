@@ -83,7 +83,9 @@ class Sharp:
 def _starting_knots(z: Tensor, levels: Tensor, grid: Tensor) -> tuple[float, Tensor]:
     """The median of z, and its quantiles' gaps. With few rows those lean on a normal's."""
     quantiles = z.quantile(levels).double()
-    normal_gaps = grid.diff() * (z.std() + 1e-6)
+    # One wild z-score would otherwise set every row's width.
+    sd = torch.minimum(z.std(), quantiles[-1].float() - quantiles[0].float())
+    normal_gaps = grid.diff() * (sd + 1e-6)
     normal_share = max(_LEAST_NORMAL_SHARE, _NORMAL_ROWS / (_NORMAL_ROWS + len(z)))
     return float(quantiles[_MEDIAN]), quantiles.diff().lerp(normal_gaps, normal_share)
 

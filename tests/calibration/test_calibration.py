@@ -11,7 +11,7 @@ from oracles import normal, relative_error
 from scalerfm import RFMGPRegressor
 from scalerfm._calibration import Calibration, Scored
 from scalerfm._calibration.selection import SortedRuns
-from scalerfm._calibration.sharp import Pinball
+from scalerfm._calibration.sharp import Pinball, _starting_knots
 from scalerfm._fit import Plan
 from scalerfm._noise import KernelBasis
 from scalerfm._noise.model import StudentT
@@ -110,6 +110,15 @@ def test_every_calibration_works_with_every_posterior(posterior, calibration):
         np.diag(model.predict_quantiles(x_test[:40], each)) for each in (levels, levels + 1e-4)
     )
     assert ((at <= y_test[:40] + 1e-7) & (y_test[:40] < above)).all()
+
+
+def test_one_wild_score_hardly_widens_the_starting_quantiles():
+    z = normal(10_000, seed=0, dtype=torch.float32)
+    z[0] = 1e8
+    levels = torch.tensor([0.005, 0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975, 0.995])
+    grid = torch.special.ndtri(levels.double())
+    _, gaps = _starting_knots(z, levels, grid)
+    torch.testing.assert_close(gaps, grid.diff(), rtol=0.25, atol=0)
 
 
 def test_sharp_gp_is_narrower_than_scaled_where_the_noise_varies():

@@ -21,7 +21,9 @@ from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._linear.direct import cholesky, noisy_kernel
 from scalerfm_solvers._machine import (
     Transient,
+    add_lower_gram,
     cholesky_inverse,
+    mirrored,
     over_blocks,
     solve_lower,
     triangle_gram,
@@ -35,6 +37,8 @@ JITTER = 1e-8
 
 # These values are arbitrary.
 _LEAST_EXPLAINED = 1e-12  # keeps R'R definite along directions that the rows say nothing about
+_WHITENED_ROWS = 2_048  # whose kernel rows are held at a time: arbitrary
+_SAFE_RIDGE = 1e-3  # above which rounding is not looked for: arbitrary
 _PANEL_ROWS = 128  # of R, in one product
 _QUERIES_ON_HOST = 1_024  # at a time
 
@@ -129,11 +133,15 @@ def nystrom_factors(
     else:
         gram, weight, n_rows = sum_gram(products, gram_rows, centres)
         gram = gram.mul_(total_weight / weight).to(prior)
-        if weight < 0.99 * total_weight:
+        is_sample = weight < 0.99 * total_weight
+        if is_sample:
             # A sample misses the rows at isolated centres, so each centre counts as one more row.
             mean_weights = gram.new_ones(len(centres)) * (weight / n_rows)
             gram += products.gram(centres, centres, mean_weights)
         whitened = whiten(prior, gram)
+        if not is_sample and _is_lost_in_rounding(whitened, ridge):
+            whitened = _sum_whitened(products, gram_rows, centres, prior)
+            whitened = whitened.mul_(total_weight / weight).to(prior)
     whitened.diagonal().add_(ridge)
     return NystromFactors(centres, ridge, prior, definite_factor(whitened, ridge))
 
@@ -159,6 +167,36 @@ def sum_gram(products: Products, shards: Shards[Rows], centres: Tensor) -> Gram:
 def whiten(prior: Tensor, gram: Tensor) -> Tensor:
     """L⁻¹ G L⁻ᵀ."""
     return solve_lower(prior, solve_lower(prior, gram).T)
+
+
+def _is_lost_in_rounding(whitened: Tensor, ridge: float) -> bool:
+    """Whitening magnifies G's rounding, until with a smooth kernel it can outweigh a tiny ridge.
+
+    Leverages would then come out above 1, and the errors of left-out rows without bound.
+    """
+    if ridge > _SAFE_RIDGE:
+        return False
+    shifted = whitened.clone()
+    shifted.diagonal().add_(ridge / 10)
+    return try_cholesky(shifted) is None
+
+
+def _sum_whitened(
+    products: Products, shards: Shards[Rows], centres: Tensor, prior: Tensor
+) -> Tensor:
+    """L⁻¹ G L⁻ᵀ from each row's own L⁻¹k, which keeps its digits. One pass, at 2m² a row."""
+
+    def of_block(rows: Rows, basis: tuple[Tensor, Tensor]) -> Tensor:
+        centres, prior = basis
+        out = prior.new_zeros(prior.shape)
+        for first in range(0, len(rows), _WHITENED_ROWS):
+            some = rows[first : first + _WHITENED_ROWS]
+            k = products.matrix(some.x.double(), centres.double())
+            k.mul_(some.weight.sqrt()[:, None])
+            add_lower_gram(out, solve_lower(prior, k.T).T)
+        return mirrored(out)
+
+    return reduce_with(shards, (centres, prior), of_block)
 
 
 def definite_factor(matrix: Tensor, ridge: float) -> Tensor:

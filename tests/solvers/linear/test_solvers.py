@@ -143,3 +143,23 @@ def test_the_fitted_likelihood_beats_the_truth_and_its_own_neighbours(kernel):
     for name, value in fitted.items():
         for factor in 0.8, 1.25:
             assert best > law(**fitted | {name: value * factor}).log_prob(y)
+
+
+@pytest.mark.parametrize("kernel", ["matern52", "rbf"])
+def test_leverages_survive_a_smooth_kernel_with_a_tiny_ridge(kernel):
+    """The oracle takes a QR factorisation of the features, and so forms no Gram matrix."""
+    ridge = 1e-7
+    x = normal(3_000, 3, seed=0, dtype=torch.float32) / 20
+    rows = Rows.of(x, x.sum(1), normal(3_000, seed=1).exp())
+    centres = x[:300]
+    products = Products(kernel)
+    factors = nystrom_factors(products, centres, ridge, rows.weight.sum(), in_blocks(rows, 2_500))
+    leverages = rows.weight * factors.variance_parts(products, x)[1] / ridge
+
+    identity = torch.eye(300, dtype=torch.float64)
+    prior = torch.linalg.cholesky(oracles.kernel(kernel, centres, centres) + JITTER * identity)
+    features = torch.linalg.solve(prior, oracles.kernel(kernel, centres, x)).T
+    basis, _ = torch.linalg.qr(
+        torch.cat([features * rows.weight.sqrt()[:, None], ridge**0.5 * identity])
+    )
+    assert relative_error(leverages, basis[:3_000].square().sum(1)) < 1e-3
