@@ -25,8 +25,7 @@ from scalerfm_solvers._linear.nystrom_factorisation import (
     JITTER,
     NystromFactors,
     definite_factor,
-    sum_gram,
-    whiten,
+    sum_whitened,
 )
 from scalerfm_solvers._linear.solution import LEAST_NORM, Solution, require_finite
 from scalerfm_solvers._machine import solve_lower
@@ -103,7 +102,7 @@ def extend_nystrom(
 
     That is exact for the old centres. Along what new centres add, the earlier rows count as having
     said nothing (Csató and Opper, 2002), which is exact too while every row is a centre. Costs
-    O(m³), and m² a new row.
+    O(m³), and 2m² a new row.
     """
     factors = factors.on(products.device)
     ridge = factors.ridge
@@ -114,8 +113,8 @@ def extend_nystrom(
     # The old L is the leading block of the new one, so the old C C' keeps its meaning there.
     known = ridge * torch.eye(len(centres), dtype=prior.dtype, device=prior.device)
     known[:n_old, :n_old] = factors.precision @ factors.precision.T
-    gram = sum_gram(products, shards, centres).matrix.to(prior)
-    precision = definite_factor(known + whiten(prior, gram), ridge)
+    added = sum_whitened(products, shards, centres, prior).to(prior)
+    precision = definite_factor(known + added, ridge)
     extended = NystromFactors(centres, ridge, prior, precision)
 
     # The loss is quadratic and α was its minimum, so one Newton step on the new rows is exact.

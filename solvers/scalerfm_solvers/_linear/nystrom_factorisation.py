@@ -37,8 +37,8 @@ JITTER = 1e-8
 
 # These values are arbitrary.
 _LEAST_EXPLAINED = 1e-12  # keeps R'R definite along directions that the rows say nothing about
-_WHITENED_ROWS = 2_048  # whose kernel rows are held at a time: arbitrary
-_SAFE_RIDGE = 1e-3  # above which rounding is not looked for: arbitrary
+_WHITENED_ROWS = 2_048  # whose kernel rows are held at a time
+_ROUNDING_SHARE = 0.1  # of the ridge, beyond which a negative eigenvalue matters
 _PANEL_ROWS = 128  # of R, in one product
 _QUERIES_ON_HOST = 1_024  # at a time
 
@@ -131,16 +131,16 @@ def nystrom_factors(
     if gram_rows is None:
         whitened = triangle_gram(prior).mul_(total_weight / len(centres))  # L⁻¹ Kₘ² L⁻ᵀ = L'L
     else:
-        gram, weight, n_rows = sum_gram(products, gram_rows, centres)
+        gram, weight, n_rows = _sum_gram(products, gram_rows, centres)
         gram = gram.mul_(total_weight / weight).to(prior)
         is_sample = weight < 0.99 * total_weight
         if is_sample:
             # A sample misses the rows at isolated centres, so each centre counts as one more row.
             mean_weights = gram.new_ones(len(centres)) * (weight / n_rows)
             gram += products.gram(centres, centres, mean_weights)
-        whitened = whiten(prior, gram)
+        whitened = _whiten(prior, gram)
         if not is_sample and _is_lost_in_rounding(whitened, ridge):
-            whitened = _sum_whitened(products, gram_rows, centres, prior)
+            whitened = sum_whitened(products, gram_rows, centres, prior)
             whitened = whitened.mul_(total_weight / weight).to(prior)
     whitened.diagonal().add_(ridge)
     return NystromFactors(centres, ridge, prior, definite_factor(whitened, ridge))
@@ -152,7 +152,7 @@ class Gram(NamedTuple):
     n_rows: int
 
 
-def sum_gram(products: Products, shards: Shards[Rows], centres: Tensor) -> Gram:
+def _sum_gram(products: Products, shards: Shards[Rows], centres: Tensor) -> Gram:
     """One pass, at m² a row."""
 
     def of_block(rows: Rows, centres: Tensor) -> Gram:
@@ -164,7 +164,7 @@ def sum_gram(products: Products, shards: Shards[Rows], centres: Tensor) -> Gram:
     return reduce_with(shards, centres, of_block, add)
 
 
-def whiten(prior: Tensor, gram: Tensor) -> Tensor:
+def _whiten(prior: Tensor, gram: Tensor) -> Tensor:
     """L⁻¹ G L⁻ᵀ."""
     return solve_lower(prior, solve_lower(prior, gram).T)
 
@@ -174,14 +174,12 @@ def _is_lost_in_rounding(whitened: Tensor, ridge: float) -> bool:
 
     Leverages would then come out above 1, and the errors of left-out rows without bound.
     """
-    if ridge > _SAFE_RIDGE:
-        return False
     shifted = whitened.clone()
-    shifted.diagonal().add_(ridge / 10)
+    shifted.diagonal().add_(_ROUNDING_SHARE * ridge)
     return try_cholesky(shifted) is None
 
 
-def _sum_whitened(
+def sum_whitened(
     products: Products, shards: Shards[Rows], centres: Tensor, prior: Tensor
 ) -> Tensor:
     """L⁻¹ G L⁻ᵀ from each row's own L⁻¹k, which keeps its digits. One pass, at 2m² a row."""
@@ -192,7 +190,7 @@ def _sum_whitened(
         for first in range(0, len(rows), _WHITENED_ROWS):
             some = rows[first : first + _WHITENED_ROWS]
             k = products.matrix(some.x.double(), centres.double())
-            k.mul_(some.weight.sqrt()[:, None])
+            k = k.mul_(some.weight.sqrt()[:, None]).to(prior)
             add_lower_gram(out, solve_lower(prior, k.T).T)
         return mirrored(out)
 
