@@ -57,11 +57,13 @@ def against_boosters(runs):
     ratios = typical[["scalerfm", *EFFORTS]].div(typical[BOOSTERS].min(axis=1), axis=0)
     ratios = ratios.rename(columns={"scalerfm": "ratio"})
     coverage = means(runs, "coverage", ["scalerfm"]).scalerfm.rename("coverage")
-    columns = [scores, ratios.round(3), range_over_splits(runs).round(2), coverage.round(3)]
+    spread = range_over_splits(runs, BOOSTERS)
+    columns = [scores, ratios.round(3), spread.round(2), coverage.round(3)]
     markdown("95% interval score", pd.concat(columns, axis=1))
 
     rows = (runs.rows + runs.test_rows).groupby(runs.table).first()[ratios.index]
     noisy = ratios.index.isin(NOISY)
+    ratios = ratios.dropna(axis="columns")  # a headline is of all the tables
     long = ratios[(rows >= 5_000) & ~noisy]
     headlines = {
         f"{len(long)} tables of 5,000 rows or more, median": long.median(),
@@ -72,22 +74,26 @@ def against_boosters(runs):
     markdown("Ratios", pd.DataFrame(headlines).T.round(3))
 
 
-def range_over_splits(runs):
-    """Of the default's interval score, over that of the booster that is better on the split."""
+def range_over_splits(runs, peers):
+    """Of the default's interval score, over that of the peer that is best on the split."""
     scores = runs.pivot_table("interval_score", ["table", "seed"], "method")
-    scores = scores.reindex(columns=["scalerfm", *BOOSTERS])
-    ratios = scores.scalerfm / scores[BOOSTERS].min(axis=1)
+    scores = scores.reindex(columns=["scalerfm", *peers])
+    ratios = scores.scalerfm / scores[peers].min(axis=1)
     return ratios.groupby("table").agg(least="min", most="max")
 
 
 def against_hard_peers(runs):
-    """On the splits that they have finished."""
-    splits = runs.loc[runs.method.isin(HARD_PEERS), ["table", "seed"]].drop_duplicates()
-    shared = runs.merge(splits)
-    if len(shared):
-        for score in "interval_score", "rmse", "seconds":
-            table = means(shared, score, ["fast", "scalerfm", "best", *HARD_PEERS])
-            markdown(f"Harder peers: {score}", table)
+    """On the splits that every method has finished."""
+    methods = ["fast", "scalerfm", "best", *HARD_PEERS]
+    by_split = runs[runs.method.isin(methods)].groupby(["table", "seed"])
+    shared = by_split.filter(lambda split: len(split) == len(methods))
+    if shared.empty:
+        return
+    scores = means(shared, "interval_score", methods)
+    spread = range_over_splits(shared, HARD_PEERS)
+    markdown("Harder peers: interval score", scores.join(spread.round(2)))
+    markdown("Harder peers: RMSE", means(shared, "rmse", methods))
+    markdown("Harder peers: seconds", means(shared, "seconds", methods).round())
 
 
 def against_paper(runs, paper):
