@@ -166,6 +166,9 @@ def main():
             name = label(result[part] for part in summary.KEY)
             outcome = f"interval score {result['interval_score']:.4g}, {result['seconds']:.0f} s"
             print(f"{name}: {outcome}", flush=True)
+        # Leaving the block kills the workers. GPyTorch imports KeOps, which writes its cache at exit.
+        pool.close()
+        pool.join()
     summary.show(results, options.data)
 
 
