@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable
-GPU_TESTS := gpu-test-triton gpu-test-dense_search gpu-test-devices
+GPU_TESTS := gpu-test-triton gpu-test-dense_search gpu-test-devices gpu-test-card_memory
 
 # glibc keeps the memory that is freed, since fresh pages are slow: a quarter of a fit's time on a Dask
 # worker. PYTHONPATH is for tests/sitecustomize.py. tests/conftest.py has the groups, and their order.
@@ -41,7 +41,7 @@ gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/solvers:$(CURDIR)/distribute
 gpu-check: export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
 gpu-check:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no CUDA device.')"
-	$(MAKE) --jobs 3 --keep-going --output-sync $(GPU_TESTS); tests=$$?; \
+	$(MAKE) --jobs 4 --keep-going --output-sync $(GPU_TESTS); tests=$$?; \
 	timeout --verbose 95 $(PYTHON) benchmarks/gpu.py $(TABLE:%=--table %) $(TARGET:%=--target %) && exit $$tests
 
 # Side by side, since most of their time goes to compiling.
