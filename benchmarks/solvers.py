@@ -3,6 +3,7 @@
 import tempfile
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -139,7 +140,8 @@ def large_fit(folder, name, parameters, queries):
     test, fitted = pq.read_table(folder / "test"), time.perf_counter()
     model.predict(test[:queries], return_std=True)
     seconds = fitted - start, time.perf_counter() - fitted
-    model._model = model._model.for_means
+    # The coverage is over every test row, so the exact posterior changes to its cheap bound.
+    model._model = replace(model._model, posterior=model._model.posterior.for_means())
     report = model.evaluate(test)
     return (
         model.solves_[-1].steps,
