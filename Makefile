@@ -41,7 +41,7 @@ gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/solvers:$(CURDIR)/distribute
 gpu-check: export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
 gpu-check:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no CUDA device.')"
-	$(MAKE) --jobs 4 --keep-going --output-sync $(GPU_TESTS); tests=$$?; \
+	$(MAKE) --jobs $(words $(GPU_TESTS)) --keep-going --output-sync $(GPU_TESTS); tests=$$?; \
 	timeout --verbose 95 $(PYTHON) benchmarks/gpu.py $(TABLE:%=--table %) $(TARGET:%=--target %) && exit $$tests
 
 # Side by side, since most of their time goes to compiling.
