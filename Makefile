@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable
-GPU_TESTS := gpu-test-triton gpu-test-dense_search gpu-test-devices gpu-test-card_memory
 
 # glibc keeps the memory that is freed, since fresh pages are slow: a quarter of a fit's time on a Dask
 # worker. PYTHONPATH is for tests/sitecustomize.py. tests/conftest.py has the groups, and their order.
@@ -35,18 +34,9 @@ docs: .venv/dev
 demo: .venv/dev
 	$(BIN)/python examples/flights.py
 
-# Installs nothing, so that it runs offline: PYTHON must have the dependencies, pandas and pytest. The benchmark runs
-# even if a test fails, and the two limits keep the whole within 4 minutes. TABLE=trips.parquet TARGET=minutes fits that.
-gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/solvers:$(CURDIR)/distributed:$(PYTHONPATH)
-gpu-check: export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
+# Installs nothing, so PYTHON must have the dependencies. TABLE=trips.parquet TARGET=minutes fits that.
 gpu-check:
-	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no CUDA device.')"
-	$(MAKE) --jobs $(words $(GPU_TESTS)) --keep-going --output-sync $(GPU_TESTS); tests=$$?; \
-	timeout --verbose 95 $(PYTHON) benchmarks/gpu.py $(TABLE:%=--table %) $(TARGET:%=--target %) && exit $$tests
-
-# Side by side, since most of their time goes to compiling.
-gpu-test-%:
-	timeout --verbose --signal INT --kill-after 5 125 $(PYTHON) -m pytest -m gpu -ra --tb short -p no:cacheprovider $$(find tests -name test_$*.py)
+	$(PYTHON) benchmarks/gpu_check.py $(TABLE:%=--table %) $(TARGET:%=--target %)
 
 benchmark-tools: .venv/dev
 	$(INSTALL) ".[benchmarks]"

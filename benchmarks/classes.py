@@ -77,6 +77,7 @@ def of_booster(fit, train, test, seed):
     seconds = time.perf_counter() - start
     p = model.predict_proba(x_test)
     sets = p >= np.sort(held)[int((len(held) + 1) * (1 - COVERAGE)) - 1]
+    sets[np.arange(len(p)), p.argmax(1)] = True  # as in scalerfm's
     return -np.log(p[truth].clip(1e-15)).mean(), sets[truth].mean(), sets.sum(1).mean(), seconds
 
 

@@ -170,13 +170,17 @@ def fit_save_predict(urls, options, n_workers, effort):
             times.append(time.perf_counter())
         peak = peak_gigabytes()
         if n_workers:
-            assert model._model.posterior.neighbours.on_workers
             stages["Scheduler's CPU"] = sum(psutil.Process(processes[0].pid).cpu_times()[:2])
+        stack.close()  # the model must outlive its cluster
+        afterwards = model.predict_table("s3://bucket/queries").to_pandas()
+        later_peak = peak_gigabytes()
     out = pd.read_parquet("s3://bucket/out", storage_options=options)
+    pd.testing.assert_frame_equal(afterwards, out[afterwards.columns], check_exact=True)
     spans = [f"{end - start:.0f}" for start, end in [*itertools.pairwise(times), times[::3]]]
     rmse = (out["mean"] - out.y).pow(2).mean() ** 0.5
     cells = *spans, f"{peak:.2f}", f"{sum(sizes) / 1e9:.3f}", f"{rmse:.6f}"
-    return cells, {name: round(seconds) for name, seconds in stages.items()}
+    rounded = {name: round(seconds) for name, seconds in stages.items()}
+    return cells, f"{rounded}. Peak after predicting alone: {later_peak:.2f} GB"
 
 
 def nothing_shared(options):

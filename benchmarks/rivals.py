@@ -15,7 +15,7 @@ from datasets import LARGE_ROWS
 from scalerfm._calibration import Scores
 from scalerfm._encoding.columns import ONE_HOT_LEVELS
 from scalerfm._fit import Plan
-from scalerfm._predict.scoring import CRPS_LEVELS, gaussian_nll, interval_score, pinball
+from scalerfm._reports.scoring import CRPS_LEVELS, gaussian_nll, interval_score, pinball
 
 # CatBoost's default combinations of categories double its time on a large table.
 QUICK_CATEGORIES = {"one_hot_max_size": 16, "max_ctr_complexity": 2}

@@ -102,7 +102,8 @@ def ours(estimator, train, test):
         path = Path(folder) / "train.parquet"
         pq.write_table(train, path)
         model = estimator.fit(path, "target")
-    report = model.evaluate(test)
+    # The peers are scored on every test row, so `evaluate` must not leave out placeholders.
+    report = model.set_params(tame_outliers=False).evaluate(test)
     y = test["target"].to_numpy()
     tails = [(1 + sign * coverage) / 2 for coverage in COVERAGES for sign in (-1, 1)]
     bounds = model.predict_quantiles(test, tails)

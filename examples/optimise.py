@@ -19,7 +19,6 @@ def surrogate(x, y):
         posterior="exact",
         kernel="matern52",
         feature_matrix="diagonal",  # a few dozen points cannot settle a full one
-        tame_outliers=False,  # or the best point could be taken for a typo
         noise="constant",
         calibration=None,
         random_state=0,

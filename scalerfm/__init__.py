@@ -28,20 +28,21 @@ __all__ = [
 
 if TYPE_CHECKING:
     from scalerfm._estimators import RFMGPClassifier, RFMGPRegressor, RFMRegressor, backtest, load
-    from scalerfm._predict import Backtest, ClassReport, Explanation, OutputsReport, Report
+    from scalerfm._explain import Explanation
+    from scalerfm._reports import Backtest, ClassReport, OutputsReport, Report
     from scalerfm._runtime import ConvergenceWarning, ExtrapolationWarning
 else:
     _HOMES = {
-        "Backtest": "_predict",
-        "ClassReport": "_predict",
+        "Backtest": "_reports",
+        "ClassReport": "_reports",
         "ConvergenceWarning": "_runtime",
-        "Explanation": "_predict",
+        "Explanation": "_explain",
         "ExtrapolationWarning": "_runtime",
-        "OutputsReport": "_predict",
+        "OutputsReport": "_reports",
         "RFMGPClassifier": "_estimators",
         "RFMGPRegressor": "_estimators",
         "RFMRegressor": "_estimators",
-        "Report": "_predict",
+        "Report": "_reports",
         "backtest": "_estimators",
         "load": "_estimators",
     }

@@ -1,11 +1,13 @@
-"""Opening the pickles of 0.1.0, which name each record's class by a private module that has since gone.
+"""Opening older pickles, which name classes by private modules that have since gone.
+
+Those of 0.1.0 name every record's class. Those of 0.2.0 name only the parts of reports.
 
 An import hook stands in for those modules. It gives today's class for anything that a user holds, and an empty class
 for a record. `_store` then reads the records' attributes as a document of format 1, and migrates that. Later pickles
-hold a document themselves, so this list never grows.
+hold a document themselves, so the list of records never grows.
 
-Such pickles also name the classes in `_calibration`, `_posteriors` and `scalerfm_solvers._neighbours`. Whoever moves
-one of those adds its old place here, and the committed pickles fail until then.
+Such pickles also name the classes in `_calibration`, `_model`, `_posteriors` and `scalerfm_solvers._neighbours`.
+Whoever moves one of those adds its old place here, and the committed pickles fail until then.
 """
 
 import importlib
@@ -18,7 +20,11 @@ from typing import Any
 # For each module that has gone, the module that now has its classes.
 _MOVED = {
     "scalerfm._costs": "scalerfm._fit.costs",
-    "scalerfm._report": "scalerfm._predict.report",
+    "scalerfm._predict": "scalerfm._reports",
+    "scalerfm._predict.class_report": "scalerfm._reports.class_report",
+    "scalerfm._predict.coverage": "scalerfm._model.coverage",
+    "scalerfm._predict.report": "scalerfm._reports.report",
+    "scalerfm._report": "scalerfm._reports.report",
     "scalerfm._rfm": "scalerfm._estimators.rfm",
     "scalerfm._rfmgp": "scalerfm._estimators.rfmgp",
     "scalerfm._solves": "scalerfm._metric.solves",
@@ -33,7 +39,6 @@ _RECORDS = {
     "scalerfm._data.target": ["Target"],
     "scalerfm._data.target_means": ["TargetMeans"],
     "scalerfm._embedding": ["Embedding", "Warps"],
-    "scalerfm._model": ["Model", "PointModel"],
     "scalerfm._posteriors.global_noise": ["GlobalNoise"],
     "scalerfm._ridge": ["KernelRidge"],
     "scalerfm._schema": ["Schema"],

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from scalerfm._metric import check_matrix
+from scalerfm._model import Model, Schema
 from scalerfm._posteriors import ExactGP
-from scalerfm._predict import Model, Schema
 from scalerfm._runtime import Workspace
 from scalerfm._store import from_pickle, to_pickle
 from scalerfm._tables import Roles, read_batches
@@ -72,7 +72,9 @@ def _export(model: Model) -> "_FittedGP":
         )
     if model.schema.encoder.trend is not None:
         warn("This model has a trend in time. The exported GP is of the target less that trend.")
-    return _FittedGP(model.schema, model.kernel, gp)
+    if any(len(each.keys) for each in model.new_levels):
+        warn("The exported GP leaves out the rows of levels that were added after the fit.")
+    return _FittedGP(model.schema, model.kernel, gp.raised(model.offset_value))
 
 
 class _FittedGP(gpytorch.models.ExactGP):  # type: ignore[misc]
@@ -83,7 +85,7 @@ class _FittedGP(gpytorch.models.ExactGP):  # type: ignore[misc]
         z = gp.rows.x.double()
         y = target.centre + target.spread * gp.rows.y
         scale = target.spread**2 * gp.hyperparameters.scale
-        super().__init__(z, y, _likelihood(scale * gp.hyperparameters.ridge, gp.rows.weight))
+        super().__init__(z, y, self._likelihood(scale * gp.hyperparameters.ridge, gp.rows.weight))
         self._schema = schema
         self._embedding = gp.embedding
 
@@ -117,13 +119,20 @@ class _FittedGP(gpytorch.models.ExactGP):  # type: ignore[misc]
     def forward(self, z: Tensor) -> Any:
         return gpytorch.distributions.MultivariateNormal(self.mean_module(z), self.covar_module(z))
 
+    def _likelihood(self, noise: float, weight: Tensor) -> Any:
+        """Without GPyTorch's floor on the noise, which would change the GP."""
+        if not weight.eq(1).all():
+            return _fixed_noise(noise / weight)
+        positive = gpytorch.constraints.Positive(torch.exp, torch.log)
+        likelihood = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=positive).double()
+        likelihood.raw_noise.data.fill_(math.log(noise))
+        return likelihood
 
-def _likelihood(noise: float, weight: Tensor) -> Any:
-    """Without GPyTorch's floor on the noise, which would change the GP."""
-    if not weight.eq(1).all():
-        with gpytorch.settings.min_fixed_noise(double_value=0.0):
-            return gpytorch.likelihoods.FixedNoiseGaussianLikelihood(noise / weight)
-    positive = gpytorch.constraints.Positive(torch.exp, torch.log)
-    likelihood = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=positive).double()
-    likelihood.raw_noise.data.fill_(math.log(noise))
-    return likelihood
+
+def _fixed_noise(variances: Tensor) -> Any:
+    with _without_noise_floor():
+        return gpytorch.likelihoods.FixedNoiseGaussianLikelihood(variances)
+
+
+def _without_noise_floor() -> Any:
+    return gpytorch.settings.min_fixed_noise(double_value=0.0)

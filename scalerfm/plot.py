@@ -14,15 +14,9 @@ except ImportError as error:
     raise ImportError(message) from error
 
 from scalerfm._estimators import RFMGPClassifier, RFMGPRegressor, RFMRegressor
-from scalerfm._predict import (
-    Backtest,
-    ClassReport,
-    Dependence,
-    Explanation,
-    Model,
-    PointModel,
-    Prediction,
-)
+from scalerfm._explain import Dependence, Explanation
+from scalerfm._model import Model, PointModel, Prediction
+from scalerfm._reports import Backtest, ClassReport
 from scalerfm_solvers._machine import Array
 
 __all__ = [

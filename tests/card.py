@@ -10,6 +10,7 @@ result and the card runs dry; and copies.
 
 import math
 import os
+import threading
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -25,7 +26,10 @@ from torch.utils._python_dispatch import (
 )
 
 from scalerfm._runtime import Progress
+from scalerfm_solvers._kernels import checks, products
+from scalerfm_solvers._kernels.triton import products as triton_products
 from scalerfm_solvers._kernels.triton.launching import triton_installed
+from scalerfm_solvers._machine import card_memory, fallback
 
 NAME = "meta"
 PAIR = ["meta:0", "meta:1"]
@@ -33,6 +37,7 @@ NEEDS_CUDA = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device"),
 ]
+FAILURE = "CUDA error: an illegal memory access was encountered"
 HOST = torch.device("cpu")
 aten = torch.ops.aten
 
@@ -73,8 +78,10 @@ class OnCard(torch.Tensor):
 class Ledger:
     """The counts of each stage of a fit, and the card's rules."""
 
-    def __init__(self, largest=math.inf):
+    def __init__(self, largest=math.inf, fails_in=None):
         self.largest = largest  # bytes of one tensor, beyond which the card is out of memory
+        self.fails_in = fails_in  # a stage, from whose first operation on the card stays broken
+        self.broken = False
         self.stage = "Other"
         self.stages = defaultdict(Counter)
         self.operations = Counter()  # by name
@@ -96,6 +103,9 @@ class Ledger:
         cards = {each.card for each in tensors if isinstance(each, OnCard)}
         if not cards and (target is None or target.type != NAME):
             return operation(*args, **kwargs)
+        self.broken |= self.stage == self.fails_in
+        if self.broken:
+            raise RuntimeError(FAILURE)
         if operation is aten.copy_.default:
             target = place_of(args[0])
         elif len(cards) > 1:
@@ -197,9 +207,16 @@ class Shortcuts(TorchFunctionMode):
 
 
 @contextmanager
-def emulated(largest=math.inf):
-    """Yields the `Ledger`. No tensor on a card may have more than ``largest`` bytes."""
-    ledger = Ledger(largest)
+def emulated(largest=math.inf, fails_in=None, as_auto=False, spare_bytes=1 << 30):
+    """Yields the `Ledger`.
+
+    Args:
+        largest: The most bytes that a tensor on a card may have.
+        fails_in: The stage in which the card breaks.
+        as_auto: Whether it is the card that `device="auto"` finds.
+        spare_bytes: The free memory that it reports, from which blocks of work are sized.
+    """
+    ledger = Ledger(largest, fails_in)
     submit = ThreadPoolExecutor.submit
     stage = Progress.stage
 
@@ -225,10 +242,38 @@ def emulated(largest=math.inf):
             )
         )
         stack.enter_context(patch.object(Progress, "stage", named_stage))
+        stack.enter_context(patch.object(card_memory, "_UNKNOWN_BYTES", spare_bytes))
+        if as_auto:
+            stack.enter_context(reporting(NAME))
         stack.enter_context(interpreting(ledger))
         stack.enter_context(Shortcuts())
         stack.enter_context(Operations(ledger))
         yield ledger
+
+
+@contextmanager
+def reporting(name):
+    """`device="auto"` finds this card, and what it learns of it is forgotten afterwards."""
+    with (
+        patch.object(fallback, "reported_card", lambda: name),
+        patch.object(fallback, "_failed", threading.Event()),
+    ):
+        yield
+
+
+@contextmanager
+def untried():
+    """What is known of the back ends is set aside, and what is learned of them is then forgotten."""
+    caches = products._best_backend, triton_products._fault
+    with (
+        ExitStack() as stack,
+        patch.object(checks, "_passed", set()),
+        patch.object(products, "_rejected", {}),
+    ):
+        for cache in caches:
+            cache.cache_clear()
+            stack.callback(cache.cache_clear)
+        yield
 
 
 def emulated_for(devices):

@@ -19,7 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from scalerfm_solvers._kernels import KERNELS, TritonProducts
+from scalerfm_solvers._kernels import KERNELS, TritonProducts, checks
 from scalerfm_solvers._neighbours import triton_search
 from scalerfm_solvers._neighbours.torch_search import Queries
 from scalerfm_solvers._shards import Rows
@@ -66,7 +66,12 @@ def launches(*case):
     def record(kernel, *arguments, grid, warmup, **constants):
         seen.append((kernel, arguments, constants))
 
-    with patch.object(triton.JITFunction, "run", record):
+    with (
+        patch.object(triton.JITFunction, "run", record),
+        # Nothing runs, so there is nothing to compare with float64.
+        patch.object(checks, "once"),
+        patch.object(triton_search, "once"),
+    ):
         run(*case)
     return seen
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from scipy.special import expit
 
 # For tests of the default's accuracy.
 BALANCED = {"n_centres": 200, "n_rounds": 2, "random_state": 0}
@@ -108,6 +109,16 @@ def assays(n, seed):
     sd = np.exp(np.random.default_rng([1, seed]).normal(-1, 1, n))
     x, y, mean, _ = wave(n, seed, lambda _: sd)
     return pd.DataFrame(x, columns=list("abc")).assign(variance=sd**2, y=y), mean
+
+
+def claims(n, seed, base=-2.2):
+    """With each row's true chance of a claim, and its true mean."""
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame(rng.normal(size=(n, 2)), columns=["age", "value"])
+    chance = expit(base + 0.7 * table.age).to_numpy()
+    log_size = 7 + 0.4 * table.value.to_numpy()
+    table["cost"] = (rng.random(n) < chance) * rng.lognormal(log_size, 0.8)
+    return table, chance, chance * np.exp(log_size + 0.8**2 / 2)
 
 
 def rising_noise(x):

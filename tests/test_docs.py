@@ -108,10 +108,12 @@ def test_the_examples_run(command, printed, monkeypatch, capsys, request):
     assert re.search(printed, capsys.readouterr().out)
 
 
-def test_the_benchmark_of_gpu_check_runs(monkeypatch, capsys, hurried):
+def test_the_benchmark_of_gpu_check_runs(monkeypatch, capsys):
     """It is otherwise run only where there is a card."""
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    monkeypatch.setattr("sys.argv", ["gpu.py", "--device", "cpu", "--rows", "2400"])
+    monkeypatch.setattr(
+        "sys.argv", ["gpu.py", "--device", "cpu", "--rows", "2400", "--effort", "fast"]
+    )
     runpy.run_path(str(ROOT / "benchmarks/gpu.py"))["main"]()
     assert re.search(
         r"(?s)queries a second \| [\d,]+ .*Refining.*coverage.* 0\.9\d+ \|", capsys.readouterr().out

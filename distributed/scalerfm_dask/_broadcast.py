@@ -77,6 +77,11 @@ class Broadcast:
     def __reduce__(self) -> tuple[Any, ...]:
         return Broadcast, (self.name, self.blob)
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether the cluster has given up some part of it, as after a restart."""
+        return any(isinstance(blob, Held) and blob.is_lost for blob in (self.blob, *self.named))
+
     def open(self) -> Any:
         """A worker unpickles it once, so that its tasks also share whatever the content caches."""
         with _opening:

@@ -8,10 +8,9 @@ from contextlib import closing, contextmanager
 
 import dask.config
 import torch
-from distributed.system import MEMORY_LIMIT
 
 from distributed import Client, Scheduler, SpecCluster
-from scalerfm_dask._nanny import EnvironmentNanny
+from scalerfm_dask._internals import EnvironmentNanny, machine_memory
 from scalerfm_solvers._machine import SharedSetting, thread_count
 
 _LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}  # or it binds every interface
@@ -76,7 +75,7 @@ def _client(environments: list[dict[str, str]], threads: int | None) -> Iterator
     thread_limits = dict.fromkeys(_THREAD_VARIABLES, str(_threads_each(threads, n_workers)))
     options = _LOOPBACK | {
         "nthreads": 1,
-        "memory_limit": MEMORY_LIMIT // n_workers,
+        "memory_limit": machine_memory() // n_workers,
         "silence_logs": logging.ERROR,
     }
     workers = {

@@ -60,13 +60,13 @@ def map_model(
     """
     client = _running(client) or _running(_default_client())
     key = id(model), getattr(client, "id", None)
-    if key not in _broadcasts:
+    if key not in _broadcasts or _broadcasts[key].is_lost:
         runner = runner_of(client)
         if isinstance(runner, DaskRunner):
             _broadcasts[key] = runner.broadcast(model, math.inf)
         else:
             _broadcasts[key] = Broadcast.of(model, runner, math.inf)
-        weakref.finalize(model, _broadcasts.pop, key)
+        weakref.finalize(model, _broadcasts.pop, key, None)
     empty = np.empty((0, *shape))
     return frame.map_partitions(_Apply(model, _broadcasts[key], function, empty), meta=empty)
 

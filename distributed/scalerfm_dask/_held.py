@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 import cloudpickle
 
 from distributed import Future, Reschedule, get_worker
-from scalerfm_dask._peers import Key, Moved, Peers
+from scalerfm_dask._internals import Key
+from scalerfm_dask._peers import Moved, Peers
 from scalerfm_dask._workers import Workers
 from scalerfm_solvers._machine import Array, Notice, own_threads, plain_torch, warn
 from scalerfm_solvers._shards import Blob, InMemory
@@ -67,6 +68,11 @@ class Held(Blob):
     def __reduce__(self) -> tuple[Any, ...]:
         return Held, (self.key, self.place, self.size, self.checksum)
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether Dask has given it up, as after a restart. Only the driver can tell."""
+        return self.anchor is not None and self.anchor.future.status in ("cancelled", "error")
+
     def read(self, start: int = 0, end: int | None = None) -> Array:
         (content,) = self.visit([self], lambda _: partial(_read, start, end))
         return content
@@ -77,8 +83,8 @@ class Held(Blob):
         workers = self.anchor.workers
         if workers.client.status != "running":
             raise ConnectionError(
-                "This model's rows were held by the workers of a cluster that has closed. Save a "
-                "model before its cluster closes, or fit with a shared `scratch_dir` or a URL."
+                "These rows were held only by the workers of a cluster that has closed. Fit again, "
+                "with a `scratch_dir` that has room for the model's index."
             )
         result: T = workers.result(
             workers.submit(partial(_run, cloudpickle.dumps(work)), pure=False)

@@ -13,14 +13,23 @@ from concurrent.futures import Future
 from typing import Any, TypeAlias, TypeVar
 
 import cloudpickle
-from distributed.protocol import to_serialize
 
 from distributed import secede
+from scalerfm_dask._internals import (
+    Key,
+    call_peer,
+    holders_of,
+    is_alive,
+    on_loop,
+    task_states,
+    teach_peer,
+)
 from scalerfm_solvers._machine import Array, own_threads, plain_torch
 from scalerfm_solvers._shards import InMemory, end_to_end, pickled, unpickled
 
-Key: TypeAlias = str | tuple[str, int]
 Work: TypeAlias = Callable[[list[Any]], Any]  # on the values of some keys
+
+_VISIT = "scalerfm_visit"  # the name of the call
 
 # Seconds, and all arbitrary.
 _POLL = 0.1  # while data is computed again
@@ -99,18 +108,18 @@ class Peers:
                 return
 
     def _started(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._worker.loop.asyncio_loop)
+        return on_loop(self._worker, coroutine)
 
     async def _states(self, keys: list[Key]) -> dict[Key, str | None]:
         self._holders.clear()
-        return dict(await self._worker.scheduler.get_task_status(keys=keys))
+        return await task_states(self._worker, keys)
 
     async def _locate(self, keys: list[Key]) -> tuple[dict[Key, Any], dict[Key, str]]:
         data = self._worker.data
         own = {key: data[key] for key in keys if key in data}
         holders = {key: self._holders.get(key) for key in keys if key not in own}
         if unknown := [key for key, address in holders.items() if address is None]:
-            found = await self._worker.scheduler.who_has(keys=unknown)
+            found = await holders_of(self._worker, unknown)
             holders |= {key: next(iter(found[key]), None) for key in unknown}
         known = {key: address for key, address in holders.items() if address is not None}
         self._holders |= known
@@ -121,7 +130,7 @@ class Peers:
         call = asyncio.ensure_future(self._call(address, request))
         try:
             while not (await asyncio.wait([call], timeout=_CHECK))[0]:
-                if not await self._worker.scheduler.ncores(workers=[address]):
+                if not await is_alive(self._worker, address):
                     return None
             answer = call.result()
         except OSError as error:
@@ -139,26 +148,21 @@ class Peers:
         return answer
 
     async def _call(self, address: str, request: Array) -> Array | None:
-        peer = self._worker.rpc(address)
         if address not in self._serving:
-            await peer.run(function=cloudpickle.dumps(_serve))
+            await teach_peer(self._worker, address, _VISIT, _visit)
             self._serving.add(address)
-        reply = await peer.scalerfm_visit(request=to_serialize(request))
-        return None if reply is None else reply["answer"]
+        answer: Array | None = await call_peer(self._worker, address, _VISIT, request)
+        return answer
 
 
-def _serve(dask_worker: Any) -> None:
-    """Not by `run` alone, which logs every call. Not by a plugin, which stays on every worker."""
-
-    async def scalerfm_visit(request: Array) -> dict[str, Any]:
-        keys, work = unpickled(InMemory(request))
-        if not all(key in dask_worker.data for key in keys):
-            return {"answer": None}
-        values = [dask_worker.data[key] for key in keys]
-        # On a thread of its own, since the worker's threads may all be waiting for answers too.
-        return {"answer": to_serialize(await asyncio.to_thread(_answer, work, values))}
-
-    dask_worker.handlers["scalerfm_visit"] = scalerfm_visit
+async def _visit(worker: Any, request: Array) -> Array | None:
+    """Do another worker's work on this one's data. None if that is no longer here."""
+    keys, work = unpickled(InMemory(request))
+    if not all(key in worker.data for key in keys):
+        return None
+    values = [worker.data[key] for key in keys]
+    # On a thread of its own, since the worker's threads may all be waiting for answers too.
+    return await asyncio.to_thread(_answer, work, values)
 
 
 def _answer(work: Work, values: list[Any]) -> Array:

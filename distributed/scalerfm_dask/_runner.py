@@ -6,16 +6,16 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from distributed import Future
 from scalerfm_dask._broadcast import Broadcast, SentBefore
 from scalerfm_dask._held import Anchor, Held, Holding, as_task, held
-from scalerfm_dask._peers import Key
-from scalerfm_dask._uploads import upload
+from scalerfm_dask._internals import Key
+from scalerfm_dask._uploads import take_over, upload
 from scalerfm_dask._workers import Workers, own_capacity
 from scalerfm_solvers._machine import (
     HOST,
@@ -155,9 +155,26 @@ class DaskRunner(Runner):
         anchors = [upload(folder.write(chunks), self.workers) for chunks in contents]
         return [blob for blob, _ in held(anchors, lambda _: None)]
 
+    def bring_home(
+        self, records: ShardedRecords, advance: Callable[[int], object]
+    ) -> ShardedRecords:
+        """Copy records that the workers hold to this machine's disk. The workers keep a replica."""
+        folder = Folder(self.own_folder)
+        files = []
+        for blob in records.blobs:
+            files.append(folder.copy(blob))
+            advance(1)
+        replica = None
+        with suppress(OSError):  # the records are safe by now, whatever becomes of the cluster
+            pairs = zip(cast(list[Held], records.blobs), files, strict=True)
+            anchors = [take_over(original, file, self.workers) for original, file in pairs]
+            replica = records.in_blobs([blob for blob, _ in held(anchors, lambda _: None)])
+        return records.in_blobs(files, replica)
+
     def reaches(self, blob: Blob) -> bool:
         if isinstance(blob, Held):
-            return blob.anchor is not None and blob.anchor.workers.client is self.workers.client
+            ours = blob.anchor is not None and blob.anchor.workers.client is self.workers.client
+            return ours and not blob.is_lost
         return blob.distant or (isinstance(blob, InFile) and self.shares_files)
 
     @property
@@ -173,7 +190,7 @@ class DaskRunner(Runner):
         if not (isinstance(records, ShardedRecords) and records.blobs[0].on_workers):
             return index.cells, index.leaves, index.starts, records, index.older
         cluster = self.workers.client.id
-        if cluster not in index.sent_leaves:
+        if cluster not in index.sent_leaves or not self.reaches(index.sent_leaves[cluster]):
             (index.sent_leaves[cluster],) = self._uploaded([pickled([index.leaves, index.starts])])
         blob = index.sent_leaves[cluster]
         return index.cells, SentBefore(blob, 0), SentBefore(blob, 1), records, index.older
@@ -182,6 +199,7 @@ class DaskRunner(Runner):
         """The records as they are, if every worker can search them so. If not, shards on the workers."""
         records = index.records
         if isinstance(records, ShardedRecords):
+            records = records.nearest_to(self)
             if all(self.reaches(blob) and not blob.distant for blob in records.blobs):
                 return records
         elif self.shares_files:
@@ -190,7 +208,7 @@ class DaskRunner(Runner):
             return records[:]
 
         cluster = self.workers.client.id
-        if cluster not in index.copies:
+        if cluster not in index.copies or not all(map(self.reaches, index.copies[cluster].blobs)):
             shards = ShardedRecords.of(records).shards
             anchors = [upload(shard.blob, self.workers, shard.offset) for shard in shards]
             blobs = [blob for blob, _ in held(anchors, lambda _: None)]

@@ -17,7 +17,9 @@ from typing import Any
 import numpy as np
 
 from distributed import Client, get_worker
-from scalerfm_dask._held import Anchor, Holding
+from scalerfm_dask._held import Anchor, Held, Holding, as_task
+from scalerfm_dask._internals import is_running
+from scalerfm_dask._peers import Moved
 from scalerfm_dask._workers import Workers
 from scalerfm_solvers._machine import Array
 from scalerfm_solvers._shards import Blob
@@ -46,16 +48,37 @@ _awaited: dict[str, _Delivery] = {}  # on a worker, by ticket
 
 def upload(blob: Blob, workers: Workers, offset: int = 0) -> Anchor:
     """A task that holds the blob's bytes, from the offset on."""
+    name, fetch = _offer(blob, workers.client, offset)
+    return Anchor(workers.submit(fetch, key=name), workers, lineage=blob)
+
+
+def take_over(original: Held, copy: Blob, workers: Workers) -> Anchor:
+    """As an `upload` of the copy, but the driver sends nothing while a worker has the original.
+
+    The original can then be let go, with all that was kept to compute it again. The task is not
+    pinned to that worker, even loosely: if every worker left, Dask would never run it again.
+    """
+    name, fetch = _offer(copy, workers.client, 0)
+    task = partial(as_task, partial(_original_or, fetch, original))
+    return Anchor(workers.submit(task, key=name), workers, lineage=copy)
+
+
+def _offer(blob: Blob, client: Client, offset: int) -> tuple[str, Callable[[], Holding]]:
+    """A key for a task, and the function by which that task gets the bytes."""
     name = f"scalerfm_upload-{uuid.uuid4().hex}"
-    task: Callable[[], Holding]
     if blob.distant:
-        task = partial(_download, blob, offset)
-    elif blob.size <= _INLINE_BYTES:
-        task = partial(Holding, [blob.read(offset)])
-    else:
-        _offered[name] = blob
-        task = partial(_receive, _topic(workers.client), name, offset, blob.size - offset)
-    return Anchor(workers.submit(task, key=name), workers, lineage=blob)
+        return name, partial(_download, blob, offset)
+    if blob.size <= _INLINE_BYTES:
+        return name, partial(Holding, [blob.read(offset)])
+    _offered[name] = blob
+    return name, partial(_receive, _topic(client), name, offset, blob.size - offset)
+
+
+def _original_or(fetch: Callable[[], Holding], original: Held) -> Holding:
+    try:
+        return Holding([original.read()])
+    except Moved:
+        return fetch()
 
 
 def _download(blob: Blob, offset: int) -> Holding:
@@ -79,7 +102,7 @@ def _receive(topic: str, name: str, offset: int, size: int) -> Holding:
     try:
         worker.log_event(topic, [name, offset, worker.address, ticket])
         while not delivery.done.wait(_POLL_SECONDS):
-            if getattr(worker.state.tasks.get(name), "state", None) not in ("executing", "resumed"):
+            if not is_running(worker, name):
                 raise ConnectionError("The driver has gone, or no longer wants this task.")
     finally:
         del _awaited[ticket]

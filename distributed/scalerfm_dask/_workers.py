@@ -7,6 +7,7 @@ import os
 import pickle
 import re
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -14,6 +15,14 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from distributed import Client, Future, KilledWorker, get_worker
+from scalerfm_dask._internals import (
+    check_client,
+    check_worker,
+    future_of,
+    memory_limit,
+    on_loop,
+    task_slots,
+)
 from scalerfm_dask._peers import NotRecomputedError
 from scalerfm_solvers._machine import available_threads
 
@@ -26,6 +35,8 @@ _LOOPBACK = re.compile(r"inproc://|\w+://(127\.|\[::1\]|localhost:)")
 
 T = TypeVar("T")
 
+_supported: "weakref.WeakSet[Client]" = weakref.WeakSet()  # whose clusters have been checked
+
 
 class Capacity(NamedTuple):
     """Of one worker."""
@@ -35,8 +46,8 @@ class Capacity(NamedTuple):
 
     @classmethod
     def of(cls, worker: Any) -> "Capacity":
-        tasks_at_once = worker.state.nthreads
-        limit = worker.memory_manager.memory_limit or math.inf
+        tasks_at_once = task_slots(worker)
+        limit = memory_limit(worker) or math.inf
         return cls(_PAUSE_SHARE * limit / tasks_at_once, tasks_at_once * available_threads())
 
 
@@ -52,6 +63,14 @@ class Workers:
     def __post_init__(self) -> None:
         self._slots = 0
         self._counted = -math.inf
+
+    def check_dask(self) -> None:
+        """Refuse a release of Dask that lacks what this package uses. Each client is checked once."""
+        if self.client not in _supported:
+            self._check_client()
+            check_client(self.client)
+            self.ask_each(check_worker)
+            _supported.add(self.client)
 
     def capacities(self) -> list[Capacity]:
         return self.ask_each(Capacity.of)
@@ -105,7 +124,7 @@ class Workers:
             return await future
 
         self._check_client()
-        arrival = asyncio.run_coroutine_threadsafe(download(), self.client.loop.asyncio_loop)
+        arrival = on_loop(self.client, download())
         try:
             while not _comes_soon(arrival):
                 if not self._count_slots():
@@ -117,7 +136,7 @@ class Workers:
                 "Give the workers more memory or fewer threads, or lower `memory_limit`."
             ) from error
         except NotRecomputedError as error:
-            self.result(self.submit(bool, Future(error.key, self.client), pure=False))
+            self.result(self.submit(bool, future_of(error.key, self.client), pure=False))
             raise
         except concurrent.futures.CancelledError:
             self._check_client()

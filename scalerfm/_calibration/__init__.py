@@ -10,32 +10,38 @@ from scalerfm._calibration.conformal import (
 )
 from scalerfm._calibration.curves import Curves, Shape, Symmetric
 from scalerfm._calibration.errors import Errors, Traits
-from scalerfm._calibration.sharing import Partitions, Sharing, cell_sums, combined, merged
-from scalerfm._calibration.sharp import Sharp
+from scalerfm._calibration.offset import Offset
+from scalerfm._calibration.recent import RECENT_ROWS, Recent
+from scalerfm._calibration.sharp import LEVELS, Sharp
 from scalerfm._calibration.sharp_gp import SharpGP
-from scalerfm._calibration.totals import TotalsCalibration
+from scalerfm._calibration.stretch import Fold, Stretch, shared_stretches, spread_of
 from scalerfm._calibration.tree_quantiles import TreeQuantiles
+from scalerfm._calibration.widening import WATCHED_COVERAGE, Shortfall
 
 __all__ = [
     "LEAST_GROUP_ROWS",
+    "LEVELS",
     "MOST_GROUPS",
+    "RECENT_ROWS",
+    "WATCHED_COVERAGE",
     "Adaptation",
     "Calibration",
     "Curves",
     "Errors",
+    "Fold",
+    "Offset",
     "Outcomes",
-    "Partitions",
+    "Recent",
     "Scored",
     "Scores",
     "Shape",
-    "Sharing",
     "Sharp",
     "SharpGP",
+    "Shortfall",
+    "Stretch",
     "Symmetric",
-    "TotalsCalibration",
     "Traits",
     "TreeQuantiles",
-    "cell_sums",
-    "combined",
-    "merged",
+    "shared_stretches",
+    "spread_of",
 ]

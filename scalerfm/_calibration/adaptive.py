@@ -9,8 +9,8 @@ has missed D rows too many aims at a miss rate of α - D / H, and not α. That r
 fixed multiples of α, so every quantile is a score that was seen, and finite. The price is their
 guarantee of long-run coverage, which needs infinite intervals.
 
-The rows of one call arrive together, and their order does not matter. Time and memory do not grow
-with the stream.
+The rows of one call arrive together, share its say by their weights, and have no order. Time and
+memory do not grow with the stream.
 """
 
 from dataclasses import dataclass, replace
@@ -40,20 +40,20 @@ _SELECTIVITY = 60  # a loss that is greater by a sixtieth divides a weight by e
 
 @dataclass(frozen=True)
 class Outcomes:
-    """Sums over some rows, which add up to those of more rows."""
+    """Weighted sums over some rows, which add up to those of more rows."""
 
+    rows: int
     counts: Array  # in each bin
     squares: float  # Σ z²
     misses: Array  # of each interval that keeps a debt
 
     def __add__(self, other: "Outcomes") -> "Outcomes":
         return Outcomes(
-            self.counts + other.counts, self.squares + other.squares, self.misses + other.misses
+            self.rows + other.rows,
+            self.counts + other.counts,
+            self.squares + other.squares,
+            self.misses + other.misses,
         )
-
-    @property
-    def rows(self) -> int:
-        return int(self.counts.sum())
 
 
 @dataclass(frozen=True)
@@ -91,14 +91,18 @@ class Adaptation:
         """Of rows that were predicted with this calibration, in these groups of it."""
         lower, upper = np.split(calibration.scores(_TAILS, place), 2, axis=1)
         missed = (scored.score[:, None] < lower) | (scored.score[:, None] > upper)
-        counts = _counts((scored.score - self.centre) / self.unit)
-        return Outcomes(counts, float(scored.z @ scored.z), missed.sum(0))
+        weight = np.broadcast_to(scored.weight, scored.score.shape)
+        counts = _counts((scored.score - self.centre) / self.unit, weight)
+        return Outcomes(len(weight), counts, float(weight @ scored.z**2), weight @ missed)
 
     def after(self, outcomes: Outcomes) -> Self:
         n = outcomes.rows
-        shares = outcomes.counts / n
+        weight = outcomes.counts.sum()
+        shares = outcomes.counts / weight
         loss = _pinball(_quantiles(self.shares, _TAILS), shares)
-        debts = self.debts + (outcomes.misses - n * _MISS_RATES) / _span(_REPAYMENT_SPAN, n)
+        debts = self.debts + n * (outcomes.misses / weight - _MISS_RATES) / _span(
+            _REPAYMENT_SPAN, n
+        )
         # No histogram gives the new rows less than their share of all the rows.
         even_share = n / (self.pooled.count + self.rows + n)
         new = np.maximum(1 - 0.5 ** (n / _HALF_LIVES), even_share)
@@ -106,7 +110,7 @@ class Adaptation:
             self,
             rows=self.rows + n,
             shares=self.shares + new[:, None] * (shares - self.shares),
-            squares=self.squares + new * (outcomes.squares / n - self.squares),
+            squares=self.squares + new * (outcomes.squares / weight - self.squares),
             losses=self.losses + n / _span(_LOSS_SPAN, n) * (loss - self.losses),
             debts=debts.clip((1 - _FACTORS[1]) * _MISS_RATES, _MOST_DEBT),
         )
@@ -147,7 +151,7 @@ def _span(span: tuple[int, int], call_rows: int) -> int:
     return max(rows, calls * call_rows)
 
 
-def _counts(scores: Array, weights: Array | None = None) -> Array:
+def _counts(scores: Array, weights: Array) -> Array:
     bins = _EDGES[1:-1].searchsorted(np.arcsinh(scores), "right")
     return np.bincount(bins, weights, len(_EDGES) - 1)
 

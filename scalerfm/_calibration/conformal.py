@@ -4,6 +4,10 @@ With N scores, level δ takes rank ⌈(N + 1) δ⌉ from the median up and ⌊(N
 row is exchangeable with those N, each tail is then missed with probability at most its nominal one
 (Vovk, Gammerman and Shafer, 2005). Calibration by group does the same within each group.
 
+Rows count by their weights. Rank r is then the score that a share r / (N + 1) of the weight stays
+within, counting the new row's weight as beyond every score (Tibshirani, Barber, Candès and Ramdas,
+2019). That weight is not known, so the mean weight of an observation's row stands in for it.
+
 A fit costs N log N, in memory that does not grow with N. A query is a binary search.
 """
 
@@ -14,13 +18,13 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from scalerfm._calibration.errors import Errors
 from scalerfm._calibration.selection import SortedRuns
-from scalerfm._runtime import is_url
+from scalerfm._io import is_url
 from scalerfm_solvers._machine import Array
 
 LEAST_GROUP_ROWS = 100  # a round number above the 39 that a 95% interval needs
@@ -32,8 +36,9 @@ _ALL_KEPT = 1 << 16  # up to this many scores, every one is kept
 _ALL_KEPT_IN_GROUP = 1 << 12  # the same for each group
 _LEVELS_KEPT = 2_000  # beyond: the ranks of every multiple of 1 / this, and finer tails
 
-# Both are far above float64's rounding, and otherwise arbitrary.
+# All three are far above float64's rounding, and otherwise arbitrary.
 _RANK_SLACK = 1e-7  # (1 - 0.95) / 2 is not exactly 0.025
+_WEIGHT_SLACK = 0.01  # of a row's weight, for the rounding of a long running sum
 _TIE_SLACK = 1e-9  # rounding must not push a row whose score ties with the quantile outside it
 
 # One sort orders several series of values, which are numbered like this.
@@ -51,6 +56,7 @@ class Scored:
     novelty: Array
     labels: Labels | None = None
     errors: Errors | None = None
+    weight: Array | float = 1.0
 
 
 @dataclass(frozen=True)
@@ -115,7 +121,7 @@ class Calibration:
         scratch_dir: Any = None,
         least_rows: int = LEAST_GROUP_ROWS,
     ) -> Self:
-        """One pass over the rows. Scratch disk takes 32 bytes a row, or 48 with groups."""
+        """One pass over the rows. Scratch disk takes 48 bytes a row, or 72 with groups."""
         (calibration,) = cls.fit_each(([block] for block in blocks), by, scratch_dir, least_rows)
         assert calibration is not None
         return calibration
@@ -145,7 +151,8 @@ class Calibration:
 
     @classmethod
     def _of(cls, series: "_Series", least_rows: int) -> Self:
-        sums = [series.sums[number] for number in range(_FIRST_GROUP + len(series.numbers))]
+        n_series = _FIRST_GROUP + len(series.numbers)
+        sums = [_Sums(*series.sums[number].tolist()) for number in range(n_series)]
         novelty, pooled, *groups = _order_statistics(series.runs, sums)
         by_label = zip(series.numbers, groups, strict=True)
         large = {label: group for label, group in by_label if group.count >= least_rows}
@@ -231,14 +238,35 @@ def ranks_to_keep(count: int, all_up_to: int) -> Array:
     return np.unique(_rank(count, levels).clip(1, count))
 
 
+class _Sums(NamedTuple):
+    """Over the rows of one series."""
+
+    rows: float
+    weight: float
+    squared_weight: float
+    squared_z: float  # weighted
+
+    def places(self, ranks: Array) -> Array:
+        """The running weight at which each rank's score is reached. Equal weights give the rank itself."""
+        new_weight = self.squared_weight / self.weight
+        reached = ranks / (self.rows + 1) * (self.weight + new_weight)
+        slack = _WEIGHT_SLACK * new_weight
+        in_lower_tail = 2 * ranks < self.rows + 1
+        return np.where(in_lower_tail, reached - new_weight + slack, reached - slack)
+
+    @property
+    def std_scale(self) -> float:
+        return math.sqrt(self.squared_z / self.weight) or 1.0
+
+
 class _Series:
-    """Blocks of scores as sorted runs, with each series' count and Σ z², and a sample of the errors."""
+    """Blocks of scores as sorted runs, with each series' `_Sums`, and a sample of the errors."""
 
     def __init__(self, runs: SortedRuns, by: str | None) -> None:
         self.runs = runs
         self.by = by
         self.numbers: dict[str | None, int] = {}  # of the groups' series
-        self.sums: defaultdict[int, Array] = defaultdict(lambda: np.zeros(2))
+        self.sums: defaultdict[int, Array] = defaultdict(lambda: np.zeros(len(_Sums._fields)))
         self.errors: Errors | None = None
 
     def add(self, block: Scored) -> None:
@@ -262,25 +290,21 @@ class _Series:
 
         if block.errors is not None:
             self.errors = block.errors.sampled_with(self.errors)
-        self.runs.add(np.concatenate(series), np.concatenate(values))
+        weight = np.broadcast_to(block.weight, n)
+        self.runs.add(np.concatenate(series), np.concatenate(values), np.tile(weight, len(series)))
+        terms = np.ones(n), weight, weight**2, weight * block.z**2
         for each in series:
-            counts = np.bincount(each)
-            squares = np.bincount(each, block.z**2)
-            for number in np.flatnonzero(counts).tolist():
-                self.sums[number] += counts[number], squares[number]
+            sums = np.stack([np.bincount(each, term) for term in terms], 1)
+            for number in np.unique(each).tolist():
+                self.sums[number] += sums[number]
 
 
-def _order_statistics(runs: SortedRuns, sums: list[Array]) -> list[Scores]:
+def _order_statistics(runs: SortedRuns, sums: list[_Sums]) -> list[Scores]:
     """Those of each series, in one merge. Of the novelty, only the 99th percentile is kept."""
-    counts = [int(count) for count, _ in sums]
+    counts = [int(each.rows) for each in sums]
     n_rows = counts[_POOLED]
     ranks = [np.array([n_rows - n_rows // 100]), ranks_to_keep(n_rows, _ALL_KEPT)]
     ranks += [ranks_to_keep(count, _ALL_KEPT_IN_GROUP) for count in counts[_FIRST_GROUP:]]
 
-    starts = np.cumsum([0, *counts[:-1]])
-    places = [start + each - 1 for start, each in zip(starts, ranks, strict=True)]
-    selected = runs.select(np.concatenate(places))
-    values = np.split(selected, np.cumsum([len(each) for each in ranks[:-1]]))
-
-    std_scales = [math.sqrt(squares / max(count, 1)) or 1.0 for count, squares in sums]
-    return list(map(Scores, counts, ranks, values, std_scales))
+    values = runs.select(list(map(_Sums.places, sums, ranks)))
+    return list(map(Scores, counts, ranks, values, [each.std_scale for each in sums]))

@@ -15,12 +15,26 @@ from torch import Tensor
 from scalerfm._noise import Forecast
 from scalerfm._posteriors import Posterior
 from scalerfm_solvers._kernels import Products
+from scalerfm_solvers._machine import Array
 
 
 @dataclass(frozen=True)
 class Curves:
-    grid: Tensor  # (g,) increasing scores, on the host
+    grid: Tensor  # (g,) increasing scores, or (n, g) if each row has its own. On the host
     knots: Tensor  # (n, g) each row's target at those scores, strictly increasing
+
+    def __getitem__(self, rows: Array | slice) -> "Curves":
+        return Curves(self.grid if self.grid.ndim == 1 else self.grid[rows], self.knots[rows])
+
+    @property
+    def medians(self) -> Array:
+        """(n,) for curves on the host."""
+        return self.at(self.knots.new_zeros(len(self.knots), 1))[:, 0].numpy()
+
+    def stretched(self, factors: Array) -> "Curves":
+        """About each row's median. A narrow curve may lie to one side of the mean, and must stay there."""
+        centre, factor = (torch.from_numpy(each)[:, None] for each in (self.medians, factors))
+        return Curves(self.grid, centre + factor * (self.knots - centre))
 
     def at(self, scores: Tensor) -> Tensor:
         """(n, s) scores -> (n, s) targets."""

@@ -60,12 +60,15 @@ class Errors:
     def timed(self) -> bool:
         return bool(self.traits.time.any())
 
+    def at(self, rows: Array) -> "Errors":
+        return Errors(self.z[rows], self.std[rows], self.traits.at(rows))
+
+    def then(self, other: "Errors") -> "Errors":
+        z = np.concatenate([self.z, other.z])
+        std = np.concatenate([self.std, other.std])
+        return Errors(z, std, self.traits.then(other.traits))
+
     def sampled_with(self, other: "Errors | None") -> "Errors":
         """In a random order, which does not depend on how the rows came in blocks."""
-        both = self
-        if other is not None:
-            z = np.concatenate([self.z, other.z])
-            std = np.concatenate([self.std, other.std])
-            both = Errors(z, std, self.traits.then(other.traits))
-        kept = uniform(both.traits.position, seed=0).argsort()[:_MOST_ROWS]
-        return Errors(both.z[kept], both.std[kept], both.traits.at(kept))
+        both = self if other is None else self.then(other)
+        return both.at(uniform(both.traits.position, seed=0).argsort()[:_MOST_ROWS])

@@ -8,10 +8,11 @@ conformal step still comes last.
 
 import itertools
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from scalerfm._calibration.curves import Curves
 from scalerfm._calibration.sharp import LEVELS, Sharp
@@ -19,7 +20,7 @@ from scalerfm._noise import Forecast, LeaveOneOut
 from scalerfm._posteriors import Posterior
 from scalerfm._trees import Examples, Forest, TreeOptions, boost_quantile, features_of, side_by_side
 from scalerfm_solvers._kernels import Products
-from scalerfm_solvers._machine import Array
+from scalerfm_solvers._machine import HOST, Array, moved
 
 _BOUNDS = (0.025, 0.975)  # levels, which are among the sharp knots
 _MEDIAN = LEVELS.index(0.5)
@@ -33,8 +34,8 @@ _NEAR_BEST = 0.5  # standard errors, within which weights are as good as the bes
 class _View(NamedTuple):
     """What a booster sees, and the value that it starts from."""
 
-    features: Array
-    base: Array
+    features: Tensor
+    base: Tensor
 
 
 @dataclass(frozen=True)
@@ -49,19 +50,20 @@ class TreeQuantiles:
     ) -> Self | Sharp:
         """``curves`` are the sharp ones of the held-out rows. They stay alone if no tree helps."""
         y = held_out.forecast.rows.y.cpu().numpy()
-        knots, _, views = _on_host(held_out.forecast, curves)
+        knots = curves.knots.double().cpu().numpy()
+        views = moved(_views(held_out.forecast), HOST)
         tuning = slice(held_out.n_tuning)
 
         def boost(task: tuple[float, _View], threads: int) -> Forest:
             level, (features, base) = task
-            examples = Examples(features, y - base, np.ones(len(y)))
+            examples = Examples(features.numpy(), y - base.numpy(), np.ones(len(y)))
             training = examples.at(slice(held_out.n_tuning, None))
             return boost_quantile(level, training, examples.at(tuning), options, seed, threads)
 
         forests = tuple(side_by_side(boost, list(itertools.product(_BOUNDS, views))))
         estimates = _estimates(
             forests, [_View(features[tuning], base[tuning]) for features, base in views]
-        )
+        ).numpy()
         weights = np.array(
             [
                 _weights(level, knots[tuning], own, y[tuning])
@@ -72,60 +74,59 @@ class TreeQuantiles:
 
     def __call__(self, forecast: Forecast, posterior: Posterior, products: Products) -> Curves:
         curves = self.sharp(forecast, posterior, products)
-        knots, trust, views = _on_host(forecast, curves)
-        estimates = _estimates(self.forests, views)
+        tensors = curves.knots.double(), _estimates(self.forests, _views(forecast)), forecast.trust
+        operands: list[Any]
+        if curves.knots.is_cpu:  # where NumPy is the quicker on a few rows
+            operands = [*(each.numpy() for each in tensors), self.weights]
+        else:
+            operands = [*tensors, torch.tensor(self.weights).to(curves.knots.device)]
+        knots, estimates, trust, weights = operands
         lower, upper = (
-            1 + trust * (_stretch(level, knots, own, weights) - 1)
-            for level, own, weights in zip(_BOUNDS, estimates, self.weights, strict=True)
+            1 + trust * (_stretch(level, knots, estimates[bound], weights[bound]) - 1)
+            for bound, level in enumerate(_BOUNDS)
         )
-        stretches = np.where(np.less(LEVELS, 0.5), lower[:, None], upper[:, None])
-        median = knots[:, [_MEDIAN]]
-        stretched = median + stretches * (knots - median)
-        return Curves(curves.grid, torch.from_numpy(stretched).to(curves.knots))
+        median = knots[:, _MEDIAN, None]
+        deviations = knots - median
+        deviations[:, :_MEDIAN] *= lower[:, None]
+        deviations[:, _MEDIAN:] *= upper[:, None]
+        stretched = median + deviations
+        if isinstance(stretched, np.ndarray):
+            stretched = torch.from_numpy(stretched)
+        return Curves(curves.grid, stretched.to(curves.knots))
 
 
-def _on_host(forecast: Forecast, curves: Curves) -> tuple[Array, Array, list[_View]]:
-    """The knots, the trust and the boosters' views, in one copy so that a card waits once.
+def _views(forecast: Forecast) -> list[_View]:
+    """Refinement has seen the training rows, so the GP's errors there are a little too small.
 
-    Refinement has seen the training rows, so the GP's errors there are a little too small. The
-    first view is free of that: it has the row and the trees' mean, which is the last error feature.
+    The first view is free of that: it has the row and the trees' mean, which is the last error feature.
     """
     moments = forecast.moments
     row = torch.cat([features_of(forecast.rows), moments.error_features[:, -1:].float()], 1)
-    parts = [
-        curves.knots,
-        row,
-        forecast.inputs.float(),
-        moments.mean[:, None],
-        forecast.trust[:, None],
+    return [
+        _View(row, torch.zeros_like(moments.mean)),
+        _View(forecast.inputs.float(), moments.mean),
     ]
-    together = torch.cat([part.double() for part in parts], 1).cpu()
-    knots, row, inputs, mean, trust = together.split([part.shape[1] for part in parts], 1)
-    views = [
-        _View(row.float().numpy(), np.zeros(len(row))),
-        _View(inputs.float().numpy(), mean[:, 0].numpy()),
-    ]
-    return knots.numpy(), trust[:, 0].numpy(), views
 
 
-def _estimates(forests: tuple[Forest, ...], views: list[_View]) -> Array:
+def _estimates(forests: tuple[Forest, ...], views: list[_View]) -> Tensor:
     """(bounds, views, n)."""
     pairs = zip(forests, itertools.cycle(views), strict=False)
-    estimates = np.array([base + forest(features) for forest, (features, base) in pairs])
-    return estimates.reshape(len(_BOUNDS), len(views), -1)
+    estimates = torch.stack([base + forest.at(features) for forest, (features, base) in pairs])
+    return estimates.view(len(_BOUNDS), len(views), len(views[0].base))
 
 
-def _stretch(level: float, knots: Array, estimates: Array, weights: Array) -> Array:
-    """The factor on each row's distance from the median to its sharp bound.
+def _stretch(level: float, knots: Any, estimates: Any, weights: Any) -> Any:
+    """The factor on each row's distance from the median to its sharp bound, for arrays or tensors.
 
     A booster that puts the bound across the median, or wildly far from it, has missed what the GP
     knows: a group too rare for a leaf, say. For that row it has no say.
     """
+    where: Any = torch.where if isinstance(knots, Tensor) else np.where
     median = knots[:, _MEDIAN]
     distance = knots[:, LEVELS.index(level)] - median
-    factors = np.divide(estimates - median, distance, np.ones(estimates.shape), where=distance != 0)
-    factors = np.where((factors > 0) & (factors < _MOST_STRETCH), factors, 1)
-    return np.asarray((1 + weights @ (factors - 1)).clip(min=_LEAST_STRETCH))
+    factors = (estimates - median) / where(distance != 0, distance, np.inf)
+    factors = where((factors > 0) & (factors < _MOST_STRETCH), factors, 1)
+    return (1 + weights @ (factors - 1)).clip(min=_LEAST_STRETCH)
 
 
 def _weights(level: float, knots: Array, estimates: Array, y: Array) -> Array:

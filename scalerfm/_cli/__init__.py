@@ -8,6 +8,7 @@ from typing import Any
 
 from scalerfm._cli.arguments import parser
 from scalerfm._cli.commands import Options
+from scalerfm._cli.signals import Terminated, unwinding_on_signals
 
 # What a bad table, path or setting raises. Anything else is our fault, and keeps its traceback.
 _USER_ERRORS = (ValueError, TypeError, OSError, MemoryError, FloatingPointError, ImportError)
@@ -18,19 +19,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: _complain("warning", message)
         try:
-            with ExitStack() as stack:
+            with unwinding_on_signals(), ExitStack() as stack:
                 options["client"] = _client(options, stack)
                 options.pop("run")(options)
         except _USER_ERRORS as error:
             _complain("error", error)
             return 1
+        except Terminated as signal:
+            return signal.exit_status
         except KeyboardInterrupt:
             return 130
     return 0
 
 
 def _complain(kind: str, message: object) -> None:
-    print(f"scalerfm: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+    from scalerfm._io import without_secrets
+
+    print(f"scalerfm: {kind}: {' '.join(without_secrets(message).split())}", file=sys.stderr)
 
 
 def _client(options: Options, stack: ExitStack) -> Any:

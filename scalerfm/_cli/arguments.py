@@ -46,7 +46,7 @@ def parser() -> argparse.ArgumentParser:
         (
             commands.predict,
             _predict,
-            "Write means and intervals, or probabilities and sets, to Parquet or CSV.",
+            "Write means and intervals, or probabilities and sets, to a file or a folder.",
         ),
         (commands.calibrate, _calibrate, "Replace a model's calibration with one from new rows."),
         (commands.evaluate, _evaluate, "Score a model on held-out rows."),
@@ -87,8 +87,12 @@ def _shared_arguments(command: argparse.ArgumentParser, takes_model: bool) -> No
     add = command.add_argument
     if takes_model:
         add("model", metavar="MODEL", help="a saved model's folder or URL")
-    add("data", metavar="DATA", help="a Parquet or CSV file, folder, quoted glob or URL")
-    add("--encoding", help="of CSV files (default: UTF-8, UTF-16 or Windows-1252)")
+    add(
+        "data",
+        metavar="DATA",
+        help="a Parquet, CSV, JSON Lines, Feather or ORC file, folder, quoted glob or URL",
+    )
+    add("--encoding", help="of CSV and JSON Lines files (default: UTF-8, UTF-16 or Windows-1252)")
     add("--backend", help="auto, cpu, triton, keops or torch")
     add("--device", type=lambda text: text.split(","), help="auto, cpu, or such as cuda:0,cuda:1")
     add("--memory-limit", metavar="SIZE", help="of each process, such as 2GB")
@@ -208,11 +212,12 @@ def _total(add: Add) -> None:
 def _observe(add: Add) -> None:
     _model_out(add)
     _outcomes(add)
-    add("--sample-weight", **_COLUMN)
 
 
 def _backtest(add: Add) -> None:
     add("--target", dest="y", required=True, **_COLUMN)
+    for role in "--sample-weight", "--groups", "--noise-variance":
+        add(role, **_COLUMN, help="as in fit")
     add("--windows", type=int, metavar="N", help="default: 10")
     add(
         "--start", type=float, metavar="SHARE", help="of the rows, for the first fit (default: 0.5)"
@@ -224,7 +229,12 @@ def _backtest(add: Add) -> None:
 
 
 def _table_out(add: Add) -> None:
-    add("--out", required=True, metavar="FILE", help="a .parquet, .csv or .tsv file, or a folder")
+    add(
+        "--out",
+        required=True,
+        metavar="FILE",
+        help="a file, such as .parquet, .csv, .csv.gz, .jsonl or .feather, or a folder",
+    )
     add("--overwrite", action="store_true")
 
 
@@ -234,6 +244,7 @@ def _model_out(add: Add) -> None:
 
 def _outcomes(add: Add) -> None:
     add("--target", dest="y", action="append", **_COLUMN, help="default: as in the fit")
+    add("--sample-weight", **_COLUMN, help="default: as in the fit")
     _noise(add)
 
 

@@ -52,11 +52,12 @@ def evaluate(options: Options) -> None:
 def backtest(options: Options) -> None:
     as_json = options.pop("json", False)
     own = _taken(options, "data", "y", "windows", "start", "method", "coverage")
+    own |= _taken(options, "sample_weight", "groups", "noise_variance")
     _show(scalerfm.backtest(scalerfm.RFMGPRegressor(**options), **own), as_json)
 
 
 def explain(options: Options) -> None:
-    from scalerfm._predict import effects_table
+    from scalerfm._outputs import effects_table
 
     _write(options, "explain", effects_table)
 
@@ -66,7 +67,7 @@ def neighbours(options: Options) -> None:
 
 
 def gradient(options: Options) -> None:
-    from scalerfm._predict import named_slopes
+    from scalerfm._outputs import named_slopes
 
     _write(options, "predict_gradient", named_slopes)
 
@@ -117,7 +118,7 @@ def _change(options: Options, method: str) -> None:
 def _write(
     options: Options, method: str, as_table: Callable[[Any], Any] = lambda table: table
 ) -> None:
-    from scalerfm._predict import checked_output, write_tables
+    from scalerfm._outputs import checked_output, write_tables
 
     data = options.pop("data")
     out = options.pop("out")
@@ -140,7 +141,7 @@ def _save(model: Any, folder: str) -> None:
 
 def _load(options: Options) -> tuple[Any, Options]:
     """The model, and the options that are left for its method."""
-    from scalerfm._runtime import without_secrets
+    from scalerfm._io import without_secrets
 
     left = dict(options)
     path = left.pop("model")

@@ -9,6 +9,7 @@ import torch
 
 import scalerfm._estimators  # with every loop, each of which then has its cache folder
 from scalerfm._runtime import budget
+from scalerfm._trees import check_lightgbm
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._linear import import_falkon
 from scalerfm_solvers._machine import available_threads, cache_folder, spare_bytes, thread_count
@@ -30,8 +31,13 @@ _NO_CACHE = "none can be written, so each process compiles afresh. Set NUMBA_CAC
 
 def examine(worker: Any) -> str:
     """A line for each finding, of this process, which may be one of Dask's workers."""
-    memory_limit = worker and (worker.memory_manager.memory_limit or None)
-    findings = [*_versions(), *_machine(memory_limit), *_back_ends()]
+    if worker is None:
+        findings = [*_versions(), *_machine(None), *_back_ends()]
+    else:
+        from scalerfm_dask._internals import check_worker, memory_limit
+
+        check_worker(worker)
+        findings = [*_versions(), *_machine(memory_limit(worker)), *_back_ends()]
     return "\n".join(f"{name:<24}{state}" for name, state in findings)
 
 
@@ -74,6 +80,7 @@ def _back_ends() -> Iterator[tuple[str, str]]:
             _state(Products("laplace", backend, _cards() or ("cpu",)).check),
         )
     yield "solver='falkon'", _state(import_falkon)
+    yield "trees=True", _state(check_lightgbm)
 
 
 def _state(check: Callable[[], object]) -> str:

@@ -13,8 +13,10 @@ from scalerfm._encoding.splits import Horizon, Split, SplitOptions, check_labell
 from scalerfm._encoding.strata import Strata, class_of
 from scalerfm._encoding.survey import Survey, fit_target
 from scalerfm._encoding.table import TrainingTable
-from scalerfm._encoding.target import TRANSFORMS, Target
+from scalerfm._encoding.tallies import source_rows, without_tallies
+from scalerfm._encoding.target import MASS_TOLERANCE, TRANSFORMS, Target
 from scalerfm._encoding.target_means import TargetMeans
+from scalerfm._encoding.target_placeholders import with_placeholders, without_placeholders
 from scalerfm._encoding.targets import AnyTarget, ClassTarget, SeveralTargets
 from scalerfm._encoding.training import LEAST_TUNING_ROWS, Training
 from scalerfm._encoding.trend import Trend
@@ -23,6 +25,7 @@ from scalerfm._encoding.vector import Vector
 __all__ = [
     "LEAST_TUNING_ROWS",
     "LEAST_UNEXPLAINED",
+    "MASS_TOLERANCE",
     "TAME_FROM",
     "TRANSFORMS",
     "AnyColumn",
@@ -57,6 +60,10 @@ __all__ = [
     "lacking",
     "prepare",
     "row_keys",
+    "source_rows",
     "with_identities",
+    "with_placeholders",
     "without_copies",
+    "without_placeholders",
+    "without_tallies",
 ]

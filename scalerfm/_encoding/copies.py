@@ -12,8 +12,7 @@ import numpy as np
 
 from scalerfm._encoding.columns import Category
 from scalerfm._encoding.encoder import Encoder
-from scalerfm._encoding.sketch import Sketch, feature_keys, row_keys
-from scalerfm._encoding.splits import Splitter
+from scalerfm._encoding.sketch import Sketch, chance_of_equal_targets, row_keys
 from scalerfm._encoding.table import TrainingTable
 from scalerfm._runtime import Context
 from scalerfm._tables import Batch, content
@@ -36,9 +35,9 @@ def without_copies(
     """The distinct rows, or None if the table is not mostly copies. Takes 24 bytes a distinct row."""
     if table.roles.noise_variance is not None:  # whose weights are taken
         return None
-    if not _is_mostly_copies(sketch, table) or _is_lookup(sketch, table, encoder):
+    if not _is_mostly_copies(sketch, table) or is_lookup(sketch, table, encoder):
         return None
-    grouped = table.roles.groups is not None
+    grouped = table.grouped
 
     def distinct_rows(batch: Batch) -> _Distinct:
         keys = scramble(row_keys(encoder, batch) ^ batch.time.view(np.uint64))
@@ -64,24 +63,20 @@ def without_copies(
         places = positions.searchsorted(batch.position).clip(max=len(positions) - 1)
         return replace(batch, weight=weights[places]).where(positions[places] == batch.position)
 
-    targets = table.targets.map(firsts)
-    splitter = Splitter.of(targets, len(positions), table.splitter.options, context)
-    return replace(table, batches=table.batches.map(firsts), targets=targets, splitter=splitter)
+    return table.with_rows(table.batches.map(firsts), table.targets.map(firsts), context)
 
 
 def _is_mostly_copies(sketch: Sketch, table: TrainingTable) -> bool:
     """Rows also repeat by chance. Then rows with equal features often differ in their target."""
     if sketch.copied_share < _LEAST_COPIED_SHARE:
         return False
-    _, same_features = np.unique(feature_keys(sketch.keys), return_inverse=True)
     # A target that is nearly always the same, such as a rare count, seldom differs in any case.
-    differ = 1 - _pairs(sketch.counts) / _pairs(np.bincount(same_features, sketch.counts))
-    targets = table.targets.reduce(lambda batch: Sketch.of(scramble(batch.output(0).y + 0.0)))
-    differ_by_chance = 1 - _pairs(targets.counts) / _pairs(targets.counts.sum(keepdims=True))
+    differ = 1 - sketch.pairs_of_copies / sketch.pairs_with_equal_features
+    differ_by_chance = 1 - chance_of_equal_targets(table.targets)
     return differ < differ_by_chance * _MOST_DIFFERING
 
 
-def _is_lookup(sketch: Sketch, table: TrainingTable, encoder: Encoder) -> bool:
+def is_lookup(sketch: Sketch, table: TrainingTable, encoder: Encoder) -> bool:
     """Whether the features have so few combinations that new rows will be copies too."""
     counts = np.max(list(table.batches.map(lambda batch: _value_counts(batch, encoder))), axis=0)
     return len(sketch.keys) >= _FILLED_SHARE * math.prod(counts.tolist())
@@ -96,10 +91,6 @@ def _value_counts(batch: Batch, encoder: Encoder) -> Array:
             count = len(np.unique(content(batch.columns[column.name], column.name)))
             counts.append(count if count <= _DISCRETE_VALUES else math.inf)
     return np.array(counts, np.float64)
-
-
-def _pairs(counts: Array) -> float:
-    return float((counts * (counts - 1.0)).sum())
 
 
 class _Distinct(NamedTuple):

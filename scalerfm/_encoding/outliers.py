@@ -1,53 +1,89 @@
 """Telling typos in the target from real rows with extreme targets.
 
 One absurd target would set the scale, and spoil every prediction near its row. So fences are drawn
-far beyond the tails. A typo strikes any row alike, whereas real extremes have a cause. If a small
-tree can tell from the features which held-out rows lie beyond a fence, that fence moves out.
+far beyond the tails. If the features tell which rows lie beyond a fence, that fence moves out.
 """
 
 from dataclasses import replace
 
 import numpy as np
-from sklearn.model_selection import StratifiedKFold, cross_val_predict
-from sklearn.tree import DecisionTreeClassifier
+import torch
 
+from scalerfm._encoding.causes import (
+    LEAST_EXPLAINED,
+    chance_of_extreme,
+    has_shoulders,
+    may_be_noiseless,
+    sampled_by_kind,
+    sampled_targets,
+)
 from scalerfm._encoding.encoder import Encoder
 from scalerfm._encoding.target import Target
+from scalerfm._encoding.target_placeholders import with_placeholders
 from scalerfm._tables import Batch
 from scalerfm_solvers._machine import Array, warn
-from scalerfm_solvers._shards import Rows, Shards, gather, uniform
+from scalerfm_solvers._shards import Rows, Shards, gather
 
 # All arbitrary.
 _SAMPLE_ROWS = 100_000  # that draw the fences
 _LEAST_VALUES = 30  # fewer distinct targets have no tail to speak of
 _LEAST_REACH = 8  # a fence is this many times as far out as what it encloses
-_TREE_ROWS = 20_000  # on each side of the fences
-_TREE_LEVELS = 50  # of each many-level category
-_LEAST_EXPLAINED = 3  # rows, which must also be a tenth of those beyond the fence
+_SHORT_ROWS = 400  # up to here, a function's peak may have been hit only once,
+_PEAK_REACH = 30  # and is looked for this many times as far out as the fences
 
 
-def draw_fences(target: Target, targets: Shards[Batch], n_rows: int, seed: int) -> Target:
-    def sampled(batch: Batch) -> Array:
-        return np.asarray(batch.y[uniform(batch.position, seed) * n_rows < _SAMPLE_ROWS])
-
-    y = np.concatenate(list(targets.map(sampled)))
-    return replace(target, fences=_fences(target.transformed(y)))
+def with_fences(
+    target: Target,
+    encoder: Encoder,
+    batches: Shards[Batch],
+    targets: Shards[Batch],
+    n_rows: int,
+    seed: int,
+) -> Target:
+    """For the rows of a fit. ``targets`` has those of ``batches``, but need not have their features."""
+    y = sampled_targets(targets, _SAMPLE_ROWS / max(n_rows, 1), seed)
+    target = replace(target, fences=_fences(target.transformed(y)))
+    if target.fences is not None and n_rows <= _SHORT_ROWS:
+        target = _past_peaks(target, gather(batches.map(encoder.encode)))
+    return _past_real_rows(target, encoder, batches, targets, seed)
 
 
 def admit_real_rows(
     target: Target, encoder: Encoder, batches: Shards[Batch], targets: Shards[Batch], seed: int
 ) -> Target:
-    """Move the fences past the rows that the features explain, and warn of those still beyond.
+    """For later rows: with their placeholders known, and the fences moved past their real extremes."""
+    target = with_placeholders(target, encoder, batches, targets, seed)
+    batches, targets = (each.map(target.blanked).map(Batch.usable) for each in (batches, targets))
+    return _past_real_rows(target, encoder, batches, targets, seed)
 
-    ``targets`` has the rows of ``batches``, but need not have their features.
-    """
+
+def _past_peaks(target: Target, rows: Rows) -> Target:
+    """One row cannot show a cause to a tree. The others can show that it may be a function's peak."""
+    assert target.fences is not None
+    low, high = target.fences
+    y = target.transformed(rows.y.numpy())
+    rows = replace(rows, y=torch.from_numpy(y))
+    within = torch.from_numpy((low <= y) & (y <= high))
+    is_peak = (y.min() < low and has_shoulders(rows.x, -rows.y)) or (
+        y.max() > high and has_shoulders(rows.x, rows.y)
+    )
+    if not (is_peak or may_be_noiseless(rows.x[within], rows.y[within])):
+        return target
+    middle = (low + high) / 2
+    reach = _PEAK_REACH * (high - middle)
+    return replace(target, fences=(middle - reach, middle + reach))
+
+
+def _past_real_rows(
+    target: Target, encoder: Encoder, batches: Shards[Batch], targets: Shards[Batch], seed: int
+) -> Target:
+    """Move the fences past the rows that the features explain, and warn of those still beyond."""
     if target.fences is None:
         return target
     n_absurd, n_rows = _count(target, targets)
     if n_absurd:
-        target = replace(
-            target, fences=_moved_fences(target, encoder, batches, n_absurd, n_rows, seed)
-        )
+        rows = sampled_by_kind(encoder, batches, target.absurd, n_absurd, n_rows, seed)
+        target = replace(target, fences=_moved_fences(target, rows))
         n_absurd, _ = _count(target, targets)
     if n_absurd:
         low, high = target.plausible_range
@@ -91,24 +127,14 @@ def _fences(y: Array) -> tuple[float, float] | None:
     return min(median - below, commonest), max(median + above, commonest)
 
 
-def _moved_fences(
-    target: Target, encoder: Encoder, batches: Shards[Batch], n_absurd: int, n_rows: int, seed: int
-) -> tuple[float, float]:
-    def sampled(batch: Batch) -> Rows:
-        """Each row's weight is the number that it stands for."""
-        among = np.where(target.absurd(batch.y), n_absurd, n_rows - n_absurd)
-        stands_for = np.maximum(among / _TREE_ROWS, 1)
-        batch = replace(batch, y=target.transformed(batch.y), weight=stands_for)
-        return encoder.encode(batch.where(uniform(batch.position, seed) * stands_for < 1))
-
-    rows = gather(batches.map(sampled))
-    y = rows.y.numpy()
+def _moved_fences(target: Target, rows: Rows) -> tuple[float, float]:
+    y = target.transformed(rows.y.numpy())
     assert target.fences is not None
     middle = sum(target.fences) / 2
 
     def moved(fence: float, beyond: Array) -> float:
         real = _explained(rows, beyond)
-        if real.sum() < max(_LEAST_EXPLAINED, beyond.sum() / 10):
+        if real.sum() < max(LEAST_EXPLAINED, beyond.sum() / 10):
             return fence
         # Not past the furthest, since real rows have typos too.
         typical = np.quantile(np.abs(y[real] - middle), 0.9, method="lower")
@@ -120,28 +146,9 @@ def _moved_fences(
 
 def _explained(rows: Rows, beyond: Array) -> Array:
     """Which of the rows beyond a fence are no typos."""
-    weight = rows.weight.numpy()
-    share = np.average(beyond, weights=weight)
+    share = np.average(beyond, weights=rows.weight.numpy())
     if beyond.sum() >= _LEAST_VALUES and share >= 0.1:  # as when an update brings a new regime
         return beyond
-    rarer = min(beyond.sum(), (~beyond).sum())
-    if rarer < _LEAST_EXPLAINED or share > 0.5:
+    if share > 0.5:
         return np.zeros_like(beyond)
-
-    tree = DecisionTreeClassifier(max_leaf_nodes=16, min_samples_leaf=2, random_state=0)
-    folds = StratifiedKFold(min(rarer, 5), shuffle=True, random_state=0)
-    features = np.column_stack([rows.x.numpy(), *_suspect_levels(rows, beyond)])
-    chance = cross_val_predict(
-        tree, features, beyond, cv=folds, method="predict_proba", params={"sample_weight": weight}
-    )
-    return np.asarray(beyond & (chance[:, 1] >= np.clip(10 * share, 0.25, 0.9)))
-
-
-def _suspect_levels(rows: Rows, beyond: Array) -> list[Array]:
-    """An indicator for each of the levels that are commonest beyond the fence."""
-    indicators = []
-    for codes in rows.levels.numpy().T:
-        counts = np.bincount(codes[beyond])
-        commonest = np.argsort(-counts, kind="stable")[:_TREE_LEVELS]
-        indicators += [codes == level for level in commonest if counts[level] >= _LEAST_EXPLAINED]
-    return indicators
+    return np.asarray(beyond & (chance_of_extreme(rows, beyond) >= np.clip(10 * share, 0.25, 0.9)))

@@ -45,8 +45,7 @@ class Encoding:
         target: AnyTarget,
         context: Context,
     ) -> Self:
-        grouped = table.roles.groups is not None
-        return cls(encoder, target, split, table.mean_weight, grouped, context.seed("folds"))
+        return cls(encoder, target, split, table.mean_weight, table.grouped, context.seed("folds"))
 
     def __call__(self, batch: Batch) -> Rows:
         trains = ~(self.split.tunes(batch) | self.split.calibrates(batch))
@@ -94,7 +93,7 @@ def prepare(table: TrainingTable, encoding: Encoding, context: Context) -> tuple
         if trend is not None:
             encoder = replace(encoder, trend=trend)
             divided = divided.map(lambda block: (trend.removed(block[0]), block[1]))
-        divided = placed(divided, context.products.used_names)
+        divided = placed(divided, context.products.used_names, _joined)
     pa.default_memory_pool().release_unused()
 
     everything = divided.map(itemgetter(0))
@@ -118,6 +117,13 @@ def _trend(divided: Shards[_Divided], latest: Shards[Rows], context: Context) ->
     seed = context.seed("trend")
     earlier = sample(divided.map(itemgetter(0)), _TREND_ROWS, seed)
     return Trend.fit(earlier, cache(lambda: sample(latest, _TREND_ROWS, seed)))
+
+
+def _joined(blocks: list[_Divided]) -> _Divided:
+    if len(blocks) == 1:
+        return blocks[0]
+    rows = Rows.concatenate([*map(_training_rows, blocks), *map(_tuning_rows, blocks)])
+    return rows, sum(n_training for _, n_training in blocks)
 
 
 def _training_rows(block: _Divided) -> Rows:

@@ -6,8 +6,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from scalerfm._encoding.encoder import Encoder
+from scalerfm._encoding.extremes import with_masses
 from scalerfm._encoding.missing import lacking
-from scalerfm._encoding.outliers import admit_real_rows, draw_fences
+from scalerfm._encoding.outliers import with_fences
 from scalerfm._encoding.sketch import Sketch, row_keys
 from scalerfm._encoding.splits import Split
 from scalerfm._encoding.table import TrainingTable
@@ -65,7 +66,6 @@ def _fitted(
     if table.options.tame_outliers:
         seed = context.seed("scales")
         n_rows = table.n_rows - table.splitter.calibration_rows(split)
-        target = draw_fences(target, targets, n_rows, seed)
         batches = table.batches.map(split.without_calibration_rows)
-        target = admit_real_rows(target, encoder, batches, targets, seed)
-    return target.fit(targets)
+        target = with_fences(target, encoder, batches, targets, n_rows, seed)
+    return with_masses(target.fit(targets), targets)

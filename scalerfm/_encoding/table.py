@@ -44,6 +44,7 @@ class TrainingTable:
     targets: Shards[Batch]  # the same rows without their features, which is quicker to read
     splitter: Splitter
     target: AnyTarget  # not yet fitted
+    grouped: bool  # whether the rows' groups are more than their positions
 
     @classmethod
     def open(
@@ -90,8 +91,18 @@ class TrainingTable:
         batches = read_batches(source, features, roles, context.runner).map(Batch.usable)
         if source.n_rows <= BLOCK_ROWS:
             batches = batches.cache()
+        grouped = roles.groups is not None
         return cls(
-            options, source, roles, features, categorical, batches, targets, splitter, target
+            options,
+            source,
+            roles,
+            features,
+            categorical,
+            batches,
+            targets,
+            splitter,
+            target,
+            grouped,
         )
 
     @property
@@ -110,6 +121,11 @@ class TrainingTable:
 
     def on(self, runner: Runner) -> Self:
         return replace(self, batches=replace(self.batches, runner=runner))
+
+    def with_rows(self, batches: Shards[Batch], targets: Shards[Batch], context: Context) -> Self:
+        """With other rows or groups, which are counted and split afresh."""
+        splitter = Splitter.of(targets, targets.reduce(len), self.splitter.options, context)
+        return replace(self, batches=batches, targets=targets, splitter=splitter)
 
     def having(self, place: int) -> Self:
         """For one of several outputs. The splits stay those of the whole table."""

@@ -11,6 +11,7 @@ from scalerfm_solvers._shards import Shards
 
 TRANSFORMS = (None, "log", "log1p")
 _LARGEST_EXPONENT = 300.0  # whose exponential can be squared in float64
+MASS_TOLERANCE = 1e-8  # a standardised target this near a mass is on it: far above rounding
 
 
 class _Moments(NamedTuple):
@@ -34,6 +35,8 @@ class Target:
     centre: float = 0.0
     spread: float = 1.0
     fences: tuple[float, float] | None = None  # a transformed target beyond these is absurd
+    masses: tuple[float | None, float | None] = (None, None)  # the extremes, if many rows have them
+    placeholders: tuple[float, ...] = ()  # such as -999, which stand for a missing target
 
     def fit(self, batches: Shards[Batch]) -> Self:
         """Find the transformed target's mean and standard deviation."""
@@ -69,7 +72,12 @@ class Target:
     def absurd(self, y: Array) -> Array:
         low, high = self.fences or (-np.inf, np.inf)
         transformed = self.transformed(y)
-        return np.asarray((transformed < low) | (transformed > high))
+        beyond = (transformed < low) | (transformed > high)
+        return np.asarray(beyond | np.isin(y, self.placeholders))
+
+    def blanked(self, batch: Batch) -> Batch:
+        """With no target in the rows that have a placeholder."""
+        return replace(batch, y=np.where(np.isin(batch.y, self.placeholders), np.nan, batch.y))
 
     def plausible(self, batch: Batch) -> Batch:
         """The rows that may be learned from."""
@@ -117,7 +125,18 @@ class Target:
     def restore(self, standardised: Array) -> Array:
         """Monotone, so that it carries quantiles to quantiles."""
         y = self._untransformed(self.centre + self.spread * standardised)
+        for mass, place in zip(self.masses, self.standardised_masses, strict=True):
+            if mass is not None:
+                y = np.where(np.abs(standardised - place) < MASS_TOLERANCE, mass, y)
         return np.asarray(y.clip(*self.limits))
+
+    @property
+    def standardised_masses(self) -> Array:
+        """(2,) with infinities for those that the target lacks."""
+        pairs = zip(self.masses, (-np.inf, np.inf), strict=True)
+        return np.array(
+            [end if mass is None else self.standardise(np.array(mass)) for mass, end in pairs]
+        )
 
     def log_normal_centre(self, mean: Array, variance: Array) -> Array:
         """What `restore` takes to the mean, if the standardised target is normal.

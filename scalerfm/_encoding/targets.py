@@ -23,6 +23,11 @@ class SeveralTargets:
             target.check(batch.output(place))
         return batch
 
+    def blanked(self, batch: Batch) -> Batch:
+        outputs = enumerate(self.outputs)
+        ys = [target.blanked(batch.output(place)).y for place, target in outputs]
+        return replace(batch, y=np.stack(ys, 1))
+
     def plausible(self, batch: Batch) -> Batch:
         """An absurd output counts as missing, so that the row still teaches the others."""
         absurd = [target.absurd(y) for target, y in zip(self.outputs, batch.y.T, strict=True)]
@@ -47,6 +52,9 @@ class ClassTarget:
     classes: Classes
 
     def check(self, batch: Batch) -> Batch:
+        return batch
+
+    def blanked(self, batch: Batch) -> Batch:
         return batch
 
     def plausible(self, batch: Batch) -> Batch:

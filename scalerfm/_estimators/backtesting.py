@@ -12,7 +12,7 @@ from sklearn.base import clone
 from scalerfm._encoding import check_labelled
 from scalerfm._estimators.explaining import check_count
 from scalerfm._estimators.rfmgp import RFMGPRegressor
-from scalerfm._predict import Backtest, Totals, evaluate
+from scalerfm._reports import Backtest, Totals, evaluate
 from scalerfm._runtime import Workspace
 from scalerfm._tables import (
     Batch,
@@ -39,6 +39,9 @@ def backtest(
     start: float = 0.5,
     method: str = "observe",
     coverage: float = 0.95,
+    sample_weight: Any = None,
+    groups: Any = None,
+    noise_variance: Any = None,
 ) -> Backtest:
     """How the model would have fared, window by window, knowing only the rows before each.
 
@@ -50,26 +53,31 @@ def backtest(
         start: The share of the rows that the first fit gets.
         method: What follows each window: "observe", "refit", or nothing if "frozen".
         coverage: Of the intervals that are scored.
+        sample_weight: This and the next two are as in `fit`. By default, each is in the column that the
+            model's own fit named.
     """
     _check(model, y, windows, start, method, coverage)
     if isinstance(as_outputs(y), Outputs):
         raise ValueError("backtest scores one output at a time. Call it for each.")
+    given = {"sample_weight": sample_weight, "groups": groups, "noise_variance": noise_variance}
+    given = _named_by_the_fit(model) | {
+        role: each for role, each in given.items() if each is not None
+    }
     model = clone(model)
     if isinstance(data, pa.RecordBatchReader):  # which can be read only once
         data = data.read_all()
-    data, roles = attach_lazy_values(data, y=y)
-    y = roles["y"]
-    cuts = _Cuts.of(model, data, y, int(windows), start)
+    data, given = attach_lazy_values(data, y=y, **given)
+    cuts = _Cuts.of(model, data, given, int(windows), start)
 
     totals = {}
     # Each pass would count the rows without a target again, and `_Cuts` has done that.
     with held_warnings() as notices:
         for window, label in enumerate(cuts.labels):
             if window == 0 or method == "refit":
-                model.fit(data, y, sample_weight=cuts.before(window))
+                model._fit_table(data, chosen=cuts.before(window), **given)
             elif method == "observe":
-                model._observe(data, y, cuts.within(window - 1))
-            totals[label] = _totals(model, data, y, cuts.within(window), coverage)
+                model._add(data, observes=True, chosen=cuts.within(window - 1), **given)
+            totals[label] = _totals(model, data, given, cuts.within(window), coverage)
     for message, category in dict.fromkeys(notices):
         if not message.endswith("rows that have no target."):
             warn(message, category)
@@ -78,23 +86,39 @@ def backtest(
     return Backtest.of(evaluate(everything, coverage), by_window)
 
 
+def _named_by_the_fit(model: RFMGPRegressor) -> dict[str, str | None]:
+    """The columns of the weights, the groups and the noise. An unfitted model has none."""
+    if not model.__sklearn_is_fitted__():
+        return dict.fromkeys(["sample_weight", "groups", "noise_variance"])
+    schema = model._fitted().schema
+    known_noise = schema.encoder.known_noise
+    return {
+        "sample_weight": schema.weight_name,
+        "groups": schema.groups_name,
+        "noise_variance": None if known_noise is None else known_noise.name,
+    }
+
+
 @dataclass(frozen=True)
 class _Cuts:
-    """A row that has no weight is left out, so a window is a mask."""
+    """The table is never copied, so a window is a mask."""
 
     labels: list[str]
-    windows: Array  # of each row with a target, with -1 before the first
-    labelled: Array  # of all the rows, those with a target
+    windows: Array  # of each row with a target and a weight, with -1 before the first
+    labelled: Array  # of all the rows, those with a target and a weight
     labelled_for_fit: Array  # the same, without a CSV file's empty rows, which a fit skips
 
     @classmethod
-    def of(cls, model: RFMGPRegressor, data: Any, y: Any, count: int, start: float) -> Self:
+    def of(
+        cls, model: RFMGPRegressor, data: Any, given: dict[str, Any], count: int, start: float
+    ) -> Self:
         split = model._configuration()[0].split
         order_by = split.order_by
         with model._running(model.client) as workspace:
-            for_fit, times, dated = _read(data, y, order_by, workspace, isinstance(y, str))
-            labelled = _read(data, y, (), workspace, skip_empty_rows=False)[0]
-        check_labelled(len(times), len(for_fit) - len(times))
+            is_named = isinstance(given["y"], str)
+            for_fit, times, dated, unlabelled = _read(data, given, order_by, workspace, is_named)
+            labelled = _read(data, given, (), workspace, skip_empty_rows=False)[0]
+        check_labelled(len(times), unlabelled)
         if not order_by:
             times = np.flatnonzero(labelled)
 
@@ -131,20 +155,24 @@ def _warn_of_long_windows(horizons: float, count: int) -> None:
 
 
 def _read(
-    data: Any, y: Any, order_by: tuple[str, ...], workspace: Workspace, skip_empty_rows: bool
-) -> tuple[Array, Array, bool]:
-    """Which rows have a target, the times of those, and whether they are seconds since 1970."""
+    data: Any,
+    given: dict[str, Any],
+    order_by: tuple[str, ...],
+    workspace: Workspace,
+    skip_empty_rows: bool,
+) -> tuple[Array, Array, bool, int]:
+    """Which rows are usable, their times, whether those are seconds since 1970, and how many lack a target."""
     source = open_source(data, workspace, skip_empty_rows)
-    roles = Roles.resolve(source, order_by, y=y)
+    roles = Roles.resolve(source, order_by, y=given["y"], sample_weight=given["sample_weight"])
 
-    def read(batch: Batch) -> tuple[Array, Array, bool]:
-        labelled = ~np.isnan(batch.y)
+    def read(batch: Batch) -> tuple[Array, Array, bool, int]:
+        labelled = ~batch.unlabelled & (batch.weight > 0)
         dated = len(order_by) > 1 or any(is_instant(batch.columns[name].type) for name in order_by)
-        return labelled, batch.time[labelled], dated
+        return labelled, batch.time[labelled], dated, int(batch.unlabelled.sum())
 
     blocks = read_batches(source, [], roles, workspace.runner).map(read)
-    labelled, times, dated = zip(*blocks, strict=True)
-    return np.concatenate(labelled), np.concatenate(times), any(dated)
+    labelled, times, dated, unlabelled = zip(*blocks, strict=True)
+    return np.concatenate(labelled), np.concatenate(times), any(dated), sum(unlabelled)
 
 
 def _moments(seconds: Array) -> Array:
@@ -160,17 +188,18 @@ def _spread(chosen: Array, labelled: Array) -> Array:
     return mask
 
 
-def _totals(model: RFMGPRegressor, data: Any, y: Any, mask: Array, coverage: float) -> list[Totals]:
+def _totals(
+    model: RFMGPRegressor, data: Any, given: dict[str, Any], mask: Array, coverage: float
+) -> list[Totals]:
     model._tails(coverage)
     fitted = model._one_output("backtest")
     products = model._products
 
-    def total(batch: Batch) -> Totals | None:
-        batch = batch.usable()
-        return Totals.of(batch, fitted.predict(batch, products), coverage) if len(batch) else None
+    def total(batch: Batch) -> Totals:
+        return Totals.of(batch, fitted.predict(batch, products), coverage)
 
-    with model._labelled(data, y, sample_weight=mask) as (query, roles):
-        return list(filter(None, query.map("Evaluating", fitted.columns, roles, total)))
+    with model._labelled(data, chosen=mask, **given) as (query, roles):
+        return list(query.labelled("Evaluating", fitted.columns, roles, total))
 
 
 def _check(model: Any, y: Any, windows: Any, start: Any, method: Any, coverage: Any) -> None:

@@ -13,14 +13,14 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 
 from scalerfm._encoding import TrainingTable
-from scalerfm._estimators.credentials import masked, without_credentials
+from scalerfm._estimators.credentials import masked, withholding_credentials
 from scalerfm._estimators.parameters import fit_options
 from scalerfm._estimators.validation import worker_seconds
 from scalerfm._fit import Estimate, FitOptions, Setup, begin, estimate, saved_seed
 from scalerfm._metric import Solve
-from scalerfm._predict import AnyModel, Query, SeveralOutputs, SeveralPoints, Sketched
+from scalerfm._model import AnyModel, Query, SeveralOutputs, SeveralPoints, Sketched
 from scalerfm._runtime import Context, Progress, Workspace
-from scalerfm._store import from_pickle, to_pickle, write_model
+from scalerfm._store import Lineage, from_pickle, to_pickle, write_model
 from scalerfm._tables import Roles, is_dask, is_dask_frame, is_mapped
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._linear import import_falkon
@@ -28,6 +28,7 @@ from scalerfm_solvers._machine import (
     HOST,
     Array,
     device_names,
+    each_warning_once,
     moved,
     naming_card_errors,
     own_threads,
@@ -49,6 +50,7 @@ _LATER_PARAMETERS = {
 
 class Estimator(BaseEstimator, Generic[M]):  # type: ignore[misc]
     _model: M
+    _lineage = Lineage()  # of the model, by `save` and `load`
 
     @property
     def feature_matrix_(self) -> Array:
@@ -120,12 +122,14 @@ class Estimator(BaseEstimator, Generic[M]):  # type: ignore[misc]
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as a folder, at a path or a URL.
 
-        A model that is already there is replaced, but only on success.
+        A model that is already there is replaced, but only on success. One that was updated since
+        this model was loaded from there is not, if this model has changed too: its rows would be lost.
         """
         model = self._fitted()
         running = getattr(self.client, "status", None) == "running"
         with self._workspace(self.client if running else None) as workspace:
-            write_model(path, self.get_params(deep=False), model, workspace)
+            parameters = self.get_params(deep=False)
+            self._lineage = write_model(path, parameters, model, self._lineage, workspace)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """As in scikit-learn. Values that hold credentials do not print them."""
@@ -150,11 +154,10 @@ class Estimator(BaseEstimator, Generic[M]):  # type: ignore[misc]
     def __getstate__(self) -> dict[str, Any]:
         """The fitted model goes as a document, so that the pickle names none of its classes."""
         state = dict(super().__getstate__()) | {"client": None}
+        state.pop("_lineage", None)
         if "_model" in state:
             state["_model"] = to_pickle(state["_model"])
-            # A pickle of a fitted model is kept and passed on. An unfitted one goes to a search's jobs.
-            return without_credentials(state)
-        return state
+        return withholding_credentials(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         names = self._get_param_names()
@@ -171,9 +174,15 @@ class Estimator(BaseEstimator, Generic[M]):  # type: ignore[misc]
 
     def _fit_table(self, data: Any, **given: Any) -> Self:
         with self._training(data, **given) as (table, options, context, workspace):
-            model = self._fit(*begin(table, options, context, workspace), workspace)
+
+            def fit(context: Context) -> M:
+                model = self._fit(*begin(table, options, context, workspace), workspace)
+                return moved(model, HOST)  # at rest, a model is the same wherever it was fitted
+
+            model = workspace.bring_home(context.with_fallback(fit))
             workspace.kept = model.index_files if isinstance(model, Sketched) else []
-            self._model = moved(model, HOST)  # at rest, a model is the same wherever it was fitted
+            self._model = model
+            self._lineage = Lineage()
         return self
 
     def _fit(self, setup: Setup, context: Context, workspace: Workspace) -> M:
@@ -228,6 +237,7 @@ class Estimator(BaseEstimator, Generic[M]):  # type: ignore[misc]
             own_threads(None if jobs is None else int(jobs)),
             plain_torch(),
             naming_card_errors(),
+            each_warning_once(),
             self._workspace(client) as workspace,
         ):
             yield workspace
@@ -252,14 +262,14 @@ class Estimator(BaseEstimator, Generic[M]):  # type: ignore[misc]
             options, context = self._configuration()
             if options.metric.solver.name == "falkon":
                 import_falkon()
-            context = context.running_on(workspace.runner)
+            opening = context.for_a_fit(workspace.runner, n_rows=0)  # which needs no card
             table = TrainingTable.open(
-                data, given, options.encoding, options.split, context, workspace
+                data, given, options.encoding, options.split, opening, workspace
             )
-            yield table, options, context, workspace
+            yield table, options, context.for_a_fit(workspace.runner, table.n_rows), workspace
 
     @contextmanager
-    def _querying(self, data: Any) -> Iterator[Query]:
+    def _querying(self, data: Any, predictions_a_row: int = 1) -> Iterator[Query]:
         """The workers are used while they last, unless the data is one block that is already in this process."""
         model = self._fitted()
         small = not is_dask(data) and getattr(data, "shape", (math.inf,))[:1] <= (BLOCK_ROWS,)
@@ -268,7 +278,9 @@ class Estimator(BaseEstimator, Generic[M]):  # type: ignore[misc]
         with self._running(self.client if usable else None) as workspace:
             source = model.schema.open(data, type(self).__name__, workspace)
             source = source.with_labels(set(model.columns) - set(model.schema.encoder.inputs))
-            yield Query(source, self._products, workspace, Progress(self.verbose))
+            query = Query(source, self._products, workspace, Progress(self.verbose))
+            with query.on_cores_if_small(model, predictions_a_row):
+                yield query
 
     def _collect(
         self, data: Any, blocks: Callable[[M, Query], Iterator[Array]], shape: tuple[int, ...]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from scalerfm._tables import Classes
+from scalerfm._encoding import TrainingTable
 from scalerfm_solvers._machine import Array
 
 
@@ -20,9 +20,16 @@ def is_class_weight(given: Any) -> bool:
     return given is None or (isinstance(given, str) and given == "balanced")
 
 
-def log_class_weights(given: str | Mapping[Any, float] | None, classes: Classes) -> Array:
+def log_class_weights(given: str | Mapping[Any, float] | None, table: TrainingTable) -> Array:
+    """For "balanced", every class gets the same total weight, with the rows' own weights counted."""
+    classes = table.roles.classes
+    assert classes is not None
     if isinstance(given, str):
-        return -np.log(np.array(classes.counts, np.float64))
+        totals = table.targets.reduce(
+            lambda batch: np.bincount(batch.y.astype(np.int64), batch.weight, len(classes))
+        )
+        # A class without any weight has nothing to balance, and must not be raised above the others.
+        return np.asarray(-np.log(np.where(totals > 0, totals, totals.max())))
     logarithms = np.zeros(len(classes))
     for label, weight in (given or {}).items():
         logarithms[classes.place(label, "class_weight")] = math.log(weight)

@@ -25,19 +25,9 @@ from scalerfm._estimators.labelled import (
     held_out,
 )
 from scalerfm._fit import Setup, fit_classes
-from scalerfm._predict import (
-    ClassModel,
-    ClassPrediction,
-    ClassReport,
-    ClassTotals,
-    Query,
-    SetRule,
-    check_output,
-    class_columns,
-    class_table,
-    warn_of_rare_classes,
-    write_tables,
-)
+from scalerfm._model import ClassModel, ClassPrediction, Query, SetRule, warn_of_rare_classes
+from scalerfm._outputs import check_output, class_columns, class_table, write_tables
+from scalerfm._reports import ClassReport, ClassTotals
 from scalerfm._runtime import Context, Workspace
 from scalerfm._tables import Batch, Roles, is_dask
 from scalerfm_solvers._machine import Array
@@ -136,7 +126,7 @@ class RFMGPClassifier(
 
         Args:
             X: The rows.
-            coverage: If the model is right more often than this, some sets are empty.
+            coverage: A set always holds the likeliest label, so a model that is right more often covers more.
             by: "class" for that coverage within each class. By default, as `calibrate` was last told.
         """
         sets: Array = self._each(X, self._rule(coverage, by), self.classes_.shape).astype(bool)
@@ -157,7 +147,7 @@ class RFMGPClassifier(
         keep: Sequence[str] = (),
         overwrite: bool = False,
     ) -> None:
-        """Stream predictions to a Parquet file, a folder of them, or a .csv or .tsv file, in the order of the input.
+        """Stream predictions to a folder of Parquet files, or to a file in its suffix's format, in the input's order.
 
         The columns are those in ``keep``, then prediction, "probability of ..." and "set has ..." for each
         class, and extrapolating. A model without a calibration has no sets.
@@ -166,7 +156,9 @@ class RFMGPClassifier(
         with self._tables(data, coverage, keep) as (tables, query):
             write_tables(tables, out, overwrite, query.source.files, query.workspace)
 
-    def calibrate(self, data: Any, y: Any = None, by: str | None = None) -> Self:
+    def calibrate(
+        self, data: Any, y: Any = None, by: str | None = None, *, sample_weight: Any = None
+    ) -> Self:
         """Replace the sets' calibration with one from rows that the model has not seen. Probabilities stay.
 
         Args:
@@ -174,16 +166,23 @@ class RFMGPClassifier(
             y: The labels. By default, the column that the model was fitted to.
             by: "class" for coverage within each class, or a column for coverage within each of its groups.
                 Groups of under 100 rows, and unseen ones, use the calibration of all the rows together.
+            sample_weight: A column's name, or one value a row. By default, the column of the fit.
         """
         check_by(by)
         column = None if by == _BY_CLASS else by
-        model = replace(self._fitted(), calibration=None, within_classes=by == _BY_CLASS)
+        model = replace(
+            self._fitted(),
+            calibration=None,
+            recent=None,
+            unwidened=(),
+            within_classes=by == _BY_CLASS,
+        )
         products = self._products
 
         def score(batch: Batch) -> Scored:
             return model.score(batch, products)
 
-        with self._labelled(data, y, by=column) as (query, roles):
+        with self._labelled(data, y, by=column, sample_weight=sample_weight) as (query, roles):
             consequence = "the sets will be too small, and carry no guarantee"
             scores = held_out(query, model, roles, score, "Calibrating", consequence)
             least_rows = 1 if column is None else LEAST_GROUP_ROWS
@@ -196,14 +195,20 @@ class RFMGPClassifier(
     def update(self, data: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Condition on more rows of the known classes, with the encoding and the metric fixed.
 
-        The calibration is kept, and carries no guarantee until `calibrate` is called again.
+        The rows are scored first. If the sets no longer cover them, they are widened, and a warning says so.
+        They carry no guarantee until `calibrate` is called again.
         """
-        with self._adding(data, y, sample_weight=sample_weight) as (_, _, add_rows):
-            self._model = add_rows(self._fitted())
+        self._add(data, y, sample_weight=sample_weight)
         return self
 
     def evaluate(
-        self, data: Any, y: Any = None, by: Any = None, coverage: float = 0.95
+        self,
+        data: Any,
+        y: Any = None,
+        by: Any = None,
+        coverage: float = 0.95,
+        *,
+        sample_weight: Any = None,
     ) -> ClassReport:
         """Score the model on held-out rows: overall, on each class, and on each group of ``by``."""
         model = self._fitted()
@@ -215,16 +220,13 @@ class RFMGPClassifier(
             return ClassTotals.of(batch, prediction, None if rule is None else rule(prediction))
 
         by = None if isinstance(by, str) and by == _BY_CLASS else by
-        with self._labelled(data, y, by=by) as (query, roles):
+        with self._labelled(data, y, by=by, sample_weight=sample_weight) as (query, roles):
             totals = reduce(add, held_out(query, model, roles, total, "Evaluating", FLATTERED))
         return totals.report(model.classes, coverage)
 
     def _fit(self, setup: Setup, context: Context, workspace: Workspace) -> ClassModel:
-        classes = setup.table.roles.classes
-        assert classes is not None
-        model = fit_classes(
-            setup, log_class_weights(self.class_weight, classes), context, workspace
-        )
+        shifts = log_class_weights(self.class_weight, setup.table)
+        model = fit_classes(setup, shifts, context, workspace)
         if model.calibration is not None and model.calibration.pooled.count >= LEAST_GROUP_ROWS:
             warn_of_rare_classes(model, _FIRST_WARNING)
         return model

@@ -7,26 +7,29 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from scalerfm._estimators.base import Estimator
-from scalerfm._posteriors import check_nearest
-from scalerfm._predict import (
-    SAMPLED_ROWS,
-    AnyModel,
-    ClassModel,
+from scalerfm._explain import (
     Explanation,
     Walks,
-    by_output,
     comparables_table,
     default_step,
     numeric_columns,
     slope_table,
 )
+from scalerfm._model import AnyModel, ClassModel
+from scalerfm._outputs import by_output
+from scalerfm._posteriors import check_nearest
 from scalerfm._tables import Batch, Roles
 from scalerfm_solvers._machine import Array
 from scalerfm_solvers._shards import Rows, uniform
 
 M = TypeVar("M", bound=AnyModel)
+
+# Arbitrary. The rows of a given background that are predicted, unless they have more coordinates in all.
+_BACKGROUND_ROWS = 1 << 15
+_BACKGROUND_VALUES = 1 << 24
 
 
 class ExplainMixin(Estimator[M]):
@@ -57,8 +60,9 @@ class ExplainMixin(Estimator[M]):
         products = self._products
         sample = self._background(background)
 
-        with self._querying(X) as query:
-            walks = Walks.of(model, sample, int(n_background), products)
+        with self._querying(X, predictions_a_row=2 * int(n_background) * len(inputs)) as query:
+            walks_of = partial(Walks.of, model, sample, int(n_background))
+            walks = products.with_fallback(walks_of)(products)
 
             def work(batch: Batch) -> tuple[Array, pa.Table]:
                 return walks.attribute(model, batch, products), batch.columns.select(inputs)
@@ -81,15 +85,18 @@ class ExplainMixin(Estimator[M]):
             return schema.sample
 
         with self._querying(data) as query:
-            if not query.source.n_rows:
-                raise ValueError("background has no rows. Give one or more, or None.")
-            share = SAMPLED_ROWS / query.source.n_rows
+            most = min(_BACKGROUND_ROWS, _BACKGROUND_VALUES // len(schema.encoder.outputs))
+            share = most / max(query.source.n_rows, 1)
 
             def sampled(batch: Batch) -> Rows:
-                return schema.encoder.encode(batch.where(uniform(batch.position, 0) < share))
+                batch = batch.where(uniform(batch.position, 0) < share).usable()
+                return replace(schema.encoder.encode(batch), weight=torch.tensor(batch.weight))
 
-            blocks = query.map("Sampling", schema.encoder.inputs, Roles(), sampled)
+            roles = schema.with_weights(Roles(), query.source)
+            blocks = query.map("Sampling", schema.encoder.inputs, roles, sampled)
             rows = Rows.concatenate(list(blocks))
+        if not len(rows):
+            raise ValueError("background has no rows of any weight. Give one or more, or None.")
         return rows[rows.draws(0).argsort()]
 
 

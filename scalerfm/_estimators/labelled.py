@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from scalerfm._estimators.base import Estimator
 from scalerfm._fit import update_model
-from scalerfm._predict import ClassModel, Overlap, Query, SeveralOutputs, Sketched
+from scalerfm._model import ClassModel, Overlap, Query, SeveralOutputs, Sketched
 from scalerfm._tables import Batch, Outputs, Roles, as_outputs, attach_lazy_values, listed
+from scalerfm._totals import with_groups_and_times
+from scalerfm_solvers._machine import warn
 
 M = TypeVar("M", bound=Sketched)
 T = TypeVar("T")
@@ -19,26 +22,43 @@ FLATTERED = "the scores will flatter it"
 
 class LabelledMixin(Estimator[M]):
     @contextmanager
-    def _labelled(self, data: Any, y: Any, **roles: Any) -> Iterator[tuple[Query, Roles]]:
+    def _labelled(self, data: Any, y: Any, **given: Any) -> Iterator[tuple[Query, Roles]]:
+        """Rows to judge or to calibrate the model on, which leaves out placeholders as the fit did."""
+        with self._with_roles(data, y, **given) as (query, roles):
+            if self.tame_outliers:
+                query = query.without_placeholders(self._fitted(), roles)
+            yield query, roles
+
+    @contextmanager
+    def _with_roles(self, data: Any, y: Any, **roles: Any) -> Iterator[tuple[Query, Roles]]:
+        """The target, the weights and the noise are by default in the columns that the fit named."""
         model = self._fitted()
         data, given = attach_lazy_values(data, y=self._targets(y), **roles)
         if isinstance(model, ClassModel):
             given["classes"] = model.classes
         with self._querying(data) as query:
-            yield query, model.schema.with_noise(Roles.resolve(query.source, **given), query.source)
+            resolved = Roles.resolve(query.source, **given)
+            resolved = model.schema.with_weights(resolved, query.source)
+            yield query, model.schema.with_noise(resolved, query.source)
 
-    @contextmanager
-    def _adding(
-        self, data: Any, y: Any, **given: Any
-    ) -> Iterator[tuple[Query, Roles, Callable[[M], M]]]:
-        """With a function that conditions a model on the rows."""
+    def _add(self, data: Any, y: Any, observes: bool = False, **given: Any) -> None:
+        """What `update` does, or `observe`."""
         options, context = self._configuration()
         # A row's time is what gives back the trend that its target loses.
         order_by = () if self._fitted().encoder.trend is None else options.split.order_by
-        with self._labelled(data, y, order_by=order_by, **given) as (query, roles):
+        with self._with_roles(data, y, order_by=order_by, **given) as (query, roles):
             require_noise(self._fitted(), roles)
+            schema = self._fitted().schema
+            if schema.weight_name is not None and roles.sample_weight is None:
+                warn(
+                    f"The fit took its weights from the column {schema.weight_name!r}, which these rows "
+                    f"lack. Each got a weight of 1, where the fit's mean was {schema.mean_weight:.4g}. "
+                    "Add the column, or give sample_weight."
+                )
+            roles = with_groups_and_times(roles, query, schema)
             context = replace(context, products=query.products)  # with the kernel of the fit
-            yield query, roles, lambda model: update_model(model, query, roles, options, context)
+            update = partial(update_model, self._fitted(), query, roles, options, observes=observes)
+            self._model = context.with_fallback(update)
 
     def _targets(self, y: Any) -> Any:
         """By default, the columns that the model was fitted to."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from scalerfm._estimators.labelled import LabelledMixin, check_coverage
-from scalerfm._predict import Model, SeveralOutputs, bonferroni
+from scalerfm._model import Model, SeveralOutputs, bonferroni
 from scalerfm_solvers._machine import Array, warn
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from scalerfm._estimators.classifier import RFMGPClassifier
 from scalerfm._estimators.rfm import RFMRegressor
 from scalerfm._estimators.rfmgp import RFMGPRegressor
-from scalerfm._predict import ClassModel, PointModel, SeveralPoints
+from scalerfm._model import ClassModel, PointModel, SeveralPoints
 from scalerfm._store import read_model
 
 
@@ -21,8 +21,9 @@ def load(
     A neighbour index that would crowd ``memory_limit`` (by default, the one that was saved) stays where it is.
     ``storage_options`` are for fsspec, and become the model's own.
     """
-    parameters, model = read_model(path, memory_limit, storage_options)
+    parameters, model, lineage = read_model(path, memory_limit, storage_options)
     kinds = {PointModel: RFMRegressor, SeveralPoints: RFMRegressor, ClassModel: RFMGPClassifier}
     estimator = kinds.get(type(model), RFMGPRegressor)(**parameters)
     estimator._model = model
+    estimator._lineage = lineage
     return estimator

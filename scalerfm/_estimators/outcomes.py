@@ -2,27 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 
-from scalerfm._calibration import Calibration, Scored
+from scalerfm._calibration import Calibration, Errors, Scored
 from scalerfm._estimators.labelled import FLATTERED, TOO_NARROW, check_by, held_out
 from scalerfm._estimators.levels import LevelsMixin
-from scalerfm._predict import (
-    Model,
-    OutputTotals,
-    Prediction,
-    Query,
-    RunningCoverage,
-    SeveralOutputs,
-    Totals,
-    adapted,
-    evaluate,
-    evaluate_outputs,
-    with_groups_and_times,
-)
-from scalerfm._tables import Batch, Outputs, Roles
+from scalerfm._model import Model, Prediction, RunningCoverage
+from scalerfm._reports import OutputTotals, Totals, evaluate, evaluate_outputs
+from scalerfm._tables import Batch
+from scalerfm._totals import with_groups_and_times
 from scalerfm_solvers._machine import Array
 
 
@@ -37,7 +27,13 @@ class OutcomesMixin(LevelsMixin):
         return min(running, key=lambda each: each.recent, default=None)
 
     def calibrate(
-        self, data: Any, y: Any = None, by: str | None = None, *, noise_variance: Any = None
+        self,
+        data: Any,
+        y: Any = None,
+        by: str | None = None,
+        *,
+        sample_weight: Any = None,
+        noise_variance: Any = None,
     ) -> Self:
         """Replace the calibration with one from rows that the model has not seen. The mean stays as it is.
 
@@ -46,10 +42,17 @@ class OutcomesMixin(LevelsMixin):
             y: The target. By default, the column that the model was fitted to.
             by: A column whose groups are calibrated separately. Predictions then need that column too.
                 Groups of under 100 rows, and unseen ones, use the calibration of all the rows together.
+            sample_weight: A column's name, or one value a row. By default, the column of the fit.
             noise_variance: As in `predict`.
         """
         check_by(by)
-        fresh: dict[str, Any] = {"calibration": None, "adaptation": None, "running_coverage": None}
+        fresh: dict[str, Any] = {
+            "calibration": None,
+            "adaptation": None,
+            "running_coverage": None,
+            "recent": None,
+            "unwidened": (),
+        }
         fitted = self._fitted()
         model = (
             replace(fitted, **fresh)
@@ -62,10 +65,14 @@ class OutcomesMixin(LevelsMixin):
             scored = model.score(model.target.check(batch), products)
             return scored if isinstance(scored, list) else [scored]
 
-        with self._labelled(data, y, by=by, noise_variance=noise_variance) as (query, roles):
+        with self._labelled(
+            data, y, by=by, sample_weight=sample_weight, noise_variance=noise_variance
+        ) as (query, roles):
             roles = with_groups_and_times(roles, query, model.schema)
             scores = held_out(query, model, roles, score, "Calibrating", TOO_NARROW)
             calibrations = Calibration.fit_each(scores, by, self.scratch_dir)
+        for place, (earlier, own) in enumerate(zip(self._outputs(), calibrations, strict=False)):
+            calibrations[place] = own and _with_sharing_of(earlier.calibration, own)
         if isinstance(model, Model):
             self._model = replace(model, calibration=calibrations[0])
         else:
@@ -77,27 +84,26 @@ class OutcomesMixin(LevelsMixin):
     ) -> Self:
         """Condition on more rows, with the encoding, the metric and the hyperparameters fixed.
 
-        The calibration is kept. It then describes a model with fewer rows, and carries no guarantee until
+        The rows are scored first. If they show that the target has jumped, the mean follows, and if the
+        calibration no longer holds, it is widened. A warning says so. It carries no guarantee until
         `calibrate` is called again, on rows that the model has not seen.
         """
-        with self._adding(data, y, sample_weight=sample_weight, noise_variance=noise_variance) as (
-            _,
-            _,
-            add,
-        ):
-            self._model = add(self._fitted())
+        self._add(data, y, sample_weight=sample_weight, noise_variance=noise_variance)
         return self
 
     def observe(
         self, data: Any, y: Any = None, sample_weight: Any = None, *, noise_variance: Any = None
     ) -> Self:
-        """Take outcomes as they arrive: score the rows, adapt the calibration, and then `update`.
+        """Take outcomes as they arrive: score the rows, adapt to them, and then add them.
 
-        Every level of the calibration follows the recent scores. `running_coverage_` keeps count,
-        and a warning says when it falls. The rows of one call are taken to arrive together.
+        The mean follows a jump, and every level of the calibration follows the recent scores.
+        `running_coverage_` keeps count, and a warning says when it falls. The rows of one call are taken
+        to arrive together.
         """
         before = self.running_coverage_
-        self._observe(data, y, sample_weight, noise_variance)
+        self._add(
+            data, y, observes=True, sample_weight=sample_weight, noise_variance=noise_variance
+        )
         if (running := self.running_coverage_) is not None:
             running.warn(before)
         return self
@@ -109,11 +115,13 @@ class OutcomesMixin(LevelsMixin):
         by: Any = None,
         coverage: float = 0.95,
         *,
+        sample_weight: Any = None,
         noise_variance: Any = None,
     ) -> Any:
         """Score the model on held-out rows, and with ``by`` (a column's name, or values) on each group of them.
 
-        That gives a `Report` or, for several outputs, an `OutputsReport` with one for each.
+        That gives a `Report` or, for several outputs, an `OutputsReport` with one for each. Its means
+        are weighted, by default by the column of the fit.
         """
         tails = self._tails(coverage)
         model = self._fitted()
@@ -124,21 +132,13 @@ class OutcomesMixin(LevelsMixin):
                 return Totals.of(batch, model.predict(batch, products), coverage)
             return OutputTotals.of(batch, model.predict(batch, products), coverage, tails)
 
-        with self._labelled(data, y, by=by, noise_variance=noise_variance) as (query, roles):
+        with self._labelled(
+            data, y, by=by, sample_weight=sample_weight, noise_variance=noise_variance
+        ) as (query, roles):
             totals = held_out(query, model, roles, total, "Evaluating", FLATTERED)
             if isinstance(model, Model):
                 return evaluate(totals, coverage)
             return evaluate_outputs(totals, model.names, coverage)
-
-    def _observe(self, data: Any, y: Any, sample_weight: Any, noise_variance: Any = None) -> None:
-        model = self._fitted()
-        with self._adding(data, y, sample_weight=sample_weight, noise_variance=noise_variance) as (
-            query,
-            roles,
-            add,
-        ):
-            adapt: Any = adapted if isinstance(model, Model) else _each_adapted
-            self._model = add(adapt(model, query, roles))
 
     def _against_truth(
         self, data: Any, y: Any, extract: Callable[[Array, Prediction], Array]
@@ -153,16 +153,12 @@ class OutcomesMixin(LevelsMixin):
             return np.concatenate(list(query.labelled("Predicting", model.columns, roles, work)))
 
 
-def _each_adapted(model: SeveralOutputs, query: Query, roles: Roles) -> SeveralOutputs:
-    """The joint scores do not adapt, so joint intervals then rest on each output's own."""
-    changes: list[dict[str, object]] = []
-    for own, column in zip(model.outputs, cast(Outputs, roles.y).columns, strict=True):
-        own_query = replace(query, products=replace(query.products, kernel=own.kernel))
-        after = adapted(own, own_query, replace(roles, y=column))
-        changes.append(
-            {
-                name: getattr(after, name)
-                for name in ("calibration", "adaptation", "running_coverage")
-            }
-        )
-    return replace(model.changed(changes), joint=None)
+def _with_sharing_of(earlier: Calibration | None, later: Calibration) -> Calibration:
+    """Rows without their groups or times cannot show what those share, so totals keep the errors that did."""
+
+    def shows_them(errors: Errors | None) -> bool:
+        return errors is not None and (errors.grouped or errors.timed)
+
+    if earlier is None or shows_them(later.errors) or not shows_them(earlier.errors):
+        return later
+    return replace(later, errors=earlier.errors)

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.base import RegressorMixin
 
 from scalerfm._estimators.explaining import ExplainMixin, GradientMixin
-from scalerfm._predict import AnyModel, SeveralOutputs, SeveralPoints
+from scalerfm._model import AnyModel, SeveralOutputs, SeveralPoints
 from scalerfm._tables import listed
 from scalerfm_solvers._machine import Array
 

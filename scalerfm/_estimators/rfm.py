@@ -11,7 +11,7 @@ import numpy as np
 from scalerfm._encoding import SeveralTargets
 from scalerfm._estimators.outputs import Regressor
 from scalerfm._fit import Setup, fit_point_model, fit_several_points
-from scalerfm._predict import PointModel, Query, SeveralPoints
+from scalerfm._model import PointModel, Query, SeveralPoints
 from scalerfm._runtime import Context, Workspace
 from scalerfm._tables import Roles
 from scalerfm_solvers._machine import Array

@@ -17,7 +17,7 @@ from scalerfm._estimators.labelled import check_coverage
 from scalerfm._estimators.outcomes import OutcomesMixin
 from scalerfm._estimators.outputs import Regressor
 from scalerfm._fit import Estimate, Setup, estimate, fit_model, fit_several
-from scalerfm._predict import (
+from scalerfm._model import (
     Doubts,
     Joint,
     Model,
@@ -25,16 +25,18 @@ from scalerfm._predict import (
     Query,
     SeveralOutputs,
     SeveralPredictions,
-    by_output,
     check_joint,
+)
+from scalerfm._outputs import (
+    by_output,
     check_output,
     prediction_columns,
     prediction_table,
-    totals_table,
     write_tables,
 )
 from scalerfm._runtime import Context, Workspace
 from scalerfm._tables import Batch, Outputs, Roles, attach_lazy_values, is_dask
+from scalerfm._totals import totals_table
 from scalerfm_solvers._machine import Array
 
 _Fitted = Model | SeveralOutputs
@@ -46,7 +48,7 @@ class RFMGPRegressor(Regressor[_Fitted], NeighboursMixin[_Fitted], OutcomesMixin
     Args:
         features: The input columns. By default, all but the target, the weights and the groups.
         categorical_features: Numeric columns that hold codes. Text and dictionary columns are always categories.
-        tame_outliers: Compress standardised numbers by 3 asinh(x / 3), and do not learn from absurd targets.
+        tame_outliers: Compress standardised numbers by 3 asinh(x / 3), and leave out absurd targets and placeholders.
         kernel: "laplace", "matern32", "matern52" or "rbf". "auto" chooses on held-out rows.
         feature_matrix: "full", "diagonal", "identity", or an earlier `feature_matrix_` to keep fixed.
         solver: "auto", "direct", "nystrom", "cg", "eigenpro" or "falkon", for the AGOP rounds. "direct", "cg" and
@@ -344,7 +346,7 @@ class RFMGPRegressor(Regressor[_Fitted], NeighboursMixin[_Fitted], OutcomesMixin
         joint: bool = False,
         noise_variance: Any = None,
     ) -> None:
-        """Stream predictions to a Parquet file, a folder of them, or a .csv or .tsv file, in the order of the input.
+        """Stream predictions to a folder of Parquet files, or to a file in its suffix's format, in the input's order.
 
         The columns are those in ``keep``, then mean, std, lower, upper, one such as "q0.9" for each quantile,
         and extrapolating. Several outputs each have theirs, such as "mean of co". A failure leaves ``out`` as it was.

@@ -14,8 +14,8 @@ from scalerfm._fit.hiding import familiar_nulls
 from scalerfm._fit.setup import Setup
 from scalerfm._fit.splits import fit_and_hold_out
 from scalerfm._metric import learn_class_metric
+from scalerfm._model import ClassModel, Schema
 from scalerfm._posteriors import fit_class_posterior
-from scalerfm._predict import ClassModel, Schema
 from scalerfm._runtime import Context, Workspace
 from scalerfm._tables import Batch
 from scalerfm_solvers._machine import Array

@@ -7,6 +7,7 @@ from scalerfm._fit.footprint import Footprint
 from scalerfm._fit.options import FitOptions
 from scalerfm._fit.setup import Setup
 from scalerfm._runtime import Context, Workspace
+from scalerfm_solvers._machine import warn
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ def estimate(
     plan = setup.plan
     workload = setup.workload(context)
     footprint = Footprint.of(workload, workspace)
+    if problem := footprint.lack_of_room(workspace):
+        warn(problem)
     return Estimate(
         rows=workload.n_rows,
         coordinates=workload.width,

@@ -13,13 +13,16 @@ from scalerfm_solvers._linear import lazy_rank
 from scalerfm_solvers._machine import warn
 from scalerfm_solvers._shards import BLOCK_ROWS, Runner
 
+_LEAST_SHARE = 0.7  # of the estimate of scratch space, which is an upper one: arbitrary
+
 
 @dataclass(frozen=True)
 class Footprint:
     working_bytes: float  # of the host's memory that cannot go to disk, besides the libraries
     on_disk: bool  # whether the encoded rows and their index are kept in scratch files
     memory_bytes: float  # of each process
-    disk_bytes: float
+    disk_bytes: float  # wherever the scratch files go
+    own_disk_bytes: float  # on this machine
 
     @classmethod
     def of(cls, workload: Workload, workspace: Workspace) -> Self:
@@ -29,9 +32,32 @@ class Footprint:
         least = LIBRARY_BYTES + working
         crowded = least + held > workspace.budget and workload.n_rows > BLOCK_ROWS
         if not (workspace.runner.remote or crowded):
-            return cls(working, False, least + held, 0)
+            return cls(working, False, least + held, 0, 0)
         # The index is then built from as many rows at a time as the budget allows.
-        return cls(working, True, min(least + held, max(least, workspace.budget)), held)
+        memory = min(least + held, max(least, workspace.budget))
+        if workspace.stores_here:
+            own_disk = _LEAST_SHARE * held
+        else:
+            own_disk = _index_bytes(workload) if workspace.indexes_here else 0
+        return cls(working, True, memory, held, own_disk)
+
+    def lack_of_room(self, workspace: Workspace) -> str | None:
+        """A message, if this machine's disk cannot take what the fit will put there."""
+        if not self.own_disk_bytes:
+            return None
+        folder = workspace.scratch.path.parent
+        free = shutil.disk_usage(folder).free
+        if free >= self.own_disk_bytes:
+            return None
+        room = f"{folder} has {free / 1e9:,.2f} GB free"
+        if workspace.stores_here:
+            need = f"The fit needs about {self.disk_bytes / 1e9:,.2f} GB of scratch space"
+            return f"{need}, but {room}. Free space, or set `scratch_dir`."
+        return (
+            f"The model's index needs about {self.own_disk_bytes / 1e9:,.2f} GB of disk space on "
+            f"this machine, but {room}. Free space, or set `scratch_dir` to another folder or, on "
+            "a cluster, to a URL."
+        )
 
     def reserve(self, workspace: Workspace) -> Runner:
         """The runner that keeps the rows where there is room for them."""
@@ -41,14 +67,8 @@ class Footprint:
                 f"{LIBRARY_BYTES / 1e9:.2f} GB it needs about {self.memory_bytes / 1e9:.2f} GB, "
                 f"above memory_limit={workspace.memory_limit!r}."
             )
-        if self.on_disk:
-            folder = workspace.scratch.path.parent
-            free = shutil.disk_usage(folder).free
-            if free < 0.7 * self.disk_bytes:  # which is an upper estimate
-                raise OSError(
-                    f"The fit needs about {self.disk_bytes / 1e9:,.1f} GB of scratch space, but "
-                    f"{folder} has {free / 1e9:,.1f} GB free. Free space, or set `scratch_dir`."
-                )
+        if problem := self.lack_of_room(workspace):
+            raise OSError(problem)
         return workspace.sized(self.on_disk, self.working_bytes)
 
 
@@ -65,8 +85,15 @@ def _held_bytes(workload: Workload) -> int:
     if name == "exact":
         return workload.n_rows * encoded
     if name == "vecchia":  # building an index holds each record three times
-        return workload.n_rows * (encoded + 3 * (4 * workload.directions + 56 + further))
+        return workload.n_rows * encoded + 3 * _index_bytes(workload)
     return workload.n_rows * 2 * encoded
+
+
+def _index_bytes(workload: Workload) -> int:
+    """Of the neighbour index, which only the Vecchia posterior has."""
+    if workload.posterior is None or workload.posterior.name != "vecchia":
+        return 0
+    return workload.n_rows * (4 * workload.directions + 56 + 16 * (workload.outputs - 1))
 
 
 class _Need(NamedTuple):

@@ -1,16 +1,19 @@
 """Trying a model on the calibration rows of its split."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Generic, Self, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, fields
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+import pyarrow as pa
 
 from scalerfm._calibration import Scored
 from scalerfm._encoding import Encoding, Split, TrainingTable
+from scalerfm._model import Model, Sketched
 from scalerfm._posteriors import Moments
-from scalerfm._predict import Model, Sketched
 from scalerfm._runtime import Context
 from scalerfm._tables import Batch
-from scalerfm_solvers._shards import Rows, Shards, uniform
+from scalerfm_solvers._shards import BLOCK_ROWS, Rows, Shards, uniform
 
 _SPARSE_SHARE = 1 / 12  # arbitrary: fewer rows of a block than this cannot keep the threads busy
 
@@ -54,6 +57,9 @@ class HeldOut(Generic[M]):
             return score(batch) if len(batch) else None
 
         with self.context.progress.over("Calibrating", self.batches) as batches:
+            if not products.on_host and not batches.runner.remote:
+                yield from filter(None, map(score_any, _joined(batches)))
+                return
             scored = batches.map_on_threads(score_any) if sparse else batches.map(score_any)
             yield from filter(None, scored)
 
@@ -85,3 +91,33 @@ class HeldOut(Generic[M]):
             return model.score(batch, products, forecast)
 
         return score
+
+
+def _joined(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Up to a block's rows at a time, since a batch costs a card the same launches at any size."""
+    group: list[Batch] = []
+    for batch in batches:
+        full = sum(map(len, group)) + len(batch) > BLOCK_ROWS
+        if group and (full or _types(batch) != _types(group[0])):
+            yield _concatenated(group)
+            group = []
+        group.append(batch)
+    yield _concatenated(group)
+
+
+def _types(batch: Batch) -> tuple[pa.Schema, pa.DataType | None]:
+    return batch.columns.schema, None if batch.by is None else batch.by.type
+
+
+def _concatenated(batches: list[Batch]) -> Batch:
+    def joined(name: str) -> Any:
+        first, *_ = parts = [getattr(batch, name) for batch in batches]
+        if first is None:
+            return None
+        if isinstance(first, np.ndarray):
+            return np.concatenate(parts)
+        if isinstance(first, pa.Table):
+            return pa.concat_tables(parts)
+        return pa.concat_tables(pa.table([part], [name]) for part in parts)[name]
+
+    return Batch(*(joined(field.name) for field in fields(Batch)))

@@ -10,8 +10,8 @@ from scalerfm._calibration import Symmetric
 from scalerfm._encoding import Category, hidden
 from scalerfm._fit.held_out import HeldOut
 from scalerfm._fit.setup import Setup
+from scalerfm._model import Model
 from scalerfm._noise import Trial, UnseenValues
-from scalerfm._predict import Model
 from scalerfm._runtime import Context
 from scalerfm._tables import Batch
 from scalerfm_solvers._machine import Array

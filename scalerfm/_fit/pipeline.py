@@ -5,6 +5,7 @@ from functools import partial
 
 from scalerfm._calibration import Calibration
 from scalerfm._encoding import Encoder, Split, Training, prepare
+from scalerfm._fit.cross import fit_stretches, jackknifed, stretched, with_models
 from scalerfm._fit.held_out import HeldOut
 from scalerfm._fit.hiding import fit_unseen_values
 from scalerfm._fit.known_noise import with_unexplained_noise
@@ -12,19 +13,25 @@ from scalerfm._fit.setup import Setup
 from scalerfm._fit.splits import fit_and_hold_out
 from scalerfm._fit.spread import Spread, fit_spread
 from scalerfm._metric import Metric, fit_function, learn_metric
+from scalerfm._model import Model, PointModel
 from scalerfm._noise import GlobalNoise
 from scalerfm._posteriors import FitNoise, fit_posterior
-from scalerfm._predict import Model, PointModel
 from scalerfm._runtime import Context, Workspace
 
 
 def fit_model(setup: Setup, context: Context, workspace: Workspace) -> Model:
     model, held_out = fit_and_hold_out(_fit_split, setup, context)
     context = context.with_kernel(model.kernel)
+    scored = held_out
+    if setup.plan.folds:
+        scored = [jackknifed(each, setup.posterior) for each in held_out]
+        own, *of_folds = fit_stretches(model, scored)
+        model = stretched(model, own)
+        held_out, scored = (with_models(each, stretched, of_folds) for each in (held_out, scored))
     unseen = context.resume("unseen values", partial(fit_unseen_values, model, held_out, setup))
     model = replace(model, unseen=unseen, sketch=setup.survey.sketch)
     if setup.plan.calibrates:
-        calibration = context.resume("calibration", partial(_calibration, held_out, workspace))
+        calibration = context.resume("calibration", partial(_calibration, scored, workspace))
         model = replace(model, calibration=calibration)
     if setup.has_latest_rows:
         everything = setup.every_row(model.schema.encoder, context)
@@ -46,7 +53,13 @@ def fit_in_metric(
     setup: Setup, encoder: Encoder, training: Training, metric: Metric, context: Context
 ) -> Model:
     posterior_stage = partial(
-        fit_posterior, training, metric.embedding, setup.posterior, context, global_noise_of(setup)
+        fit_posterior,
+        training,
+        metric.embedding,
+        setup.posterior,
+        context,
+        global_noise_of(setup),
+        metric.rmse,
     )
     kernel, posterior = context.resume("posterior", posterior_stage)
     context = context.with_kernel(kernel)

@@ -17,15 +17,24 @@ from scalerfm._encoding import (
     Vector,
     fit_target,
     without_copies,
+    without_placeholders,
+    without_tallies,
 )
 from scalerfm._fit.options import FitOptions
 from scalerfm._fit.plan import Plan
 from scalerfm._fit.workload import Workload
 from scalerfm._metric import Metric
+from scalerfm._model import Schema
 from scalerfm._posteriors import PosteriorOptions
-from scalerfm._predict import Schema
 from scalerfm._runtime import Context
 from scalerfm_solvers._shards import Rows, Shards, placed
+
+# Each gives the table as it should be learned from, or None if it is that already.
+_MENDS = {
+    "of real targets": without_placeholders,
+    "of distinct rows": without_copies,
+    "of observations": without_tallies,
+}
 
 
 @dataclass(frozen=True)
@@ -39,10 +48,10 @@ class Setup:
     @classmethod
     def of(cls, table: TrainingTable, options: FitOptions, context: Context) -> Self:
         plan, survey = _surveyed(table, options, context, "survey")
-        distinct = without_copies(table, survey.encoder, survey.sketch, context)
-        if distinct is not None:
-            table = distinct
-            plan, survey = _surveyed(table, options, context, "survey of distinct rows")
+        for name, mend in _MENDS.items():
+            if (mended := mend(table, survey.encoder, survey.sketch, context)) is not None:
+                table = mended
+                plan, survey = _surveyed(table, options, context, f"survey {name}")
         target = context.resume(
             "target", partial(fit_target, table, plan.split, survey.encoder, context)
         )

@@ -9,6 +9,7 @@ import numpy as np
 
 from scalerfm._calibration import Calibration, Scored
 from scalerfm._encoding import Encoder, SeveralTargets, Split, Training, prepare
+from scalerfm._fit.cross import Stretches, fit_stretches, jackknifed, stretched, with_models
 from scalerfm._fit.held_out import HeldOut
 from scalerfm._fit.hiding import fit_unseen_values
 from scalerfm._fit.pipeline import fit_in_metric, fit_points_in_metric, global_noise_of
@@ -17,20 +18,20 @@ from scalerfm._fit.sharing import Sharing
 from scalerfm._fit.splits import fit_and_hold_out, small_fits
 from scalerfm._fit.spread import fit_spread, left_out_rows
 from scalerfm._metric import Metric
-from scalerfm._posteriors import (
-    Posterior,
-    SharedGP,
-    VecchiaPosterior,
-    fit_shared_gp,
-    over_shared_queries,
-)
-from scalerfm._predict import (
+from scalerfm._model import (
     Model,
     PointModel,
     Schema,
     SeveralOutputs,
     SeveralPoints,
     with_joint_scores,
+)
+from scalerfm._posteriors import (
+    Posterior,
+    SharedGP,
+    VecchiaPosterior,
+    fit_shared_gp,
+    over_shared_queries,
 )
 from scalerfm._runtime import Context, Workspace
 from scalerfm._tables import Batch
@@ -45,18 +46,29 @@ T = TypeVar("T")
 def fit_several(setup: Setup, context: Context, workspace: Workspace) -> SeveralOutputs:
     model, held_out = fit_and_hold_out(_fit_split, setup, context)
 
+    places = list(range(len(model.names)))
+    scored = held_out
+    if setup.plan.folds:
+        scored = [_jackknifed(each, setup) for each in held_out]
+        by_output = [
+            fit_stretches(model.parts[place], [_having(each, place) for each in scored])
+            for place in places
+        ]
+        own, *of_folds = zip(*by_output, strict=True)
+        model = _stretched(model, own)
+        held_out, scored = (with_models(each, _stretched, of_folds) for each in (held_out, scored))
+
     def unseen_values(place: int) -> object:
         trials = [_having(each, place) for each in held_out]
         return fit_unseen_values(model.outputs[place], trials, setup.having(place))
 
-    places = list(range(len(model.names)))
     hide = partial(_each_output, "Hiding columns", unseen_values, places, setup, context)
     unseen = context.resume("unseen values", hide)
     model = replace(
         model.changed([{"unseen": each} for each in unseen]), sketch=setup.survey.sketch
     )
     if setup.plan.calibrates:
-        calibrations = context.resume("calibration", partial(_calibrations, held_out, workspace))
+        calibrations = context.resume("calibration", partial(_calibrations, scored, workspace))
         model = model.calibrated(calibrations)
     if setup.has_latest_rows:
         model = _refitted(model, setup.every_row(model.encoder, context), setup, context)
@@ -184,6 +196,20 @@ def _each_output(
     stage: str, fit: Callable[[int], T], places: list[int], setup: Setup, context: Context
 ) -> list[T]:
     return small_fits(stage, fit, places, context, side_by_side=setup.table.n_rows <= _SHORT_ROWS)
+
+
+def _jackknifed(fold: HeldOut[SeveralOutputs], setup: Setup) -> HeldOut[SeveralOutputs]:
+    """Outputs that share a local GP stay as they are."""
+    model = fold.model
+    parts = tuple(
+        part if place in model.sharing else jackknifed(_having(fold, place), setup.posterior).model
+        for place, part in enumerate(model.parts)
+    )
+    return replace(fold, model=replace(model, parts=parts))
+
+
+def _stretched(model: SeveralOutputs, stretches: tuple[Stretches, ...]) -> SeveralOutputs:
+    return replace(model, parts=tuple(map(stretched, model.parts, stretches)))
 
 
 def _having(held_out: HeldOut[SeveralOutputs], place: int) -> HeldOut[Model]:

@@ -13,6 +13,7 @@ from scalerfm._fit.plan import Plan
 from scalerfm._fit.setup import Setup
 from scalerfm._fit.workload import Workload
 from scalerfm._runtime import Context, Workspace
+from scalerfm._trees import check_lightgbm
 from scalerfm_solvers._machine import map_together
 
 A = TypeVar("A")
@@ -24,16 +25,15 @@ def begin(
 ) -> tuple[Setup, Context]:
     """The context gains the checkpoint, and a place for the encoded rows."""
     posterior = Plan.of(table, options).posterior
+    if posterior is not None and posterior.trees is not None:
+        context.runner.call(check_lightgbm)  # where the trees will train
     workload = Workload(table.n_rows, len(table.features), options.metric, posterior, context.rates)
     Footprint.of(workload, workspace)  # a refusal need not wait for the survey
     if options.checkpoint is not None:
         checkpoint = Checkpoint.open(options.checkpoint, table, workspace, context)
         context = replace(context, resume=checkpoint)
     setup = Setup.of(table, options, context)
-    footprint = Footprint.of(setup.workload(context), workspace)
-    if not workspace.stores_here:
-        footprint = replace(footprint, disk_bytes=0)
-    runner = footprint.reserve(workspace)
+    runner = Footprint.of(setup.workload(context), workspace).reserve(workspace)
     return replace(setup, table=setup.table.on(runner)), replace(context, runner=runner)
 
 

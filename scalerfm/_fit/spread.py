@@ -4,15 +4,25 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from scalerfm._calibration import Shape, Sharp, SharpGP, Symmetric, TreeQuantiles
-from scalerfm._encoding import Training
+import numpy as np
+
+from scalerfm._calibration import (
+    Shape,
+    Sharp,
+    SharpGP,
+    Stretch,
+    Symmetric,
+    TreeQuantiles,
+    spread_of,
+)
+from scalerfm._encoding import LEAST_TUNING_ROWS, Training
 from scalerfm._fit.options import SpreadOptions
 from scalerfm._fit.setup import Setup
-from scalerfm._noise import LeaveOneOut, NoiseModel, Smearing
+from scalerfm._noise import Forecast, LeaveOneOut, Masses, NoiseModel, Smearing
 from scalerfm._posteriors import QUERY_ROWS, Moments, Posterior, over_shared_queries
 from scalerfm._runtime import Context
 from scalerfm._trees import TreeOptions
-from scalerfm_solvers._machine import moved
+from scalerfm_solvers._machine import HOST, Array, moved
 from scalerfm_solvers._shards import Rows, sample
 
 # Arbitrary, and fewer where a row's variance costs more.
@@ -29,6 +39,8 @@ class Spread(NamedTuple):
     quantiles: Shape
     spread_sees_coordinates: bool
     smearing: Smearing | None
+    masses: Masses | None
+    stretches: tuple[Stretch, ...]
 
 
 def left_out_rows(training: Training, setup: Setup, context: Context) -> Rows:
@@ -64,15 +76,43 @@ def fit_spread(
             )
         held_out = LeaveOneOut.of(*left_out, training, with_coordinates)
         advance(1)
+        masses = None
+        if options.quantiles == "sharp" and target.masses != (None, None):
+            fit_masses = partial(_fit_masses, target.standardised_masses, held_out)
+            masses, held_out = context.on_a_worker(fit_masses)
         noise = None
         quantiles: Shape = _symmetric(options)
-        if options.learns and training.can_tune:
+        if options.learns and LEAST_TUNING_ROWS <= held_out.n_tuning < len(held_out):
             noise, quantiles = context.on_a_worker(partial(_learn, held_out, posterior, options))
+
+    def with_noise() -> Forecast:
+        return held_out.forecast if noise is None else noise(held_out.forecast)
+
     smearing = None
-    if target.transform is not None:
-        forecast = held_out.forecast if noise is None else noise(held_out.forecast)
-        smearing = Smearing.fit(forecast, target)
-    return Spread(held_out.novelty_threshold, noise, quantiles, with_coordinates, smearing)
+    if target.transform is not None and len(held_out):
+        smearing = Smearing.fit(with_noise(), target)
+    stretches: tuple[Stretch, ...] = ()
+    if setup.plan.folds and options.quantiles != "residual" and len(held_out):
+        stretches = context.on_a_worker(partial(_own_stretches, with_noise(), quantiles, posterior))
+    return Spread(
+        held_out.novelty_threshold, noise, quantiles, with_coordinates, smearing, masses, stretches
+    )
+
+
+def _own_stretches(
+    forecast: Forecast, quantiles: Shape, posterior: Posterior, context: Context
+) -> tuple[Stretch, ...]:
+    forecast = moved(forecast, context.products.device)
+    sd, curves = moved((forecast.sd, quantiles(forecast, posterior, context.products)), HOST)
+    return Stretch.of(sd.numpy()), Stretch.of(spread_of(curves))
+
+
+def _fit_masses(
+    values: Array, held_out: LeaveOneOut, context: Context
+) -> tuple[Masses, LeaveOneOut]:
+    held_out = moved(held_out, context.products.device)
+    fitted = Masses.fit(values[np.isfinite(values)], held_out, context.generator("masses"))
+    return moved(fitted, HOST)
 
 
 def _learn(

@@ -42,9 +42,9 @@ def log_floored(means: Tensor, floor: float = _FLOOR) -> Tensor:
 
 
 def class_errors(
-    products: Products, offsets: Tensor, noise: Tensor, y: Tensor, priors: Tensor
+    products: Products, offsets: Tensor, noise: Tensor, y: Tensor, priors: Tensor, weight: Tensor
 ) -> ClassErrors:
-    """y is (q, 1 + k): each row's class, and then its neighbours'.
+    """y is (q, 1 + k): each row's class, and then its neighbours'. Errors count by (q,) ``weight``.
 
     `solve_local` differentiates w'y, and not w. But with g as the loss's gradient in w, the chain
     rule is the gradient of w'g. So a second solve takes g for its targets.
@@ -54,6 +54,9 @@ def class_errors(
     log_p = log_floored(class_means(weights, y[:, 1:], priors)).log_softmax(1)
     log_loss = -log_p.gather(1, class_of(y[:, :1]))[:, 0]
     brier = (1 - 2 * (-log_loss).exp() + (2 * log_p).exp().sum(1)).detach()
+    relative_weight = weight / weight.mean()
+    log_loss = relative_weight * log_loss
+    brier = relative_weight * brier
     if not log_loss.requires_grad:
         return ClassErrors(brier, log_loss)
     (at_weights,) = torch.autograd.grad(log_loss.sum(), weights)

@@ -52,7 +52,7 @@ class Examples(NamedTuple):
         """Each row's output scale is the one that its neighbours suggest."""
         noise = neighbour_noise(ridge, self.weight[:, 1:])
         if self.priors is not None:
-            return class_errors(products, offsets, noise, self.y, self.priors)
+            return class_errors(products, offsets, noise, self.y, self.priors, self.weight[:, 0])
         local = solve_local(products, offsets, noise, self.y[:, 1:])
         scale = local.energy + (0.05 * local.energy.mean(0) + 1e-12)
         variance = local.variance.clamp_min(0) + ridge / self.weight[:, 0]

@@ -47,7 +47,7 @@ def fit_indicators(
 
     def fit(own: Context) -> KernelRidge:
         rows = sample(shards, _LIKELIHOOD_ROWS, own.seed("likelihood"))
-        rows = replace(rows, weight=torch.ones_like(rows.weight))
+        rows = replace(rows, weight=rows.weight / rows.weight.mean())
         prior = fit_prior(own.products, rows, embedding, chooses_kernel=False)
         return fit_ridge(shards, embedding, prior.hyperparameters, solver, own, "global model")
 

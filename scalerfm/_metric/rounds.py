@@ -51,6 +51,7 @@ class Metric:
     sensitivity: Tensor
     solves: tuple[Solve, ...] = ()
     own_errors: tuple[float, ...] = ()  # of each output in its own metric, over that in this one
+    rmse: float = 0.0  # of its round's function, on the tuning rows
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def learn_metric(training: Training, options: MetricOptions, context: Context) -
     if options.select_round and len(rows.tuning) >= LEAST_TUNING_ROWS:
         kept = min(rounds, key=lambda each: math.hypot(*each.errors))
     solves = tuple(solve for each in rounds for solve in each.metric.solves)
-    metric = replace(kept.metric, solves=solves)
+    metric = replace(kept.metric, solves=solves, rmse=math.hypot(*kept.errors))
     learns = options.form != "fixed" and options.n_rounds and len(rows.tuning) >= LEAST_TUNING_ROWS
     if training.strata is None and rows.tuning.several and learns:
         metric = replace(

@@ -3,6 +3,7 @@
 from scalerfm._noise.basis import KernelBasis
 from scalerfm._noise.forecast import Forecast, LeaveOneOut
 from scalerfm._noise.global_noise import GlobalNoise
+from scalerfm._noise.masses import Masses
 from scalerfm._noise.model import NoiseModel
 from scalerfm._noise.smearing import Smearing
 from scalerfm._noise.unseen import Trial, UnseenValues
@@ -12,6 +13,7 @@ __all__ = [
     "GlobalNoise",
     "KernelBasis",
     "LeaveOneOut",
+    "Masses",
     "NoiseModel",
     "Smearing",
     "Trial",

@@ -29,6 +29,7 @@ _EPOCHS = 20  # visits to each row
 _MOST_VISITS = 800 * 1_024  # to all the rows together, which bounds the cost on a long table
 _LEAST_BATCH = 1_024  # the batch that `_RATES` are for
 _MOST_BATCH = 4_096  # beyond which more visits become more steps
+_MOST_BATCH_ON_A_CARD = 8_192  # where a step costs its launches, whatever its size
 _LEAST_STEPS = 100  # however few the rows
 _RATES = 0.01, 0.02, 0.01, 0.01, 0.01  # of P, c, W, B and b
 _PRIOR_PRECISION = 20.0  # of W and B about zero, and of P about its start
@@ -113,7 +114,7 @@ class KernelBasis(Transient):
         """Train on all but the first ``n_tuning`` rows, and keep the step that is best on those."""
         h = self.standardise(inputs)
         n = len(inputs) - n_tuning
-        steps, batch, pace = _schedule(n)
+        steps, batch, pace = _schedule(n, _MOST_BATCH if h.is_cpu else _MOST_BATCH_ON_A_CARD)
         rates = [pace * rate for rate in _RATES]
         optimiser = Adam(list(zip(self._parameters, rates, strict=True)), steps)
         model = self._with(optimiser.unflatten(optimiser.values))  # views, which the steps change
@@ -148,17 +149,18 @@ class KernelBasis(Transient):
         h = h.index_select(0, rows)
         out, u, activations = self._forward(h)
         d_out = objective.gradient(rows, out)
-
+        h, u, d_out_by_row = h.T, u.T, d_out.T  # once each, since a card pays for a view too
         # The exponent is -|u - c|² / 2. Its gradient is c - u in u, and u - c in c.
         d_exponent = torch.mm(self.weights, d_out).mul_(activations)
-        d_u = torch.mm(d_exponent.T, self.centres)
-        d_u.addcmul_(d_exponent.sum(0)[:, None], u.T, value=-1)
-        d_centres = torch.mm(d_exponent, u.T)
+        d_exponent_by_row = d_exponent.T
+        d_u = torch.mm(d_exponent_by_row, self.centres)
+        d_u.addcmul_(d_exponent_by_row.sum(1, keepdim=True), u, value=-1)
+        d_centres = torch.mm(d_exponent, u)
         d_centres.addcmul_(d_exponent.sum(1, keepdim=True), self.centres, value=-1)
 
-        d_metric = h.T @ d_u
-        d_weights = activations @ d_out.T
-        d_linear = h.T @ d_out.T
+        d_metric = h @ d_u
+        d_weights = activations @ d_out_by_row
+        d_linear = h @ d_out_by_row
         d_bias = d_out.sum(1)
         parts = d_metric, d_centres, d_weights, d_linear, d_bias
         return torch.cat([part.flatten() for part in parts])
@@ -214,9 +216,9 @@ def _zero_weights(metric: Tensor, outputs: int) -> list[Tensor]:
     return [metric.new_zeros(shape) for shape in shapes]
 
 
-def _schedule(n_rows: int) -> Schedule:
+def _schedule(n_rows: int, most_batch: int) -> Schedule:
     visits = min(_EPOCHS * n_rows, _MOST_VISITS)
-    steps = max(_LEAST_STEPS, visits // _MOST_BATCH)
+    steps = max(_LEAST_STEPS, visits // most_batch)
     return Schedule.of(steps, visits, _LEAST_BATCH, n_rows)
 
 

@@ -1,6 +1,6 @@
 """A prediction on its way from the posterior to its quantiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -14,6 +14,8 @@ from scalerfm._posteriors import (
     trust,
 )
 from scalerfm_solvers._shards import Rows
+
+_MOMENT_INPUTS = 4  # the first of `Forecast.inputs`
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,11 @@ class Forecast(ByRow):
         return cls(rows, moments, trusted, sd, sd, torch.cat(inputs, 1))
 
     @property
+    def inputs_without_moments(self) -> Tensor:
+        """A left-out mean falls as the row's own target rises, so a model of the target must not see it."""
+        return self.inputs[:, _MOMENT_INPUTS:]
+
+    @property
     def z(self) -> Tensor:
         return (self.rows.y - self.moments.mean) / self.scale
 
@@ -65,4 +72,28 @@ class LeaveOneOut:
             moments = moments.weighed(rows.weight)
         threshold = novelty_threshold_of(moments.novelty)
         forecast = Forecast.of(rows, moments, threshold, with_coordinates)
-        return cls(forecast, len(training.tuning), training.cutoffs(rows), threshold)
+        held_out = cls(forecast, len(training.tuning), training.cutoffs(rows), threshold)
+        return held_out if training.noise_unit is not None else held_out.by_weight()
+
+    def __len__(self) -> int:
+        return len(self.forecast.rows)
+
+    def at(self, marks: Tensor) -> Self:
+        chosen = self._at(marks.nonzero()[:, 0])
+        return replace(chosen, n_tuning=int(marks[: self.n_tuning].sum()))
+
+    def by_weight(self) -> Self:
+        """With as many rows, each as often as its weight says, so that what follows need not weigh them."""
+        weight = self.forecast.rows.weight
+        tuning = _resampled(weight[: self.n_tuning])
+        return self._at(torch.cat([tuning, self.n_tuning + _resampled(weight[self.n_tuning :])]))
+
+    def _at(self, places: Tensor) -> Self:
+        before = None if self.before is None else self.before[places]
+        return replace(self, forecast=self.forecast[places], before=before)
+
+
+def _resampled(weight: Tensor) -> Tensor:
+    """Systematic resampling (Kitagawa, 1996). Equal weights give each place once."""
+    midpoints = torch.arange(len(weight), dtype=weight.dtype, device=weight.device) + 0.5
+    return torch.searchsorted(weight.cumsum(0), midpoints * weight.mean())

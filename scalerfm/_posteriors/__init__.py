@@ -5,6 +5,7 @@ from scalerfm._posteriors.base import (
     ExactGP,
     Moments,
     Posterior,
+    Searched,
     novelty_threshold_of,
     trust,
 )
@@ -18,9 +19,9 @@ from scalerfm._posteriors.nystrom import NystromPosterior
 from scalerfm._posteriors.options import PosteriorOptions
 from scalerfm._posteriors.queries import (
     QUERY_ROWS,
+    map_queries,
     over_queries,
     over_shared_queries,
-    visiting_order,
 )
 from scalerfm._posteriors.shared import EachOutput, SharedGP
 from scalerfm._posteriors.stacking import Stack
@@ -42,6 +43,7 @@ __all__ = [
     "NystromPosterior",
     "Posterior",
     "PosteriorOptions",
+    "Searched",
     "SharedGP",
     "Stack",
     "TreeBlend",
@@ -52,10 +54,10 @@ __all__ = [
     "fit_class_posterior",
     "fit_posterior",
     "fit_shared_gp",
+    "map_queries",
     "nearest_rows",
     "novelty_threshold_of",
     "over_queries",
     "over_shared_queries",
     "trust",
-    "visiting_order",
 ]

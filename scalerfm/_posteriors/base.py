@@ -72,6 +72,11 @@ class ExactGP(NamedTuple):
     hyperparameters: Hyperparameters
     rows: Rows  # embedded
 
+    def raised(self, by: float) -> "ExactGP":
+        """With a constant added to its prior mean and to every target."""
+        hyperparameters = replace(self.hyperparameters, mean=self.hyperparameters.mean + by)
+        return ExactGP(self.embedding, hyperparameters, replace(self.rows, y=self.rows.y + by))
+
 
 class Searched:
     """Whatever answers queries. This is what sharing them between threads needs to know."""
@@ -146,6 +151,12 @@ class Posterior(Searched, ABC):
     def rolling(self, shards: Shards[Rows], context: Context) -> Self | None:
         """Over these rows, if `leave_one_out` can then predict each of them from its past alone."""
         return None
+
+    def jackknifed(
+        self, shards: Shards[Rows], options: PosteriorOptions, context: Context
+    ) -> "Posterior":
+        """For predicting these very rows: where it can, each from the others as well as from its own."""
+        return self
 
     def as_exact_gp(self) -> ExactGP | None:
         return None

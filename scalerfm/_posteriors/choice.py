@@ -47,12 +47,14 @@ def fit_posterior(
     options: PosteriorOptions,
     context: Context,
     fit_noise: FitNoise | None,
+    first_rmse: float = 0.0,
 ) -> tuple[str, Posterior]:
     """The kernel's name, and the posterior. Refinement chooses the kernel wherever it runs.
 
     ``fit_noise`` gives a global model its own varying noise, where the posterior has one.
+    ``first_rmse`` is the rounds' error, by which trees may start early beside a card.
     """
-    with TreeTraining.begin(training, options.trees, context) as trees:
+    with TreeTraining.begin(training, options.trees, context, first_rmse) as trees:
         if options.name == "vecchia":
             return _vecchia(training, embedding, trees, options, context, fit_noise)
         if options.name == "exact":

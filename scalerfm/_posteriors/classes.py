@@ -217,12 +217,16 @@ class ClassPosterior(Searched):
 
 
 def _evidence(rows: Rows, grouped: bool) -> Tensor:
-    """Each row's weight, in independent rows. A group's rows err together, so m count as √m."""
+    """Each row's weight, in independent rows. A group's rows err together, so m count as √m.
+
+    All the rows are discounted alike. A group's size may depend on its outcome, and a discount for
+    each group would then change the classes' shares.
+    """
     weight = rows.weight / rows.weight.mean()
     if not grouped:
         return weight
-    _, group, sizes = rows.group.unique(return_inverse=True, return_counts=True)
-    return weight.div(sizes[group].sqrt())
+    _, sizes = rows.group.unique(return_counts=True)
+    return weight.mul(sizes.double().sqrt().sum() / len(rows))
 
 
 def _log_loss(log_p: Tensor, rows: Rows) -> float:

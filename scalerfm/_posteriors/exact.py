@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from scalerfm._metric import DIRECT_ROWS, Embedding, Solve
@@ -14,6 +15,7 @@ from scalerfm._posteriors.tree_blend import TreeBlend
 from scalerfm._runtime import LIBRARY_BYTES, Context
 from scalerfm_solvers._kernels import Products, Rates
 from scalerfm_solvers._learning import Hyperparameters
+from scalerfm_solvers._machine import HOST, moved
 from scalerfm_solvers._shards import Rows, Shards, gather
 
 _CHOLESKY_ROWS = 10_000  # on the host, where three such matrices take 2.4 GB
@@ -77,6 +79,15 @@ class ExactPosterior(Posterior):
         trees = self.trees and self.trees.extend(shards, options.trees, context)
         return replace(self._solved(gp, options, context), trees=trees)
 
+    def jackknifed(
+        self, shards: Shards[Rows], options: PosteriorOptions, context: Context
+    ) -> Posterior:
+        """The trees stay as they are, since they have no leave-one-out formula."""
+        if not isinstance(self.engine, Cholesky):
+            return self
+        extended = replace(self, trees=None).extend(shards, options, context)
+        return _Jackknifed(moved(extended.engine, HOST), self.trees)
+
     def predict(self, products: Products, rows: Rows) -> Moments:
         moments = self.engine.predict(products, rows)
         return moments if self.trees is None else self.trees.predict(rows, moments)
@@ -125,3 +136,15 @@ class ExactPosterior(Posterior):
 
     def as_exact_gp(self) -> ExactGP:
         return ExactGP(self.engine.embedding, self.engine.hyperparameters, self.engine.rows)
+
+
+@dataclass(frozen=True)
+class _Jackknifed(ExactPosterior):
+    """Knows the rows that it holds by their positions, and predicts each as if it did not."""
+
+    def predict(self, products: Products, rows: Rows) -> Moments:
+        held = torch.isin(rows.position, self.engine.on(rows.device).rows.position)
+        parts = [self.leave_one_out(products, rows[held], None)] if held.any() else []
+        if not held.all():
+            parts.append(super().predict(products, rows[~held]))
+        return Moments.concatenate(parts)[(~held).argsort(stable=True).argsort()]

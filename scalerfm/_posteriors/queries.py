@@ -1,8 +1,10 @@
-"""Sharing a posterior's queries between threads and workers."""
+"""The one traversal of queries: sorted, moved to the device, worked on in chunks, joined and unsorted."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor
 
 from scalerfm._encoding import Horizon
@@ -20,7 +22,50 @@ _THREAD_ROWS = 1_024  # for a thread at a time
 _TASK_ROWS = 16_384  # for a worker at a time
 
 T = TypeVar("T")
-R = TypeVar("R", bound=ByRow)
+R = TypeVar("R", bound=Tensor | ByRow)  # with an entry for each row
+
+
+def map_queries(
+    posterior: Searched, products: Products, rows: Rows, work: Callable[..., R], *beside: ByRow
+) -> R:
+    """The results of ``work`` on chunks of the rows, joined in the rows' order on the products' device.
+
+    Args:
+        posterior: Whose search is quicker for rows in some order.
+        products: Which say where the work runs.
+        rows: At least one, on any device.
+        work: Takes a chunk of the rows, and the same chunk of each of ``beside``.
+        beside: What else is known of each row.
+    """
+    return _sorted(
+        posterior, products, partial(_in_chunks, posterior, products, work), rows, *beside
+    )
+
+
+def over_shared_queries(
+    posterior: Searched,
+    rows: Rows,
+    horizon: Horizon | None,
+    work: Callable[[Products, Rows, Tensor | None], R],
+    context: Context,
+) -> R:
+    """As `map_queries`, with cutoffs in time, and on the workers if any. The result lies where the rows do."""
+    products = context.products
+    on_own_card = products.device != HOST and not context.runner.remote
+    task_rows = len(rows) if on_own_card else _TASK_ROWS
+
+    def from_the_past(own: Rows) -> R:
+        return work(products, own, None if horizon is None else horizon.cutoffs(own))
+
+    def in_tasks(visited: Rows) -> R:
+        def task(start: int) -> R:
+            own = visited[start : start + task_rows]
+            return _in_chunks(posterior, products, from_the_past, own)
+
+        starts = Shards.of(range(0, len(visited), task_rows), context.runner)
+        return moved(_joined(list(starts.map(task))), rows.device)
+
+    return _sorted(posterior, products, in_tasks, rows)
 
 
 def over_queries(
@@ -37,38 +82,34 @@ def over_queries(
     return [first, *over_chunks(after_the_first, max(n - _FIRST_ROWS, 0), _THREAD_ROWS)]
 
 
-def over_shared_queries(
-    posterior: Searched,
-    rows: Rows,
-    horizon: Horizon | None,
-    work: Callable[[Products, Rows, Tensor | None], R],
-    context: Context,
+def _sorted(
+    posterior: Searched, products: Products, traverse: Callable[..., R], rows: Rows, *beside: ByRow
 ) -> R:
-    """As `over_queries`, with cutoffs in time, and on the workers if any. One result for all rows."""
-    products = context.products
-    on_own_card = products.device != HOST and not context.runner.remote
-    task_rows = len(rows) if on_own_card else _TASK_ROWS
-    order = visiting_order(posterior, products, rows)
-    visited = rows if order is None else rows[order]
-
-    def task(start: int) -> list[R]:
-        queries = moved(visited[start : start + task_rows], products.device)
-
-        def some(part: slice) -> R:
-            own = queries[part]
-            return work(products, own, None if horizon is None else horizon.cutoffs(own))
-
-        return over_queries(posterior, products, len(queries), some)
-
-    tasks = Shards.of(range(0, len(rows), task_rows), context.runner).map(task)
-    parts = [part for parts in tasks for part in parts]
-    whole = moved(parts[0].concatenate(parts), rows.device)
-    return whole if order is None else whole[order.argsort()]
-
-
-def visiting_order(posterior: Searched, products: Products, rows: Rows) -> Tensor | None:
     """Rows that share neighbours go together, which halves the host's search of a large index."""
-    if products.device != HOST or len(rows) <= _THREAD_ROWS:
-        return None
-    keys = posterior.locality(rows)
-    return None if keys is None else keys.argsort(stable=True)
+    is_worth_it = products.device == HOST and len(rows) > _THREAD_ROWS
+    keys = posterior.locality(rows) if is_worth_it else None
+    if keys is None:
+        return traverse(rows, *beside)
+    order = keys.argsort(stable=True)
+    results = traverse(rows[order], *(each[order] for each in beside))
+    return cast(R, results[order.argsort()])
+
+
+def _in_chunks(
+    posterior: Searched, products: Products, work: Callable[..., R], rows: Rows, *beside: ByRow
+) -> R:
+    on_device = moved((rows, *beside), products.device)
+
+    def chunk(part: slice) -> R:
+        return work(*(each[part] for each in cast(Any, on_device)))
+
+    return _joined(over_queries(posterior, products, len(rows), chunk))
+
+
+def _joined(parts: list[R]) -> R:
+    first: Any = parts[0]
+    if len(parts) == 1:
+        return parts[0]
+    return cast(
+        R, torch.cat(cast(Any, parts)) if isinstance(first, Tensor) else first.concatenate(parts)
+    )

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from scalerfm._encoding import Training
 from scalerfm._posteriors.base import Moments, novelty_threshold_of, trust
-from scalerfm._posteriors.blending import share_of
 from scalerfm._posteriors.error_features import tree_error_features
+from scalerfm._posteriors.mean import share_of
 from scalerfm._runtime import Context
 from scalerfm._trees import TreeMean, TreeOptions, TreesIfPromising
 from scalerfm_solvers._machine import HOST, moved

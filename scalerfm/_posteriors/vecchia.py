@@ -1,22 +1,12 @@
 """A local GP on each query's nearest rows, which hands over to a global model beyond the data.
 
 The refined metric learns to interpolate, so on its own it fails on next month's rows. The global
-model g is a Nyström GP in the AGOP metric. With local weights w, the mean among the data is
+model is a Nyström GP in the AGOP metric. As the novelty passes its threshold, the mean and the
+variance become its own, with its own varying noise. `mean.py` has the whole formula, with the trees.
+A query costs a search, and k³ / 3 (Vecchia, 1988).
 
-    w'y + γ (g(x) - w'g) + ρ (g(x) - w'y) + τ (ȳ - w'y),
-
-where the last term is for a query that repeats a training row. The blend (γ, ρ, τ) comes from the
-tuning rows. As the novelty passes its threshold, the mean and the variance become those of g, with
-its own varying noise. A query costs a search, and k³ / 3 (Vecchia, 1988).
-
-Boosted trees h add two more terms, with their out-of-fold values at the neighbours:
-
-    α (h(x) - w'y) + β (h(x) - w'h).
-
-Beyond the data, they then take the share of the global mean that the tuning rows give them.
-
-Rows that `extend` adds are unknown to g and h. As far as a query rests on them, ρ, α and β are 0
-and there is no handover.
+Rows that `extend` adds are unknown to the global model and the trees. As far as a query rests on
+them, there is no handover.
 """
 
 import math
@@ -39,13 +29,13 @@ from scalerfm._posteriors.base import (
     novelty_threshold_of,
     trust,
 )
-from scalerfm._posteriors.blending import fit_blend, share_of
 from scalerfm._posteriors.error_features import (
     error_size,
     local_error_features,
     tree_error_features,
 )
 from scalerfm._posteriors.joint import local_covariance
+from scalerfm._posteriors.mean import Terms, fit_blend, fit_trees_share
 from scalerfm._posteriors.nystrom import NystromPosterior
 from scalerfm._posteriors.options import PosteriorOptions
 from scalerfm._posteriors.queries import QUERY_ROWS, over_shared_queries
@@ -75,9 +65,7 @@ FitNoise: TypeAlias = Callable[[Posterior, Rows, Context], VaryNoise]
 class _Evidence(ByRow):
     """What the neighbours of n queries say."""
 
-    local: Tensor  # w'y
-    global_mean: Tensor  # g(x)
-    corrections: Tensor  # (n, 3 or 5) the terms that γ, ρ, τ, α and β multiply
+    terms: Tensor  # of the mean, as `Terms.table`
     novelty: Tensor
     added: Tensor  # the share of the weights that is on added rows
     error_features: Tensor
@@ -97,6 +85,7 @@ class VecchiaPosterior(Posterior):
     first_added: int | None = None  # the position at which added rows begin
     trees: TreeMean | None = None
     trees_share: float = 0.0  # of the mean beyond the data
+    repeats_out_of_fold: bool = True  # False before format 6, whose calibrations were made without
 
     @classmethod
     def untuned(
@@ -237,33 +226,45 @@ class VecchiaPosterior(Posterior):
         shares = local.weights.abs()
         is_added = near.position >= (self.first_added or math.inf)
         added = (shares * is_added).sum(1) / (shares.sum(1) + 1e-300)
-        corrections = [unexplained, (1 - added) * (g - mean), repeats * (near.y[:, 0] - mean)]
-
+        terms = Terms(
+            local=mean,
+            global_mean=g,
+            unexplained=unexplained,
+            to_global=(1 - added) * (g - mean),
+            to_repeat=repeats * (near.y[:, 0] - mean),
+        )
         error_features = [local_error_features(local, near, mean), repeats[:, None]]
 
         if self.trees is not None:
-            h = self.trees.leave_one_out(rows) if held_out else self.trees.predict(rows)
+            h = self._trees_mean(rows, near, repeats, held_out)
             tree_residuals = (local.weights * self.trees.residuals(near)).sum(1)
-            corrections += [(1 - added) * (h - mean), (1 - added) * (h + tree_residuals - mean)]
+            terms = terms._replace(
+                to_trees=(1 - added) * (h - mean),
+                to_corrected_trees=(1 - added) * (h + tree_residuals - mean),
+            )
             error_features.append(tree_error_features(h, tree_residuals, mean))
         novelty = local.variance.clamp(0, 1)
-        return _Evidence(
-            mean, g, torch.stack(corrections, 1), novelty, added, torch.cat(error_features, 1)
-        )
+        return _Evidence(terms.table(), novelty, added, torch.cat(error_features, 1))
+
+    def _trees_mean(self, rows: Rows, near: Rows, repeats: Tensor, held_out: bool) -> Tensor:
+        """h(x). A query that repeats a row takes that row's out-of-fold value, as held-out rows do.
+
+        The row's residual is measured from that value. Added to the trees that have learned the
+        row, it would count twice.
+        """
+        assert self.trees is not None
+        if held_out:
+            return self.trees.leave_one_out(rows)
+        if not self.repeats_out_of_fold:
+            return self.trees.predict(rows)
+        identity = torch.where(repeats, near.identity[:, 0], rows.identity)
+        return self.trees.leave_one_out(replace(rows, identity=identity))
 
     def _trust(self, evidence: _Evidence) -> Tensor:
         return torch.maximum(trust(evidence.novelty, self.novelty_threshold), evidence.added)
 
     def _mean(self, evidence: _Evidence) -> Tensor:
-        t = self._trust(evidence)
-        local = evidence.local
-        mean = local + evidence.corrections @ local.new_tensor(self.blend)
-        # The neighbours' residuals from g stay useful for longer than their own values do.
-        far_mean = evidence.global_mean.lerp(local + evidence.corrections[:, 0], t)
-        if self.trees is not None:
-            alone, with_residuals = (local[:, None] + evidence.corrections[:, 3:]).unbind(1)
-            far_mean = far_mean.lerp(alone.lerp(with_residuals, t), self.trees_share)
-        return far_mean.lerp(mean, t)
+        return Terms.of(evidence.terms).mean(self.blend, self.trees_share, self._trust(evidence))
 
     def moments(self, products: Products, rows: Rows, evidence: _Evidence) -> Moments:
         mean = self._mean(evidence)
@@ -286,21 +287,24 @@ class VecchiaPosterior(Posterior):
     def _tuned(self, rows: Rows, training: Training, context: Context) -> tuple[Self, Tensor]:
         """Fit the blend, the output scale and the novelty threshold. With the errors that remain."""
         evidence = over_shared_queries(self, rows, training.horizon, self._held_out, context)
-        error = (rows.y - evidence.local).to(HOST)
-        sd = (evidence.novelty + self.ridge / rows.weight).sqrt().to(HOST)
-        corrections, novelty = moved((evidence.corrections, evidence.novelty), HOST)
+        table, novelty, y, weight = moved(
+            (evidence.terms, evidence.novelty, rows.y, rows.weight), HOST
+        )
+        terms = Terms.of(table)
+        error = y - terms.local
+        sd = (novelty + self.ridge / weight).sqrt()
 
-        blend = (0.0,) * corrections.shape[1]
+        blend = (0.0,) * terms.corrections().shape[1]
         if training.can_tune:  # g has seen the other rows, and would flatter itself on them
             size = sd * error_size(evidence.error_features).to(HOST)
-            blend = fit_blend(error, corrections, size)
-        remaining = error - corrections @ error.new_tensor(blend)
+            blend = fit_blend(terms, error, size, weight)
+        remaining = error - terms.correction(blend)
         tuned = replace(
             self,
             scale=max(float((remaining / sd).square().mean()), 1e-12),
             blend=blend,
             novelty_threshold=novelty_threshold_of(novelty),
-            trees_share=0.0 if self.trees is None else _trees_share(error, corrections),
+            trees_share=fit_trees_share(terms, error, weight),
         )
         return tuned, remaining
 
@@ -309,12 +313,6 @@ def _tuning_rows(training: Training, context: Context) -> Rows:
     if training.can_tune:
         return training.tuning[:_TUNING_ROWS]
     return sample(training.shards, QUERY_ROWS, context.seed("probe"))
-
-
-def _trees_share(error: Tensor, corrections: Tensor) -> float:
-    """The s from 0 to 1 for which g + s (h - g) has the least squared error."""
-    gap = corrections[:, 3] - corrections[:, 1]
-    return share_of(gap, error - corrections[:, 1])[0]
 
 
 def _index(

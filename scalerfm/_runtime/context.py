@@ -9,7 +9,8 @@ from typing import Protocol, Self, TypeVar
 import torch
 
 from scalerfm._runtime.progress import Progress
-from scalerfm_solvers._kernels import HOST_RATES, Products, Rates, device_rates
+from scalerfm_solvers._kernels import HOST_RATES, SMALL_ROWS, Products, Rates, device_rates
+from scalerfm_solvers._machine import forget_failure, or_on_cores
 from scalerfm_solvers._shards import IN_MEMORY, Runner
 
 T = TypeVar("T")
@@ -40,8 +41,27 @@ class Context:
 
     def running_on(self, runner: Runner) -> Self:
         """Fails now if a device or the back end cannot be used there."""
-        rates = runner.call(partial(device_rates, self.products))
+        rates = runner.call(partial(self.products.with_fallback(device_rates), self.products))
         return replace(self, runner=runner, rates=rates)
+
+    def for_a_fit(self, runner: Runner, n_rows: int) -> Self:
+        """As `running_on`. Under "auto", a small table stays on the cores, and another tries the card."""
+        if not self.products.may_use_cores:
+            return self.running_on(runner)
+        if n_rows <= SMALL_ROWS:
+            return self._on_cores().running_on(runner)
+        forget_failure()
+        return self.running_on(runner)
+
+    def with_fallback(self, work: Callable[[Self], T]) -> T:
+        """Under "auto", work whose card fails, here or on a worker, starts again on the cores."""
+        if not self.products.may_use_cores:
+            return work(self)
+        return or_on_cores(partial(work, self), again=partial(work, self._on_cores()))
+
+    def _on_cores(self) -> Self:
+        products = replace(self.products, device_names=("cpu",))
+        return replace(self, products=products, rates=HOST_RATES)
 
     def with_kernel(self, kernel: str) -> Self:
         return replace(self, products=replace(self.products, kernel=kernel))

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
+from scalerfm._io import StorageOptions, Url, UrlFolder, is_url, located
 from scalerfm._runtime.memory import LIBRARY_BYTES, budget
-from scalerfm._runtime.places import Url, located
 from scalerfm._runtime.progress import Progress
-from scalerfm._runtime.url_blobs import UrlFolder
-from scalerfm._runtime.urls import StorageOptions, is_url
+from scalerfm_solvers._machine import map_instances, warn
+from scalerfm_solvers._neighbours import Neighbours, ShardedRecords
 from scalerfm_solvers._shards import IN_MEMORY, Folder, Runner, Store
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 _LEAST_SPARE_BYTES = 1e8  # arbitrary: below this, tasks would be too small to be worth running
 # Dask fills 60% of a worker's limit before it spills, and this much of the budget is another 30%.
 _SHARE_BESIDE_HELD_ROWS = 3 / 8
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -61,6 +63,34 @@ class Workspace:
     def stores_here(self) -> bool:
         """Whether such blocks take room on a disk of this machine's."""
         return self.cluster.shares_files if self.client else not is_url(self.scratch_dir)
+
+    @property
+    def indexes_here(self) -> bool:
+        """Whether a model's index ends up on such a disk, if it is too large for memory."""
+        return self.client is None or not is_url(self.scratch_dir)
+
+    def bring_home(self, model: T) -> T:
+        """The model with its index on this machine's disk, if only the workers have it so far."""
+        if self.client is None:
+            return model
+        try:
+            return map_instances(model, Neighbours, self._index_at_home)
+        except ConnectionError:
+            raise
+        except OSError as error:  # the disk has filled since it was checked, and the work is done
+            warn(
+                "Only the workers have this model's index, so save the model before the cluster "
+                f"closes. {error.strerror or error}"
+            )
+            return model
+
+    def _index_at_home(self, index: Neighbours) -> Neighbours:
+        older = None if index.older is None else self._index_at_home(index.older)
+        if not index.on_workers:
+            return index if older is index.older else replace(index, older=older)
+        records = cast(ShardedRecords, index.records)
+        with self.progress.stage("Copying the index", len(records.shards)) as advance:
+            return replace(index, records=self.cluster.bring_home(records, advance), older=older)
 
     def locate(self, location: str | os.PathLike[str]) -> Path | Url:
         return located(location, self.storage_options)
@@ -107,8 +137,9 @@ class Workspace:
 
         release = importlib.import_module("scalerfm").__version__  # as each worker finds its own
         workers = Workers(self.client, release, self.worker_timeout, self.progress.waiting)
-        # A missing or a wrong worker is found here, before any work. Where workers are not local,
-        # one that joins later may lack a temporary folder that the first ones happen to have.
+        workers.check_dask()  # a missing or a wrong worker is found here too, before any work
+        # Where workers are not local, one that joins later may lack a temporary folder that the
+        # first ones happen to have.
         shared = workers.are_local() or self.scratch_dir is not None
         if shared and not isinstance(self.store, UrlFolder):
             shared = workers.can_use(str(self.scratch.path), os.W_OK)

@@ -2,7 +2,7 @@
 
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -16,13 +16,31 @@ MAPPED_BYTES = 1 << 18
 _CHUNK_BYTES = 1 << 20  # checksummed at a time: arbitrary
 
 
+class _SummingWriter:
+    """A file that keeps the checksum of what it is given.
+
+    NumPy writes to a real file through C's buffers, which lose the error of a full disk.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.name = Path(file.name).name
+        self.checksum = 0
+
+    def write(self, content: bytes | memoryview) -> None:
+        self._file.write(content)
+        self.checksum = zlib.crc32(content, self.checksum)
+
+
 def save_array(array: Array | RecordFile, file: Path) -> int:
     """Returns the checksum. The order in memory is kept, since it decides how a product rounds."""
-    if isinstance(array, RecordFile):
-        _copy_records(array, file)
-    else:
-        np.save(file, array, allow_pickle=False)
-    return _checksum(file)
+    with file.open("wb") as handle:
+        writer = _SummingWriter(handle)
+        if isinstance(array, RecordFile):
+            _copy_records(array, writer)
+        else:
+            np.save(writer, array, allow_pickle=False)
+    return writer.checksum
 
 
 def load_array(file: Path, checksum: int) -> Array:
@@ -43,12 +61,11 @@ def as_record_file(mapped: Any, owner: Folder | None = None) -> RecordFile:
     return RecordFile(Path(mapping.filename), mapping.offset, mapping.shape, owner)
 
 
-def _copy_records(records: RecordFile, file: Path) -> None:
+def _copy_records(records: RecordFile, writer: _SummingWriter) -> None:
     header = {"descr": "<i8", "fortran_order": False, "shape": records.shape}
-    with file.open("wb") as handle:
-        np.lib.format.write_array_header_1_0(handle, header)
-        for start in range(0, len(records), BLOCK_ROWS):
-            handle.write(records[start : start + BLOCK_ROWS].data)
+    np.lib.format.write_array_header_1_0(writer, header)
+    for start in range(0, len(records), BLOCK_ROWS):
+        writer.write(records[start : start + BLOCK_ROWS].data)
 
 
 def _checksum(file: Path) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 
 
 @contextmanager
@@ -24,6 +24,14 @@ def claim(folder: Path) -> Iterator[None]:
     finally:
         if os.getpid() == holder:  # a forked child must not end its parent's claim
             _delete(file)
+
+
+def right_to_replace(folder: Path) -> BaseFileLock:
+    """A claim that only one can hold. Entering it raises `filelock.Timeout` if another does.
+
+    Its file must stay for as long as the folder can be replaced, and so `is_claimed` clears it.
+    """
+    return FileLock(folder.with_name(f".{folder.name}.next.lock"), timeout=0)
 
 
 def is_claimed(folder: Path) -> bool:

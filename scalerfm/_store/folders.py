@@ -9,12 +9,13 @@ import json
 import uuid
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from scalerfm._runtime import LIBRARY_BYTES, AtUrl, Url, Workspace, remove
+from scalerfm._io import AtUrl, Url, naming_lack_of_room, remove
+from scalerfm._runtime import LIBRARY_BYTES, Workspace
 from scalerfm._store.arrays import MAPPED_BYTES, as_record_file, load_array, save_array
 from scalerfm._store.documents import Node, decode, encode, rewrite
 from scalerfm._store.index_files import open_shards, read_shards, save_shards
@@ -23,12 +24,13 @@ from scalerfm._store.url_versions import for_each, write_version
 from scalerfm._store.versions import (
     MANIFEST,
     can_take_document,
+    check_parent_is_current,
     keep_version,
     new_version,
     read_manifest,
 )
 from scalerfm_solvers._neighbours import SMALL_BYTES, ShardedRecords, StoredRecords
-from scalerfm_solvers._shards import Folder
+from scalerfm_solvers._shards import Folder, naming_disk_errors
 
 Budget: TypeAlias = Callable[[dict[str, Any]], float]  # bytes, given the undecoded content
 
@@ -37,17 +39,28 @@ _INDEX_SHARE = 1 / 4  # of the budget, beyond which an index stays on disk: arbi
 _SIGNS_OF_DAMAGE = (ValueError, KeyError, TypeError, AttributeError, EOFError, FileNotFoundError)
 
 
-def write_document(folder: Path | Url, content: dict[str, Any], workspace: Workspace) -> None:
-    """A new folder appears whole or not at all. One that exists is written in place."""
+def write_document(
+    folder: Path | Url, content: dict[str, Any], workspace: Workspace, parent: str | None = None
+) -> str:
+    """Save the content, and return the name of its version. With a ``parent``, replace no other version.
+
+    A new folder appears whole or not at all. One that exists is written in place.
+    """
+    check_parent_is_current(folder, parent)  # a refusal need not wait for the arrays
     document = encode(content)
-    if isinstance(folder, Url):
-        write_version(folder, partial(_fill, document, workspace), _versions_in_use(document))
-    elif folder.exists() or not _create(folder, document, workspace):
-        _write_into(folder, document, workspace)
+    with naming_lack_of_room(folder):
+        if isinstance(folder, Url):
+            fill = partial(_fill, document, workspace)
+            return write_version(folder, fill, _versions_in_use(document), parent)
+        created = None if folder.exists() else _create(folder, document, workspace)
+        return created or _write_into(folder, document, workspace, parent)
 
 
 def read_document(folder: Path | Url, budget: Budget) -> dict[str, Any]:
-    """An index that would crowd the budget stays on disk, or in its store."""
+    """The content, with the name of the version that was read under "version".
+
+    An index that would crowd the budget stays on disk, or in its store.
+    """
     with _naming_damage(folder):
         manifest = read_manifest(folder)
     while True:
@@ -61,26 +74,27 @@ def read_document(folder: Path | Url, budget: Budget) -> dict[str, Any]:
             manifest = latest  # a save has removed the arrays that were being read
 
 
-def _create(folder: Path, document: Node, workspace: Workspace) -> bool:
-    """False if another save created the folder first."""
+def _create(folder: Path, document: Node, workspace: Workspace) -> str | None:
+    """The version's name, or None if another save created the folder first."""
     stage = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         stage.mkdir()
-        _write_into(stage, document, workspace)
+        name = _write_into(stage, document, workspace, parent=None)
         stage.rename(folder)  # which never replaces a folder that holds anything
     except OSError:
         if can_take_document(folder):
-            return False
+            return None
         raise
     finally:
         remove(stage)
-    return True
+    return name
 
 
-def _write_into(folder: Path, document: Node, workspace: Workspace) -> None:
-    with new_version(folder) as version:
+def _write_into(folder: Path, document: Node, workspace: Workspace, parent: str | None) -> str:
+    with new_version(folder, parent) as version:
         manifest = _fill(document, workspace, version)
         (version / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
+    return version.name
 
 
 def _fill(document: Node, workspace: Workspace, version: Path | Url) -> dict[str, Any]:
@@ -91,7 +105,8 @@ def _fill(document: Node, workspace: Workspace, version: Path | Url) -> dict[str
     local = staging.path if staging else version
     assert isinstance(local, Path)
     files = (local / f"{number}.npy" for number in itertools.count())
-    encoded = rewrite(document, partial(_to_file, files))["dict"]
+    with naming_disk_errors(local) if staging else nullcontext():
+        encoded = rewrite(document, partial(_to_file, files))["dict"]
     if isinstance(version, Url):
         for_each(lambda file: (version / file.name).upload(file), local.iterdir())
     return {
@@ -121,7 +136,7 @@ def _read_version(folder: Path | Url, manifest_json: bytes, budget: Budget) -> d
         document = rewrite({"dict": content}, partial(_from_file, version, copies))
         document = migrate(document, saved_format)
         document = rewrite(document, partial(_place_index, version, copies, most_index_bytes))
-        return dict(decode(document))
+        return dict(decode(document), version=version.name)
 
 
 @contextmanager

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scalerfm._runtime import AtUrl, Url, Workspace
+from scalerfm._io import AtUrl, Url
+from scalerfm._runtime import Workspace
 from scalerfm._store.arrays import check_file
 from scalerfm_solvers._machine import Array
 from scalerfm_solvers._neighbours import SHARD_BYTES, ShardedRecords, StoredRecords, rows_in
@@ -31,7 +32,7 @@ def save_shards(
 ) -> dict[str, Any]:
     """By the workers, if they can both read the records and write there."""
     runner = workspace.writer(version) if isinstance(records, ShardedRecords) else IN_MEMORY
-    sharded = ShardedRecords.of(records)
+    sharded = ShardedRecords.of(records).nearest_to(runner)
     if not all(map(runner.reaches, sharded.blobs)):
         runner = IN_MEMORY
     words = sharded.shape[1]

@@ -73,6 +73,20 @@ _ADDED_IN_FORMAT_4: dict[str, dict[str, Node]] = {
 _ADDED_IN_FORMAT_5: dict[str, dict[str, Node]] = {
     "encoder": {"responses": {"tuple": ["target"]}, "known_noise": None},
 }
+_ADDED_IN_FORMAT_6: dict[str, dict[str, Node]] = {
+    "classifier": {"recent": None, "unwidened": {"tuple": []}, "new_levels": {"tuple": []}},
+    "model": {
+        "recent": None,
+        "offset": None,
+        "unwidened": {"tuple": []},
+        "new_levels": {"tuple": []},
+        "masses": None,
+        "stretches": {"tuple": []},
+    },
+    "target": {"masses": {"tuple": [None, None]}, "placeholders": {"tuple": []}},
+    "vecchia posterior": {"repeats_out_of_fold": False},
+    "schema": {"weight_name": None},
+}
 
 
 def _from_format_1(tag: str, fields: dict[str, Node]) -> Tagged:
@@ -94,6 +108,7 @@ _MIGRATIONS: dict[int, Callable[[str, dict[str, Node]], Tagged]] = {
     2: partial(_adding, _ADDED_IN_FORMAT_3),
     3: partial(_adding, _ADDED_IN_FORMAT_4),
     4: partial(_adding, _ADDED_IN_FORMAT_5),
+    5: partial(_adding, _ADDED_IN_FORMAT_6),
 }
 
 FORMAT = len(_MIGRATIONS) + 1

@@ -7,18 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from scalerfm._predict import AnyModel
-from scalerfm._runtime import (
-    StorageOptions,
-    Url,
-    Workspace,
-    budget,
-    check_parent,
-    located,
-    parse_size,
-    without_secrets,
-)
+from scalerfm._io import StorageOptions, Url, check_parent, located, without_secrets
+from scalerfm._model import AnyModel
+from scalerfm._runtime import Workspace, budget, parse_size
 from scalerfm._store.folders import read_document, write_document
+from scalerfm._store.lineage import Lineage
 from scalerfm._store.versions import MANIFEST, can_take_document, is_version, manifest_header
 
 Location: TypeAlias = str | os.PathLike[str]
@@ -31,9 +24,7 @@ _OTHER_CONTENT = re.compile(rb'"content": \{"(?!parameters")\w+"')
 
 def check_destination(path: Location, options: StorageOptions = None) -> Path | Url:
     """A model may go to a new path, an empty folder, or over another model."""
-    folder = located(path, options)
-    if isinstance(folder, Path):
-        folder = folder.resolve()
+    folder = _resolved(located(path, options))
     shown = without_secrets(path)
     if any(map(is_version, [folder, *folder.parents])):
         problem = f"{shown} is among the arrays of another model, whose next save would remove it."
@@ -49,18 +40,25 @@ def check_destination(path: Location, options: StorageOptions = None) -> Path | 
 
 
 def write_model(
-    path: Location, parameters: dict[str, Any], model: AnyModel, workspace: Workspace
-) -> None:
+    path: Location,
+    parameters: dict[str, Any],
+    model: AnyModel,
+    lineage: Lineage,
+    workspace: Workspace,
+) -> Lineage:
+    """Save the model, unless that would undo another's update. Returns its lineage from now on."""
     folder = check_destination(path, workspace.storage_options)
-    write_document(folder, {"parameters": _portable(parameters), "model": model}, workspace)
+    content = {"parameters": _portable(parameters), "model": model}
+    version = write_document(folder, content, workspace, lineage.parent_in(folder, model))
+    return lineage.after(folder, version, model)
 
 
 def read_model(
     path: Location,
     memory_limit: str | int | None,
     options: StorageOptions,
-) -> tuple[dict[str, Any], AnyModel]:
-    """The parameters and the model. A ``memory_limit`` takes the place of the saved one."""
+) -> tuple[dict[str, Any], AnyModel, Lineage]:
+    """The parameters, the model and its lineage. A ``memory_limit`` takes the place of the saved one."""
     folder = located(path, options)
     if not (folder / MANIFEST).is_file():
         cause = f"has no {MANIFEST}" if folder.exists() else "does not exist"
@@ -77,7 +75,12 @@ def read_model(
         parameters["memory_limit"] = memory_limit
     if options is not None:
         parameters["storage_options"] = options
-    return parameters, document["model"]
+    model = document["model"]
+    return parameters, model, Lineage().after(_resolved(folder), document["version"], model)
+
+
+def _resolved(folder: Path | Url) -> Path | Url:
+    return folder.resolve() if isinstance(folder, Path) else folder
 
 
 def _portable(parameters: dict[str, Any]) -> dict[str, Any]:

@@ -11,9 +11,12 @@ from scalerfm._calibration import (
     Adaptation,
     Calibration,
     Errors,
+    Offset,
+    Recent,
     Scores,
     Sharp,
     SharpGP,
+    Stretch,
     Symmetric,
     Traits,
     TreeQuantiles,
@@ -34,7 +37,19 @@ from scalerfm._encoding import (
     Vector,
 )
 from scalerfm._metric import Embedding, KernelRidge, Metric, Refined, Round, Solve, Warps
-from scalerfm._noise import GlobalNoise, KernelBasis, NoiseModel, Smearing, UnseenValues
+from scalerfm._model import (
+    ClassModel,
+    LevelGP,
+    LevelRows,
+    Model,
+    NewLevels,
+    PointModel,
+    RunningCoverage,
+    Schema,
+    SeveralOutputs,
+    SeveralPoints,
+)
+from scalerfm._noise import GlobalNoise, KernelBasis, Masses, NoiseModel, Smearing, UnseenValues
 from scalerfm._posteriors import (
     Cholesky,
     ClassPosterior,
@@ -46,15 +61,6 @@ from scalerfm._posteriors import (
     TreeBlend,
     VarianceSolver,
     VecchiaPosterior,
-)
-from scalerfm._predict import (
-    ClassModel,
-    Model,
-    PointModel,
-    RunningCoverage,
-    Schema,
-    SeveralOutputs,
-    SeveralPoints,
 )
 from scalerfm._tables import Classes
 from scalerfm._trees import ClassTrees, Forest, TreeMean
@@ -79,7 +85,8 @@ RECORDS = {
         Model,
         *("schema", "kernel", "posterior_name", "posterior", "novelty_threshold"),
         *("noise", "quantiles", "spread_sees_coordinates", "calibration"),
-        *("smearing", "unseen", "sketch", "adaptation", "running_coverage"),
+        *("smearing", "unseen", "sketch", "adaptation", "running_coverage", "masses"),
+        *("stretches", "recent", "offset", "unwidened", "new_levels"),
     ),
     "point model": _record(PointModel, "schema", "kernel", "function"),
     "several outputs": _record(
@@ -89,16 +96,26 @@ RECORDS = {
     "classifier": _record(
         ClassModel,
         *("schema", "classes", "kernel", "posterior", "log_class_weights", "watched"),
-        *("calibration", "within_classes", "sketch", "confidence"),
+        *(
+            "calibration",
+            "within_classes",
+            "sketch",
+            "confidence",
+            "recent",
+            "unwidened",
+            "new_levels",
+        ),
     ),
     "schema": _record(
         Schema,
         *("encoder", "target", "target_name", "named", "array_columns"),
         *("feature_matrix", "importances", "solves", "n_rows", "mean_weight", "spellings"),
-        *("sample", "groups_name", "order_by"),
+        *("sample", "groups_name", "order_by", "weight_name"),
     ),
     # Encoding
-    "target": _record(Target, "transform", "bounds", "centre", "spread", "fences"),
+    "target": _record(
+        Target, "transform", "bounds", "centre", "spread", "fences", "masses", "placeholders"
+    ),
     "encoder": _record(Encoder, "columns", "target_means", "trend", "responses", "known_noise"),
     "classes": _record(Classes, "labels", "dtype", "counts"),
     "known noise": _record(KnownNoise, "name", "mean", "unit", "unexplained"),
@@ -143,7 +160,7 @@ RECORDS = {
         VecchiaPosterior,
         *("embedding", "neighbours", "n_neighbours", "ridge", "global_model"),
         *("scale", "blend", "novelty_threshold", "global_noise", "first_added"),
-        *("trees", "trees_share"),
+        *("trees", "trees_share", "repeats_out_of_fold"),
     ),
     "shared gp": _record(SharedGP, "gp", "global_scales"),
     "class posterior": _record(
@@ -176,10 +193,16 @@ RECORDS = {
     ),
     "noise model": _record(NoiseModel, "basis", "level", "mixture", "caution", "log_ceiling"),
     "global noise": _record(GlobalNoise, "model", "novelty_threshold"),
+    "masses": _record(
+        Masses,
+        *("values", "shares", "mean_distances", "logit_slopes", "logit_basis"),
+        *("shift_slopes", "shift_basis", "shift_unit", "variance_factor", "most_variance"),
+    ),
     "smearing": _record(Smearing, "low", "high", "slopes", "intercept"),
     "unseen values": _record(
         UnseenValues, "columns", "covariance", "lesser_variances", "matters", "least_variance"
     ),
+    "stretch": _record(Stretch, "own", "size", "power"),
     "symmetric quantiles": _record(Symmetric, "scaled"),
     "sharp quantiles": _record(Sharp, "basis", "median", "gaps"),
     "sharp gp quantiles": _record(SharpGP, "thetas", "betas"),
@@ -195,8 +218,19 @@ RECORDS = {
         *("shares", "squares", "losses", "debts"),
     ),
     "running coverage": _record(RunningCoverage, "rows", "overall", "recent"),
+    # From added rows
+    "recent rows": _record(
+        Recent,
+        *("call", "group", "weight", "score", "place", "residual", "sd", "absurd", "x", "errors"),
+    ),
+    "offset": _record(Offset, "starts", "values", "mass", "precision", "dispersion", "surprise"),
+    "new levels": _record(NewLevels, "column", "factor", "lone", "noises", "gp", "stack"),
+    "level gp": _record(LevelGP, "rows", "prior_weights", "lengthscale", "ridge"),
+    "level rows": _record(
+        LevelRows, "key", "position", "z", "weight", "y", "expected", "spread", "novelty"
+    ),
     # Only in checkpoints, which are never migrated
-    "metric": _record(Metric, "matrix", "embedding", "sensitivity", "solves", "own_errors"),
+    "metric": _record(Metric, "matrix", "embedding", "sensitivity", "solves", "own_errors", "rmse"),
     "round": _record(Round, "metric", "alpha", "outer", "errors"),
     "several targets": _record(SeveralTargets, "names", "outputs"),
     "class target": _record(ClassTarget, "classes"),

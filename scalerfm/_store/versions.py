@@ -6,9 +6,11 @@
 A save claims a new version, fills it, and makes it current by one rename of the manifest. So a
 version becomes current at most once, and only while it is claimed. One that is neither claimed nor
 current is of no more use, and whoever finds it removes it. Of saves that overlap, none waits, and
-the last to finish wins. A reader needs no right to write: if its version goes, it starts again.
+the last to finish wins, unless it names a parent that is no longer current: see `lineage`.
+A reader needs no right to write: if its version goes, it starts again.
 """
 
+import json
 import re
 import time
 import uuid
@@ -18,8 +20,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from scalerfm._runtime import Url, flush, head, remove
-from scalerfm._store.claims import claim, is_claimed
+from filelock import Timeout
+
+from scalerfm._io import Url, copy_permissions, copy_permissions_of_files, flush, head, remove
+from scalerfm._store.claims import claim, is_claimed, right_to_replace
+from scalerfm._store.lineage import OvertakenError
 
 MANIFEST = "model.json"
 
@@ -45,6 +50,21 @@ def holds_document(folder: Path | Url) -> bool:
     return b'"scalerfm_format"' in manifest_header(folder)
 
 
+def named_versions(folder: Path | Url) -> list[str]:
+    """Those that the manifest names, with the current one first."""
+    try:
+        manifest = json.loads(read_manifest(folder))
+        return list(filter(is_version_name, [manifest["arrays"], *manifest.get("kept", [])]))
+    except (FileNotFoundError, ValueError, KeyError, TypeError):  # there is none, or it is damaged
+        return []
+
+
+def check_parent_is_current(folder: Path | Url, parent: str | None) -> None:
+    """Refuse a save that would undo another. A folder with no document has nothing to lose."""
+    if parent is not None and named_versions(folder)[:1] not in ([], [parent]):
+        raise OvertakenError.at(folder)
+
+
 def can_take_document(folder: Path | Url) -> bool:
     """Whether it holds a document already, or nothing but what unfinished saves have put there."""
     if not folder.is_dir():
@@ -63,15 +83,24 @@ def is_version(path: Path | Url) -> bool:
 
 
 @contextmanager
-def new_version(folder: Path) -> Iterator[Path]:
-    """Yield a subfolder for arrays and their manifest. It becomes current if the block succeeds."""
+def new_version(folder: Path, parent: str | None) -> Iterator[Path]:
+    """Yield a subfolder for arrays and their manifest. It becomes current if the block succeeds.
+
+    It takes the permissions of the version that it replaces, which must be ``parent`` if that is given.
+    """
     version = folder / f"arrays-{uuid.uuid4().hex[:12]}"
     try:
         with claim(version):
             version.mkdir()
+            for name in named_versions(folder)[:1]:
+                copy_permissions(folder / name, version)
             yield version
             flush(version)
-            _patiently(lambda: (version / MANIFEST).replace(folder / MANIFEST))
+            for name in named_versions(folder)[:1]:
+                copy_permissions_of_files(folder / name, version)
+            copy_permissions(folder / MANIFEST, version / MANIFEST)
+            with _succeeding(folder, parent):
+                _patiently(lambda: (version / MANIFEST).replace(folder / MANIFEST))
     except BaseException:
         _remove_if_unused(version)  # an interruption may come after the rename, too
         raise
@@ -89,6 +118,22 @@ def keep_version(version: Path, user: object) -> None:
     with suppress(OSError):  # the folder is read-only
         claims.enter_context(claim(version))
         weakref.finalize(user, _let_go, version, claims)
+
+
+@contextmanager
+def _succeeding(folder: Path, parent: str | None) -> Iterator[None]:
+    """Of the saves that name one parent, only one runs this block while the parent is current."""
+    if parent is None:
+        yield
+        return
+    try:
+        with right_to_replace(folder / parent):
+            check_parent_is_current(folder, parent)
+            yield
+    except Timeout:
+        raise OvertakenError.at(folder) from None
+    finally:
+        _remove_if_unused(folder / parent)  # with the lock's file
 
 
 def _let_go(version: Path, claims: ExitStack) -> None:

@@ -2,6 +2,7 @@
 
 from scalerfm._tables.batches import Batch, count_classes, read_batches, target_label
 from scalerfm._tables.classes import Classes
+from scalerfm._tables.formats import CODECS, SUFFIXES, Format, Suffix
 from scalerfm._tables.levels import Label, Vocabulary, meaning, merge_spellings
 from scalerfm._tables.lists import is_vector, lengths, vectors
 from scalerfm._tables.mappings import is_mapped
@@ -13,6 +14,7 @@ from scalerfm._tables.values import (
     Column,
     check_finite,
     content,
+    decoded,
     instants,
     is_instant,
     is_label,
@@ -22,20 +24,25 @@ from scalerfm._tables.values import (
 )
 
 __all__ = [
+    "CODECS",
+    "SUFFIXES",
     "Batch",
     "Classes",
     "Column",
+    "Format",
     "Kind",
     "Label",
     "Outputs",
     "Roles",
     "Source",
+    "Suffix",
     "Vocabulary",
     "as_outputs",
     "attach_lazy_values",
     "check_finite",
     "content",
     "count_classes",
+    "decoded",
     "instants",
     "is_dask",
     "is_dask_frame",

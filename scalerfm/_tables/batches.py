@@ -117,6 +117,8 @@ def read_batches(
             batch = replace(batch, noise=_variances(take(stated), batch))
         if roles.sample_weight is not None:
             batch = replace(batch, weight=_weights(take(roles.sample_weight)))
+        if roles.chosen is not None:
+            batch = replace(batch, weight=batch.weight * _weights(take(roles.chosen)))
         if roles.groups is not None:
             batch = replace(batch, group=_groups(take(roles.groups)))
         if roles.order_by:

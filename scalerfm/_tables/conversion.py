@@ -25,6 +25,8 @@ def untracked(values: Any) -> Any:
 def to_arrow(values: Any, name: str) -> Column:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return plain(values)
+    if hasattr(getattr(values, "array", values), "sp_values"):  # pandas' sparse columns
+        values = np.asarray(values)
     dtype = getattr(values, "dtype", None)
     if getattr(dtype, "kind", "") == "c":
         raise ValueError(

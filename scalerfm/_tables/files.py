@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,18 +13,21 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.fs as fs
 
-from scalerfm._runtime import (
+from scalerfm._io import (
     StorageOptions,
-    is_passing,
+    is_missing,
     is_url,
+    is_web,
     open_url,
     retrying,
     without_secrets,
 )
+from scalerfm._tables.formats import without_query
 from scalerfm._tables.remote import remote_filesystem
 from scalerfm_solvers._machine import warn
 
 Location = str | os.PathLike[str]
+Locate = Callable[[str], tuple[fs.FileSystem, str]]  # from a URL to its file system, and its path
 T = TypeVar("T")
 
 _WILDCARD = re.compile(r"[*?\[]")
@@ -36,18 +39,29 @@ class Listing(NamedTuple):
     base: str  # below this, a folder named like year=2024 is a column
     paths: list[str]
     side_files: Sequence[str] = ()  # which are not read
+    searched: Sequence[tuple["Place", str]] = ()  # folders that were named, or where a glob matched
+    origins: Mapping[str, str] = {}  # of the paths that are copies
+
+    def shown(self, path: str) -> str:
+        """A file's name in a message."""
+        return without_secrets(self.origins.get(path, path))
+
+    def partitions(self, path: str) -> list[str]:
+        """The folders above a file that are named like year=2024."""
+        folders = posixpath.relpath(without_query(path), self.base).split("/")[:-1]
+        return [folder for folder in folders if "=" in folder]
 
     def partition_keys(self, path: str) -> dict[str, str | None]:
         """The columns that the folders above a file give it, as text."""
-        folders = posixpath.relpath(path, self.base).split("/")[:-1]
-        pairs = (folder.split("=", 1) for folder in folders if "=" in folder)
+        pairs = (folder.split("=", 1) for folder in self.partitions(path))
         return {unquote(name): None if key == _NULL_KEY else unquote(key) for name, key in pairs}
 
 
 class _Found(NamedTuple):
-    filesystem: fs.FileSystem
+    place: "Place"
     root: str  # the folder that was named
-    sizes: dict[str, int]  # of each data file, in order of path
+    searched: list[str]
+    sizes: dict[str, int | None]  # of each data file, in order of path. A web server may not say
     side_files: list[str]
 
 
@@ -71,10 +85,6 @@ class Place(NamedTuple):
     def ask(self, request: Callable[[], T]) -> T:
         return retrying(self.location, request) if is_url(self.location) else request()
 
-    def path_of(self, url: str) -> str:
-        """Of another file in the same file system."""
-        return str(self.system._strip_protocol(url))
-
     def is_folder(self, path: str) -> bool:
         return self.ask(partial(_kind, self.system, path)) == "directory"
 
@@ -86,15 +96,22 @@ class Place(NamedTuple):
             map(posixpath.basename, self.ask(partial(self.system.ls, folder, detail=False)))
         )
 
-    @property
-    def folder(self) -> str | None:
-        """The one that is named, or in which a glob begins. A web server has none."""
-        if self.location.startswith(("http://", "https://")):
-            return None
-        kind = self.ask(partial(_kind, self.system, self.path))
-        if kind is None and _WILDCARD.search(self.path):
-            return _glob_root(self.path)
-        return self.path.rstrip("/") if kind == "directory" else None
+
+def locator(options: StorageOptions, log: Place | None = None) -> Locate:
+    """For the files that a lake names, which may lie in other stores than its ``log``."""
+    places: dict[str, Place] = {}  # by scheme
+    if log is not None:  # whose store may have several, such as s3 and s3a
+        schemes = log.system.protocol
+        places = dict.fromkeys([schemes] if isinstance(schemes, str) else schemes, log)
+
+    def locate(url: str) -> tuple[fs.FileSystem, str]:
+        scheme = url.partition("://")[0] if is_url(url) else "file"
+        if scheme not in places:
+            places[scheme] = Place.of(url, options)
+        place = places[scheme]
+        return place.filesystem, place.system._strip_protocol(url)
+
+    return locate
 
 
 def is_location(data: object) -> bool:
@@ -102,9 +119,13 @@ def is_location(data: object) -> bool:
     return all(isinstance(item, str | os.PathLike) for item in items)
 
 
-def list_files(given: Location | Sequence[Location], options: StorageOptions = None) -> Listing:
+def locations_in(given: Location | Sequence[Location]) -> list[str]:
     several = [given] if isinstance(given, str | os.PathLike) else given
-    locations = [os.fspath(each) for each in several]
+    return [os.fspath(each) for each in several]
+
+
+def list_files(given: Location | Sequence[Location], options: StorageOptions = None) -> Listing:
+    locations = locations_in(given)
     found = [_find(location, options) for location in locations]
     label = ", ".join(map(without_secrets, locations[:3]))
     if len({location.rpartition("://")[0] for location in locations}) > 1:
@@ -115,59 +136,63 @@ def list_files(given: Location | Sequence[Location], options: StorageOptions = N
     if empty := [path for path, size in sizes.items() if size == 0]:
         skipped = f"Skipped {len(empty):,} of {len(sizes):,} files that have no bytes"
         warn(f"{skipped}, such as {without_secrets(empty[0])}.")
-    if not (paths := [path for path, size in sizes.items() if size]):
-        raise ValueError(
-            f"{label} holds no files. Give a Parquet or CSV file, or a folder of them."
-        )
+    if not (paths := [path for path, size in sizes.items() if size != 0]):
+        raise ValueError(f"{label} holds no files. Give a file, or a folder of them.")
 
     base = posixpath.commonpath([each.root for each in found])
     while len(locations) > 1 and "=" in posixpath.basename(base):
         base = posixpath.dirname(base)
     side_files = [path for each in found for path in each.side_files]
-    return Listing(found[0].filesystem, base, paths, side_files)
+    searched = [(each.place, folder) for each in found for folder in each.searched]
+    return Listing(found[0].place.filesystem, base, paths, side_files, searched)
 
 
 @contextmanager
-def naming_file(path: str) -> Iterator[None]:
+def naming_file(path: str, kind_of_file: str = "Parquet") -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError) as error:
         if isinstance(error, MemoryError | ConnectionError):
             raise
         kind = type(error) if isinstance(error, FileNotFoundError | PermissionError) else ValueError
-        problem = f"{path} cannot be read as Parquet. Convert, repair or remove it: {error}"
+        problem = f"{path} cannot be read as {kind_of_file}. Convert, repair or remove it: {error}"
         shown = without_secrets(problem)
         raise kind(shown) from (error if shown == problem else None)
 
 
 def _find(location: str, options: StorageOptions) -> _Found:
     place = Place.of(location, options)
-    found = place.ask(partial(_search, place.system, place.filesystem, place.path))
+    found = place.ask(partial(_search, place))
     if found is None:
         problem = f"{without_secrets(location)} does not exist."
         raise FileNotFoundError(f"{problem} Give the path of a file or a folder.")
     return found
 
 
-def _search(system: Any, arrow: fs.FileSystem, path: str) -> _Found | None:
-    kind = _kind(system, path)
-    if kind is None and _WILDCARD.search(path):
+def _search(place: Place) -> _Found | None:
+    path = place.path
+    kind = _kind(place.system, path)
+    if kind is None and _WILDCARD.search(without_query(path)):
         root = _glob_root(path)
-        matches = sorted(system.glob(path))
+        matches = sorted(place.system.glob(path))
+        searched = [] if is_web(path) else sorted(set(map(posixpath.dirname, matches)))
     else:
-        root = path if kind == "directory" else posixpath.dirname(path)
+        root = path if kind == "directory" else posixpath.dirname(without_query(path))
         matches = [] if kind is None else [path]
+        searched = [path.rstrip("/")] if kind == "directory" else []
     if not matches:
         return None
 
-    sizes: dict[str, int] = {}
-    for match in arrow.get_file_info(matches):
+    sizes: dict[str, int | None] = {}
+    for match in place.filesystem.get_file_info(matches):
         below = fs.FileSelector(match.path, recursive=True)
-        inside = [match] if match.is_file else arrow.get_file_info(below)
+        inside = [match] if match.is_file else place.filesystem.get_file_info(below)
         sizes |= {each.path: each.size for each in inside if each.is_file}
+    if is_web(path):  # where a reply to HEAD may give the length of its own empty body
+        sizes = {name: size or None for name, size in sizes.items()}
     data_files = [name for name in sorted(sizes) if name == path or not _is_side_file(name, root)]
     data_sizes = {name: sizes.pop(name) for name in data_files}
-    return _Found(arrow, root, data_sizes, list(sizes))
+    return _Found(place, root, searched, data_sizes, list(sizes))
 
 
 def _glob_root(pattern: str) -> str:
@@ -179,9 +204,11 @@ def _kind(system: Any, path: str) -> str | None:
     try:
         kind = system.info(path)["type"]
     except (FileNotFoundError, NotADirectoryError) as error:
-        if is_passing(error):
+        if not is_missing(error):
             raise
         return None
+    if is_web(path):  # where `isdir` would fetch the file, and look for links in it
+        return "file"
     return "directory" if system.isdir(path) else str(kind)  # which follows a link
 
 

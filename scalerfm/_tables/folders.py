@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.dataset as ds
-import pyarrow.fs as fs
 
 from scalerfm._runtime import Workspace
 from scalerfm._tables.conversion import plain_schema
@@ -24,7 +23,7 @@ def from_parquet(listing: Listing, runner: Runner) -> StoredTable:
     A key that the files also hold, as Polars' do, is read from the files.
     """
     schemas = _schemas(listing)
-    stored = _unified(schemas, listing.base)
+    stored = _unified(schemas, listing.shown(listing.base))
     by_file = [listing.partition_keys(path) for path in listing.paths]
     names = dict.fromkeys(name for keys in by_file for name in keys)
     lacking = [name for name in names if any(name not in schema.names for schema in schemas)]
@@ -55,11 +54,9 @@ def from_parquet(listing: Listing, runner: Runner) -> StoredTable:
     return replace(table, keys=keys, untyped=untyped, categorical=categorical)
 
 
-def from_data_files(
-    filesystem: fs.FileSystem, schema: pa.Schema, files: list[DataFile]
-) -> StoredTable:
+def from_data_files(schema: pa.Schema, files: list[DataFile]) -> StoredTable:
     """For a lake, whose log gives the schema and the files."""
-    table = ParquetTable.of_files(filesystem, schema, files)
+    table = ParquetTable.of_files(schema, files)
     stored = from_dataset(ds.dataset(schema.empty_table()), IN_MEMORY)
     paths = tuple(file.path for file in files)
     return replace(stored, n_rows=table.n_rows, blocks=table.read, files=paths)
@@ -80,7 +77,7 @@ def _schemas(listing: Listing) -> list[pa.Schema]:
     """The distinct schemas of the files. Empty files' types are guesses, and a last resort."""
     filled: dict[pa.Schema, None] = {}
     for path in listing.paths:
-        with naming_file(path):
+        with naming_file(listing.shown(path)):
             fragment = _FORMAT.make_fragment(path, listing.filesystem)
             schema = fragment.physical_schema
             if fragment.metadata.num_rows:

@@ -1,51 +1,50 @@
 """An Iceberg table. `pyiceberg` says which files and rows count, and they are read where they lie."""
 
-import posixpath
-import re
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from scalerfm._runtime import is_url, without_secrets
-from scalerfm._tables.files import Place
+from scalerfm._io import StorageOptions, is_url, without_secrets
+from scalerfm._tables.files import Locate, Place, locator
 from scalerfm._tables.folders import from_data_files
-from scalerfm._tables.parquet import DataFile
+from scalerfm._tables.iceberg_metadata import METADATA, current_metadata, read_metadata
+from scalerfm._tables.parquet import DataFile, names_by_id
 from scalerfm._tables.remote import remote_filesystem
 from scalerfm._tables.stored import StoredTable
 
-METADATA = re.compile(r"\.metadata\.json$")
 
-_VERSION = re.compile(r"v?(\d+)[-.]")  # as in v7.metadata.json and 00007-<uuid>.metadata.json
-_HINT = "version-hint.text"
-_FIELD_ID = b"PARQUET:field_id"
-
-
-def open_iceberg(place: Place) -> Any:
-    """From a metadata file, or from the table's folder. All is read through our own file system."""
+def open_iceberg(place: Place, options: StorageOptions) -> StoredTable:
+    """From a metadata file, or from the table's folder. All is read through our own file systems."""
     from pyiceberg.catalog.noop import NoopCatalog
     from pyiceberg.io.pyarrow import PyArrowFile, PyArrowFileIO
-    from pyiceberg.serializers import FromInputFile
     from pyiceberg.table import StaticTable
+    from pyiceberg.table.metadata import TableMetadataUtil
+
+    locate = locator(options, place)
 
     class Files(PyArrowFileIO):  # type: ignore[misc]
         def new_input(self, location: str) -> Any:
-            return PyArrowFile(location, place.path_of(location), place.filesystem)
+            filesystem, path = locate(location)
+            return PyArrowFile(location, path, filesystem)
 
-    files = Files()
-    path = place.path if METADATA.search(place.path) else _current_metadata(place)
-    metadata = FromInputFile.table_metadata(files.new_input(path))
-    return StaticTable(("table",), metadata, path, files, NoopCatalog("none"))
+    path = place.path if METADATA.search(place.path) else current_metadata(place)
+    metadata = TableMetadataUtil.parse_obj(read_metadata(place, path))
+    table = StaticTable(("table",), metadata, path, Files(), NoopCatalog("none"))
+    return _current_rows(table, locate)
 
 
-def from_iceberg(table: Any, place: Place | None = None) -> StoredTable:
-    """At the table's current snapshot. Without a place, its own credentials serve."""
+def from_iceberg(table: Any) -> StoredTable:
+    """At the table's current snapshot, and with its own credentials."""
+    on_disk = locator(None)
+    own = remote_filesystem(_TableFiles(table.io))
+    return _current_rows(table, lambda url: (own, url) if is_url(url) else on_disk(url))
+
+
+def _current_rows(table: Any, locate: Locate) -> StoredTable:
     from pyiceberg.io.pyarrow import schema_to_pyarrow
 
-    if place is None and not is_url(table.location()):
-        place = Place.of(table.location(), None)
-    filesystem = remote_filesystem(_TableFiles(table.io)) if place is None else place.filesystem
     positions = cache(partial(_positions_in, table.io))
     stored_names = partial(_stored_names, table)
 
@@ -56,45 +55,19 @@ def from_iceberg(table: Any, place: Place | None = None) -> StoredTable:
         found = (positions(file).get(location) for file in task.delete_files)
         deleted = [each.to_numpy() for each in found if each is not None]
         return DataFile(
-            location if place is None else place.path_of(location),
+            *locate(location),
             _constants(table, task.file),
             stored_names,
             np.unique(np.concatenate(deleted)) if deleted else None,
         )
 
     schema = schema_to_pyarrow(table.schema(), include_field_ids=False)
-    return from_data_files(filesystem, schema, list(map(data_file, table.scan().plan_files())))
-
-
-def _current_metadata(place: Place) -> str:
-    """The file that the hint names, or else the last. Only a catalog knows for certain."""
-    folder = posixpath.join(place.path, "metadata")
-    names = place.names(folder)
-    numbered = filter(_VERSION.match, filter(METADATA.search, names))
-    versions = {name: int(re.findall(r"\d+", name)[0]) for name in numbered}
-    latest = max(versions.values(), default=None)
-    hint = None
-    if _HINT in names:
-        with place.filesystem.open_input_stream(f"{folder}/{_HINT}") as stream:
-            hint = stream.read().decode().strip()
-        latest = int(hint) if hint.isdigit() else None
-    named = [name for name in names if hint in (name, METADATA.sub("", name))]
-    current = named or [name for name, version in versions.items() if version == latest]
-    if len(current) != 1:
-        raise ValueError(
-            f"The folder {without_secrets(place.location)} does not show which Iceberg metadata is "
-            "current. Give the table from its catalog, or the path of its .metadata.json file."
-        )
-    return f"{folder}/{current[0]}"
+    return from_data_files(schema, list(map(data_file, table.scan().plan_files())))
 
 
 def _stored_names(table: Any, in_file: pa.Schema) -> dict[str, str]:
     """A column is known by its ID, since it may have been renamed, or dropped and added again."""
-    by_id = {
-        int(field.metadata[_FIELD_ID]): field.name
-        for field in in_file
-        if _FIELD_ID in (field.metadata or {})
-    }
+    by_id = names_by_id(in_file)
     if not by_id:  # a file that was written elsewhere, and then added to the table
         mapping = table.name_mapping() or table.schema().name_mapping
         by_id = {

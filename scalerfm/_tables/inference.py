@@ -21,8 +21,10 @@ from scalerfm._tables.spellings import (
     Kind,
     present,
 )
+from scalerfm._tables.units import has_decimal_point, has_unit, is_known, is_unit, split_units
 
 FEW_LEVELS = 16  # so many are one-hot coded, which loses nothing if they were numbers after all
+_FEW_UNITS = 4  # more words than these after numbers are names, as of streets; arbitrary
 
 _CODE = r"^0\d\d+$|^\d{19,}$"  # as a number, it would lose digits
 _PADDED = r"^-?0\d|\.\d*[1-9]0+$"  # 07 and 1.10 may be other labels than 7 and 1.1
@@ -97,6 +99,16 @@ class Evidence:
         return self.measured >= self.values / 2
 
     @property
+    def undecided(self) -> bool:
+        """Whether further values could still make it anything but labels."""
+        return bool(self.fitting) or self.mostly_measured
+
+    @property
+    def may_have_units(self) -> bool:
+        seen = [*self.levels, *{example.value for example in self.misfits.values()}]
+        return any(map(has_unit, seen))
+
+    @property
     def mixes_zones(self) -> bool:
         """Whether some of its times have a zone and others have none."""
         return len(self.zoned) == 2
@@ -115,6 +127,43 @@ class Evidence:
         return next((each for each in self.conflicts.items() if set(each[0]) <= options), None)
 
 
+@dataclass
+class Measures:
+    """What the values of one column have shown so far, taken as numbers with units."""
+
+    numbers: Evidence = field(default_factory=Evidence)
+    units: dict[str, Example] = field(default_factory=dict)  # the first of each; "" is for none
+
+    def add(self, column: pa.Array, first_row: int = 0) -> None:
+        encoded = present(column).dictionary_encode()
+        numbers, units = (part.take(encoded.indices) for part in split_units(encoded.dictionary))
+        self.numbers.add(numbers, first_row)
+        for unit in units.drop_null().unique()[: FEW_LEVELS + 1].to_pylist():
+            row = pc.index(units, unit).as_py()
+            self.units.setdefault(unit, Example(first_row + row, encoded[row].as_py()))
+
+    @property
+    def undecided(self) -> bool:
+        return self.numbers.undecided and len(self.units) <= FEW_LEVELS
+
+    @property
+    def are_measures(self) -> bool:
+        """Whether these are numbers with units, and not labels that start with a digit."""
+        units = [unit for unit in self.units if unit]
+        if not units or not self.numbers.mostly_measured or self.numbers.codes:
+            return False
+        many_values = len(self.numbers.levels) > FEW_LEVELS
+        if not (many_values or self.numbers.fitting):  # as with 1 year, 2 years and 10+ years
+            return False
+        if sum(map(is_known, units)) > len(units) / 2:
+            return True
+        if len(self.units) == 1:
+            return is_unit(units[0], many_values)
+        # In 1 low, 2 medium and 3 high, each word has its one number.
+        few_units = len(units) <= _FEW_UNITS and len(units) < len(self.numbers.levels)
+        return few_units and all(is_unit(unit, many_values) for unit in units)
+
+
 class Dialect(NamedTuple):
     """What the other columns of a CSV file tell."""
 
@@ -127,12 +176,13 @@ def settle(
     kind: Kind,
     remembered: str | None,
     dialect: Callable[[], Dialect],
+    unit: str = "",
 ) -> str | None:
     """The spelling of a column that has `options`, or None if it stays ambiguous.
 
     In order of authority: the column's own values, a decimal mark that another column proves, the
     spelling that is ``remembered`` from the fit, and the rule that without semicolons a point
-    needs no proof.
+    needs no proof, or what is usual with the ``unit``.
     """
     options = evidence.options(kind)
     if (conflict := evidence.conflict(kind)) is None:
@@ -146,7 +196,7 @@ def settle(
         return next(name for name in options if name.removesuffix(GROUPED) in marks)
     if remembered in options:
         return remembered
-    if marks or semicolons or "," in example.value:
+    if marks or semicolons or not has_decimal_point(unit, example.value):
         return None
     return next(name for name in options if name.startswith(POINT))
 

@@ -1,16 +1,15 @@
 """How a CSV file is laid out: its delimiter, and the line that holds its header."""
 
 import csv
-import io
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-import pyarrow as pa
-
-from scalerfm._tables.decoding import not_text
 from scalerfm._tables.levels import same_looking
+from scalerfm._tables.spellings import MISSING_MARKS
+from scalerfm._tables.units import is_known
 
 _DELIMITERS = "\t;|,"  # a comma is the likeliest to be something else
 # The sample is of so many lines, or fewer if they are long. All three are arbitrary.
@@ -34,11 +33,9 @@ class Layout:
     sample: list[list[str]]  # the first records
 
     @classmethod
-    def detect(cls, path: str, stream: pa.NativeFile, encoding: str) -> Self:
-        try:
-            lines = _first_lines(stream, encoding)
-        except UnicodeError as error:  # as when UTF-16 was named for a file with no BOM
-            raise not_text(path, encoding) from error
+    def detect(cls, path: str, top: list[str]) -> Self:
+        """From the file's `first_lines`."""
+        lines = [same_looking(line.removeprefix("\ufeff")) for line in top]
         delimiters = _DELIMITERS
         if lines and (hint := _EXCELS_HINT.fullmatch(lines[0])):
             delimiters = hint[1]
@@ -49,20 +46,22 @@ class Layout:
             raise ValueError(f"{path} has no rows. Give a file with a header and data.")
         line, names = _header(path, rows)
         if any("\0" in name for name in names):
-            raise not_text(path, encoding)
-        sample = [row.cells for row in rows if row.line > line and len(row.cells) == len(names)]
-        return cls(delimiter, names, line, sample)
+            raise UnicodeError("The header holds NUL, as UTF-16 does when it is read as UTF-8.")
+        body = [row for row in rows if row.line > line and len(row.cells) == len(names)]
+        below_header = len(body) > 1 and body[0].line == line + 1
+        if below_header and _holds_units(body[0].cells, body[1:]):
+            line = body.pop(0).line
+        return cls(delimiter, names, line, [row.cells for row in body])
 
 
-def _first_lines(stream: pa.NativeFile, encoding: str) -> list[str]:
+def first_lines(text: Iterable[str]) -> list[str]:
     lines = []
     characters = 0
-    with io.TextIOWrapper(stream, encoding, "replace", newline="") as text:
-        for line in text:
-            lines.append(same_looking(line.removeprefix("\ufeff")))
-            characters += len(line)
-            if len(lines) >= (_LEAST_LINES if characters > _MOST_CHARACTERS else _MOST_LINES):
-                break
+    for line in text:
+        lines.append(line)
+        characters += len(line)
+        if len(lines) >= (_LEAST_LINES if characters > _MOST_CHARACTERS else _MOST_LINES):
+            break
     return lines
 
 
@@ -101,6 +100,23 @@ def _header(path: str, rows: list[_Row]) -> _Row:
             _check_names(path, line, names, body[-1])
             return _Row(line, names)
     raise ValueError(f"{path} has no line that names all of its {len(used)} columns. Add a header.")
+
+
+def _holds_units(cells: list[str], below: list[_Row]) -> bool:
+    """Whether a row has nothing but units, such as kg or [m/s], above columns of numbers."""
+    units = {place: cell.strip("[]()") for place, cell in enumerate(cells) if cell.strip("-")}
+
+    def is_above_numbers(place: int) -> bool:
+        return any(_NUMBER.fullmatch(row.cells[place]) for row in below)
+
+    if any(re.search(r"(?<![a-z])\d", unit) for unit in units.values()):  # m2 is a unit, and $2 not
+        return False
+    return any(map(_is_unit, units.values())) and all(map(is_above_numbers, units))
+
+
+def _is_unit(cell: str) -> bool:
+    """Not n/a or #DIV/0!, though they have a slash."""
+    return is_known(cell) and cell.lower() not in MISSING_MARKS and not cell.startswith("#")
 
 
 def _check_names(path: str, line: int, names: list[str], record: list[str]) -> None:

@@ -43,17 +43,20 @@ class Vocabulary:
     def codes(self, column: Column, name: str) -> Array:
         """Each row's place among the levels, or their number for any other label."""
         distinct, index = labels(column, name)
-        return np.array(self._find(distinct, is_text(column.type), name), np.int64)[index]
+        return np.array(self._find(distinct, column.type, name), np.int64)[index]
 
     def labels(self, column: Column, name: str) -> tuple[list[Label], Array]:
         """As `labels`, with each known label spelt as it is here."""
         distinct, index = labels(column, name)
-        codes = self._find(distinct, is_text(column.type), name)
+        codes = self._find(distinct, column.type, name)
         pairs = zip(distinct, codes, strict=True)
         known = len(self._levels)
         return [self._levels[code] if code < known else own for own, code in pairs], index
 
-    def _find(self, distinct: list[Label], written: bool, name: str) -> list[int]:
+    def _find(self, distinct: list[Label], kind: pa.DataType, name: str) -> list[int]:
+        written = is_text(kind)
+        if pa.types.is_floating(kind):
+            self._refuse_rounded(distinct, name)
         if not written and self._spelling_matters:
             self._refuse_ambiguous(distinct, name)
         found = {label: self._exact.get(label) for label in distinct}
@@ -112,6 +115,21 @@ class Vocabulary:
                     f"The value {label} in {name} could be the level {one!r} or {other!r}. "
                     "Give the column as text, as it was written."
                 )
+
+    def _refuse_rounded(self, distinct: list[Label], name: str) -> None:
+        for label in filter(self._by_rounding.__contains__, distinct):
+            raise ValueError(
+                f"The values in {name} are floats, which have lost the last digits of levels such as "
+                f"{self._by_rounding[label]}. pandas and MLflow make floats of integers once one is "
+                "null. Give the column as text."
+            )
+
+    @cached_property
+    def _by_rounding(self) -> dict[Label, str]:
+        """The whole numbers that a float cannot hold, by the label that each would get as one."""
+        whole = (level for level in self._written if _WHOLE.fullmatch(level))
+        rounded = {level: str(int(float(level))) for level in whole}
+        return {label: level for level, label in rounded.items() if label != meaning(level)}
 
     @cached_property
     def _written(self) -> dict[str, int]:

@@ -11,9 +11,11 @@ from scipy.sparse import issparse
 
 from scalerfm._runtime import Workspace
 from scalerfm._tables.conversion import untracked, wide_integers_as_text
-from scalerfm._tables.delimited import from_delimited, is_delimited
+from scalerfm._tables.copies import as_parquet, downloaded
+from scalerfm._tables.delimited import from_delimited
 from scalerfm._tables.files import Listing, is_location, list_files
 from scalerfm._tables.folders import from_parquet, within_reach
+from scalerfm._tables.formats import Format, Suffix
 from scalerfm._tables.lakes import from_lake, refuse_lakes
 from scalerfm._tables.mappings import from_mapped, is_mapped
 from scalerfm._tables.remote import BlobFiles, remote_filesystem
@@ -59,17 +61,36 @@ def _stored(data: Any, workspace: Workspace, skip_empty_rows: bool) -> StoredTab
     if (lake := from_lake(data, workspace)) is not None:
         return lake
     if is_location(data):
-        listing = list_files(data, workspace.storage_options)
-        refuse_lakes([*listing.paths, *listing.side_files])
-        if all(map(is_delimited, listing.paths)):
-            return from_delimited(listing, workspace, skip_empty_rows)
-        return from_parquet(listing, workspace.runner)
+        return _from_files(list_files(data, workspace.storage_options), workspace, skip_empty_rows)
     if isinstance(data, ds.Dataset):
         seen = all(map(workspace.workers_can_read, getattr(data, "files", [])[:1]))
         return from_dataset(data, workspace.runner if seen else IN_MEMORY)
     if hasattr(data, "__arrow_c_stream__") and not hasattr(data, "iloc"):
         return from_arrow(data if isinstance(data, pa.Table) else pa.table(data))
     return from_array(_matrix(data))
+
+
+def _from_files(listing: Listing, workspace: Workspace, skip_empty_rows: bool) -> StoredTable:
+    refuse_lakes(listing)
+    kind = _format(listing)
+    listing = downloaded(listing, kind, workspace)
+    if kind is Format.CSV:
+        return from_delimited(listing, workspace, skip_empty_rows)
+    if kind is Format.PARQUET:
+        return from_parquet(listing, workspace.runner)
+    table = from_parquet(as_parquet(listing, kind, workspace), workspace.runner)
+    return replace(table, files=(*table.files, *listing.paths))  # no output may replace those
+
+
+def _format(listing: Listing) -> Format:
+    """Parquet, unless the names say otherwise: Hive and Trino give its files no suffix."""
+    examples = {Suffix.of(path).format or Format.PARQUET: path for path in listing.paths}
+    if len(examples) > 1:
+        one, other, *_ = map(listing.shown, examples.values())
+        raise ValueError(
+            f"{one} and {other} are of different formats. Give files of one, as with a glob."
+        )
+    return next(iter(examples))
 
 
 def _computed(frame: Any, workspace: Workspace) -> Listing:

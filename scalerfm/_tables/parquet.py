@@ -33,6 +33,7 @@ _ENOUGH_BLOCKS_PER_TASK = 12
 _TASKS_PER_SLOT = 2  # at least, where there are the blocks for it: arbitrary
 _LEAST_BUFFER_BYTES = 1 << 16  # for a column. With no buffer, its whole chunk is read at once
 _REMOTE_BUFFER_BYTES = 1 << 25  # for all the columns, where each refill is a request: arbitrary
+_FIELD_ID = b"PARQUET:field_id"
 _FILE_OPTIONS = {
     "pre_buffer": False,
     "coerce_int96_timestamp_unit": INT96_UNIT,
@@ -43,6 +44,7 @@ _FILE_OPTIONS = {
 class DataFile(NamedTuple):
     """What a lake's log says of one of its files."""
 
+    filesystem: fs.FileSystem
     path: str
     keys: dict[str, object]  # the values of columns that the file may lack
     stored_names: Callable[[pa.Schema], dict[str, str]]  # of the table's columns, given the file's
@@ -59,18 +61,17 @@ class _RowGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class _Reader:
-    filesystem: fs.FileSystem
     schema: pa.Schema
     filter: ds.Expression | None
 
     def tables(
         self, groups: Sequence[_RowGroup], columns: Sequence[str], most_buffer: float = math.inf
     ) -> Iterator[pa.Table]:
-        local = isinstance(self.filesystem, fs.LocalFileSystem)
-        share = 0 if local else _REMOTE_BUFFER_BYTES / max(len(columns), 1)
-        buffer = int(max(min(share, most_buffer), _LEAST_BUFFER_BYTES))
+        share = min(_REMOTE_BUFFER_BYTES / max(len(columns), 1), most_buffer)
         for file, own in itertools.groupby(groups, lambda group: group.file):
-            yield from file.watch(self.filesystem, self._of_one_file(list(own), columns, buffer))
+            local = isinstance(file.filesystem, fs.LocalFileSystem)
+            buffer = int(max(0 if local else share, _LEAST_BUFFER_BYTES))
+            yield from file.watch(self._of_one_file(list(own), columns, buffer))
 
     def _of_one_file(
         self, groups: list[_RowGroup], columns: Sequence[str], buffer: int
@@ -78,8 +79,8 @@ class _Reader:
         condition = "" if self.filter is None else str(self.filter)
         tested = [name for name in self.schema.names if name and name in condition]
         schema = pa.schema(map(self.schema.field, dict.fromkeys([*columns, *tested])))
-        path = groups[0].file.path
-        with naming_file(path), self.filesystem.open_input_file(path) as source:
+        stamp = groups[0].file
+        with naming_file(stamp.path), stamp.filesystem.open_input_file(stamp.path) as source:
             file = pq.ParquetFile(source, buffer_size=buffer, **_FILE_OPTIONS)
             in_file = file.schema_arrow.names
             # A batch without columns forgets its length.
@@ -133,7 +134,7 @@ class ParquetTable:
         """A filter drops the row groups that their statistics rule out, and counts the others."""
         condition = dataset._scan_options.get("filter")
         filesystem = without_readahead(dataset.filesystem)
-        reader = _Reader(filesystem, plain_schema(dataset.schema), condition)
+        reader = _Reader(plain_schema(dataset.schema), condition)
         files: list[list[_RowGroup]] = []
         sizes: list[int] = []
         for fragment in dataset._get_fragments(condition):
@@ -149,14 +150,12 @@ class ParquetTable:
         return cls(reader, list(itertools.chain(*files)), [0, *itertools.accumulate(sizes)])
 
     @classmethod
-    def of_files(
-        cls, filesystem: fs.FileSystem, schema: pa.Schema, files: Iterable[DataFile]
-    ) -> Self:
+    def of_files(cls, schema: pa.Schema, files: Iterable[DataFile]) -> Self:
         groups: list[_RowGroup] = []
         starts = [0]
         for file in files:
-            with naming_file(file.path), filesystem.open_input_file(file.path) as source:
-                stamp = Stamp.of(filesystem, file.path)
+            with naming_file(file.path), file.filesystem.open_input_file(file.path) as source:
+                stamp = Stamp.of(file.filesystem, file.path)
                 footer = pq.ParquetFile(source, **_FILE_OPTIONS)
             names = file.stored_names(footer.schema_arrow)
             deleted = np.empty(0, np.int64) if file.deleted is None else file.deleted
@@ -167,7 +166,7 @@ class ParquetTable:
                 if remaining := end - start - len(own):
                     groups.append(_RowGroup(stamp, number, file.keys, names, own))
                     starts.append(starts[-1] + remaining)
-        return cls(_Reader(filesystem, plain_schema(schema), None), groups, starts)
+        return cls(_Reader(plain_schema(schema), None), groups, starts)
 
     @property
     def n_rows(self) -> int:
@@ -242,6 +241,12 @@ def _without_deleted(
         own = deleted[slice(*deleted.searchsorted([start, start + len(batch)]))] - start
         start += len(batch)
         yield batch.take(np.delete(np.arange(len(batch)), own)) if len(own) else batch
+
+
+def names_by_id(in_file: pa.Schema) -> dict[int, str]:
+    """Of the file's columns that have a field ID."""
+    marked = (field for field in in_file if _FIELD_ID in (field.metadata or {}))
+    return {int(field.metadata[_FIELD_ID]): field.name for field in marked}
 
 
 def _stored_name(name: str, group: _RowGroup) -> str | None:

@@ -1,26 +1,85 @@
 """How each column of text is read: decided by all of its values, and by what the fit decided."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from scalerfm._tables.inference import FEW_LEVELS, Evidence, ambiguity, are_rivals, settle
-from scalerfm._tables.spellings import BOOLEAN, DURATION, INTEGER, POINT, SPELLINGS, Kind, present
+from scalerfm._tables.inference import (
+    FEW_LEVELS,
+    Evidence,
+    Example,
+    Measures,
+    ambiguity,
+    are_rivals,
+    settle,
+)
+from scalerfm._tables.serials import (
+    SERIAL_DAYS,
+    Serials,
+    as_dates,
+    may_name_a_date,
+    names_a_date,
+)
+from scalerfm._tables.spellings import (
+    BOOLEAN,
+    DECIMALS,
+    DOTTED_TIME,
+    DURATION,
+    INTEGER,
+    POINT,
+    SPELLINGS,
+    Kind,
+    present,
+)
 from scalerfm._tables.stored import StoredTable
+from scalerfm._tables.units import split_units
 from scalerfm._tables.values import Column, decoded, is_duration, is_instant, is_number, is_text
 from scalerfm_solvers._machine import warn
 from scalerfm_solvers._shards import IN_MEMORY
 
-# A column's reading is the name of a spelling, None to leave it as it is, or one of these.
+# In place of the name of a spelling:
 _NULLS = "nulls"  # text without a value
 _CODES = "codes"  # a pandas category, which Parquet has stored as plain numbers
+_TYPED_NUMBER = "number"  # numbers that are stored as such
 
-# A model remembers a spelling, or one of these where the fit saw none.
-_TYPED_NUMBER = "number"
-
+_MEASURABLE = (None, Kind.ANY, Kind.NUMBER, Kind.ORDERED)
+_DURATIONS = (DURATION, DOTTED_TIME)
 _LEAST_REPEATS = 10  # of each level on average, for a few numbers and words to be labels; arbitrary
+
+Surveyed = TypeVar("Surveyed", Evidence, Measures)
+
+
+class Reading(NamedTuple):
+    """How a column is read. A model keeps it as text, such as "decimal point in bhp"."""
+
+    spelling: str
+    unit: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        spelling, _, unit = text.partition(" in ")
+        return cls(spelling, unit)
+
+    def __str__(self) -> str:
+        return f"{self.spelling} in {self.unit}" if self.unit else self.spelling
+
+    def read(self, column: pa.ChunkedArray) -> Column:
+        if self.spelling == _NULLS:
+            return pa.nulls(len(column))
+        if self.spelling == _CODES:
+            return pc.dictionary_encode(column)
+        if self.unit == SERIAL_DAYS:
+            return as_dates(Reading(self.spelling).read(column))
+        if self.spelling == _TYPED_NUMBER:
+            return column
+        encoded = _text(column).dictionary_encode()  # dates and partition keys repeat
+        distinct = present(encoded.dictionary)
+        if self.unit:
+            distinct = split_units(distinct).numbers
+        return SPELLINGS[self.spelling].read(distinct).take(encoded.indices)
 
 
 @dataclass(frozen=True)
@@ -29,25 +88,31 @@ class Readings:
 
     table: StoredTable
     _evidence: dict[str, Evidence] = field(default_factory=dict)
-    _decided: dict[tuple[str, Kind | None], str | None] = field(default_factory=dict)
+    _measures: dict[str, Measures] = field(default_factory=dict)
+    _decided: dict[tuple[str, Kind | None], Reading | None] = field(default_factory=dict)
 
     def decide(
         self,
         kinds: Mapping[str, Kind | None],
         remembered: Mapping[str, str],
-    ) -> dict[str, str]:
+    ) -> dict[str, Reading]:
         """The reading of each column that needs one. With no kind, only untyped text is read."""
         new = {name: kind for name, kind in kinds.items() if (name, kind) not in self._decided}
-        surveyed = [name for name in new if self._needs_evidence(name, new[name], remembered)]
-        self._survey([name for name in surveyed if name not in self._evidence])
+        text = [name for name in new if self._needs_evidence(name, new[name], remembered)]
+        self._survey(text, Evidence, self._evidence)
+        measurable = [name for name in text if new[name] in _MEASURABLE]
+        with_units = [name for name in measurable if self._evidence[name].may_have_units]
+        self._survey(with_units, Measures, self._measures)
+
         for name, kind in new.items():
-            if name in surveyed:
-                reading = self._of_text(name, kind or Kind.ANY, remembered.get(name))
+            fitted = Reading.parse(remembered[name]) if name in remembered else None
+            if name in text:
+                reading = self._of_text(name, kind or Kind.ANY, fitted)
             else:
-                reading = _CODES if kind is Kind.ANY and self._is_coded(name) else None
-            if kind is Kind.NUMBER and name in remembered and self.table.named:
-                self._check_units(name, reading, remembered[name])
-            self._decided[name, kind] = reading
+                reading = Reading(_CODES) if kind is Kind.ANY and self._is_coded(name) else None
+            if kind is Kind.NUMBER and fitted and self.table.named:
+                self._check_durations(name, reading, fitted.spelling)
+            self._decided[name, kind] = self._as_serials(name, kind, reading, fitted) or reading
         readings = {name: self._decided[name, kind] for name, kind in kinds.items()}
         return {name: reading for name, reading in readings.items() if reading is not None}
 
@@ -57,10 +122,12 @@ class Readings:
         spellings = {}
         for name in kinds:
             reading = readings.get(name)
-            if reading in SPELLINGS:
+            if reading and reading.unit:
+                spellings[name] = str(reading)
+            elif reading and (spelling := reading.spelling) in SPELLINGS:
                 # Dates such as 01/01/2024 fit both orders alike, so they prove neither.
-                if not any(are_rivals(reading, other) for other in self._evidence[name].fitting):
-                    spellings[name] = reading
+                if not any(are_rivals(spelling, other) for other in self._evidence[name].fitting):
+                    spellings[name] = spelling
             elif is_duration(stored := self.table.type_of(name)):
                 spellings[name] = DURATION
             elif is_number(stored) and not pa.types.is_null(stored):
@@ -80,21 +147,102 @@ class Readings:
             return False
         return is_text(self.table.type_of(name))
 
-    def _survey(self, names: list[str]) -> None:
+    def _survey(
+        self, names: list[str], start_one: Callable[[], Surveyed], known: dict[str, Surveyed]
+    ) -> None:
         """One pass at most. It ends with the first block unless some column might not be labels."""
-        found = {name: Evidence() for name in names}
+        found = {name: start_one() for name in names if name not in known}
         for name in found.keys() & self.table.keys.keys():
             found[name].add(self.table.keys[name])
-        if in_rows := [name for name in names if name not in self.table.keys]:
+        if in_rows := [name for name in found if name not in self.table.keys]:
             for start, block in self.table.blocks(in_rows, IN_MEMORY):
                 for name in in_rows:
                     found[name].add(_text(block[name]), start)
-                in_rows = [name for name in in_rows if _undecided(found[name])]
+                in_rows = [name for name in in_rows if found[name].undecided]
                 if not in_rows:
                     break
-        self._evidence.update(found)
+        known.update(found)
 
-    def _of_text(self, name: str, kind: Kind, remembered: str | None) -> str | None:
+    def _of_text(self, name: str, kind: Kind, fitted: Reading | None) -> Reading | None:
+        if kind in _MEASURABLE and self._has_units(name, kind, fitted):
+            return self._of_measures(name, kind, fitted)
+        if fitted and fitted.unit == SERIAL_DAYS and self._evidence[name].options(Kind.ANY):
+            kind = Kind.INSTANT if self._evidence[name].options(Kind.INSTANT) else Kind.NUMBER
+        spelling = self._spelling(name, kind, fitted.spelling if fitted else None)
+        return None if spelling is None else Reading(spelling)
+
+    def _has_units(self, name: str, kind: Kind, fitted: Reading | None) -> bool:
+        if name not in self._measures:
+            return False
+        if fitted and fitted.unit:
+            return True
+        # "2 days" is a duration.
+        return not self._evidence[name].options(kind) and self._measures[name].are_measures
+
+    def _of_measures(self, name: str, kind: Kind, fitted: Reading | None) -> Reading | None:
+        """All must have one unit: the fit's, if there was one, in which bare numbers are too."""
+        measures = self._measures[name]
+        numbers = measures.numbers
+        unit = fitted.unit if fitted else next(filter(None, measures.units))
+        allowed = (unit, "") if fitted else (unit,)
+        strangers = [example for each, example in measures.units.items() if each not in allowed]
+        if kind is Kind.ANY and name in self.table.categorical:
+            self._notice_category(name)
+            return None
+
+        if not set(numbers.fitting) & set(DECIMALS):
+            example = self._example(name, max(numbers.misfits[each] for each in DECIMALS))
+            doubt = f"looks like numbers in {unit!r}, but has {example}. Repair that value."
+        elif strangers and fitted:
+            then = f"numbers in {unit!r}" if unit else "numbers without a unit"
+            doubt = (
+                f"held {then} in training, but has {self._example(name, strangers[0])}. Convert it."
+            )
+        elif strangers:
+            one, other = (
+                self._example(name, each) for each in (measures.units[unit], strangers[0])
+            )
+            doubt = f"mixes units: it has {one}, and {other}. Convert its values to one unit."
+        elif spelling := settle(
+            numbers, Kind.NUMBER, fitted.spelling if fitted else None, self.table.dialect, unit
+        ):
+            return Reading(spelling, unit)
+        else:
+            doubt = ambiguity(numbers, Kind.NUMBER, lambda row: self._place(name, row))
+        self._refuse_or_take_as_labels(name, kind, doubt)
+        return None
+
+    def _as_serials(
+        self, name: str, kind: Kind | None, reading: Reading | None, fitted: Reading | None
+    ) -> Reading | None:
+        """The reading of numbers that are a spreadsheet's dates. In doubt, they stay numbers."""
+        was_serial = fitted is not None and fitted.unit == SERIAL_DAYS
+        may_be_serial = kind in (Kind.ANY, Kind.ORDERED) and not fitted and may_name_a_date(name)
+        if not (was_serial or may_be_serial):
+            return None
+        if reading is None:
+            stored = self.table.type_of(name)
+            if not (pa.types.is_integer(stored) or pa.types.is_floating(stored)):
+                return None
+            reading = Reading(_TYPED_NUMBER)
+        elif reading.unit or reading.spelling not in DECIMALS:
+            return None
+        if was_serial:
+            return reading._replace(unit=SERIAL_DAYS)
+
+        blocks = self.table.blocks([name], IN_MEMORY)
+        serials = Serials.among(reading.read(block[name]) for _, block in blocks)
+        # As `order_by` they stay numbers, since `horizon` is given in their unit.
+        if serials.certain and kind is Kind.ANY and names_a_date(name):
+            return reading._replace(unit=SERIAL_DAYS)
+        if serials.likely:
+            warn(
+                f"Column {name!r} may hold a spreadsheet's serial dates, but was read as numbers, "
+                "which have no weekdays or seasons. If they are dates, write them as 2024-12-31."
+            )
+        return None
+
+    def _spelling(self, name: str, kind: Kind, remembered: str | None) -> str | None:
         evidence = self._evidence[name]
         if kind is Kind.LABEL:
             return self._of_labels(name, remembered)
@@ -115,10 +263,10 @@ class Readings:
         if spelling is None:
             raise ValueError(f"Column {name!r} {self._doubt(name, kind)}")
         if are_rivals(spelling, remembered) and remembered not in evidence.fitting:
-            misfit = evidence.misfits[str(remembered)]
+            example = self._example(name, evidence.misfits[str(remembered)])
             warn(
-                f"Column {name!r} had the {remembered} in training, but has {misfit.value!r} in "
-                f"{self._place(name, misfit.row)}, so all of it was read with the {spelling}."
+                f"Column {name!r} had the {remembered} in training, but has {example}, "
+                f"so all of it was read with the {spelling}."
             )
         return spelling
 
@@ -149,10 +297,8 @@ class Readings:
                 self._warn_of_labels(name, self._doubt(name, Kind.ANY))
             return None
         if name in self.table.categorical:
-            if many and INTEGER not in evidence.fitting:
-                self._warn_of_labels(
-                    name, "holds numbers or dates, but its type is a category. Convert it."
-                )
+            if INTEGER not in evidence.fitting:
+                self._notice_category(name)
             return None
         spelling = settle(evidence, Kind.ANY, None, self.table.dialect)
         if spelling is None:
@@ -164,16 +310,26 @@ class Readings:
         evidence = self._evidence[name]
         if not (evidence.mostly_measured or evidence.mixes_zones):
             return
-        doubt = self._doubt(name, kind)
-        if kind is not Kind.ANY or evidence.mixes_zones:
+        if evidence.mixes_zones:
+            raise ValueError(f"Column {name!r} {self._doubt(name, kind)}")
+        self._refuse_or_take_as_labels(name, kind, self._doubt(name, kind))
+
+    def _refuse_or_take_as_labels(self, name: str, kind: Kind, doubt: str) -> None:
+        """A feature may be labels if its type is text, or if it has a few levels that often repeat."""
+        if kind is not Kind.ANY:
             raise ValueError(f"Column {name!r} {doubt}")
-        n_levels = len(evidence.levels)
-        repeated = n_levels <= min(FEW_LEVELS, evidence.values / _LEAST_REPEATS)
-        if not (repeated or name in self.table.keys):
+        evidence = self._evidence[name]
+        repeated = len(evidence.levels) <= min(FEW_LEVELS, evidence.values / _LEAST_REPEATS)
+        if name in self.table.untyped and not (repeated or name in self.table.keys):
             raise ValueError(
                 f"Column {name!r} {doubt} If it holds labels, name it in `categorical_features`."
             )
         self._warn_of_labels(name, doubt)
+
+    def _notice_category(self, name: str) -> None:
+        if len(self._evidence[name].levels) > FEW_LEVELS:
+            doubt = "holds numbers or dates, but its type is a category. Convert it."
+            self._warn_of_labels(name, doubt)
 
     def _warn_of_labels(self, name: str, doubt: str) -> None:
         warn(
@@ -184,41 +340,31 @@ class Readings:
         evidence = self._evidence[name]
         if evidence.options(kind):
             return ambiguity(evidence, kind, lambda row: self._place(name, row))
-        misfit = evidence.misfit(kind)
-        example = f"{misfit.value!r} in {self._place(name, misfit.row)}"
+        example = self._example(name, evidence.misfit(kind))
         if evidence.mixes_zones:
             return f"mixes times with and without a time zone, as at {example}. Give all of them one, or none."
         opening = "looks like numbers or dates" if kind is Kind.ANY else f"should hold {kind.value}"
         return f"{opening}, but has {example}. Write its values plainly and in one way."
 
+    def _example(self, name: str, example: Example) -> str:
+        return f"{example.value!r} in {self._place(name, example.row)}"
+
     def _place(self, name: str, row: int) -> str:
         return "the name of a folder" if name in self.table.keys else self.table.locate(row)
 
-    def _check_units(self, name: str, reading: str | None, remembered: str) -> None:
+    def _check_durations(self, name: str, reading: Reading | None, remembered: str) -> None:
         """A bare number does not say whether it counts seconds or days."""
         stored = self.table.type_of(name)
-        if reading not in SPELLINGS and (pa.types.is_null(stored) or not is_number(stored)):
+        spelling = reading.spelling if reading else None
+        if spelling not in SPELLINGS and (pa.types.is_null(stored) or not is_number(stored)):
             return
-        if (reading == DURATION or is_duration(stored)) != (remembered == DURATION):
-            then = "durations" if remembered == DURATION else "numbers"
-            now = "numbers" if remembered == DURATION else "durations"
+        were_durations = remembered in _DURATIONS
+        if (spelling in _DURATIONS or is_duration(stored)) != were_durations:
+            then, now = ("durations", "numbers") if were_durations else ("numbers", "durations")
             raise TypeError(
                 f"Column {name!r} holds {now}, but in training it held {then}. Convert it to {then}."
             )
 
 
-def read_column(column: pa.ChunkedArray, reading: str) -> Column:
-    if reading == _NULLS:
-        return pa.nulls(len(column))
-    if reading == _CODES:
-        return pc.dictionary_encode(column)
-    encoded = _text(column).dictionary_encode()  # dates and partition keys repeat
-    return SPELLINGS[reading].read(present(encoded.dictionary)).take(encoded.indices)
-
-
 def _text(column: pa.ChunkedArray) -> pa.Array:
     return decoded(column).combine_chunks()
-
-
-def _undecided(evidence: Evidence) -> bool:
-    return bool(evidence.fitting) or evidence.mostly_measured

@@ -1,5 +1,6 @@
 """Splitting a CSV file into records, so that none is lost or invented. Cells stay as written."""
 
+import io
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -9,27 +10,30 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as csv
 
-from scalerfm._tables.decoding import Utf8Stream, not_text
 from scalerfm._tables.layout import Layout
 from scalerfm_solvers._machine import Array
 
-# What Arrow asks for at once, of which `Utf8Stream` gives about an eighth. Arrow reads many blocks
+# What Arrow asks for at once, of which `_Utf8` gives about a quarter. Arrow reads many blocks
 # ahead, so they are small, except that each column has a fixed cost in each. All are arbitrary.
-_BLOCK_BYTES = (1 << 24, 1 << 27)  # the least and the most
-_BLOCK_BYTES_PER_COLUMN = 1 << 15
+_BLOCK_BYTES = (1 << 23, 1 << 26)  # the least and the most
+_BLOCK_BYTES_PER_COLUMN = 1 << 14
 _EMPTY_CELL = r'^[\s\x{a0}]*(?:"\s*"\s*)?$'
 _MANY_LINES = r"(?:[\r\n].*){50}"  # arbitrary; an unclosed quote swallows the rest of the file
+_CODE_FENCE = "```"  # of a table that was copied from Markdown
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|average)\b.{0,20}", re.IGNORECASE)
 
 
 def records(
     path: str,
-    stream: pa.NativeFile,
-    encoding: str,
+    top: list[str],
+    rest: io.TextIOBase,
     layout: Layout,
     skip_empty: bool,
 ) -> Iterator[pa.Table]:
-    """One table at least. A row of empty cells is a record, unless ``skip_empty``."""
+    """Of a file whose ``top`` lines have been read, and whose ``rest`` has not.
+
+    There is one table at least. A row of empty cells is a record, unless ``skip_empty``.
+    """
     places = list(map(str, range(len(layout.names))))
     short_lines = _ShortLines(layout.delimiter, skip_empty)
     header = layout.delimiter.join(places) + "\n"
@@ -44,7 +48,7 @@ def records(
     convert = csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string()), check_utf8=False)
     last = None
     try:
-        text = Utf8Stream(stream, encoding, layout.header_line, header)
+        text = _Utf8(header + "".join(top[layout.header_line :]), rest)
         for batch in csv.open_csv(text, read, parse, convert):
             short_lines.check_against(batch)
             table = _named(path, batch, layout.names)
@@ -53,14 +57,30 @@ def records(
             filled = table.filter(~empty) if empty.any() else table
             last = filled if len(filled) else last
             yield filled if skip_empty else table
-    except UnicodeError as error:
-        raise not_text(path, encoding) from error
-    except pa.ArrowInvalid as error:
+    except ConnectionError:
+        raise
+    except (pa.ArrowInvalid, OSError) as error:  # the latter, as of a gzip file that is cut short
         raise ValueError(f"{path} cannot be read. {short_lines.fault or error}") from error
     if last is None:
         yield pa.table({name: pa.array([], pa.string()) for name in layout.names if name})
     else:
         _refuse_totals(path, last)
+
+
+class _Utf8(io.RawIOBase):
+    """Text as the bytes that Arrow reads."""
+
+    def __init__(self, top: str, rest: io.TextIOBase) -> None:
+        self._top = io.StringIO(top, newline="")
+        self._rest = rest
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        characters = size // 4  # each takes up to 4 bytes
+        text = self._top.read(characters)
+        return (text + self._rest.read(characters - len(text))).encode()
 
 
 class _ShortLines:
@@ -74,7 +94,7 @@ class _ShortLines:
         self.fault = ""
 
     def judge(self, row: Any) -> str:
-        if not row.text.strip(self._blank):
+        if not row.text.strip(self._blank) or row.text == _CODE_FENCE:
             return "skip"
         shape = f"has {row.actual_columns} cells where the others have {row.expected_columns}"
         fault = (

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.fs as fs
 
-from scalerfm._runtime import retrying
+from scalerfm._io import retrying
 from scalerfm_solvers._shards import Blob
 
 _STREAM_BYTES = 1 << 22  # fetched at a time from a file that is read from top to bottom: arbitrary

@@ -38,6 +38,7 @@ class Roles:
     order_by: tuple[str, ...] = ()
     undated: tuple[float, float] | None = None  # times from the first on are taken as the second
     classes: Classes | None = None  # if y holds labels
+    chosen: Column | None = None  # a mask: the other rows get no weight
 
     @classmethod
     def resolve(cls, source: Source, order_by: tuple[str, ...] = (), **given: Any) -> Self:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from scalerfm._tables.levels import tidy
 from scalerfm._tables.parquet import Block
-from scalerfm._tables.reading import Readings, read_column
+from scalerfm._tables.reading import Reading, Readings
 from scalerfm._tables.spellings import Kind
 from scalerfm._tables.stored import StoredTable
 from scalerfm_solvers._shards import Runner, Shards
@@ -82,6 +82,10 @@ class Source:
         """How these columns spell their numbers and dates."""
         return self.readings.to_remember({name: self.kinds.get(name) for name in names})
 
+    def had_unit(self, name: str) -> bool:
+        """Whether the fit read the column as numbers with a unit, or as serial dates."""
+        return bool(Reading.parse(self.remembered.get(name, "")).unit)
+
     def as_fitted(self, kinds: Mapping[str, Kind], spellings: Mapping[str, str]) -> Self:
         """The fit's `spellings` settle what this table cannot prove for itself."""
         return replace(self, kinds=kinds, remembered=spellings)
@@ -123,8 +127,8 @@ def listed(names: Sequence[str], most: int = 20) -> str:
     return ", ".join(map(repr, names[:most])) + rest
 
 
-def _read_block(origins: Mapping[str, str], readings: Mapping[str, str], block: Block) -> Block:
+def _read_block(origins: Mapping[str, str], readings: Mapping[str, Reading], block: Block) -> Block:
     start, stored = block
     columns = {name: stored[origin] for name, origin in origins.items()}
-    columns |= {name: read_column(columns[name], reading) for name, reading in readings.items()}
+    columns |= {name: reading.read(columns[name]) for name, reading in readings.items()}
     return start, pa.table(columns)

@@ -53,13 +53,19 @@ MISSING_MARKS = (
     *("-", "–", "—", "?", ".", "0000-00-00", "0000-00-00 00:00:00"),
 )
 _MISSING = pa.array(MISSING_MARKS)
+_FULL_WIDTH = {
+    code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)
+}  # as typed in East Asia
 
 _GROUPING = " \u00a0\u202f'’"  # what may part thousands, beside a point or a comma
 _CLOCK = (
-    r"(?P<hour>\d{1,2}):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?"
+    r"(?P<hour>\d{1,2})[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d(?:[.,]\d+)?))?"
     "[ \u202f]?(?P<half>[ap]m)?"
 )
-_ELAPSED = rf"(?:(?P<days>-?\d+) days?,? ?\+?)?(?:{_CLOCK})?"  # as pandas writes a timedelta
+# Without a date, 18.00 is a number, and 18.00.00 a time.
+_COLON_CLOCK = _CLOCK.replace("[:.]", ":")
+_DOTTED_CLOCK = _CLOCK.replace("[:.]", "[.]").replace("?))?", "?))")
+_ELAPSED = rf"(?:(?P<days>-?\d+) days?,? ?\+?)?(?:{_COLON_CLOCK})?"  # as pandas writes one
 _ZONE = r" ?(?P<zone>z|utc|gmt|[+-]\d\d(?::?\d\d)?)?"
 _DAY = r"(?P<day>\d{1,2})(?:st|nd|rd|th)?"
 _MONTH = r"(?P<month>\d{1,2})"
@@ -77,6 +83,7 @@ _PERIOD = r"(?:19|20)\d\d(?:-\d\d|q[1-4]|-\d\d-\d\d/\d{4}-\d\d-\d\d)"  # as pand
 _ENGLISH = "january february march april may june july august september october november december"
 _MONTHS = {name[:size]: n for n, name in enumerate(_ENGLISH.split(), 1) for size in (3, 4, 9)}
 _MONTHS |= {form.format(number): number for number in range(1, 13) for form in ("{}", "{:02}")}
+_WHOLE_DAY = pa.scalar(86_400 * 10**6, pa.duration("us"))
 _FIRST_SHORT_YEAR = 69  # 69 is 1969 and 68 is 2068, as in POSIX's strptime
 
 # A value that is surely meant as a number or a time, although no spelling may fit it.
@@ -88,8 +95,14 @@ LOOKS_MEASURED = (
 
 
 def present(text: pa.Array) -> pa.Array:
-    """Trimmed, and with null for the usual marks of a missing value."""
+    """Trimmed, with ordinary digits, and with null for the usual marks of a missing value."""
     text = pc.utf8_trim_whitespace(text.cast(pa.string()))
+    if (
+        pc.string_is_ascii(text).false_count
+        and pc.match_substring_regex(text, "[０-９]").true_count
+    ):
+        narrow = [each and each.translate(_FULL_WIDTH) for each in text.to_pylist()]
+        text = pa.array(narrow, pa.string())
     return pc.if_else(pc.is_in(pc.utf8_lower(text), _MISSING), None, text)
 
 
@@ -110,12 +123,15 @@ def _decimal_spelling(mark: str, grouped: bool) -> Spelling:
         whole = f"{whole}|{thousands}|{lakhs}"
     digits = rf"(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+"
     pattern = rf"[-+−]?(?:(?:{digits})(?:e[-+]?\d+)?|inf|infinity)"
+    if grouped:
+        pattern += rf"|\((?:{digits})\)|(?:{digits})-"  # negative, as accountants write it
     return Spelling(Kind.NUMBER, pattern, partial(_decimals, separators if grouped else ""))
 
 
 def _decimals(separators: str, text: pa.Array) -> pa.Array:
     if separators:
         text = pc.replace_substring_regex(text, f"[{separators}]", "")
+        text = pc.replace_substring_regex(text, r"^\(?(.*)[-)]$", r"-\1")
     text = pc.replace_substring(pc.ascii_ltrim(text, "+"), "−", "-")
     return pc.replace_substring(text, ",", ".").cast(pa.float64())
 
@@ -125,6 +141,12 @@ def _durations(text: pa.Array) -> pa.Array:
     days = _lookup(pc.struct_field(parts, "days"), lambda digits: float(digits or 0))
     ticks = np.round(1e6 * (86_400 * days + _seconds(parts, most_hours=99)))
     return pa.array(ticks, from_pandas=True).cast(pa.int64()).cast(pa.duration("us"))
+
+
+def _dotted_times(text: pa.Array) -> pa.Array:
+    with_colons = pc.replace_substring(text, ".", ":", max_replacements=2)
+    times = _durations(with_colons)
+    return pc.if_else(pc.less_equal(times, _WHOLE_DAY), times, None)
 
 
 def _instant_spellings() -> Iterator[tuple[str, Spelling]]:
@@ -205,9 +227,11 @@ def _lookup(text: pa.Array, meaning: Callable[[str], float]) -> Array:
 INTEGER = "integer"
 POINT = "decimal point"
 COMMA = "decimal comma"
-GROUPED = ", grouped"  # a suffix: thousands may be separated
+GROUPED = ", grouped"  # a suffix: thousands may be separated, and a minus written otherwise
+DECIMALS = (INTEGER, POINT, COMMA, POINT + GROUPED, COMMA + GROUPED)
 BOOLEAN = "boolean"
 DURATION = "duration"  # or a time of day
+DOTTED_TIME = "dotted time"  # after the dates, since 14.03.24 is likelier to be one
 ZONED = ", zoned"  # a suffix: each time has an offset
 SPELLINGS = {
     INTEGER: Spelling(Kind.NUMBER, r"-?\d{1,18}", _integers),
@@ -219,4 +243,5 @@ SPELLINGS = {
     DURATION: Spelling(Kind.NUMBER, _ELAPSED, _durations, checks=True),
     **dict(_instant_spellings()),
     "period": Spelling(Kind.INSTANT, _PERIOD, _periods, checks=True),
+    DOTTED_TIME: Spelling(Kind.NUMBER, _DOTTED_CLOCK, _dotted_times, checks=True),
 }

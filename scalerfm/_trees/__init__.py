@@ -9,6 +9,7 @@ from scalerfm._trees.boosting import (
 )
 from scalerfm._trees.classes import ClassTrees
 from scalerfm._trees.forest import Forest
+from scalerfm._trees.library import check_lightgbm
 from scalerfm._trees.mean import TreeMean, TreesIfPromising, TreeTraining, most_tree_rows
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "TreeTraining",
     "TreesIfPromising",
     "boost_quantile",
+    "check_lightgbm",
     "features_of",
     "most_tree_rows",
     "side_by_side",

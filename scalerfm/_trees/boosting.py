@@ -11,6 +11,7 @@ from torch import Tensor
 
 from scalerfm._encoding import Training
 from scalerfm._trees.forest import Forest
+from scalerfm._trees.library import import_lightgbm
 from scalerfm_solvers._machine import Array, available_threads, over_chunks
 from scalerfm_solvers._shards import Rows
 
@@ -143,8 +144,7 @@ def _boost(
     seed: int,
     threads: int,
 ) -> Any:
-    import lightgbm  # which takes a moment, and which prediction does not need
-
+    lightgbm = import_lightgbm()
     slowness = 2 if options.thorough else 1
     parameters = _SHARED | parameters | {"seed": seed % 2**31, "num_threads": threads}
     parameters["learning_rate"] /= slowness

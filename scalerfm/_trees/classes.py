@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
-import numpy as np
 import torch
 from scipy.special import log_softmax
 from torch import Tensor
@@ -103,11 +102,14 @@ class ClassTrees:
 
     def log_probabilities(self, rows: Rows) -> Tensor:
         """(n, classes)."""
-        features = features_of(rows).cpu().numpy()
-        logits = [forest(features) for forest in self.forests]
+        features = features_of(rows)
+        logits = [forest.at(features) for forest in self.forests]
         if len(logits) == 1:
-            logits.insert(0, np.zeros(len(features)))
-        return torch.from_numpy(log_softmax(np.stack(logits, 1), 1)).to(rows.device)
+            logits.insert(0, torch.zeros_like(logits[0]))
+        stacked = torch.stack(logits, 1)
+        if rows.device != HOST:
+            return stacked.log_softmax(1)
+        return torch.from_numpy(log_softmax(stacked.numpy(), 1))  # torch's rounds differently
 
     def _log_loss(self, rows: Rows) -> float:
         losses = -self.log_probabilities(rows).gather(1, rows.y.long()[:, None])[:, 0]

@@ -5,18 +5,40 @@ its own child, so a row that arrives early waits there.
 """
 
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from scalerfm_solvers._machine import Array, compiled, over_chunks
+from scalerfm_solvers._machine import HOST, Array, Transient, compiled, map_rows, moved, over_chunks
 
 _LOCKSTEP_ROWS = 64  # arbitrary: they and a tree stay in the first cache together
 _THREAD_ROWS = 4_096  # arbitrary
+_BYTES_A_DESCENT = 40  # of one row down one tree on a card: its node, and a step's temporaries
+
+
+class _Nodes(NamedTuple):
+    """A `Forest` on a card."""
+
+    features: Tensor
+    thresholds: Tensor
+    children: Tensor
+    values: Tensor
+    roots: Tensor
+
+    def descend(self, x: Tensor, steps: int) -> Tensor:
+        """Every row goes down every tree at once, so the launches depend on the depth alone."""
+        nodes = self.roots.expand(len(x), -1)
+        for _ in range(steps):
+            goes_right = x.gather(1, self.features[nodes]) > self.thresholds[nodes]
+            nodes = self.children[nodes, goes_right.long()]
+        return self.values[nodes].sum(1)
 
 
 @dataclass(frozen=True)
-class Forest:
+class Forest(Transient):
     """The sum of its trees. The first four arrays have an entry for each node of each tree."""
 
     features: Array
@@ -90,6 +112,35 @@ class Forest:
             return _descend(x[rows], *nodes, self.roots, self.depths)
 
         return np.concatenate([np.empty(0), *over_chunks(descend, len(x), _THREAD_ROWS)])
+
+    def at(self, x: Tensor) -> Tensor:
+        """The same for a tensor, on its own device."""
+        if x.device == HOST:
+            return torch.from_numpy(self(x.numpy()))
+        x = x.float()
+        nodes = self._nodes_on(x.device)
+        steps = int(self.depths.max())
+
+        def descend(rows: slice) -> Tensor:
+            return nodes.descend(x[rows], steps)
+
+        return map_rows(descend, len(x), x.device, _BYTES_A_DESCENT * len(self), _THREAD_ROWS)
+
+    def _nodes_on(self, card: torch.device) -> _Nodes:
+        if card not in self._uploaded:
+            nodes = _Nodes(
+                features=torch.from_numpy(self.features.astype(np.int64)),
+                thresholds=torch.tensor(self.thresholds),
+                children=torch.from_numpy(self.children.astype(np.int64)),
+                values=torch.tensor(self.values),
+                roots=torch.from_numpy(self.roots.astype(np.int64)),
+            )
+            self._uploaded[card] = moved(nodes, card)
+        return self._uploaded[card]
+
+    @cached_property
+    def _uploaded(self) -> dict[torch.device, _Nodes]:
+        return {}
 
 
 @compiled

@@ -40,6 +40,7 @@ _MOST_VALUES = 25_000_000  # rows times coordinates
 _THOROUGH_ROWS = 3  # times as many
 _PILOT_ROWS = 15_000
 _TUNING_ROWS = 10_000
+_EARLY_TUNING_ROWS = 8_192  # that stop a pilot which starts before the GP has its errors
 _FOLDS = 4  # or two on a table that has more than
 _SHORT_ROWS = 50_000
 # A pilot whose error is at most this many times the GP's shows promise. On the benchmark tables
@@ -101,8 +102,7 @@ class TreeMean(Transient):
         return context.on_a_worker(lambda _: fit())
 
     def predict(self, rows: Rows) -> Tensor:
-        features = features_of(rows).cpu().numpy()
-        return torch.from_numpy(self.forest(features)).to(rows.device)
+        return self.forest.at(features_of(rows))
 
     def leave_one_out(self, rows: Rows) -> Tensor:
         values, sampled = self._look_up(rows)
@@ -126,7 +126,7 @@ TreesIfPromising: TypeAlias = Callable[[Tensor], TreeMean | None]
 
 @dataclass(frozen=True)
 class TreeTraining:
-    """Trees for one fit, if they show promise. Beside a card, they train while it works."""
+    """Trees for one fit, if a pilot shows promise: a small booster whose error is near the GP's."""
 
     rows: Rows
     tuning: Rows
@@ -138,8 +138,17 @@ class TreeTraining:
     @classmethod
     @contextmanager
     def begin(
-        cls, training: Training, options: TreeOptions | None, context: Context
+        cls,
+        training: Training,
+        options: TreeOptions | None,
+        context: Context,
+        first_rmse: float = 0.0,
     ) -> Iterator[TreesIfPromising]:
+        """Beside a card, the pilot trains at once, and no fold does until the pilot shows promise.
+
+        ``first_rmse`` is a rougher GP's on the tuning rows. If the pilot shows promise against that,
+        the folds train while the card works. Whether they are kept is decided as on the host.
+        """
         if options is None or not options.can_be_weighed(training):
             yield lambda _: None
             return
@@ -151,35 +160,63 @@ class TreeTraining:
 
         def afterwards(gp_errors: Tensor) -> TreeMean | None:
             own = sampled()
-            return context.on_a_worker(
-                lambda _: own._fit() if own._shows_promise(gp_errors) else None
-            )
+            return context.on_a_worker(lambda _: own._if_promising(gp_errors))
 
         if context.products.on_host or context.runner.remote:
             yield afterwards
             return
         abandoned = threading.Event()
-        own = replace(sampled(), abandoned=abandoned)
         with ThreadPoolExecutor(1) as beside:
-            started = beside.submit(copy_context().run, own._fit)
             try:
-                yield lambda gp_errors: started.result() if own._shows_promise(gp_errors) else None
+                yield replace(sampled(), abandoned=abandoned)._start(beside, first_rmse)
             finally:
                 abandoned.set()
 
-    def _shows_promise(self, gp_errors: Tensor) -> bool:
+    def _if_promising(self, gp_errors: Tensor) -> TreeMean | None:
+        pilot = self._pilot(len(gp_errors))
+        return self._fit() if self._is_kept(pilot, gp_errors) else None
+
+    def _start(self, beside: ThreadPoolExecutor, first_rmse: float) -> TreesIfPromising:
+        pilot = beside.submit(copy_context().run, self._pilot, _EARLY_TUNING_ROWS)
+
+        def if_promising_already() -> TreeMean | None:
+            promising = self._shows_promise(pilot.result(), _EARLY_TUNING_ROWS, first_rmse)
+            assert self.abandoned is not None
+            return self._fit() if promising and not self.abandoned.is_set() else None
+
+        early = beside.submit(copy_context().run, if_promising_already)
+
+        def decide(gp_errors: Tensor) -> TreeMean | None:
+            if not self._is_kept(pilot.result(), gp_errors):
+                return None
+            return early.result() or self._fit()
+
+        return decide
+
+    def _pilot(self, n_tuning: int) -> Forest | None:
+        """None if the trees are wanted whatever it would show."""
         if self.options.always:
-            return True
-        tuning = Examples.of(self.tuning[: len(gp_errors)])
+            return None
         examples = Examples.of(self.rows[:_PILOT_ROWS])
         quick = TreeOptions(always=False, thorough=False)
-        stopping = Stopping(tuning, rounds=200)
+        stopping = Stopping(Examples.of(self.tuning[:n_tuning]), 200, self.abandoned)
         (pilot,) = side_by_side(
             lambda _, threads: boost_mean(examples, stopping, quick, self.seed, threads), [0]
         )
-        gp_rmse = np.sqrt(np.average(gp_errors.square(), weights=tuning.weight))
+        return pilot
+
+    def _is_kept(self, pilot: Forest | None, gp_errors: Tensor) -> bool:
+        if pilot is None:
+            return True
+        weights = self.tuning.weight[: len(gp_errors)].numpy()
+        gp_rmse = np.sqrt(np.average(gp_errors.square(), weights=weights))
+        return self._shows_promise(pilot, len(gp_errors), gp_rmse)
+
+    def _shows_promise(self, pilot: Forest | None, n_tuning: int, gp_rmse: float) -> bool:
+        if pilot is None:
+            return True
         allowed = _PROMISE if len(self.rows) <= 2 * _PILOT_ROWS else _PROMISE_OF_A_SAMPLE
-        return bool(rmse(pilot, tuning) < allowed * gp_rmse)
+        return bool(rmse(pilot, Examples.of(self.tuning[:n_tuning])) < allowed * gp_rmse)
 
     def _fit(self) -> TreeMean:
         stopping = Stopping(Examples.of(self.tuning[:_TUNING_ROWS]), abandoned=self.abandoned)

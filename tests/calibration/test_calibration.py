@@ -58,9 +58,40 @@ def test_streamed_order_statistics_are_exact(order):
 def test_selection_orders_by_series_and_then_by_value():
     with tempfile.TemporaryFile() as scratch:
         runs = SortedRuns(scratch)
-        runs.add(np.array([1, 0, 1]), np.array([-5.0, 7.0, 2.0]))
-        runs.add(np.array([0, 1]), np.array([3.0, 0.0]))
-        assert runs.select(np.arange(5)).tolist() == [3, 7, -5, 0, 2]
+        runs.add(np.array([1, 0, 1]), np.array([-5.0, 7.0, 2.0]), np.ones(3))
+        runs.add(np.array([0, 1]), np.array([3.0, 0.0]), np.ones(2))
+        selected = runs.select([np.arange(1, 3), np.arange(1, 4)])
+    assert [each.tolist() for each in selected] == [[3, 7], [-5, 0, 2]]
+
+
+def test_weighted_ranks_are_those_of_a_dense_sort():
+    rng = np.random.default_rng(0)
+    scores = rng.normal(size=300_000)
+    weight = np.where(scores > 0, 5, 1) * rng.exponential(size=len(scores))
+    parts = np.split(np.c_[scores, weight], 6)
+    pooled = Calibration.fit(
+        Scored(s, s, s, weight=w) for s, w in (each.T for each in parts)
+    ).pooled
+    expected = np.quantile(scores, LEVELS, weights=weight, method="inverted_cdf")
+    np.testing.assert_allclose(pooled.at(LEVELS), expected, atol=2e-3)
+    assert pooled.std_scale == pytest.approx(np.average(scores**2, weights=weight) ** 0.5)
+
+
+def test_equal_weights_of_any_size_give_the_plain_ranks():
+    scores = np.random.default_rng(0).normal(size=999)
+    pooled = Calibration.fit([Scored(scores, scores, scores, weight=0.1)]).pooled
+    np.testing.assert_array_equal(pooled.values, np.sort(scores))
+
+
+def test_uneven_weights_keep_the_coverage_of_observations():
+    """Of 60 rows, some 22 count. Plain weighted quantiles would cover 0.77."""
+    rng = np.random.default_rng(0)
+    coverages = []
+    for _ in range(300):
+        scores = rng.random(60)
+        scored = Scored(scores, scores, scores, weight=rng.lognormal(size=60))
+        coverages.append(np.diff(Calibration.fit([scored]).pooled.at(np.array([0.1, 0.9]))))
+    assert 0.8 <= np.mean(coverages) < 0.87
 
 
 def test_memory_does_not_grow_with_the_calibration_rows():

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from scipy.special import ndtri
 
 from scalerfm import RFMGPRegressor, RFMRegressor, backtest, load, plot
-from scalerfm._calibration import Adaptation, Calibration, Scored
+from scalerfm._calibration import Adaptation, Calibration, Offset, Recent, Scored
 from synthetic import PLAIN, QUICK, covered, trips, wave
 
 LEVELS = np.array([0.025, 0.1, 0.5, 0.9, 0.975])
@@ -91,6 +91,31 @@ def test_coverage_holds_through_a_jump_and_a_rise_in_noise():
     )
     assert len(caught) <= 3
     assert str(caught[0].message).startswith("Coverage has fallen")
+
+
+@pytest.mark.parametrize(("means", "expected"), [([2.2, 0, 0], 0), ([2.2] * 3, 2.2), ([9], 9)])
+def test_where_calls_share_errors_one_bad_call_is_no_jump_unless_it_is_far_off(means, expected):
+    rng = np.random.default_rng(0)
+    n = 400
+    ones = np.ones(n)
+    offset, recent = Offset(dispersion=30.0), None
+    for call, mean in enumerate(means):
+        residual = mean + rng.normal(size=n)
+        rows = Recent(
+            call=np.full(n, call * n),
+            group=call * n + np.arange(n),
+            weight=ones,
+            score=residual,
+            place=np.full(n, -1),
+            residual=residual,
+            sd=ones,
+            absurd=ones * np.nan,
+            x=np.empty((n, 0)),
+            errors=None,
+        )
+        recent = rows if recent is None else recent.then(rows)
+        offset, _ = offset.after(recent, is_general=lambda _: True)
+    assert offset.value == pytest.approx(expected, abs=0.15)
 
 
 def test_observing_adds_the_rows_and_goes_on_after_a_load(model, test, tmp_path):

@@ -1,12 +1,14 @@
 """Workers that share no folder with each other or with the driver, and data in an object store."""
 
 import copy
+import errno
 import gc
 import os
 import pickle
 import tempfile
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import dask
 import dask.dataframe as dd
@@ -15,13 +17,14 @@ import pandas as pd
 import pytest
 
 import isolation
-from scalerfm import RFMGPRegressor, RFMRegressor, load
-from scalerfm._runtime import Progress, Url, Workspace
+from scalerfm import RFMGPClassifier, RFMGPRegressor, RFMRegressor, load
+from scalerfm._io import Url
+from scalerfm._runtime import Progress, Workspace
 from scalerfm._tables import open_source
 from scalerfm_dask import _uploads
-from scalerfm_solvers._shards import Shards
+from scalerfm_solvers._shards import Folder, Shards
 from servers import SECRET, object_store
-from synthetic import LIGHT, PLAIN
+from synthetic import LIGHT, PLAIN, QUICK
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::ResourceWarning",
@@ -98,13 +101,18 @@ def spying(names):
 
 
 class TestAModelOnTheWorkers:
-    def test_the_model_is_the_local_one_and_its_index_stays_on_the_workers(
-        self, remote, local, test
+    def test_the_model_is_the_local_one_and_its_index_is_on_the_drivers_disk(
+        self, remote, local, workers, test
     ):
-        assert index_of(remote).on_workers
+        assert index_of(remote).file.is_relative_to(workers.folder / "driver")
         assert len(index_of(remote).records.shards) == 2
         assert_same(remote, local, test[:500])
         assert_same(pickle.loads(pickle.dumps(remote)), local, test[:500])
+
+    def test_the_workers_keep_the_index_that_they_built(self, remote, store, monkeypatch):
+        monkeypatch.setattr(_uploads, "_offered", Recording(sent := [], _uploads._offered))
+        remote.predict(f"{store.url}/test.parquet")
+        assert not {blob.size for blob in index_of(remote).records.blobs} & set(sent)
 
     def test_the_leaves_are_not_sent_again_with_each_pass(self, remote, workers):
         index = index_of(remote)
@@ -117,7 +125,7 @@ class TestAModelOnTheWorkers:
         self, remote, local, workers, store, test, monkeypatch
     ):
         written = []  # by the driver
-        monkeypatch.setattr("scalerfm._runtime.Url.write_bytes", spying(written))
+        monkeypatch.setattr("scalerfm._io.Url.write_bytes", spying(written))
         remote.save(url := f"{store.url}/model")
         remote.predict_parquet(f"{store.url}/test.parquet", out := f"{store.url}/out", keep=["km"])
         assert written == ["model.json"]
@@ -127,7 +135,7 @@ class TestAModelOnTheWorkers:
 
         # Loaded, the index goes from the store to the workers, and never to the driver.
         loaded = load(url, memory_limit="500MB", storage_options=store.options)
-        monkeypatch.setattr("scalerfm._runtime.AtUrl.read", None)
+        monkeypatch.setattr("scalerfm._io.AtUrl.read", None)
         intervals = loaded.set_params(client=workers.client).predict_interval(
             f"{store.url}/test.parquet"
         )
@@ -151,7 +159,7 @@ class TestAModelOnTheWorkers:
         store.files.pipe(url := f"{store.url}/more.parquet", more.to_parquet())
         assert_same(remote.update(url), local.update(more), test[500:700])
         assert index_of(remote).older is None
-        assert index_of(remote).on_workers
+        assert index_of(remote).file is not None
 
 
 def test_a_local_models_index_is_sent_once_and_a_frame_is_predicted_lazily(
@@ -276,17 +284,67 @@ def test_blocks_that_cannot_be_recomputed_give_their_own_error_and_then_go(worke
         gc.collect()
 
 
-def test_a_scratch_url_outlives_the_cluster_and_its_workers_do_not(local, workers, store, test):
+def small_fit(workers, store, name="test", **options):
+    model = RFMGPRegressor(**SMALL, client=workers.client, storage_options=store.options, **options)
+    return model.fit(f"{store.url}/{name}.parquet", "minutes")
+
+
+def test_a_model_outlasts_its_workers_and_its_data(workers, store, test):
+    store.files.copy(f"{store.url}/test.parquet", url := f"{store.url}/gone.parquet")
+    model = small_fit(workers, store, "gone")
+    expected = model.predict(test[:500])
+    store.files.rm(url)
+    for name in list(workers.processes):
+        workers.kill(name)
+        workers.start()
+    np.testing.assert_array_equal(model.predict(f"{store.url}/test.parquet"), expected)
+
+
+def test_a_driver_without_room_for_the_index_says_so_first(workers, store, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10_000))
+    problem = f"index needs about .* but {workers.folder / 'driver'} has .* `scratch_dir`"
+    model = RFMGPRegressor(**SMALL, client=workers.client, storage_options=store.options)
+    with pytest.warns(UserWarning, match=problem):
+        model.plan(f"{store.url}/test.parquet", "minutes")
+    with pytest.raises(OSError, match=problem):
+        small_fit(workers, store)
+    small_fit(workers, store, scratch_dir=f"{store.url}/elsewhere")
+
+
+def test_a_disk_that_fills_during_the_fit_does_not_cost_it(workers, store, test, monkeypatch):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Folder, "copy", no_room)
+    with pytest.warns(UserWarning, match="save the model before the cluster closes. No space"):
+        model = small_fit(workers, store)
+    model.save(url := f"{store.url}/rescued")
+    assert_same(load(url, storage_options=store.options), model, test[-10:])
+
+
+def test_a_model_outlives_its_cluster(local, workers, store, test):
     """The last, since it closes the client."""
     model = fitted(workers, store, scratch_dir=f"{store.url}/scratch")
-    on_workers = RFMGPRegressor(**SMALL, client=workers.client, storage_options=store.options)
-    on_workers.fit(f"{store.url}/test.parquet", "minutes")
-    assert_same(on_workers, RFMGPRegressor(**SMALL).fit(test[:500], "minutes"), test[-10:])
+    (folder := workers.folder / "driver" / "named").mkdir()
+    store.files.pipe(url := f"{store.url}/few.parquet", test[500:520].to_parquet())
+    updated = small_fit(workers, store, scratch_dir=folder).update(url)
+    assert len(index_of(updated).tiers) == 2
+    classifier = RFMGPClassifier(**QUICK | POINT, refine=False, calibration_fraction=0.2)
+    classifier.set_params(client=workers.client, storage_options=store.options)
+    classifier.fit(f"{store.url}/test.parquet", "vehicle")
+    chances = classifier.predict_proba(test[-10:])
+
     workers.client.close()
     assert_same(model, local, test[-500:])
     assert len(store.files.find(f"{store.url}/scratch")) == 2
     del model
     gc.collect()
     assert store.files.find(f"{store.url}/scratch") == []
-    with pytest.raises(ConnectionError, match="Save a model before its cluster closes"):
-        on_workers.predict(test[:10])
+
+    np.testing.assert_array_equal(classifier.predict_proba(test[-10:]), chances)
+    expected = RFMGPRegressor(**SMALL).fit(test[:500], "minutes").update(test[500:520])
+    assert_same(updated, expected, test[-10:])
+    assert index_of(updated).file.is_relative_to(folder)
+    del updated
+    gc.collect()
+    assert list(folder.iterdir()) == []

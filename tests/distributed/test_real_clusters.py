@@ -16,11 +16,11 @@ import torch
 
 import scalerfm
 from distributed import Client, LocalCluster, get_task_stream
-from scalerfm import RFMRegressor
+from scalerfm import RFMGPRegressor, RFMRegressor
 from scalerfm._runtime import LIBRARY_BYTES, Workspace
 from scalerfm_solvers._shards import Folder, Rows, Runner, Shards, in_blocks
 from servers import slow_proxy
-from synthetic import trips
+from synthetic import PLAIN, trips
 
 # distributed leaves some of its sockets to the garbage collector.
 pytestmark = pytest.mark.filterwarnings(
@@ -134,6 +134,28 @@ def test_a_worker_with_another_release_or_none_is_refused_early_or_late(package,
                     RFMRegressor(client=client).fit("a table that is never opened", "y")
             finally:
                 worker.kill()
+
+
+@pytest.mark.parametrize("handler", ["ncores", "get_task_status", "who_has"])
+def test_a_dask_that_lacks_what_is_used_is_named_before_any_work(handler):
+    with cluster_of(1) as client:
+        del client.cluster.scheduler.handlers[handler]
+        with pytest.raises(ImportError, match=f"does not support Dask {dask.__version__},"):
+            RFMRegressor(client=client).fit("a table that is never opened", "y")
+
+
+def test_a_model_predicts_on_a_cluster_that_has_forgotten_its_tasks(monkeypatch, tmp_path):
+    monkeypatch.setattr("scalerfm_dask._workers.Workers.are_local", lambda _: False)
+    monkeypatch.setattr("scalerfm_solvers._neighbours.building.SMALL_BYTES", 0)
+    monkeypatch.setattr("scalerfm_dask._runner.SMALL_BYTES", 0)
+    trips(2_000, seed=0).to_parquet(file := tmp_path / "trips.parquet")
+    with cluster_of(1) as client:
+        model = RFMGPRegressor(**PLAIN | SMALL, posterior="vecchia", client=client)
+        expected = model.fit(file, "minutes").predict(file)
+        for _ in range(2):  # its replica goes first, and then the copy that was sent in its place
+            client.restart(wait_for_workers=False)
+            client.cluster.scale(len(client.cluster.worker_spec) + 1)
+            np.testing.assert_array_equal(model.predict(file), expected)
 
 
 def test_a_worker_with_less_memory_than_was_planned_regroups_in_shares(tmp_path):

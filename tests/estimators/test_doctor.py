@@ -12,6 +12,7 @@ import torch
 
 import scalerfm
 from scalerfm._cli import main
+from scalerfm._cli.doctor import examine
 from scalerfm._runtime import Progress
 from scalerfm_dask import local_client
 
@@ -69,6 +70,24 @@ def test_the_doctor_finds_keops_here_and_why_a_worker_lacks_it(capsys, monkeypat
     out, err = capsys.readouterr()
     assert "has scalerfm 0.0.9" in out
     assert f"These workers failed, as is shown above: {address}" in err
+
+
+def test_a_lightgbm_without_openmp_gets_its_remedy_before_any_stage(train, monkeypatch, tmp_path):
+    (tmp_path / "lightgbm.py").write_text("raise OSError('libgomp.so.1: cannot open')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "lightgbm", raising=False)
+    monkeypatch.setattr("scalerfm_solvers._kernels.Products.check", lambda _: None)  # to save time
+    remedy = r"brew install libomp.*libgomp1.*trees=False.*libgomp\.so\.1"
+    assert re.search(remedy, findings(examine(None))["trees=True"])
+
+    scalerfm.RFMGPRegressor(n_rounds=0, trees=False).fit(train[:30], "minutes")
+    monkeypatch.setattr("scalerfm._fit.Setup.of", None)
+    for estimator, y in (
+        (scalerfm.RFMGPRegressor(), "minutes"),
+        (scalerfm.RFMGPClassifier(), "vehicle"),
+    ):
+        with pytest.raises(ImportError, match=remedy):
+            estimator.fit(train, y)
 
 
 def test_after_compile_ordinary_fits_need_no_other_loop():

@@ -43,7 +43,7 @@ def test_the_thresholds_follow_the_cards_rate_and_stay_within_its_memory():
         "direct",
     ]  # for want of memory
     assert exact_solver(options.posterior, 20_001, ladder[-1]) == "cg"
-    assert [round(each.lazy_rows(20_000), -3) for each in ladder] == [20_000, 33_000, 47_000]
+    assert [round(each.lazy_rows(20_000), -3) for each in ladder] == [20_000, 20_000, 24_000]
     assert [lazy_rank(10**6, each) for each in ladder] == [4_000, 4_000, 16_000]
 
 

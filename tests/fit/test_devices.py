@@ -115,6 +115,17 @@ def test_trees_train_on_the_host_beside_a_device_and_give_the_hosts_model(device
     assert rmse(on_card.predict(queries), on_host.predict(queries)) < 0.01 * truth.std()
 
 
+def test_no_fold_is_trained_beside_a_card_when_the_pilot_shows_no_promise(monkeypatch):
+    x = normal(1_500, 3, seed=0).numpy()
+    folds = []
+    monkeypatch.setattr(TreeMean, "fit", lambda *arguments: folds.append(arguments))
+    options = SMALL | {"posterior": "vecchia", "backend": "torch", "effort": "balanced"}
+    with card.emulated():
+        model = RFMGPRegressor(**options, device=card.NAME).fit(x, np.sin(x.sum(1)))
+    assert not model.has_trees_
+    assert not folds
+
+
 def test_a_fit_by_triton_is_the_hosts_and_either_model_predicts_on_the_other(
     device, triton, train, test, tmp_path
 ):
@@ -213,8 +224,7 @@ def test_a_default_fit_keeps_within_its_budget_of_operations_waits_and_uploads()
     }.items():
         assert stages[stage]["operations"] > 5_000
         assert stages[stage]["waits"] + stages[stage]["uploads"] <= most
-    visits_to_the_trees = 2  # which are on the host: the mean's, and the quantiles'
-    assert stages["Calibrating"]["waits"] <= 2 + visits_to_the_trees
+    assert stages["Calibrating"]["waits"] <= 2  # and none for the trees
 
 
 def test_a_card_draws_the_hosts_random_numbers(device):

@@ -1,5 +1,6 @@
 """Predictions replace only predictions, a model replaces only a model, and both find out first."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -11,12 +12,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from scalerfm import RFMRegressor, load
-from scalerfm._predict import check_output, prediction_columns, write_tables
-from scalerfm._predict.destination import checked_output
+from scalerfm._outputs import check_output, prediction_columns, write_tables
+from scalerfm._outputs.destination import checked_output
 from synthetic import trips, wave
 
 RELEASED = Path(__file__).parents[1] / "saved" / "format-1"
-OUTPUTS = ["out.parquet", "out.csv", "out.tsv", "out"]
+OUTPUTS = ["out.parquet", "out.csv", "out.tsv", "out", "out.txt", "OUT.CSV.GZ", "out.tsv.bz2"]
+OUTPUTS += ["out.feather", "out.orc"]
 
 
 @pytest.fixture(scope="module")
@@ -60,9 +62,10 @@ def assert_refused(out, message):
 
 
 def read(path):
-    if path.suffix in (".csv", ".tsv"):
-        return pd.read_csv(path, sep="," if path.suffix == ".csv" else "\t")
-    return pd.read_parquet(path)
+    suffix = next(iter(path.suffixes), "").lower()
+    if suffix in (".csv", ".tsv", ".txt"):
+        return pd.read_csv(path, sep="\t" if suffix == ".tsv" else ",")
+    return {".feather": pd.read_feather, ".orc": pd.read_orc}.get(suffix, pd.read_parquet)(path)
 
 
 @pytest.mark.parametrize("kind", ["model", "checkpoint"])
@@ -93,6 +96,8 @@ def test_predictions_never_replace_other_tables(predictions, tmp_path):
     train.to_csv(tmp_path / "train.csv")
     train.to_csv(tmp_path / "train.csv.gz")
     train.to_parquet(tmp_path / "predictions.parquet")
+    train.to_feather(tmp_path / "train.feather")
+    train.to_json(tmp_path / "train.jsonl", orient="records", lines=True, date_format="iso")
     train.describe().T.to_csv(tmp_path / "summary.csv")  # which has a mean and a std too
     predictions.to_pandas().assign(outcome=1.0).to_parquet(tmp_path / "annotated.parquet")
     (tmp_path / "cut.parquet").write_bytes(b"PAR1 and no more")
@@ -157,6 +162,37 @@ def test_predictions_replace_predictions_even_of_no_rows(predictions, name, tmp_
         write_tables([table], out, True, [])
         assert list(read(out)) == predictions.column_names
         assert len(read(out)) == len(table)
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.ndjson.gz"])
+def test_json_lines_are_valid_json_and_keep_text_as_it_is(predictions, name, tmp_path):
+    out = tmp_path / name
+    unbounded = predictions.set_column(0, "zone", [[np.inf, np.nan, None, 1.5, 2]])
+    for table in predictions[:0], predictions, unbounded:
+        write_tables([table[:2], table[2:]], out, True, [])
+    with pa.input_stream(out) as stream:
+        records = [json.loads(line) for line in stream.read().splitlines()]
+    assert [record["zone"] for record in records] == [None, None, None, 1.5, 2]
+    assert [record["mean"] for record in records] == predictions["mean"].to_pylist()
+    assert records[0]["start"] == predictions["start"][0].as_py().isoformat()
+    assert records[0][predictions.column_names[2]] == "=1"
+
+
+@pytest.mark.parametrize("name", ["out.feather", "out.orc"])
+def test_blocks_may_have_their_own_categories(name, tmp_path):
+    blocks = [pa.table({"zone": pa.array([zone]).dictionary_encode()}) for zone in "ab"]
+    write_tables(blocks, tmp_path / name, False, [])
+    assert list(read(tmp_path / name).zone) == ["a", "b"]
+
+
+@pytest.mark.parametrize("name", ["a.xlsx", "a.json", "a.csv.zip", "a.parquet.gz", "a.v2"])
+def test_a_format_that_is_not_written_is_refused_before_the_work(name, predictions, tmp_path):
+    for out in tmp_path / name, f"memory://predictions/{name}":
+        with pytest.raises(ValueError, match=rf"{name}: scalerfm writes no .* files"):
+            write_tables(no_work(), out, False, [])
+    assert not list(tmp_path.iterdir())
+    write_tables([predictions], f"{tmp_path}/{name}/", False, [])
+    assert pq.read_table(tmp_path / name).equals(predictions)
 
 
 def test_predictions_fill_a_file_that_only_reserves_its_name(predictions, tmp_path):

@@ -89,7 +89,7 @@ def test_a_covariance_that_would_break_the_memory_limit_is_refused_at_once(
 ):
     limited = copy.copy(model).set_params(memory_limit="1GB")
     assert limited.predict(test[:50], return_cov=True)[1].shape == (50, 50)
-    monkeypatch.delattr("scalerfm._predict.model.Model.predict")
+    monkeypatch.delattr("scalerfm._model.model.Model.predict")
     with pytest.raises(MemoryError, match=r"4,000 rows needs about .* under memory_limit='1GB'"):
         limited.predict(test, return_cov=True)
 
@@ -112,6 +112,7 @@ def test_what_cannot_be_joint_is_refused(call, message, model, test):
 
 
 @pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")
+@pytest.mark.filterwarnings("ignore:The calibration no longer holds")
 @pytest.mark.parametrize("parameters", POSTERIORS)
 def test_an_update_learns_a_new_region_and_keeps_the_metric(parameters, tmp_path):
     (x, y, *_), (x_new, y_new, truth, _) = wave(1_600, seed=0), wave(1_000, seed=1)

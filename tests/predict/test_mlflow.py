@@ -1,11 +1,17 @@
 """Real MLflow, on a store in a temporary folder."""
 
+import decimal
 import json
 import os
+import subprocess
+import sys
+import sysconfig
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from scalerfm import RFMGPClassifier, RFMGPRegressor, RFMRegressor
@@ -18,10 +24,13 @@ with warnings.catch_warnings(action="ignore"):  # it warns of its own type hints
 
     import scalerfm.mlflow
 
+pytestmark = pytest.mark.filterwarnings("ignore:Operation with range")  # MLflow's use of pandas
+
 
 @pytest.fixture(autouse=True)
 def store(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # to which MLflow adds each model's code
     monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "store").as_uri())
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
 
@@ -43,7 +52,6 @@ def test_a_logged_model_predicts_at_any_coverage(model, test):
     np.testing.assert_array_equal(scalerfm.mlflow.load_model(uri).predict(frame), expected["mean"])
 
 
-@pytest.mark.filterwarnings("ignore:Operation with range")  # MLflow's own use of pandas
 @pytest.mark.parametrize("with_example", [False, True])
 def test_the_server_answers_json(model, test, with_example):
     frame = test[:20].drop(columns="minutes")
@@ -51,7 +59,7 @@ def test_the_server_answers_json(model, test, with_example):
     scalerfm.mlflow.save_model(model, "saved", extra_pip_requirements=["polars"], **options)
     served = mlflow.pyfunc.load_model("saved")
     schema = served.metadata.get_input_schema()
-    assert (schema.to_dict()[0]["type"] == "double") == with_example
+    assert schema.input_names() == list(model.feature_names_in_)
 
     records = json.loads(frame.to_json(orient="records", date_format="iso", double_precision=15))
     request = json.dumps({"dataframe_records": records, "params": {"coverage": 0.8}})
@@ -88,3 +96,110 @@ def test_other_targets_are_served_with_their_own_columns(estimator, table, y):
     expected = estimator.predict_table(table[:5]).to_pandas()
     pd.testing.assert_frame_equal(served.predict(table[:5]), expected)
     assert served.metadata.signature.outputs.input_names() == list(expected)
+
+
+POINT = {"n_rounds": 0, "kernel": "laplace", "random_state": 0}
+
+
+def serve(model, **options):
+    scalerfm.mlflow.save_model(model, "saved", **options)
+    return mlflow.pyfunc.load_model("saved")
+
+
+def answer(served, request):
+    schema = served.metadata.get_input_schema()
+    response = invocations(request, "application/json", served, schema).response
+    return pd.DataFrame(json.loads(response)["predictions"])
+
+
+@pytest.mark.parametrize("with_example", [False, True])
+def test_each_row_has_the_noise_that_it_states(with_example):
+    x, y, *_ = wave(200, seed=0)
+    rows = pd.DataFrame({"a": x[:, 0], "v": np.tile([0.01, 4.0], 100)})
+    model = RFMGPRegressor(**PLAIN).fit(rows, y, noise_variance="v")
+    served = serve(model, input_example=rows[:2] if with_example else None)
+    pd.testing.assert_frame_equal(served.predict(rows), model.predict_table(rows).to_pandas())
+    with pytest.warns(UserWarning, match="state no noise_variance"):
+        served.predict(rows[["a"]])
+
+
+def awkward_frame():
+    rng = np.random.default_rng(0)
+    number = rng.integers(1, 4, 60)
+    times = pd.date_range("2024-03-01", periods=60, freq="25h", tz="Europe/Berlin")
+    columns = {
+        "category": pd.Categorical(np.array(list("abcd"))[number]),
+        "codes": pd.Categorical(2**60 + number),
+        "zoned": times,
+        "day": times.date,
+        "clock": times.time,
+        "month": times.tz_localize(None).to_period("M"),
+        "bin": pd.cut(rng.normal(size=60), [-9, 0, 9]),
+        "wait": pd.to_timedelta(number, "min"),
+        "price": [decimal.Decimal(int(each)) / 4 for each in number],
+        "count": pd.array(number, "Int64"),
+        "flag": pd.array(number > 1, "boolean"),
+        "small": rng.normal(size=60).astype(np.float32),
+        "vector": list(rng.normal(size=(60, 3))),
+    }
+    frame = pd.DataFrame(columns)
+    frame.loc[1, ["category", "zoned", "bin", "wait", "count", "flag", "small"]] = None
+    return frame, number + rng.normal(size=60)
+
+
+@pytest.mark.parametrize("form", ["pandas", "arrow", "index", "numbered"])
+def test_any_rows_that_the_fit_took_serve_as_the_example(form):
+    frame, y = awkward_frame()
+    features = list(frame)
+    if form == "index":
+        frame = frame.set_index("zoned")
+    elif form == "numbered":
+        frame.columns = features = range(len(features))
+    elif form == "arrow":
+        frame, features = frame.drop(columns="bin"), None
+    model = RFMRegressor(**POINT, features=features).fit(frame, y)
+    example = pa.Table.from_pandas(frame[:5]) if form == "arrow" else frame[:5]
+    served = serve(model, input_example=example)
+    expected = model.predict(frame)
+    np.testing.assert_allclose(served.predict(frame)["mean"], expected, atol=1e-5)
+    request = Path("saved", "serving_input_example.json").read_text()
+    np.testing.assert_allclose(answer(served, request)["mean"], expected[:5], atol=1e-5)
+
+
+@pytest.mark.parametrize("key", ["dataframe_records", "inputs", "instances"])
+def test_ids_that_a_null_has_turned_into_floats_are_refused(key):
+    shop = np.tile([1, 2, 3], 20)
+    model = RFMRegressor(**POINT, categorical_features=["shop"])
+    served = serve(model.fit(pd.DataFrame({"shop": 2**60 + shop}), 10.0 * shop))
+
+    def means(*shops):
+        return answer(served, json.dumps({key: [{"shop": each} for each in shops]}))["mean"]
+
+    with pytest.raises(mlflow.MlflowException) as caught:
+        means(2**60 + 3, None)
+    assert "lost the last digits" in caught.value.serialize_as_json()
+    assert means(str(2**60 + 3), None)[0] == pytest.approx(30, abs=0.5)
+    assert means(2**60 + 3, 2**60 + 1).tolist() == pytest.approx([30, 10], abs=0.5)
+
+
+SERVE_ELSEWHERE = """
+import importlib.util, mlflow
+assert importlib.util.find_spec("scalerfm") is None
+served = mlflow.pyfunc.load_model("saved")
+import scalerfm_solvers
+print(scalerfm_solvers.__file__, served.get_raw_model().n_features_in_, sep="\\n")
+"""
+
+
+def test_a_model_brings_scalerfm_with_it_and_requires_only_its_dependencies():
+    scalerfm.mlflow.save_model(RFMRegressor(**POINT).fit(*wave(50, seed=0)[:2]), "saved")
+    requirements = Path("saved", "requirements.txt").read_text().split()
+    assert f"numpy=={np.__version__}" in requirements
+    assert not any("scalerfm" in line or "+" in line for line in requirements)
+
+    # Without `site`, the dependencies can be imported, and an editable install cannot.
+    environment = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
+    command = [sys.executable, "-S", "-c", SERVE_ELSEWHERE]
+    file, width = subprocess.check_output(command, env=environment, text=True).splitlines()
+    assert Path(file).resolve().is_relative_to(Path("saved").resolve())
+    assert width == "3"

@@ -10,7 +10,8 @@ import pytest
 from scipy.optimize import nnls
 
 from scalerfm import ExtrapolationWarning, RFMGPRegressor, load
-from scalerfm._calibration import Errors, Partitions, Sharing, Traits, cell_sums
+from scalerfm._calibration import Errors, Traits
+from scalerfm._totals import Partitions, Sharing, cell_sums
 from synthetic import PLAIN, wave
 
 SMALL = PLAIN | {"features": ["a", "b"], "n_neighbours": 16, "trees": False, "effort": "balanced"}
@@ -158,9 +159,16 @@ def test_calibrating_again_learns_what_is_shared(grouped, new):
     again.calibrate(unshared[unshared.shop < 10])
     with pytest.warns(UserWarning, match="needs 19 groups, and they have 10"):
         again.predict_total(new[:50], "shop")
-    again.calibrate(unshared.drop(columns="shop"))
+
+
+def test_calibrating_without_the_groups_keeps_what_they_share(grouped, new):
+    unnamed = shops(500, seed=3).drop(columns="shop")
+    assert coverage(copy.copy(grouped).calibrate(unnamed), new, "shop") > 0.85
+
+    first = copy.copy(grouped)
+    first._model = replace(grouped._model, calibration=None)
     with pytest.warns(UserWarning, match="had no complete 'shop'"):
-        again.predict_total(new[:50], "shop")
+        first.calibrate(unnamed).predict_total(new[:50], "shop")
 
 
 def test_rows_beyond_the_data_share_their_doubt(model, test):

@@ -13,7 +13,7 @@ import pandas as pd
 from sklearn.base import clone
 
 from scalerfm import RFMGPClassifier, RFMGPRegressor, RFMRegressor
-from synthetic import ENGINE_OUTPUTS, assays, birds, engines, reviews, trips
+from synthetic import ENGINE_OUTPUTS, assays, birds, claims, engines, reviews, trips
 
 SMALL = {"n_centres": 20, "random_state": 0}
 
@@ -35,7 +35,7 @@ def fitted_models():
         "iterative": iterative.fit(train[:150], "minutes"),
         "nystrom": nystrom.fit(train, "minutes"),
         "vecchia": vecchia.calibrate(trips(400, seed=1), by="vehicle"),
-        "blend": blend.fit(train[:150], "minutes"),
+        "blend": blend.fit(train[:150], "minutes").update(trips(30, seed=3).assign(vehicle="tram")),
         "forecast": forecaster(),
         "point": RFMRegressor(**SMALL, solver="nystrom").fit(train, "minutes"),
     }
@@ -58,6 +58,7 @@ TABLES = {
     "several points": lambda *size: engines(*size)[0],
     "embedding": lambda *size: reviews(*size, size=20),
     "known noise": lambda *size: assays(*size)[0],
+    "masses": lambda *size: claims(*size, base=0.5)[0],
 }
 
 
@@ -67,6 +68,7 @@ def other_targets():
     options = SMALL | {"effort": "fast", "calibration_fraction": 0.2}
     classifier = RFMGPClassifier(**options, trees=True, class_weight={"tern": 2})
     local = RFMGPRegressor(**options, posterior="vecchia")
+    logged = RFMGPRegressor(**SMALL, effort="fast", target_transform="log1p")
     with patch("scalerfm._fit.sharing._OWN_ERROR", 0):
         outputs = clone(local).fit(train["outputs"], ENGINE_OUTPUTS)
     return {
@@ -78,6 +80,7 @@ def other_targets():
         ),
         "embedding": clone(local).fit(train["embedding"], "stars"),
         "known noise": clone(local).fit(train["known noise"], "y", noise_variance="variance"),
+        "masses": logged.fit(train["masses"], "cost"),
     }
 
 

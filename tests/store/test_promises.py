@@ -82,7 +82,8 @@ def test_models_from_every_format_can_be_updated_calibrated_and_kept_again(
     model, _ = fixture(version, pickled, name)
     later = trips(60, seed=4).assign(minutes=lambda table: table.minutes + 8)
     error_before = np.mean(later.minutes - model.predict(later))
-    model.update(later)
+    with pytest.warns(UserWarning, match="has jumped|no longer holds"):
+        model.update(later)
     assert np.mean(later.minutes - model.predict(later)) < error_before - 0.5
 
     model.calibrate(trips(100, seed=5)).save(tmp_path)
@@ -92,7 +93,7 @@ def test_models_from_every_format_can_be_updated_calibrated_and_kept_again(
 
 
 @saved_or_pickled
-@in_every_format(dict.fromkeys(TABLES, 5))
+@in_every_format(dict.fromkeys(TABLES, 5) | {"masses": 6})
 def test_models_of_other_targets_from_every_format_still_predict_the_same(version, pickled, name):
     model, _ = fixture(version, pickled, name)
     table = pd.read_parquet(SAVED / f"format-{version}" / f"{name}.parquet")

@@ -9,7 +9,7 @@ import pytest
 
 from scalerfm import RFMGPRegressor, load
 from scalerfm._cli import main
-from scalerfm._runtime import Url, urls
+from scalerfm._io import Url, urls
 from scalerfm._store import folders
 from servers import SECRET, object_store
 from synthetic import PLAIN, trips

@@ -13,7 +13,7 @@ import pytest
 from scalerfm import RFMGPRegressor, RFMRegressor
 from scalerfm._cli import main
 from scalerfm._runtime import Workspace
-from scalerfm._tables import open_source
+from scalerfm._tables import Kind, open_source
 from synthetic import PLAIN
 
 CLEAN = (
@@ -34,6 +34,7 @@ def read(tmp_path):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         with Workspace(encoding=encoding) as workspace:
             source = open_source(tmp_path / name, workspace).with_labels(labels)
+            source = source.expecting(Kind.ANY, source.names)
             return pa.concat_tables(
                 each for _, each in source.read(columns or source.names, workspace.runner)
             ).to_pydict()
@@ -78,6 +79,13 @@ VARIANTS = {
     "month first": dated("3/14/24", "4/1/24", "12/31/24"),
     "named months": dated("14-Mar-24", "1-Apr-24", "31-Dec-24"),
     "long dates": dated('"March 14, 2024"', '"April 1st, 2024"', '"December 31, 2024"'),
+    "code fence": f"```csv\n{CLEAN}```\n",
+    "row of units": CLEAN.replace("day\n", "day\n,[km],$,-\n"),
+    "full-width digits": CLEAN.replace("1200.25", "１２００．２５"),
+    "negative in brackets": CLEAN.replace(",-3", ",(3.00)"),
+    "trailing minus": CLEAN.replace(",-3", ",3-"),
+    "dotted midnight": dated("14/03/2024 00.00.00", "01/04/2024 0.00", "31/12/2024 00.00.00"),
+    "serial dates": dated("45365", "45383", "45657"),
     "midnight": dated("2024/03/14 12:00 AM", "2024/04/01 00:00:00.000", "2024-12-31T00:00"),
 }
 
@@ -89,6 +97,7 @@ def test_a_variant_gives_the_clean_values(variant, read):
 
 def test_compression_and_a_windows_encoding(read):
     assert read(gzip.compress(CLEAN.encode()), "table.csv.gz") == VALUES
+    assert read(gzip.compress(CLEAN.encode("utf-16")), "TABLE.CSV.GZ") == VALUES
     with pytest.warns(UserWarning, match="read as Windows-1252"):
         assert read(CLEAN.encode("cp1252")) == VALUES
 
@@ -119,7 +128,7 @@ def test_other_kinds_of_column(read):
         ("a;b\n1.234;7\n", "'a' is ambiguous: '1.234'.*decimal point.*decimal comma"),
         ('a,b\n"1,234",7\n', "'a' is ambiguous: '1,234'"),
         (CLEAN.replace(",-3", ",free"), "'fare' looks like numbers.*'free' in data row 2"),
-        ("a,b\n$5,1\n$6,2\n", r"'a' looks like numbers.*'\$5'"),
+        ("a,b\n$5,1\n€6,2\n", r"'a' mixes units: it has '\$5' in data row 1.*'€6' in data row 2"),
         (CLEAN.replace("04-01", "02-30"), "'2024-02-30' in data row 2"),
         (CLEAN.replace("1.5", "1,5"), "has 5 cells where the others have 4"),
         (CLEAN.partition("\n")[2].replace(",,", ",1,"), "should be its header"),
@@ -213,16 +222,30 @@ def test_a_fit_skips_empty_rows_and_refuses_a_bare_header(train, test, tmp_path)
         model.fit(path, "minutes")
 
 
-@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("byte", [b"\x81", b"\xff"])
-def test_an_undecodable_byte_harms_only_its_column(byte, line_end, read):
-    lines = ["Title", "town,note", *["Zürich,fine"] * 9, "Bâle,a@b", "Bern,"]
-    content = line_end.join(lines).encode().replace(b"@", byte)
-    assert read(content, columns=["town"])["town"][-3:] == ["Zürich", "Bâle", "Bern"]
-    with pytest.raises(
-        ValueError, match=r"'note' has a byte that is not utf-8, on line 12 of .*`encoding`"
-    ):
-        read(content)
+@pytest.mark.parametrize("rows_before", [0, 2_000])
+@pytest.mark.parametrize(("byte", "encoding"), [(b"\x81", None), (b"\xff", "utf-8")])
+def test_an_undecodable_byte_names_the_file_and_the_remedy(byte, encoding, rows_before, read):
+    content = ("town,note\n" + "Zürich,fine\n" * rows_before + "Bâle,a@b\n").encode()
+    with pytest.raises(ValueError, match=r"table\.csv is not text in utf-8.*`encoding`"):
+        read(content.replace(b"@", byte), encoding=encoding)
+
+
+def test_a_compressed_file_that_is_cut_short_is_named(read):
+    with pytest.raises(ValueError, match=r"table\.csv\.gz cannot be read"):
+        read(gzip.compress(CLEAN.encode())[:-20], "table.csv.gz")
+
+
+def test_times_with_dots_are_times_unless_they_are_all_dates(read):
+    table = read("at;day\n18.00.00;14.03.24\n9.05.30;01.04.24\n10.11.12;02.04.24\n")
+    assert list(map(str, table["at"])) == ["18:00:00", "9:05:30", "10:11:12"]
+    assert table["day"][0] == datetime.datetime(2024, 3, 14)
+    with pytest.raises(ValueError, match=r"'at' looks like numbers or dates.*'25\.00\.00'"):
+        read("at;b\n18.00.00;1\n25.00.00;2\n")
+
+
+def test_a_first_record_is_not_taken_for_a_row_of_units(read):
+    assert read("a,b\nN/A,\n1,2\n") == {"a": [None, 1], "b": [None, 2]}
+    assert read("a,b\nkg,\ng,2\n") == {"a": ["kg", "g"], "b": [None, 2]}
 
 
 def test_an_encoding_can_show_late_or_be_named(read):
@@ -260,7 +283,7 @@ def test_distant_years_durations_and_periods(read):
     ]
 
 
-def test_a_damaged_first_column_is_not_read_to_count_the_rows(tmp_path):
-    (path := tmp_path / "train.csv").write_bytes(b"note,x\n\x81,1\nb,2\nc,4\n")
+def test_a_doubtful_first_column_is_not_read_to_count_the_rows(tmp_path):
+    (path := tmp_path / "train.csv").write_text("note,x\n1,1\nfree,2\n3,4\n")
     model = RFMRegressor(n_rounds=1, features=["x"]).fit(path, [1, 2, 4])
     np.testing.assert_array_equal(model.predict(path), model.predict(pa.table({"x": [1, 2, 4]})))

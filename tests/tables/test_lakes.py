@@ -1,11 +1,13 @@
 """Delta and Iceberg tables are their current rows, and not all the files in their folders."""
 
 import datetime
+import gzip
 import json
 import pickle
 import struct
 import sys
 import zlib
+from urllib.parse import quote
 
 import cloudpickle
 import numpy as np
@@ -107,7 +109,13 @@ def test_an_earlier_version_can_be_named(tmp_path):
 def test_a_lake_is_never_read_as_plain_parquet(make, extra, tmp_path, monkeypatch):
     make(root := tmp_path / "trips")
     partition = next(root.rglob("zone=*"))
-    for data in tmp_path, partition, f"{root}/**/*.parquet", [root, root]:
+    for data in (
+        tmp_path,
+        partition,
+        f"{root}/**/*.parquet",
+        f"{tmp_path}/**/*.parquet",
+        [root, root],
+    ):
         with pytest.raises(ValueError, match=f"trips is a {extra.title()} table"):
             read(data)
     monkeypatch.setitem(sys.modules, "deltalake" if make is delta else "pyiceberg", None)
@@ -143,61 +151,171 @@ def test_icebergs_delete_files_are_applied_or_refused(tmp_path, monkeypatch):
         read(table)
 
 
-def test_deltas_deletion_vectors_and_mapped_columns(tmp_path):
-    """deltalake writes neither, so the log is written here, by Delta's protocol."""
-    deleted = [0, 7, 29, 30, *range(60, 90), 99]  # a whole row group among them
-    stored = pa.table({"col-1": np.arange(100), "col-2": np.arange(100) / 2})
-    pq.write_table(stored, file := tmp_path / "part.parquet", row_group_size=30)
-    roaring = struct.pack(f"<IIHHI{len(deleted)}H", 12346, 1, 0, len(deleted) - 1, 16, *deleted)
-    bitmap = struct.pack("<IQI", 1681511377, 1, 0) + roaring
-    framed = struct.pack(">I", len(bitmap)) + bitmap + struct.pack(">I", zlib.crc32(bitmap))
-    (vector := tmp_path / "vector.bin").write_bytes(b"\1" + framed)
+def delta_log(root, columns, adds, mode="none", partitions=()):
+    """deltalake writes neither deletion vectors nor mapped columns, so this follows Delta's protocol."""
 
     def field(number, name, kind):
-        mapping = {"id": number, "physicalName": f"col-{number}"}
+        mapping = {"id": number, "physicalName": f"col-{number}"} if mode != "none" else {}
         metadata = {f"delta.columnMapping.{key}": value for key, value in mapping.items()}
         return {"name": name, "type": kind, "nullable": True, "metadata": metadata}
 
-    schema = {"type": "struct", "fields": [field(1, "id", "long"), field(2, "x", "double")]}
+    fields = [field(number, *column) for number, column in enumerate(columns.items(), 1)]
     features = ["deletionVectors", "columnMapping"]
-    actions = {
-        "protocol": {
-            "minReaderVersion": 3,
-            "minWriterVersion": 7,
-            "readerFeatures": features,
-            "writerFeatures": features,
-        },
-        "metaData": {
-            "id": "table",
-            "format": {"provider": "parquet", "options": {}},
-            "schemaString": json.dumps(schema),
-            "partitionColumns": [],
-            "configuration": {"delta.columnMapping.mode": "name"},
-        },
-        "add": {
-            "path": file.name,
-            "partitionValues": {},
-            "size": file.stat().st_size,
-            "modificationTime": 0,
-            "dataChange": True,
-            "stats": json.dumps({"numRecords": 100}),
-            "deletionVector": {
-                "storageType": "p",
-                "pathOrInlineDv": vector.as_uri(),
-                "offset": 1,
-                "sizeInBytes": len(bitmap),
-                "cardinality": len(deleted),
-            },
-        },
+    protocol = {"minReaderVersion": 3, "minWriterVersion": 7}
+    protocol |= {"readerFeatures": features, "writerFeatures": features}
+    table = {
+        "id": "table",
+        "format": {"provider": "parquet", "options": {}},
+        "schemaString": json.dumps({"type": "struct", "fields": fields}),
+        "partitionColumns": list(partitions),
+        "configuration": {"delta.columnMapping.mode": mode},
     }
-    (log := tmp_path / "_delta_log").mkdir()
-    lines = (json.dumps({name: action}) for name, action in actions.items())
-    (log / f"{0:020}.json").write_text("\n".join(lines))
+    actions = [{"protocol": protocol}, {"metaData": table}, *({"add": add} for add in adds)]
+    (log := root / "_delta_log").mkdir(parents=True)
+    (log / f"{0:020}.json").write_text("\n".join(map(json.dumps, actions)))
+
+
+def added(file, table, path=None, deleted=(), **partition):
+    """Write a data file, and give its entry in the log."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(table, file, row_group_size=30)
+    add = {"path": path or file.name, "partitionValues": partition, "size": file.stat().st_size}
+    add |= {"modificationTime": 0, "dataChange": True}
+    add["stats"] = json.dumps({"numRecords": len(table)})
+    if deleted:
+        roaring = struct.pack(f"<IIHHI{len(deleted)}H", 12346, 1, 0, len(deleted) - 1, 16, *deleted)
+        bitmap = struct.pack("<IQI", 1681511377, 1, 0) + roaring
+        framed = struct.pack(">I", len(bitmap)) + bitmap + struct.pack(">I", zlib.crc32(bitmap))
+        (vector := file.parent.parent / f"vector-{deleted[0]}.bin").write_bytes(b"\1" + framed)
+        add["deletionVector"] = {
+            "storageType": "p",
+            "pathOrInlineDv": vector.as_uri(),
+            "offset": 1,
+            "sizeInBytes": len(bitmap),
+            "cardinality": len(deleted),
+        }
+    return add
+
+
+def with_ids(**columns):
+    """Each is a field ID and the values."""
+    fields = [
+        pa.field(name, pa.int64(), metadata={"PARQUET:field_id": str(number)})
+        for name, (number, _) in columns.items()
+    ]
+    return pa.table([values for _, values in columns.values()], schema=pa.schema(fields))
+
+
+def test_deltas_deletion_vectors_and_mapped_columns(tmp_path):
+    deleted = [0, 7, 29, 30, *range(60, 90), 99]  # a whole row group among them
+    stored = pa.table({"col-1": np.arange(100), "col-2": np.arange(100) / 2})
+    add = added(tmp_path / "t" / "part.parquet", stored, deleted=deleted)
+    delta_log(tmp_path / "t", {"id": "long", "x": "double"}, [add], "name")
     kept = np.delete(np.arange(100), deleted)
-    assert read(tmp_path).to_pydict() == {"id": kept.tolist(), "x": (kept / 2).tolist()}
+    assert read(tmp_path / "t").to_pydict() == {"id": kept.tolist(), "x": (kept / 2).tolist()}
 
 
-def test_lakes_in_an_object_store(monkeypatch):
+def test_deltas_columns_go_by_field_id_in_that_mode(tmp_path):
+    swapped = with_ids(**{"col-1": (2, [10]), "col-2": (1, [1])})
+    older = with_ids(id=(1, [2]), x=(9, [99]))  # whose x has since been dropped
+    adds = [added(tmp_path / "t/a.parquet", swapped), added(tmp_path / "t/b.parquet", older)]
+    delta_log(tmp_path / "t", {"id": "long", "x": "long"}, adds, "id")
+    assert_rows(read(tmp_path / "t"), pa.table({"id": [1, 2], "x": [10, None]}))
+    pq.write_table(pa.table({"col-1": [1], "col-2": [2]}), tmp_path / "t/a.parquet")
+    with pytest.raises(ValueError, match=r"a\.parquet has no field IDs"):
+        read(tmp_path / "t")
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        lambda file: quote(f"{file.parent.name}/{file.name}", "/=+"),
+        lambda file: quote(f"../{file.parent.parent.name}/./{file.parent.name}/{file.name}"),
+        lambda file: quote(str(file)),
+        lambda file: file.as_uri(),
+        lambda file: file.as_uri().replace("///", "/"),
+        lambda file: file.as_uri().replace("///", "//localhost/"),
+    ],
+    ids=["relative", "dots", "absolute", "URI", "Hadoop's URI", "with a host"],
+)
+def test_a_deletion_vector_stays_with_its_file_by_any_path(reference, tmp_path):
+    root = tmp_path / "my trips.parquet"
+    adds = []
+    for first, zone, deleted in (0, "a%2Fb c+é", [0]), (10, "b", []), (20, "c", [1, 2]):
+        file = root / f"zone={zone}" / "part-0.parquet"
+        ids = pa.table({"ID": first + np.arange(3)})
+        adds.append(added(file, ids, reference(file), deleted, zone=zone[0]))
+    delta_log(root, {"id": "long", "zone": "string"}, adds, partitions=["zone"])
+    for data in root, DeltaTable(root):
+        assert_rows(read(data), pa.table({"id": [1, 2, 10, 11, 12, 20], "zone": list("aabbbc")}))
+
+
+@pytest.mark.parametrize("partition", ["", "city=bern", "europe/2024/bern"])
+def test_a_hudi_table_is_refused_from_above_and_from_within(partition, tmp_path):
+    (folder := tmp_path / "trips" / partition).mkdir(parents=True)
+    (log := tmp_path / "trips" / ".hoodie").mkdir()
+    (log / "hoodie.properties").write_text("hoodie.table.name=trips")
+    pq.write_table(CURRENT, file := folder / "group_0-1-1_20240101000000000.parquet")
+    globs = f"{folder}/*.parquet", f"{tmp_path}/**/*.parquet"
+    for data in tmp_path / "trips", tmp_path, folder, *globs, [folder, folder]:
+        with pytest.raises(ValueError, match="trips is a Hudi table"):
+            read(data)
+    assert_rows(read(file), CURRENT)
+
+
+def small_iceberg(folder, commits, **properties):
+    """Its only row is the number of its commits. Gives its metadata files too, in order."""
+    catalog = SqlCatalog("tests", uri="sqlite:///:memory:")
+    catalog.create_namespace("city")
+    schema = pa.schema({"id": pa.int64()})
+    table = catalog.create_table("city.trips", schema, str(folder), properties=properties)
+    table.append(pa.table({"id": [1]}))
+    for commit in range(1, commits):
+        table.overwrite(pa.table({"id": [commit + 1]}))
+    return table, sorted(folder.glob("metadata/*.metadata.json"))
+
+
+@pytest.mark.parametrize(("old", "new"), [(4, 1), (1, 4), (2, 2)])
+def test_an_iceberg_folder_that_held_another_table_is_refused(old, new, tmp_path):
+    pruned = {"write.metadata.previous-versions-max": "1"}
+    pruned["write.metadata.delete-after-commit.enabled"] = "true"
+    small_iceberg(tmp_path, old, **pruned)
+    table, _ = small_iceberg(tmp_path, new, **pruned)
+    with pytest.raises(ValueError, match=r"holds several Iceberg tables.*from its catalog"):
+        read(tmp_path)
+    for data in table, table.metadata_location:
+        assert read(data)["id"].to_pylist() == [new]
+
+
+def test_a_stale_or_damaged_hint_gives_icebergs_latest_snapshot(tmp_path):
+    _, files = small_iceberg(tmp_path, 3)
+    hint = tmp_path / "metadata" / "version-hint.text"
+    for text in "1", files[1].name, files[1].name.partition(".")[0], "":
+        hint.write_text(text)
+        assert read(tmp_path)["id"].to_pylist() == [3]
+    for number, file in enumerate(files, 1):  # as Hadoop names them, with either suffix for gzip
+        suffix = ".metadata.json.gz" if number % 2 == 0 else ".gz.metadata.json"
+        file.with_name(f"v{number}{suffix}").write_bytes(gzip.compress(file.read_bytes()))
+        file.unlink()
+    hint.write_text("2\n")
+    assert read(tmp_path)["id"].to_pylist() == [3]
+    hint.write_text("9")
+    with pytest.raises(ValueError, match="does not show which Iceberg metadata is current"):
+        read(tmp_path)
+
+
+def test_icebergs_lineage_outranks_its_numbers(tmp_path):
+    _, files = small_iceberg(tmp_path, 2)
+    # A table that has moved from Hadoop's names to a catalog's counts from 0 again.
+    files[-1].write_text(files[-1].read_text().replace(files[1].name, "v70.metadata.json"))
+    files[1].rename(files[1].with_name("v70.metadata.json"))
+    assert read(tmp_path)["id"].to_pylist() == [2]
+    files[-1].with_name("00002-failed.metadata.json").write_text(files[-1].read_text())
+    with pytest.raises(ValueError, match="does not show which"):
+        read(tmp_path)
+
+
+def test_lakes_in_an_object_store(monkeypatch, tmp_path):
     with s3_process() as endpoint:
         # Were any options lost, a client would still go nowhere but to this server.
         for name, value in {"ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b"}.items():
@@ -216,3 +334,11 @@ def test_lakes_in_an_object_store(monkeypatch):
         for name, table in tables.items():
             assert_rows(read(f"s3://lakes/{name}", options), CURRENT)
             assert_rows(read(table), CURRENT)
+
+        # A shallow clone names files that lie in another store.
+        add = added(file := tmp_path / "a.parquet", CURRENT.select(["id"]), "s3a://lakes/a%20b")
+        s3fs.S3FileSystem(**options).put(str(file), "lakes/a b")
+        delta_log(tmp_path / "clone", {"id": "long"}, [add])
+        assert_rows(read(tmp_path / "clone", options), CURRENT.select(["id"]))
+        s3fs.S3FileSystem(**options).put(str(tmp_path / "clone"), "lakes/clone", recursive=True)
+        assert_rows(read("s3://lakes/clone", {"s3": options}), CURRENT.select(["id"]))

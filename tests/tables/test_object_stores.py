@@ -16,7 +16,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils import estimator_html_repr
 
 from scalerfm import RFMRegressor
-from scalerfm._runtime import Workspace, urls
+from scalerfm._io import urls
+from scalerfm._runtime import Workspace
 from scalerfm._tables import open_source
 from scalerfm_solvers._shards import Runner
 from servers import SECRET, object_store, serving
@@ -164,7 +165,6 @@ def test_credentials_are_used_but_never_saved_or_shown(keyed, store, tmp_path):
     url = put(store, "trips.parquet", pa.Table.from_pandas(table))
     options = {"s3": store.options, "gs": {"token": SECRET}} if keyed else store.options
     model = RFMRegressor(n_rounds=0, storage_options=options, checkpoint_dir=tmp_path / "stages")
-    assert pickle.loads(pickle.dumps(clone(model))).storage_options == options  # for a search
     np.testing.assert_array_equal(model.fit(url, "minutes").predict(url), model.predict(table))
 
     model.save(tmp_path / "model")

@@ -102,6 +102,12 @@ def write_route(route, table, key, path):
             pl.from_arrow(arrow).write_parquet(path, partition_by=key)
         case "dask files":
             dd.from_pandas(table, 2, sort=False).to_parquet(path)
+        case "feather":
+            table.to_feather(path := path.with_suffix(".Feather"), chunksize=7)
+        case "polars feather":
+            pl.from_arrow(arrow).write_ipc(path := path.with_suffix(".arrow"))
+        case "json lines":
+            pl.from_arrow(arrow).write_ndjson(path := path.with_suffix(".jsonl"))
         case "csv":
             table.to_csv(path := path.with_suffix(".csv"))
         case "arrow csv":
@@ -129,7 +135,15 @@ ROUTES = [
     "polars folders",
     "dask files",
 ]
-ROUTES += ["csv", "arrow csv", "european csv", "read_csv"]
+ROUTES += [
+    "csv",
+    "arrow csv",
+    "european csv",
+    "read_csv",
+    "feather",
+    "polars feather",
+    "json lines",
+]
 
 
 @pytest.mark.filterwarnings("ignore:.*which pandas reads as null")

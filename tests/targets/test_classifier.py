@@ -45,7 +45,9 @@ def test_probabilities_are_near_the_true_ones(classifier):
 def test_sets_cover_and_are_about_as_small_as_the_true_ones(classifier, coverage):
     sets = classifier.predict_set(TEST, coverage)
     reached = sets[IS_TRUE].mean()
-    assert reached == pytest.approx(coverage, abs=3 * np.sqrt(coverage * (1 - coverage) / 800))
+    assert sets[np.arange(len(TEST)), classifier.predict_proba(TEST).argmax(1)].all()
+    expected = max(coverage, classifier.score(TEST, TEST.bird))
+    assert reached == pytest.approx(expected, abs=3 * np.sqrt(coverage * (1 - coverage) / 800))
     ideal = np.quantile(TRUTH[IS_TRUE], 1 - reached) <= TRUTH
     assert sets.sum() < 1.08 * ideal.sum()
 
@@ -243,8 +245,9 @@ def test_the_log_loss_of_local_gps_and_its_gradient_match_autograd(backend):
         means, _ = oracles.gp("laplace", offsets[q], indicators.T, noise[q], torch.zeros(1, 3))
         return -log_floored(priors + means[:, 0]).log_softmax(0)[int(y[q, 0])]
 
-    expected = torch.stack([dense(q) for q in range(7)])
-    actual = class_errors(Products("laplace", backend), offsets, noise, y, priors).log_loss
+    weight = normal(7, seed=3).exp()
+    expected = weight / weight.mean() * torch.stack([dense(q) for q in range(7)])
+    actual = class_errors(Products("laplace", backend), offsets, noise, y, priors, weight).log_loss
     torch.testing.assert_close(actual, expected)
     gradients = [torch.autograd.grad(each.sum(), (offsets, noise)) for each in (actual, expected)]
     torch.testing.assert_close(*gradients)

@@ -107,8 +107,9 @@ def test_one_column_of_values_is_one_output():
 
 def test_added_rows_move_only_the_outputs_that_they_have(together):
     news = TEST[:600].assign(wear=TEST.wear + 1, heat=np.nan)
-    shift = copy.copy(together).update(news).predict(news) - together.predict(news)
-    alone = together.output("wear").update(news).predict(news)
+    with pytest.warns(UserWarning, match="'wear' has jumped"):
+        shift = copy.copy(together).update(news).predict(news) - together.predict(news)
+        alone = together.output("wear").update(news).predict(news)
     np.testing.assert_allclose(shift[:, 0], alone - together.predict(news)[:, 0], atol=1e-6)
     assert shift[:, 0].min() > 0
     assert abs(shift[:, 1].mean()) < 0.1 * NOISE[1]

@@ -1,5 +1,6 @@
 """Trees as arrays against LightGBM's own predictions, and the folds that keep their values honest."""
 
+import pickle
 from dataclasses import replace
 
 import lightgbm
@@ -27,6 +28,18 @@ def test_a_forest_predicts_what_its_booster_does(objective, n_queries):
     trained = booster(x[:500], np.sin(3 * x[:500, 0]) * x[:500, 1], objective=objective)
     expected = trained.predict(x)[:n_queries]
     np.testing.assert_allclose(Forest.of(trained)(x[:n_queries]), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("n_queries", [0, 1, 700])
+def test_a_card_descends_to_the_leaves_that_the_booster_does(device, n_queries):
+    x = np.random.default_rng(0).normal(size=(700, 3)).round(1).astype(np.float32)
+    boosters = [booster(x, np.sin(3 * x[:, 0]) * x[:, 1]), booster(x, 2 * x[:, 2], num_leaves=2)]
+    forest = Forest.joined([Forest.of(each) for each in boosters])
+    actual = forest.at(torch.from_numpy(x[:n_queries]).to(device))
+    assert actual.device.type == device
+    expected = sum(each.predict(x) for each in boosters)[:n_queries]
+    np.testing.assert_allclose(actual.cpu().numpy(), expected, atol=1e-12)
+    assert len(pickle.loads(pickle.dumps(forest))) == len(forest)  # without what the card holds
 
 
 def test_a_booster_that_found_no_split_is_a_constant():

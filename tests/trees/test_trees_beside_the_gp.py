@@ -70,6 +70,7 @@ def test_trees_on_a_worker_from_a_file_are_the_local_ones(tmp_path):
         np.testing.assert_allclose(model.predict_interval(X), expected, atol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:The calibration no longer holds")
 def test_added_rows_outweigh_trees_that_never_saw_their_region(fitted):
     x, y, _ = rules(400, seed=2)
     x[:, 0] += 3

@@ -6,6 +6,7 @@ loops, Triton, KeOps and torch. `products` chooses between them, and shares rows
 Work is on the host if its device ``== HOST``. Any other device is called a card.
 """
 
+from scalerfm_solvers._kernels.checks import once
 from scalerfm_solvers._kernels.cpu.distances import squared_distances
 from scalerfm_solvers._kernels.cpu.products import CpuProducts
 from scalerfm_solvers._kernels.keops.loading import own_cache
@@ -19,24 +20,27 @@ from scalerfm_solvers._kernels.profiles import (
     vector_slope,
     vector_value,
 )
-from scalerfm_solvers._kernels.rates import HOST_RATES, Rates, device_rates
+from scalerfm_solvers._kernels.rates import HOST_RATES, SMALL_ROWS, Rates, device_rates
 from scalerfm_solvers._kernels.torch_distances import distances, distances_from_gram
 from scalerfm_solvers._kernels.torch_products import TorchProducts
-from scalerfm_solvers._kernels.triton.launching import launch
-from scalerfm_solvers._kernels.triton.points import Points, Tiling, central_point
+from scalerfm_solvers._kernels.triton.launching import TritonError, launch
+from scalerfm_solvers._kernels.triton.points import FURTHEST, Points, Tiling, central_point
 from scalerfm_solvers._kernels.triton.products import TritonProducts
 
 __all__ = [
     "BACKENDS",
+    "FURTHEST",
     "HOST_RATES",
     "KERNELS",
     "ON_HOST",
+    "SMALL_ROWS",
     "CpuProducts",
     "Points",
     "Products",
     "Rates",
     "Tiling",
     "TorchProducts",
+    "TritonError",
     "TritonProducts",
     "central_point",
     "device_rates",
@@ -45,6 +49,7 @@ __all__ = [
     "kernel_code",
     "kernel_matmul",
     "launch",
+    "once",
     "own_cache",
     "slope",
     "squared_distances",

@@ -3,8 +3,9 @@
 import functools
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from scalerfm_solvers._kernels.backend import Backend
+from scalerfm_solvers._kernels.checks import BackendError
 from scalerfm_solvers._kernels.cpu.products import CpuProducts
 from scalerfm_solvers._kernels.keops.loading import KeopsError, load_keops
 from scalerfm_solvers._kernels.keops.products import KeopsProducts
@@ -19,13 +21,25 @@ from scalerfm_solvers._kernels.profiles import KERNELS
 from scalerfm_solvers._kernels.torch_products import TorchProducts
 from scalerfm_solvers._kernels.triton.launching import TritonError
 from scalerfm_solvers._kernels.triton.products import TritonProducts, require_triton
-from scalerfm_solvers._machine import HOST, find_devices, joined, over_chunks, own_threads, warn
+from scalerfm_solvers._machine import (
+    AUTO,
+    HOST,
+    find_devices,
+    joined,
+    or_on_cores,
+    over_chunks,
+    own_threads,
+    warn,
+)
 
 BACKENDS = ("auto", "cpu", "torch", "keops", "triton")
 _TORCH_ROWS = 1_024  # of one thread's task, when torch works on the host: arbitrary
 
 _choosing = threading.Lock()  # so that threads do not each try, and warn
+# Why a back end that started well on these devices is no longer used, by its kind of error.
+_rejected: dict[tuple[tuple[torch.device, ...], type[BackendError]], str] = {}
 
+A = TypeVar("A")
 T = TypeVar("T")
 
 
@@ -56,9 +70,18 @@ class Products:
     @property
     def used_names(self) -> tuple[str, ...]:
         """The devices' names. The SIMD back end cannot use a card, so for it "auto" is the host."""
-        if self.backend == "cpu" and self.device_names == ("auto",):
+        if self.backend == "cpu" and self.device_names == AUTO:
             return ("cpu",)
         return self.device_names
+
+    @property
+    def may_use_cores(self) -> bool:
+        """Whether the work may leave a card: neither a device nor a card's own back end is named."""
+        return self.used_names == AUTO and self.backend != "triton"
+
+    def with_fallback(self, work: Callable[[A], T]) -> Callable[[A], T]:
+        """The same work, which is done again on the cores if it may be, and the card fails."""
+        return functools.partial(_with_fallback, work) if self.may_use_cores else work
 
     @property
     def devices(self) -> tuple[torch.device, ...]:
@@ -121,6 +144,19 @@ class Products:
         with _choosing:
             return _best_backend(self.devices)(self.kernel, device)
 
+    def stepping_down(self, work: Callable[[], T]) -> T:
+        """Under "auto", work whose back end fails or is found wrong is done again by the next.
+
+        ``work`` must get its back end from `on_card` each time.
+        """
+        while True:
+            try:
+                return work()
+            except BackendError as error:
+                if self.backend != "auto":
+                    raise
+                _reject(self.devices, error)
+
     def on_each_device(self, n: int, work: Callable[[torch.device, slice], T]) -> list[T]:
         """Give each device an equal share of ``range(n)``, and a thread, so all work at once."""
         devices = self.devices[: max(n, 1)]
@@ -135,7 +171,9 @@ class Products:
                 return work(devices[place], slice(start, stop))
 
         with ThreadPoolExecutor(len(devices)) as pool:
-            return list(pool.map(share, range(len(devices))))
+            # With the caller's context, a warning from a thread still finds its way off a worker.
+            shares = [pool.submit(copy_context().run, share, each) for each in range(len(devices))]
+            return [each.result() for each in shares]
 
     def share_rows(self, work: Callable[..., T], *by_row: Tensor, whole: bool = False) -> list[T]:
         """The results of ``work`` on consecutive shares of the rows.
@@ -147,12 +185,15 @@ class Products:
         """
         n = len(by_row[0])
         source = by_row[0].device
+
+        def on(device: torch.device, tensors: Sequence[Tensor]) -> T:
+            return self.stepping_down(lambda: work(self._backend(device), *tensors))
+
         if source != HOST:
-            return [work(self._backend(source), *by_row)]
-        backends = {device: self._backend(device) for device in self.devices}
+            return [on(source, by_row)]
 
         def share(device: torch.device, rows: slice) -> T:
-            return work(backends[device], *(each[rows] for each in by_row))
+            return on(device, [each[rows] for each in by_row])
 
         needs_threads = self.backend == "torch" and self.on_host  # torch itself has one thread
         if needs_threads and n > 0 and not whole:
@@ -175,12 +216,14 @@ def _best_backend(
     """Triton, or else KeOps, or else torch, with one warning that says why a better one failed."""
     cards = [device for device in devices if device != HOST]
     try:
+        _require_trusted(devices, TritonError)
         for card in cards:
             require_triton(card)
         return TritonProducts
     except TritonError as error:
         why_not_triton = error
     try:
+        _require_trusted(devices, KeopsError)
         for card in cards:
             load_keops(card)
     except KeopsError as why_not_keops:
@@ -188,6 +231,23 @@ def _best_backend(
         return TorchProducts
     warn(f"Falling back on backend='keops'. {why_not_triton}")
     return functools.partial(KeopsProducts, only_narrow=True)
+
+
+def _reject(devices: tuple[torch.device, ...], error: BackendError) -> None:
+    """Several threads may find one fault, and only the first has `_best_backend` choose again."""
+    with _choosing:
+        if (devices, type(error)) not in _rejected:
+            _rejected[devices, type(error)] = str(error)
+            _best_backend.cache_clear()
+
+
+def _require_trusted(devices: tuple[torch.device, ...], kind: type[BackendError]) -> None:
+    if (devices, kind) in _rejected:
+        raise kind(_rejected[devices, kind])
+
+
+def _with_fallback(work: Callable[[A], T], argument: A) -> T:
+    return or_on_cores(functools.partial(work, argument))
 
 
 def _summed(parts: list[Tensor]) -> Tensor:

@@ -15,10 +15,20 @@ from scalerfm_solvers._kernels.triton.products import TritonProducts
 
 # A second's work for one multiprocessor, from prototypes on an H200, which has 132. A back end that
 # is not listed gets torch's rate.
-_PAIRS = {TritonProducts: 1_200e9 / 132, KeopsProducts: 160e9 / 132}  # Laplace, 32 coordinates
+_ON_TENSOR_CORES = 1_200e9 / 132  # Laplace, 32 coordinates
+_BY_DIFFERENCES = 160e9 / 132  # likewise, by KeOps. Triton's own loop is not measured
+_DOUBTFUL_SHARE = 0.95  # of the tensor cores' panels on taxi rows, which are done again
+_PAIRS = {
+    TritonProducts: 1 / (1 / _ON_TENSOR_CORES + _DOUBTFUL_SHARE / _BY_DIFFERENCES),
+    KeopsProducts: _BY_DIFFERENCES,
+}
 _TORCH_PAIRS = 25e9 / 132  # likewise
 _SEARCHED_PAIRS: dict[type, float] = {TritonProducts: 430e9 / 132}  # a million rows, likewise
 _TORCH_SEARCHED_PAIRS = 25e9 / 132  # not measured: taken to be the rate of its products
+
+# Up to these rows, a fit or a prediction costs a card more in launches than it costs the cores in
+# all: a prediction is some 700 launches of 10 µs, against 76 µs a row on one core.
+SMALL_ROWS = 2_000
 
 _DATA_CENTRE_FLOPS = 2e11  # nominal float64 operations, for capabilities x.0 up to 10.0
 _CONSUMER_FLOPS = 6e9  # about 1/32 of that

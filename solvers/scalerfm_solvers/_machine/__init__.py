@@ -25,10 +25,18 @@ from scalerfm_solvers._machine.dense_algebra import (
 from scalerfm_solvers._machine.devices import (
     HOST,
     device_names,
-    find_devices,
+    map_instances,
     map_tensors,
     moved,
     tensor_bytes,
+)
+from scalerfm_solvers._machine.fallback import (
+    AUTO,
+    find_devices,
+    forget_failure,
+    is_card_error,
+    on_cores,
+    or_on_cores,
 )
 from scalerfm_solvers._machine.shared_setting import SharedSetting
 from scalerfm_solvers._machine.simd import (
@@ -55,9 +63,10 @@ from scalerfm_solvers._machine.threads import (
 from scalerfm_solvers._machine.tiles import to_tiles
 from scalerfm_solvers._machine.torch_settings import plain_torch
 from scalerfm_solvers._machine.transient import Transient
-from scalerfm_solvers._machine.warnings import Notice, held_warnings, warn
+from scalerfm_solvers._machine.warnings import Notice, each_warning_once, held_warnings, warn
 
 __all__ = [
+    "AUTO",
     "BYTES",
     "HOST",
     "Array",
@@ -74,18 +83,24 @@ __all__ = [
     "compiled",
     "decay",
     "device_names",
+    "each_warning_once",
     "find_devices",
+    "forget_failure",
     "held_warnings",
     "inlined",
+    "is_card_error",
     "joined",
     "lent_threads",
     "load",
+    "map_instances",
     "map_rows",
     "map_tensors",
     "map_together",
     "mirrored",
     "moved",
     "naming_card_errors",
+    "on_cores",
+    "or_on_cores",
     "over_blocks",
     "over_chunks",
     "own_threads",

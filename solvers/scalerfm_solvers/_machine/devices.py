@@ -4,18 +4,31 @@ import dataclasses
 import functools
 import operator
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 HOST = torch.device("cpu")
 
+_FAILED_STARTS = (
+    RuntimeError,
+    TypeError,
+    AssertionError,
+    ImportError,
+    torch.cuda.DeferredCudaCallError,
+)
+
 _first_use = threading.Lock()
+
+
+class UnusableDeviceError(ValueError):
+    """It does not exist, or cannot do the smallest piece of work."""
 
 
 def device_names(device: Any) -> tuple[str, ...]:
@@ -36,10 +49,11 @@ def _named(device: Any) -> torch.device:
     return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
 
 
-def find_devices(names: tuple[str, ...]) -> tuple[torch.device, ...]:
-    """The devices, each with its number, and ready for several threads to use."""
+def named_devices(names: tuple[str, ...]) -> tuple[torch.device, ...]:
+    """The devices of these names, none of which is "auto". Each is started at its first use."""
     if "cuda" in names and torch.cuda.is_available():  # the current one, which can change
-        current = f"cuda:{torch.cuda.current_device()}"
+        with _starting("cuda"):
+            current = f"cuda:{torch.cuda.current_device()}"
         names = tuple(current if name == "cuda" else name for name in names)
     with _first_use:
         return _found(names)
@@ -47,22 +61,27 @@ def find_devices(names: tuple[str, ...]) -> tuple[torch.device, ...]:
 
 @functools.cache
 def _found(names: tuple[str, ...]) -> tuple[torch.device, ...]:
-    if names == ("auto",):
-        return (_started("cuda") if torch.cuda.is_available() else HOST,)
     return tuple(HOST if name.startswith("cpu") else _started(name) for name in names)
 
 
 def _started(name: str) -> torch.device:
     """torch loads CUDA's linear algebra at its first use, which must be on one thread."""
-    try:
+    with _starting(name):
         factor, _ = torch.linalg.cholesky_ex(torch.ones(1, 1, dtype=torch.float64, device=name))
         float(factor.sum())
-    except (RuntimeError, TypeError, AssertionError, ImportError) as error:
-        raise ValueError(
-            f"device={name!r} cannot be used: it must exist and compute in float64. "
-            f"Use device='cpu' or 'auto'. torch says: {str(error).splitlines()[0]}"
-        ) from error
     return torch.device(factor.device)
+
+
+@contextmanager
+def _starting(name: str) -> Iterator[None]:
+    try:
+        yield
+    except _FAILED_STARTS as error:
+        first_line = str(error).strip().partition("\n")[0]
+        raise UnusableDeviceError(
+            f"device={name!r} cannot be used: it must exist and compute in float64. "
+            f"Use device='cpu' or 'auto'. torch says: {first_line}"
+        ) from error
 
 
 def moved(value: T, device: torch.device) -> T:
@@ -83,19 +102,23 @@ def tensor_bytes(value: object) -> int:
 
 
 def map_tensors(value: T, function: Callable[[Tensor], Tensor]) -> T:
-    """Apply a function to each tensor inside tuples, lists and dataclasses.
+    return map_instances(value, Tensor, function)
+
+
+def map_instances(value: T, kind: type[K], function: Callable[[K], K]) -> T:
+    """Apply a function to each instance of a class inside tuples, lists and dataclasses.
 
     One in which nothing changes is returned itself, with its caches.
     """
-    if isinstance(value, Tensor):
+    if isinstance(value, kind):
         return cast(T, function(value))
     if isinstance(value, tuple | list):
-        items = [map_tensors(item, function) for item in value]
+        items = [map_instances(item, kind, function) for item in value]
         if all(map(operator.is_, items, value)):
             return value
         return cast(T, type(value)(*items) if hasattr(value, "_fields") else type(value)(items))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         before = [getattr(value, field.name) for field in dataclasses.fields(value)]
-        after = map_tensors(before, function)
+        after = map_instances(before, kind, function)
         return value if after is before else cast(T, type(value)(*after))
     return value

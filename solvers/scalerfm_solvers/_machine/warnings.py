@@ -12,10 +12,15 @@ Notice = tuple[str, type[Warning]]
 _NOT_THE_CALLER = ("scalerfm", "contextlib")
 
 _held: ContextVar[list[Notice] | None] = ContextVar("held warnings", default=None)
+_given: ContextVar[set[Notice] | None] = ContextVar("given warnings", default=None)
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the first line outside these packages, unless `held_warnings` is collecting."""
+    if (given := _given.get()) is not None:
+        if (message, category) in given:
+            return
+        given.add((message, category))
     if (held := _held.get()) is not None:
         held.append((message, category))
         return
@@ -25,6 +30,16 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
         frame = frame.f_back
         level += 1
     warnings.warn(message, category, stacklevel=level)
+
+
+@contextmanager
+def each_warning_once() -> Iterator[None]:
+    """Drop repeats, which come from several workers, or from work that is done a second time."""
+    token = _given.set(set())
+    try:
+        yield
+    finally:
+        _given.reset(token)
 
 
 @contextmanager

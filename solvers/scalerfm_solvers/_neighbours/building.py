@@ -20,7 +20,15 @@ from scalerfm_solvers._neighbours.index import Neighbours
 from scalerfm_solvers._neighbours.k_means import assign, cluster_means, k_means
 from scalerfm_solvers._neighbours.records import RecordFile, StoredRecords, pack, record_words
 from scalerfm_solvers._neighbours.sharded import SMALL_BYTES, ShardedRecords
-from scalerfm_solvers._shards import Chunks, Folder, Rows, Shards, naming_disk_errors, sample
+from scalerfm_solvers._shards import (
+    Chunks,
+    Folder,
+    Rows,
+    Shards,
+    in_host_blocks,
+    naming_disk_errors,
+    sample,
+)
 
 _LEAF_ROWS = 96  # on average: arbitrary
 _SAMPLED_ROWS_PER_CELL = 256  # on which the cells' centroids are trained: arbitrary
@@ -52,7 +60,7 @@ def build_index(products: Products, shards: Shards[Rows], seed: int) -> Neighbou
     Repeats are merged, or they would use up a query's neighbours. That is done within each block
     first, so that a row with millions of repeats does not overfill its cell.
     """
-    shards = shards.on_host().map_on_threads(Rows.merge_repeats).cache()
+    shards = in_host_blocks(shards).map_on_threads(Rows.merge_repeats).cache()
     n_rows = shards.reduce(len)
     n_cells = math.ceil(math.sqrt(n_rows / _LEAF_ROWS))
     n_sampled = _SAMPLED_ROWS_PER_CELL * n_cells

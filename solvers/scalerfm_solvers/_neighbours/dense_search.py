@@ -1,8 +1,8 @@
 """Neighbours on cards: each searches its share of the rows, and only the nearest few cross over.
 
 Up to a searcher's `exact_rows`, every query meets every row, at a cost of n d. That is exact, and
-has nothing to build when the metric moves. Beyond, the shares are the cells of an index, and a
-query meets the rows of its nearest cells.
+has nothing to build when the metric moves. Beyond, it meets the rows of an index's nearest leaves:
+see `leaf_ranking`.
 """
 
 import functools
@@ -10,32 +10,29 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from scalerfm_solvers._kernels import Products, TritonProducts
 from scalerfm_solvers._machine import Array, joined, moved, over_blocks, spare_bytes
-from scalerfm_solvers._neighbours.records import StoredRecords, pack, record_words, unpack
+from scalerfm_solvers._neighbours.leaf_ranking import LeafSearcher, Leaves
+from scalerfm_solvers._neighbours.records import (
+    WORD_BYTES,
+    StoredRecords,
+    pack,
+    record_words,
+    unpack,
+)
 from scalerfm_solvers._neighbours.torch_search import Queries, Searcher, TorchSearcher
 from scalerfm_solvers._neighbours.triton_search import TritonSearcher
 from scalerfm_solvers._shards import BLOCK_ROWS, Rows, Shards, gather, upload
 
-CELL_BEAM = 10  # cells that a query visits at first: arbitrary
-# A share is held if this many times its records are free: half for its searcher, and half for the
-# work. The factor is arbitrary.
-_ROOM = 8
-
-T = TypeVar("T")
-
-
-class Cells(NamedTuple):
-    """The top layer of an index."""
-
-    centroids: Tensor  # (c, d)
-    earliest: Tensor  # (c,) the earliest time of a row in each
-    starts: list[int]  # cell c has the records from starts[c] to starts[c + 1]
+# A share is held if this many times its records are free. An exact searcher keeps the coordinates
+# twice more, and needs more still while it is made. The rest is for the work.
+_ROOM_FOR_EXACT = 8
+_ROOM_FOR_LEAVES = 3
 
 
 class _Found(NamedTuple):
@@ -51,26 +48,29 @@ class _Found(NamedTuple):
         squared, order = squared.topk(min(k, squared.shape[1]), largest=False)
         return _Found(squared, records.gather(1, order[..., None].expand(-1, -1, records.shape[2])))
 
-    def improve(self, queries: Tensor, more: "_Found") -> None:
-        """Merge in, in place, what has been found for the queries at these places."""
-        so_far = _Found(self.squared[queries], self.records[queries])
-        self.squared[queries], self.records[queries] = so_far.merged(more, self.squared.shape[1])
 
-
-@dataclass(frozen=True)
 class _Share:
-    """Some of the rows, on one card."""
+    """Some of the rows, on one card. With ``leaves``, only the nearest of those are searched."""
 
-    records: Tensor
-    searcher: Searcher
+    def __init__(self, records: Tensor, width: int, leaves: Leaves | None = None) -> None:
+        self.records = records
+        self._rows = unpack(records, width)
+        self._leaves = moved(leaves, records.device)
+        self._made: tuple[type, Searcher] | None = None
 
-    @classmethod
-    def of(cls, products: Products, records: Tensor, width: int) -> Self:
-        return cls(records, _searcher(products, records.device)(unpack(records, width)))
-
-    def nearest(self, queries: Queries, k: int) -> _Found:
-        squared, places = self.searcher(queries, min(k, len(self.records)))
+    def nearest(self, products: Products, queries: Queries, k: int) -> _Found:
+        k = min(k, len(self.records))
+        squared, places = products.stepping_down(lambda: self._searcher(products)(queries, k))
         return _Found(squared, self.records[places].mul_(squared.isfinite()[..., None]))
+
+    def _searcher(self, products: Products) -> Searcher:
+        """It is made at the first search, and again if its back end is given up."""
+        exact = _exact_searcher(products, self.records.device)
+        if (made := self._made) is None or made[0] is not exact:
+            rows, leaves = self._rows, self._leaves
+            searcher = exact(rows) if leaves is None else LeafSearcher(rows, leaves, exact)
+            made = self._made = exact, searcher
+        return made[1]
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,8 @@ class DenseSearch:
     n_rows: int
     width: int
     words: int  # of a record
-    cells: Cells | None = None  # if the shares are cells
+    exact: bool = True
+    held: bool = True
 
     @classmethod
     def of_shards(cls, products: Products, shards: Shards[Rows]) -> Self | None:
@@ -97,7 +98,7 @@ class DenseSearch:
         copy = len(pieces) > 1  # or the first piece would keep all the others alive on its card
 
         def share(piece: Tensor, device: torch.device) -> Callable[[], _Share]:
-            held = _Share.of(products, piece.to(device, copy=copy), width)
+            held = _Share(piece.to(device, copy=copy), width)
             return lambda: held
 
         return cls(
@@ -110,27 +111,28 @@ class DenseSearch:
         products: Products,
         records: Array | StoredRecords,
         width: int,
-        cells: Cells,
+        leaves: Leaves,
     ) -> Self:
         """From an index's records: uploaded on first use if they fit, or else for each search."""
         n_rows = len(records)
         devices = products.devices
-        capacity = max(1, _capacity(min(map(spare_bytes, devices)), records.shape[1]))
-        held = n_rows <= capacity * len(devices)
+        words = records.shape[1]
         exact = n_rows <= _exact_rows(products)
+        capacity = max(1, _capacity(min(map(spare_bytes, devices)), words, exact))
+        held = n_rows <= capacity * len(devices)
         # Of streamed shares, one is copied while another is searched.
         share_rows = math.ceil(n_rows / len(devices)) if held else max(1, capacity // 2)
-        starts = [*range(0, n_rows, share_rows), n_rows] if exact else cells.starts
+        starts = [*range(0, n_rows, share_rows), n_rows]
 
         def load(number: int) -> _Share:
             device = devices[number % len(devices)]
             start, end = starts[number : number + 2]
-            return _Share.of(products, _uploaded(records, start, end, device), width)
+            own_leaves = None if exact else leaves.of_records(start, end)
+            return _Share(_uploaded(records, start, end, device), width, own_leaves)
 
         loaders = [functools.partial(load, number) for number in range(len(starts) - 1)]
         shares = tuple(map(functools.cache, loaders)) if held else tuple(loaders)
-        own_cells = None if exact else moved(cells, products.device)
-        return cls(shares, n_rows, width, records.shape[1], own_cells)
+        return cls(shares, n_rows, width, words, exact, held)
 
     def query(
         self,
@@ -145,83 +147,21 @@ class DenseSearch:
         k = min(k, self.n_rows)
 
         def search(rows: slice) -> Tensor:
-            if self.cells is None:
-                found = self._everywhere(products, queries.part(rows), k)
-            else:
-                found = self._in_nearest_cells(products, self.cells, queries.part(rows), k)
-            return found.records.to(z.device)
+            return self._on_each_card(products, queries.part(rows), k).records.to(z.device)
 
-        found_bytes = 8 * k * self.words
-        query_bytes = 6 * found_bytes + 32 * len(self.shares)  # the merges' copies, and the cells
+        query_bytes = 6 * WORD_BYTES * k * self.words  # with the merges' copies
         parts = list(over_blocks(search, len(z), products.device, query_bytes, BLOCK_ROWS))
         return unpack(joined(parts), self.width)
 
-    def _everywhere(self, products: Products, queries: Queries, k: int) -> _Found:
-        def search(queries: Queries, numbers: range) -> _Found:
-            return _merged((self.shares[number]().nearest(queries, k) for number in numbers), k)
-
-        return self._on_each_card(products, queries, search, k)
-
-    def _in_nearest_cells(
-        self,
-        products: Products,
-        cells: Cells,
-        queries: Queries,
-        k: int,
-    ) -> _Found:
-        """Queries that find too few eligible rows go on to as many cells again."""
-        distances = torch.cdist(queries.z.double(), cells.centroids.double())
-        if queries.before is not None:
-            distances.masked_fill_(cells.earliest >= queries.before[:, None], torch.inf)
-        distances, ranked = distances.sort(dim=1)
-        visited = CELL_BEAM
-        found = self._in_cells(products, queries, ranked[:, :visited], k)
-        while visited < len(self.shares):
-            too_few = found.squared[:, -1].isinf()
-            cells_remain = distances[:, visited].isfinite()
-            waiting = (too_few & cells_remain).nonzero()[:, 0]
-            if not len(waiting):
-                break
-            next_cells = ranked[waiting, visited : 2 * visited]
-            found.improve(waiting, self._in_cells(products, queries.part(waiting), next_cells, k))
-            visited *= 2
-        return found
-
-    def _in_cells(self, products: Products, queries: Queries, wanted: Tensor, k: int) -> _Found:
-        """Search each cell once, for all the queries that have it in their (q, beam) ``wanted``."""
-        q, beam = wanted.shape
-        n_visitors = wanted.flatten().bincount(minlength=len(self.shares)).tolist()
-        by_cell = wanted.flatten().argsort() // beam
-
-        def search(inputs: tuple[Queries, Tensor], numbers: range) -> _Found:
-            queries, by_cell = inputs
-            visitors = by_cell.split(n_visitors)
-            found = _Found(
-                squared=queries.z.new_full((q, k), torch.inf),
-                records=queries.z.new_zeros(q, k, self.words, dtype=torch.int64),
-            )
-            for number in numbers:
-                if len(places := visitors[number]):
-                    found.improve(places, self.shares[number]().nearest(queries.part(places), k))
-            return found
-
-        return self._on_each_card(products, (queries, by_cell), search, k)
-
-    def _on_each_card(
-        self,
-        products: Products,
-        inputs: T,
-        search: Callable[[T, range], _Found],
-        k: int,
-    ) -> _Found:
-        """``search`` gets a card's copy of the inputs, and the numbers of its shares."""
+    def _on_each_card(self, products: Products, queries: Queries, k: int) -> _Found:
         n_cards = min(len(products.devices), len(self.shares))
         # A copy between two cards waits for both, so all are made before any card is busy.
-        copies = [moved(inputs, device) for device in products.devices[:n_cards]]
+        copies = [moved(queries, device) for device in products.devices[:n_cards]]
 
-        def own_shares(device: torch.device, cards: slice) -> _Found:
+        def own_shares(_: torch.device, cards: slice) -> _Found:
             card = cards.start
-            return search(copies[card], range(card, len(self.shares), n_cards))
+            shares = self.shares[card::n_cards]
+            return _merged((share().nearest(products, copies[card], k) for share in shares), k)
 
         parts = products.on_each_device(n_cards, own_shares)
         return _merged(moved(parts, products.device), k)
@@ -238,31 +178,35 @@ def _gather_if_few(products: Products, shards: Shards[Rows]) -> Rows | None:
     n_rows = 0
     for block in shards:
         n_rows += len(block)
-        if n_rows > min(exact_rows, _capacity(spare, record_words(block))):
+        if n_rows > min(exact_rows, _capacity(spare, record_words(block), exact=True)):
             return None
         blocks.append(block)
     return gather(replace(Shards.of(blocks), cards=shards.cards))
 
 
-def _capacity(spare: int, words: int) -> int:
+def _capacity(spare: int, words: int, exact: bool) -> int:
     """The rows that a card with this many spare bytes can hold and search."""
-    return spare // (_ROOM * 8 * words)
+    room = _ROOM_FOR_EXACT if exact else _ROOM_FOR_LEAVES
+    return spare // (room * WORD_BYTES * words)
 
 
 def _uploaded(records: Array | StoredRecords, start: int, end: int, device: torch.device) -> Tensor:
-    """A block at a time, so that the host never holds much of a file."""
-    edges = [*range(start, end, BLOCK_ROWS), end]
-    blocks = (records[first:last] for first, last in itertools.pairwise(edges))
-    return torch.cat([upload(torch.from_numpy(block), device) for block in blocks])
+    """A block at a time, so that the host never holds much of a file, nor the card two copies."""
+    there = torch.empty(end - start, records.shape[1], dtype=torch.int64, device=device)
+    for first, block in zip(itertools.count(start, BLOCK_ROWS), there.split(BLOCK_ROWS)):
+        block.copy_(upload(torch.from_numpy(records[first : first + len(block)]), device))
+    return there
 
 
-def _searcher(products: Products, device: torch.device) -> type[TritonSearcher | TorchSearcher]:
+def _exact_searcher(
+    products: Products, device: torch.device
+) -> type[TritonSearcher | TorchSearcher]:
     with_triton = isinstance(products.on_card(device), TritonProducts)
     return TritonSearcher if with_triton else TorchSearcher
 
 
 def _exact_rows(products: Products) -> int:
-    return len(products.devices) * _searcher(products, products.device).exact_rows
+    return len(products.devices) * _exact_searcher(products, products.device).exact_rows
 
 
 def _merged(parts: Iterable[_Found], k: int) -> _Found:

@@ -16,10 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._kernels import Products
-from scalerfm_solvers._machine import HOST, Array, Transient, over_chunks
+from scalerfm_solvers._kernels import ON_HOST, Products
+from scalerfm_solvers._machine import HOST, Array, Transient, moved, over_chunks
 from scalerfm_solvers._neighbours.beam_search import Layer
-from scalerfm_solvers._neighbours.dense_search import CELL_BEAM, Cells, DenseSearch
+from scalerfm_solvers._neighbours.dense_search import DenseSearch
+from scalerfm_solvers._neighbours.leaf_ranking import Leaves
 from scalerfm_solvers._neighbours.leaf_search import (
     LEAVES_FROM_DISK,
     Found,
@@ -35,9 +36,11 @@ from scalerfm_solvers._neighbours.tiers import nearest_of_both
 from scalerfm_solvers._shards import BLOCK_ROWS, Blob, InFile, Rows, Runner, Shards
 
 _QUERIES_PER_TASK = 1_024  # among the centroids: arbitrary
+_CELL_BEAM = 10  # cells that a query visits at first: arbitrary
 # The leaves that a query visits for 64 neighbours. Among 300,000 rows whose columns shrink as in a
 # learned metric, the recall was 1.00 for 3 columns, 0.90 for 20 and 0.78 for 60.
 _LEAF_BEAM = 32
+_ROWS_MET = 3_000  # by a query on the host
 _LEAVES_IN_MEMORY = 1 << 12  # visited by one task: arbitrary
 _LEAVES_IN_SHARDS = 1 << 16  # more, since the task may wait for other workers: arbitrary
 
@@ -120,11 +123,16 @@ class Neighbours(Transient, LeavesOut):
         self, products: Products, z: Tensor, k: int, outside: Tensor | None, before: Tensor | None
     ) -> Rows:
         if products.device != HOST:
-            return self._on_cards(products).query(products, z, k, outside, before)
+            search = self._on_cards(products)
+            # An index that the cards cannot hold crosses whole, which a few queries are not worth.
+            if search.held or _ROWS_MET * len(z) > len(self.records):
+                return search.query(products, z, k, outside, before)
+            z_here, outside, before = moved((z, outside, before), HOST)
+            return moved(self._query_tier(ON_HOST, z_here, k, outside, before), z.device)
         queries = Queries.of(z, outside, before)
         k = min(k, len(self.records))
         out = np.empty((len(z), k, self.records.shape[1]), np.int64)
-        cell_beam = CELL_BEAM
+        cell_beam = _CELL_BEAM
         leaf_beam = _LEAF_BEAM * max(k, 32) // 64
         # Queries that find too few eligible rows go round again, with beams twice as wide.
         waiting = np.arange(len(z), dtype=np.int64)
@@ -204,8 +212,8 @@ class Neighbours(Transient, LeavesOut):
         key = (products.backend, products.devices)
         searches = self._dense_searches
         if key not in searches:
-            cells = self._cells_as_tensors()
-            searches[key] = DenseSearch.of_records(products, self.records, self.width, cells)
+            leaves = self._leaves_as_tensors()
+            searches[key] = DenseSearch.of_records(products, self.records, self.width, leaves)
         return searches[key]
 
     @cached_property
@@ -213,8 +221,7 @@ class Neighbours(Transient, LeavesOut):
         """They belong to the index, so that they free the cards when it goes."""
         return {}
 
-    def _cells_as_tensors(self) -> Cells:
-        earliest = self.cells.earliest
-        centroids = self.cells.tiles.transpose(0, 2, 1).reshape(-1, self.width)[: len(earliest)]
-        starts = self.starts[self.leaves.starts]
-        return Cells(torch.tensor(centroids), torch.tensor(earliest), starts.tolist())
+    def _leaves_as_tensors(self) -> Leaves:
+        earliest = self.leaves.earliest
+        centroids = self.leaves.tiles.transpose(0, 2, 1).reshape(-1, self.width)[: len(earliest)]
+        return Leaves(*map(torch.tensor, (centroids, earliest, self.starts)))

@@ -49,10 +49,16 @@ class Shard(NamedTuple):
 
 
 class ShardedRecords(StoredRecords):
-    """The shards end to end. Where one worker holds only some of them, those are numbered so too."""
+    """The shards end to end. Where one worker holds only some of them, those are numbered so too.
 
-    def __init__(self, shards: Sequence[Shard]) -> None:
+    Args:
+        shards: In order.
+        replica: The same records on the workers that built them, for as long as those last.
+    """
+
+    def __init__(self, shards: Sequence[Shard], replica: "ShardedRecords | None" = None) -> None:
         self.shards = tuple(shards)
+        self._replica = replica
         self._firsts = np.array([shard.first for shard in shards], np.int64)
         self._edges = np.cumsum([0, *(shard.n_rows for shard in shards)], dtype=np.int64)
         self.shape = int(self._edges[-1]), shards[0].words
@@ -82,6 +88,20 @@ class ShardedRecords(StoredRecords):
     @property
     def blobs(self) -> list[Blob]:
         return [shard.blob for shard in self.shards]
+
+    def in_blobs(
+        self, copies: Sequence[Blob], replica: "ShardedRecords | None" = None
+    ) -> "ShardedRecords":
+        """The same records, read from a copy of each shard's blob."""
+        pairs = zip(self.shards, copies, strict=True)
+        return ShardedRecords([shard._replace(blob=blob) for shard, blob in pairs], replica)
+
+    def nearest_to(self, runner: Runner) -> "ShardedRecords":
+        """The replica, if this runner's workers hold it, and otherwise these records."""
+        replica = self._replica
+        if runner.remote and replica is not None and all(map(runner.reaches, replica.blobs)):
+            return replica
+        return self
 
     def __getitem__(self, rows: slice) -> Array:
         start, end, _ = rows.indices(len(self))
@@ -131,8 +151,9 @@ class ShardedRecords(StoredRecords):
             starts = range(0, shard.n_rows, block_rows)
             return Part(partial(_blocks, shard, starts), len(starts), (shard.blob,))
 
-        parts = tuple(map(part, self.shards))
-        if all(map(runner.reaches, self.blobs)):
+        records = self.nearest_to(runner)
+        parts = tuple(map(part, records.shards))
+        if all(map(runner.reaches, records.blobs)):
             return Shards(parts, runner)
         return Shards(parts).on(runner)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._machine import over_blocks
+from scalerfm_solvers._machine import joined, over_blocks
 from scalerfm_solvers._shards import Rows
 
 _QUERIES_ON_HOST = 256  # arbitrary: the host searches densely only in a list with cards
@@ -80,11 +80,21 @@ class TorchSearcher:
         self._norms = self._centred.square().sum(1)
 
     def __call__(self, queries: Queries, k: int) -> Nearest:
-        n, d = self._centred.shape
-        return over_queries(self._search, queries, k, query_bytes=16 * n + 8 * k * d)
+        return over_queries(self._search, queries, k, query_bytes=8 * k * self._centred.shape[1])
 
     def _search(self, queries: Queries, k: int) -> Nearest:
-        ranks = torch.addmm(self._norms, queries.z - self._origin, self._centred.T, alpha=-2)
-        ranks = queries.mask_ineligible(ranks, self._rows.group, self._rows.time)
-        candidates = ranks.topk(k, largest=False, sorted=False).indices
-        return nearest_among(self._rows, candidates, queries, k)
+        """Few queries' ranks fit at a time, so all that can be is left out of that loop."""
+        centred = queries._replace(z=queries.z - self._origin)
+        columns = self._centred.T
+
+        def shortlist(rows: slice) -> Tensor:
+            own = centred.part(rows)
+            ranks = torch.addmm(self._norms, own.z, columns, alpha=-2)
+            ranks = own.mask_ineligible(ranks, self._rows.group, self._rows.time)
+            return ranks.topk(k, largest=False, sorted=False).indices
+
+        query_bytes = 16 * len(self._rows)
+        parts = over_blocks(
+            shortlist, len(centred.z), columns.device, query_bytes, _QUERIES_ON_HOST
+        )
+        return nearest_among(self._rows, joined(list(parts)), queries, k)

@@ -10,11 +10,21 @@ searched again by differences.
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._kernels import Points, Tiling, central_point, launch
+from scalerfm_solvers._kernels import (
+    FURTHEST,
+    Points,
+    Tiling,
+    TritonError,
+    central_point,
+    distances,
+    launch,
+    once,
+)
 from scalerfm_solvers._neighbours.torch_search import Nearest, Queries, nearest_among, over_queries
 from scalerfm_solvers._shards import Rows
 
@@ -25,6 +35,10 @@ _ERROR = 4e-6
 _REACH = 1_024  # of the scaled rows from their centre, which leaves float16 room for far queries
 # Under about a millisecond of differences, the wait for the check would cost more.
 _PAIRS_FOR_CORES = 1 << 28
+# Of a variant's first launch, that are compared with float64: arbitrary.
+_CHECKED_QUERIES = 8
+_CHECKED_BUNDLES = 256
+_ERROR_OF_DIFFERENCES = 1e-4  # relative, in r²
 
 
 class TritonSearcher:
@@ -58,7 +72,7 @@ class TritonSearcher:
         if not self._tiling.width or len(queries.z) * len(self._rows) < _PAIRS_FOR_CORES:
             return self._by_differences(queries, k)
         found, left_out = self._in_nearest_bundles(queries, k, self._tiling)
-        norms = ((queries.z - self._origin) * self._scale).square().sum(1)
+        norms = self._scaled_norms(queries)
         nearest_left_out = (1 - _ERROR) * left_out - _ERROR * (norms + 1)
         proven = found.squared[:, -1] * self._scale.square() <= nearest_left_out
         doubtful = (~proven).nonzero()[:, 0]
@@ -80,13 +94,44 @@ class TritonSearcher:
     ) -> tuple[Nearest, Tensor]:
         """Also a lower bound on the squared distances left out, as the kernel found them."""
         size = self._bundle_size(k)
-        lanes = tiling.columns
-        span = size * lanes
-        least = self._minima(queries, span, tiling)
+        least = self._minima(queries, size * tiling.columns, tiling)
+        masks = queries.outside is not None, queries.before is not None
+        variant = (TritonSearcher, least.device, tiling, queries.z.shape[1], masks)
+        if len(least):
+            once(variant, partial(self._check, queries, least, size, tiling))
         least, bundles = least.topk(min(k + _SPARE_BUNDLES, least.shape[1]), largest=False)
-        firsts = bundles // lanes * span + bundles % lanes
-        members = firsts[..., None] + lanes * torch.arange(size, device=firsts.device)
-        return nearest_among(self._rows, members.flatten(1), queries, k), least[:, -1]
+        members = _members(bundles, size, tiling).flatten(1)
+        return nearest_among(self._rows, members, queries, k), least[:, -1]
+
+    def _check(self, queries: Queries, least: Tensor, size: int, tiling: Tiling) -> None:
+        """Compare the kernel's minima with float64, for a few queries and bundles."""
+        few = slice(None, None, 1 + len(least) // _CHECKED_QUERIES)
+        queries = queries.part(few)
+        stride = 1 + least.shape[1] // _CHECKED_BUNDLES
+        bundles = torch.arange(0, least.shape[1], stride, device=least.device)
+        members = _members(bundles, size, tiling).flatten()
+        rows = self._rows[members.clamp_max(len(self._rows) - 1)]
+        squared = distances(queries.z.double(), rows.x.double()).square()
+        squared = queries.mask_ineligible(squared, rows.group, rows.time)
+        squared.masked_fill_(members >= len(self._rows), torch.inf)
+        expected = squared.view(len(squared), -1, size).amin(2)
+        if tiling.width:
+            expected *= self._scale.double().square()
+        expected = expected.float()  # in which the kernel's distances overflow
+
+        actual = least[few, ::stride]
+        allowed = _ERROR_OF_DIFFERENCES * expected + torch.finfo(torch.float32).tiny
+        if tiling.width:
+            norms = self._scaled_norms(queries)[:, None]
+            allowed = 2 * _ERROR * (norms + expected + 1)
+            actual = torch.where(norms < FURTHEST**2, actual, expected)  # beyond, it is clamped
+        agree = torch.where(expected.isinf(), actual.isinf(), (actual - expected).abs() <= allowed)
+        if not agree.all():
+            fault = f"its search came out wrong on {queries.z.shape[1]} coordinates"
+            raise TritonError.of(least.device, fault)
+
+    def _scaled_norms(self, queries: Queries) -> Tensor:
+        return ((queries.z - self._origin) * self._scale).square().sum(1)
 
     def _minima(self, queries: Queries, span: int, tiling: Tiling) -> Tensor:
         """(q, bundles). A bundle is one column of the tiles in a span of rows."""
@@ -103,3 +148,10 @@ class TritonSearcher:
         grid = (points.n // tiling.rows, spans)
         launch("minima", grid, *of_queries, *of_rows, out, d, span, **tiling.constants, **masks)
         return out[:q]
+
+
+def _members(bundles: Tensor, size: int, tiling: Tiling) -> Tensor:
+    """(...) -> (..., size) the places of each bundle's rows, of which some may be padding."""
+    lanes = tiling.columns
+    firsts = bundles // lanes * (size * lanes) + bundles % lanes
+    return firsts[..., None] + lanes * torch.arange(size, device=firsts.device)

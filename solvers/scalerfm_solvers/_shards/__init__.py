@@ -13,7 +13,12 @@ from scalerfm_solvers._shards.blobs import (
 )
 from scalerfm_solvers._shards.cards import upload
 from scalerfm_solvers._shards.hashing import scramble, uniform
-from scalerfm_solvers._shards.placement import cached_for_passes, placed, reduce_with
+from scalerfm_solvers._shards.placement import (
+    cached_for_passes,
+    in_host_blocks,
+    placed,
+    reduce_with,
+)
 from scalerfm_solvers._shards.rows import Rows
 from scalerfm_solvers._shards.runner import FAN_IN, IN_MEMORY, Part, Runner
 from scalerfm_solvers._shards.sampling import capped, sample, take, thinned
@@ -40,6 +45,7 @@ __all__ = [
     "end_to_end",
     "gather",
     "in_blocks",
+    "in_host_blocks",
     "naming_disk_errors",
     "pickled",
     "placed",

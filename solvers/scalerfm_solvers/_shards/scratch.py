@@ -9,7 +9,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from scalerfm_solvers._shards.blobs import Chunks, InFile, as_bytes
+from scalerfm_solvers._shards.blobs import Blob, Chunks, InFile, as_bytes
+
+_COPIED_BYTES = 1 << 23  # at a time: arbitrary
 
 
 class Folder:
@@ -36,6 +38,15 @@ class Folder:
         with naming_disk_errors(self.path), path.open("wb") as file:
             file.writelines(as_bytes(chunk).data for chunk in chunks)
             return InFile(path, file.tell(), owner=self)
+
+    def copy(self, blob: Blob) -> InFile:
+        """Copy a blob here a piece at a time, so that its size does not show in memory."""
+        file = self.write([])
+        for start in range(0, blob.size, _COPIED_BYTES):
+            piece = blob.read(start, min(start + _COPIED_BYTES, blob.size))
+            with naming_disk_errors(self.path), file.path.open("ab") as handle:
+                handle.write(piece.data)
+        return InFile(file.path, blob.size, owner=self)
 
     def clear(self, but: Sequence[Path]) -> None:
         """Remove at once all that is here, except the subfolders with the files in ``but``."""

@@ -14,7 +14,7 @@ import card
 import oracles
 from oracles import normal, relative_error
 from scalerfm_solvers import kernel_matmul
-from scalerfm_solvers._kernels import KERNELS, Products, TritonProducts
+from scalerfm_solvers._kernels import KERNELS, Products
 from scalerfm_solvers._kernels import products as choice
 from scalerfm_solvers._kernels.keops.products import KeopsProducts
 from scalerfm_solvers._kernels.triton import products as triton_products
@@ -129,7 +129,7 @@ def test_ordinary_rows_stay_on_tensor_cores_and_only_a_doubtful_panel_is_done_ag
     x = normal(50, 8, seed=0).float() / 3
     z = normal(1_100, 8, seed=1).float() / 3
     v = torch.ones(1_100, 1)
-    Products("laplace", "triton").check()
+    matmul_error("cpu", "laplace", x, z, v)  # the trials of a first use are not counted
     for panels in 0, 1:
         redone.clear()
         assert matmul_error("cpu", "laplace", x, z, v) < 1e-5
@@ -139,22 +139,21 @@ def test_ordinary_rows_stay_on_tensor_cores_and_only_a_doubtful_panel_is_done_ag
 
 @pytest.fixture
 def afresh():
-    """Forget which back ends work, before the test and after it."""
-    caches = choice._best_backend, triton_products._fault
-    for cache in caches:
-        cache.cache_clear()
-    yield
-    for cache in caches:
-        cache.cache_clear()
+    with card.untried():
+        yield
 
 
 @without_a_card
-def test_auto_takes_triton_on_a_card_after_one_trial(afresh):
+def test_auto_takes_triton_on_a_card_and_tries_each_variant_once(afresh):
     with card.emulated() as ledger:
         x = torch.ones(3, 2).to(card.NAME)
-        for kernel in "laplace", "rbf":
+        Products("laplace", "auto", (card.NAME,)).check()
+        launches = []
+        for kernel in "laplace", "rbf", "laplace", "rbf":
+            ledger.operations.clear()
             assert kernel_matmul(x, x, x, kernel).sum().item() == 18
-    assert ledger.operations["triton matmul"] == 3
+            launches.append(ledger.operations["triton matmul"])
+    assert launches == [3, 3, 1, 1]
 
 
 @without_a_card
@@ -169,7 +168,7 @@ def test_auto_takes_triton_on_a_card_after_one_trial(afresh):
             lambda *_, **__: 1 / 0,
             r"ZeroDivisionError \(division by zero\)",
         ),
-        (TritonProducts, "matmul", lambda _, x, z, v: 0 * x[:, :1], "came out wrong"),
+        (triton_products, "launch", lambda *given, **_: given[-3].zero_(), "came out wrong"),
     ],
 )
 def test_if_triton_fails_auto_takes_keops_with_one_warning_and_triton_is_an_error(

@@ -133,31 +133,94 @@ def indexed():
 
 
 @pytest.mark.parametrize("fits", [True, False])
-@pytest.mark.parametrize("in_cells", [False, True])
+@pytest.mark.parametrize("by_leaves", [False, True])
 @pytest.mark.parametrize(
     "devices",
     [[card.NAME], card.PAIR, pytest.param(["cuda"], marks=card.NEEDS_CUDA)],
     ids=str,
 )
-def test_an_index_is_searched_whole_or_by_cells_from_the_cards_or_through_them(
-    devices, in_cells, fits, indexed, monkeypatch
+def test_an_index_is_searched_whole_or_by_leaves_from_the_cards_or_through_them(
+    devices, by_leaves, fits, indexed, monkeypatch
 ):
     rows, index = indexed
     index = replace(index)  # without what an earlier test left on the cards
     products = Products("laplace", "torch", tuple(devices))
     queries = rows[:40]
-    if in_cells:
+    if by_leaves:
         monkeypatch.setattr(TorchSearcher, "exact_rows", 1_000)
     if not fits:
-        monkeypatch.setattr(dense_search, "spare_bytes", lambda _: index.records.nbytes * 2)
+        monkeypatch.setattr(
+            dense_search, "spare_bytes", lambda _: 2 * index.records.nbytes // len(devices)
+        )
     with card.emulated_for(devices) as ledger:
         for limits in limits_of(queries):
             found = index.query(products, queries.x, 20, *limits)
-            assert recall(found, rows, queries.x, *limits) >= (0.95 if in_cells else 1)
-        assert (index._on_cards(products).cells is not None) == in_cells
+            assert recall(found, rows, queries.x, *limits) >= (0.95 if by_leaves else 1)
+        assert index._on_cards(products).exact != by_leaves
     if devices != ["cuda"]:
         assert (ledger.total["uploaded bytes"] < 1.1 * index.records.nbytes) == fits
         assert len(ledger.by_card) >= len(devices)
+
+
+@pytest.fixture
+def by_leaves(monkeypatch):
+    for searcher in TorchSearcher, TritonSearcher:
+        monkeypatch.setattr(searcher, "exact_rows", 1_000)
+
+
+def test_each_back_end_ranks_the_leaves(products, indexed, by_leaves):
+    rows, index = indexed
+    queries = rows[:20]
+    limits = queries.group, queries.time
+    found = replace(index).query(products, queries.x, 20, *limits)
+    assert recall(found, rows, queries.x, *limits) >= 0.95
+
+
+def test_a_query_whose_group_fills_its_leaves_goes_on_to_the_last_row(indexed, by_leaves):
+    x = indexed[0].x
+    rows = replace(table(x), group=(x[:, 0] > 3.3).long())
+    assert 0 < rows.group.sum() < 20
+    index = build_index(ON_HOST, in_blocks(rows), seed=0)
+    queries = rows[x[:, 0].argsort()[:5]]
+    with card.emulated():
+        found = index.query(
+            Products("laplace", "torch", (card.NAME,)), queries.x, 20, queries.group
+        )
+    assert recall(found, rows, queries.x, queries.group) == 1
+
+
+def test_the_operations_of_a_search_do_not_grow_with_the_cells(indexed, by_leaves):
+    longer = build_index(ON_HOST, in_blocks(table(normal(150_000, 4, seed=0))), seed=0)
+    products = Products("laplace", "torch", (card.NAME,))
+    queries = normal(500, 4, seed=1).float()
+    counts = []
+    for index in replace(indexed[1]), longer:
+        with card.emulated() as ledger:
+            index.query(products, queries, 64)
+        counts.append(ledger.total["operations"])
+    assert counts[1] < 5 * len(longer.cells.earliest)
+    uploads_of_two_more_blocks = 6
+    assert counts[1] <= counts[0] + uploads_of_two_more_blocks
+
+
+def test_a_long_index_is_held_where_three_times_its_records_are_free(indexed, by_leaves):
+    rows, index = indexed
+    index = replace(index)
+    products = Products("laplace", "torch", (card.NAME,))
+    with card.emulated(spare_bytes=3 * index.records.nbytes) as ledger:
+        for _ in range(2):
+            assert recall(index.query(products, rows.x[:40], 20), rows, rows.x[:40]) >= 0.95
+    assert index.records.nbytes < ledger.total["uploaded bytes"] < 1.1 * index.records.nbytes
+
+
+def test_a_few_queries_do_not_stream_a_whole_index_through_the_card(indexed):
+    rows, index = indexed
+    products = Products("laplace", "torch", (card.NAME,))
+    with card.emulated(spare_bytes=index.records.nbytes) as ledger:
+        found = replace(index).query(products, rows.x[:3].to(card.NAME), 20)
+        assert found.device.type == card.NAME
+        assert recall(found, rows, rows.x[:3]) == 1
+    assert ledger.total["uploaded bytes"] < 0.01 * index.records.nbytes
 
 
 def test_two_cards_each_hold_half_the_rows_and_send_only_their_nearest(indexed):

@@ -25,6 +25,8 @@ from typing import Any
 
 import torch
 
+from scalerfm_solvers._kernels.checks import BackendError
+
 _PROBE = """
 import sys, torch
 from pykeops.torch import LazyTensor
@@ -38,8 +40,10 @@ assert total.sum() == 18, "a trial sum came out wrong"
 _loading = threading.RLock()  # also held while the environment is changed
 
 
-class KeopsError(OSError):
-    """KeOps is missing, or cannot compile or run here."""
+class KeopsError(BackendError):
+    """KeOps is missing, cannot compile or run here, or has given a wrong number."""
+
+    library = "KeOps"
 
 
 def keops_installed() -> bool:

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._kernels.keops.loading import load_keops
+from scalerfm_solvers._kernels.checks import checked
+from scalerfm_solvers._kernels.keops.loading import KeopsError, load_keops
 from scalerfm_solvers._kernels.torch_products import TorchProducts
 from scalerfm_solvers._machine import HOST, lent_threads, over_blocks
 
@@ -71,6 +72,7 @@ class KeopsProducts(TorchProducts):
                 "or add it to _COEFFICIENTS in _kernels/keops/products.py."
             )
 
+    @checked(KeopsError)
     def matmul(self, x: Tensor, z: Tensor, v: Tensor) -> Tensor:
         t = v.shape[1]
         if self._declines(x, z) or (self.only_narrow and t > _STRIP):
@@ -86,6 +88,7 @@ class KeopsProducts(TorchProducts):
         residual = weight * (self.matmul(x, z, v[:, None])[:, 0] - y)
         return self.matmul(z, x, residual[:, None])[:, 0]
 
+    @checked(KeopsError)
     def gradient(self, x: Tensor, z: Tensor, v: Tensor) -> Tensor:
         if self._declines(x, z):
             return super().gradient(x, z, v)

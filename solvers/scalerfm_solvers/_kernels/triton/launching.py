@@ -12,12 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from scalerfm_solvers._kernels.checks import BackendError
+from scalerfm_solvers._machine import is_card_error
+
 # The interpreter has one state for all threads, and a real launch returns at once.
 _launching = threading.Lock()
 
 
-class TritonError(OSError):
-    """Triton is missing, or cannot compile or run here."""
+class TritonError(BackendError):
+    """Triton is missing, cannot compile or run here, or has given a wrong number."""
+
+    library = "Triton"
 
 
 def triton_installed() -> bool:
@@ -42,6 +47,18 @@ def launch(name: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) 
     """Run the kernel of this name, on the first argument's device."""
     first = arguments[0]
     on_device = torch.cuda.device(first.device) if first.is_cuda else nullcontext()
-    # The kernels let a distance overflow, which the interpreter would warn of.
-    with _launching, on_device, np.errstate(over="ignore"):
-        getattr(kernels(), name)[grid](*arguments, **constants, enable_fp_fusion=True)
+    kernel = getattr(kernels(), name)[grid]
+    try:
+        # The kernels let a distance overflow, which the interpreter would warn of.
+        with _launching, on_device, np.errstate(over="ignore"):
+            kernel(*arguments, **constants, enable_fp_fusion=True)
+    except Exception as error:  # its compiler, the C compiler and the driver each have their own
+        if is_card_error(error):
+            raise
+        raise TritonError.of(first.device, f"its {name} {raised(error)}") from error
+
+
+def raised(error: BaseException) -> str:
+    """A compiler's message is long, and ends with the reason."""
+    last_line = (str(error).strip() or "no reason given").splitlines()[-1].rstrip(".")
+    return f"raised {type(error).__name__} ({last_line})"

@@ -9,7 +9,7 @@ from scalerfm_solvers._kernels.triton.launching import has_tensor_cores, interpr
 
 _WIDEST_STRIP = 32  # coordinates in one tensor-core product. At 64, the kernels spill registers
 # Of a coordinate from the origin: well inside float16, and well beyond what the kernels trust.
-_FURTHEST = 1e4
+FURTHEST = 1e4
 _ORIGIN_ROWS = 1_024  # of which the median is taken: arbitrary
 
 
@@ -63,7 +63,7 @@ class Points(NamedTuple):
         if not tiling.width:
             coordinates = raw.T.contiguous()
             return cls(coordinates, coordinates, len(raw))
-        centred = tiling.padded(((x - origin) * scale).clamp_(-_FURTHEST, _FURTHEST))
+        centred = tiling.padded(((x - origin) * scale).clamp_(-FURTHEST, FURTHEST))
         centred = torch.nn.functional.pad(centred, (0, -x.shape[1] % tiling.width))
         high = centred.half()
         low = (centred - high).half()

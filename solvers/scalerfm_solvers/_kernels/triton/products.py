@@ -8,23 +8,24 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from scalerfm_solvers._kernels.checks import checked
 from scalerfm_solvers._kernels.torch_products import TorchProducts
 from scalerfm_solvers._kernels.triton.launching import (
     TritonError,
     interpreted,
     kernels,
     launch,
+    raised,
     triton_installed,
 )
 from scalerfm_solvers._kernels.triton.points import Points, Tiling, central_point
-from scalerfm_solvers._machine import HOST, over_blocks
+from scalerfm_solvers._machine import HOST, is_card_error, over_blocks
 from scalerfm_solvers._shards import BLOCK_ROWS
 
 _PROGRAMS = 1_024  # enough to fill a card: about eight for each multiprocessor of an H100
 _LEAST_SPAN = 4_096  # points that are worth a program of their own: arbitrary
 _SIDES = 16  # right-hand sides in one product of tiles: the fewest that Triton takes
 _FEW_SIDES = 3  # up to here, each right-hand side has programs of its own: arbitrary
-_TOLERANCE = 1e-4  # the relative error that this back end promises in float32
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class TritonProducts(TorchProducts):
                 "or add it to _value, _slope and FORMULAS in _kernels/triton/kernels.py."
             )
 
+    @checked(TritonError)
     def matmul(self, x: Tensor, z: Tensor, v: Tensor) -> Tensor:
         d = x.shape[1]
         t = v.shape[1]
@@ -68,6 +70,7 @@ class TritonProducts(TorchProducts):
 
         return torch.cat(list(self._over_rows(multiply, x, row_bytes=24 * v.shape[1])))
 
+    @checked(TritonError)
     def normal(self, x: Tensor, z: Tensor, v: Tensor, y: Tensor, weight: Tensor) -> Tensor:
         if _empty(x, z):
             return super().normal(x, z, v, y, weight)
@@ -89,6 +92,7 @@ class TritonProducts(TorchProducts):
 
         return functools.reduce(torch.add, self._over_rows(multiply, x, row_bytes=48))
 
+    @checked(TritonError)
     def gradient(self, x: Tensor, z: Tensor, v: Tensor) -> Tensor:
         if _empty(x, z):
             return super().gradient(x, z, v)
@@ -146,26 +150,19 @@ def require_triton(device: torch.device) -> None:
 
 @functools.cache
 def _fault(device: torch.device) -> str | None:
-    """Why Triton cannot run on this device, or None if it can.
-
-    The trial is one small product, with repeated rows and a ragged edge, against torch's.
-    """
+    """Why Triton cannot run on this device, or None if one small product compiles and is right."""
     if not triton_installed():
         return "it is not installed"
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(100, 8, generator=generator, dtype=torch.float32, device=HOST) / 4
-    z = x[80:]
-    v = x[:20, :1]
     try:
         if device.type != "cuda" and not interpreted():
             return "it runs only on CUDA devices"
-        actual = TritonProducts("laplace", device).matmul(x, z, v)
-        expected = TorchProducts("laplace", device).matmul(x, z, v)
-    except torch.cuda.OutOfMemoryError:
-        raise
-    except Exception as error:  # its compiler, the C compiler and the driver each have their own
-        last_line = (str(error).strip() or "no reason given").splitlines()[-1].rstrip(".")
-        return f"a trial raised {type(error).__name__} ({last_line})"
-    if (actual - expected).norm() <= _TOLERANCE * expected.norm():
-        return None
-    return "a trial product came out wrong"
+        TritonProducts("laplace", device).matmul(x, x[80:], x[:20, :1])
+    except TritonError as error:
+        return error.fault
+    except Exception as error:  # importing it can fail in any way
+        if is_card_error(error):
+            raise
+        return f"a trial {raised(error)}"
+    return None

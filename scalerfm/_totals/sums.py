@@ -1,0 +1,205 @@
+"""Totals by key, with intervals, in one pass. Memory grows with the keys and the cells that they touch."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from scalerfm._calibration import Errors
+from scalerfm._encoding import Target
+from scalerfm._model import Model, Prediction, Query, text_hashes, traits_of
+from scalerfm._tables import Batch, labels, listed
+from scalerfm._totals.conformal import TotalsCalibration
+from scalerfm._totals.sharing import Partitions, Sharing, cell_sums, combined, merged
+from scalerfm._totals.summands import Summands
+from scalerfm_solvers._machine import Array, warn
+
+_OUTPUTS = ("rows", "total", "lower", "upper")
+_MOSTLY = 1 / 5  # of a total's rows: where `ExtrapolationWarning` begins too
+
+
+def totals_table(model: Model, query: Query, by: Any, weights: Any, coverage: float) -> pa.Table:
+    """One row for each key, in order."""
+    errors = _held_out_errors(model)
+    summands = Summands.of(query.source, model.schema, errors, by, weights)
+    if clashes := [name for name in summands.key_names if name in _OUTPUTS]:
+        raise ValueError(f"by={listed(clashes)} is also a column of the result. Rename it.")
+    partitions = Partitions.of(errors, summands.by)
+    _warn_of_unseen_sharing(model, errors, summands)
+    names = {*errors.traits.numbers, *errors.traits.labels}
+
+    def sums(batch: Batch, prediction: Prediction) -> _Sums:
+        keys = summands.keys(batch)
+        hashes = [text_hashes(*labels(column, "by")) for column in keys.values()]
+        key = combined(hashes or [np.zeros(len(batch), np.int64)])
+        if errors.grouped and summands.roles.groups is None:
+            batch = replace(batch, group=key)
+        cells = partitions.cells(traits_of(model.schema, batch, names))
+        return _Sums.of(keys, key, cells, summands.weights(batch), batch.time, prediction)
+
+    query = replace(query, source=summands.expected_of(query.source))
+    total = _Sums.joined(query.predict(model, sums, summands.roles, summands.columns))
+    sharing = Sharing.fit(errors, partitions, model.schema.n_rows)
+    present = sharing.after(
+        None if model.recent is None else model.recent.errors,
+        1.0 if model.calibration is None else model.calibration.pooled.std_scale,
+        0.0 if model.offset is None else model.offset.shared_variance,
+    )
+    return total.table(TotalsCalibration(errors, sharing, coverage), present, model.schema.target)
+
+
+@dataclass(frozen=True)
+class _Sums:
+    key: Array  # each one's hash, sorted
+    values: dict[str, pa.ChunkedArray]  # of the keys
+    terms: dict[str, Array]
+    first: Array  # time
+    last: Array
+    cells: pa.Table
+
+    @classmethod
+    def of(
+        cls,
+        values: dict[str, pa.ChunkedArray],
+        key: Array,
+        cells: Array,
+        weights: Array,
+        time: Array,
+        prediction: Prediction,
+    ) -> Self:
+        doubt = prediction.extrapolating * weights * prediction.function_std
+        terms = {
+            "rows": np.ones(len(key)),
+            "total": weights * prediction.mean,
+            "positive weights": weights.clip(min=0),
+            "negative weights": weights.clip(max=0),
+            "extrapolating": prediction.extrapolating,
+            "doubt": doubt,
+            "squared doubt": doubt**2,
+        }
+        by_cell = cell_sums(key, cells, weights * prediction.std)
+        return cls(key, values, terms, time, time, by_cell)._by_key()
+
+    @classmethod
+    def joined(cls, blocks: Iterable[Self]) -> Self:
+        """Whenever the new blocks outweigh the rest, so that the work is linear in the rows."""
+        waiting: list[Self] = []
+        for block in blocks:
+            waiting.append(block)
+            if sum(len(each.cells) for each in waiting) > 2 * len(waiting[0].cells):
+                waiting = [cls._join(waiting)]
+        return cls._join(waiting)
+
+    @classmethod
+    def _join(cls, parts: list[Self]) -> Self:
+        tables = (pa.table(part.values) for part in parts)
+        values = pa.concat_tables(tables, promote_options="permissive")
+        terms = {
+            name: np.concatenate([part.terms[name] for part in parts]) for name in parts[0].terms
+        }
+        return cls(
+            key=np.concatenate([part.key for part in parts]),
+            values=dict(zip(values.column_names, values.columns, strict=True)),
+            terms=terms,
+            first=np.concatenate([part.first for part in parts]),
+            last=np.concatenate([part.last for part in parts]),
+            cells=merged([part.cells for part in parts]),
+        )._by_key()
+
+    def _by_key(self) -> Self:
+        key, places, index = np.unique(self.key, return_index=True, return_inverse=True)
+        first = self.first[places]
+        last = self.last[places]
+        np.minimum.at(first, index, self.first)
+        np.maximum.at(last, index, self.last)
+        values = {name: column.take(places) for name, column in self.values.items()}
+        terms = {name: np.bincount(index, term, len(key)) for name, term in self.terms.items()}
+        return replace(self, key=key, values=values, terms=terms, first=first, last=last)
+
+    def table(self, calibration: TotalsCalibration, sharing: Sharing, target: Target) -> pa.Table:
+        """``sharing`` is that of today's rows, and the calibration's that of the held-out ones."""
+        total = self.terms["total"].astype(np.float64)
+        half_width = self._half_widths(calibration, sharing)
+        least, most = self._limits(target)
+        outputs = {
+            "rows": self.terms["rows"].astype(np.int64),
+            "total": total,
+            "lower": np.maximum(total - half_width, least),
+            "upper": np.minimum(total + half_width, most),
+        }
+        table = pa.table(self.values | outputs)
+        return (
+            table.sort_by([(name, "ascending") for name in self.values]) if self.values else table
+        )
+
+    def _half_widths(self, calibration: TotalsCalibration, sharing: Sharing) -> Array:
+        """The held-out rows say nothing of rows beyond them, so those share all the function's doubt."""
+        terms = self.terms
+        variance, parts = sharing.variances(self.cells, self.key)
+        beyond = terms["extrapolating"] > _MOSTLY * terms["rows"]
+        variance = variance + beyond * (terms["doubt"] ** 2 - terms["squared doubt"]).clip(min=0)
+
+        units = self._groups() if calibration.errors.grouped else terms["rows"]
+        sizes = calibration.sizes(units, self.last - self.first)
+        half_widths = np.empty(len(sizes))
+        lacking = np.zeros(len(sizes), np.int64)
+        for size in np.unique(sizes):
+            own = sizes == size
+            multipliers = calibration.multipliers(size)
+            half_widths[own] = calibration.half_widths(variance[own], parts[:, own], multipliers)
+            lacking[own] = multipliers.lacking or 0
+        if lacking.any():
+            kind = "windows that long" if calibration.errors.timed else calibration.unit
+            warn(
+                f"The held-out rows cannot support {np.count_nonzero(lacking):,} of {len(sizes):,} "
+                f"totals: coverage={calibration.coverage} needs {calibration.needed:,} {kind}, and "
+                f"they have {lacking.max():,}. Those intervals are cautious estimates, and are not "
+                "calibrated. Ask for less, or call calibrate() on more."
+            )
+        return half_widths
+
+    def _groups(self) -> Array:
+        """In each total. They are the second partition's cells."""
+        keys = self.cells["key"].to_numpy()[self.cells["partition"].to_numpy() == 1]
+        return np.bincount(self.key.searchsorted(keys), minlength=len(self.key))
+
+    def _limits(self, target: Target) -> tuple[Array, Array]:
+        low, high = target.limits
+        if target.transform is not None:
+            low = max(low, -target.shift)
+
+        def at(for_positive: float, for_negative: float) -> Array:
+            weights = np.array([self.terms["positive weights"], self.terms["negative weights"]])
+            bounds = np.where(weights == 0, 0, [[for_positive], [for_negative]])
+            return np.asarray((weights * bounds).sum(0))
+
+        return at(low, high), at(high, low)
+
+
+def _held_out_errors(model: Model) -> Errors:
+    if model.calibration is None or model.calibration.errors is None:
+        raise ValueError(
+            "A total needs the errors of held-out rows, and this model has none: it is not "
+            "calibrated, or was saved by an earlier release. Call calibrate() on rows that it has not seen."
+        )
+    return model.calibration.errors
+
+
+def _warn_of_unseen_sharing(model: Model, errors: Errors, summands: Summands) -> None:
+    if errors.grouped or errors.timed:
+        return
+    schema = model.schema
+    if lost := [*filter(None, [schema.groups_name]), *schema.order_by]:
+        cause = f"The rows that calibrated this model had no complete {listed(lost)}"
+        remedy = "Call calibrate() on rows that do."
+    elif not set(summands.key_names) <= set(schema.encoder.inputs):
+        cause = "These keys are not input columns, and the fit held out its rows at random"
+        remedy = "Fit with the key as groups, or with order_by if it is a time."
+    else:
+        return
+    warn(
+        f"{cause}, so they cannot show an error that a total's rows share. "
+        f"If there is one, the intervals are too narrow. {remedy}"
+    )
