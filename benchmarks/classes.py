@@ -13,7 +13,7 @@ import torch
 from harness import header, parser_of, row
 from rivals import QUICK_CATEGORIES, frames
 from scalerfm import RFMGPClassifier
-from scalerfm._fit import Plan
+from scalerfm._setup import Plan
 
 TABLES = ("adult", "electricity", "letter", "fars", "cover-rare", "cifar10-resnet18")
 COVERAGE = 0.9

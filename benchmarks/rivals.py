@@ -12,10 +12,10 @@ import pandas as pd
 import torch
 
 from datasets import LARGE_ROWS
-from scalerfm._calibration import Scores
+from scalerfm._conformal import Scores
 from scalerfm._encoding.columns import ONE_HOT_LEVELS
-from scalerfm._fit import Plan
 from scalerfm._reports.scoring import CRPS_LEVELS, gaussian_nll, interval_score, pinball
+from scalerfm._setup import Plan
 
 # CatBoost's default combinations of categories double its time on a large table.
 QUICK_CATEGORIES = {"one_hot_max_size": 16, "max_ctr_complexity": 2}

@@ -75,7 +75,7 @@ def race(data, picture):
     engine = (
         RFMGPRegressor(**TAXI, **BARE, posterior="exact")
         .fit(train, "target")
-        ._model.posterior.engine
+        ._head.posterior.engine
     )
     system = KernelSystem(
         Products("laplace"), engine.rows.x, engine.hyperparameters.ridge / engine.rows.weight
@@ -141,7 +141,9 @@ def large_fit(folder, name, parameters, queries):
     model.predict(test[:queries], return_std=True)
     seconds = fitted - start, time.perf_counter() - fitted
     # The coverage is over every test row, so the exact posterior changes to its cheap bound.
-    model._model = replace(model._model, posterior=model._model.posterior.for_means())
+    model._model = model._model.with_heads(
+        [replace(model._head, posterior=model._head.posterior.for_means())]
+    )
     report = model.evaluate(test)
     return (
         model.solves_[-1].steps,

@@ -13,6 +13,7 @@ _legacy_pickles.install()
 __version__ = "0.2.0"
 __all__ = [
     "Backtest",
+    "ClassBacktest",
     "ClassReport",
     "ConvergenceWarning",
     "Explanation",
@@ -29,11 +30,12 @@ __all__ = [
 if TYPE_CHECKING:
     from scalerfm._estimators import RFMGPClassifier, RFMGPRegressor, RFMRegressor, backtest, load
     from scalerfm._explain import Explanation
-    from scalerfm._reports import Backtest, ClassReport, OutputsReport, Report
+    from scalerfm._reports import Backtest, ClassBacktest, ClassReport, OutputsReport, Report
     from scalerfm._runtime import ConvergenceWarning, ExtrapolationWarning
 else:
     _HOMES = {
         "Backtest": "_reports",
+        "ClassBacktest": "_reports",
         "ClassReport": "_reports",
         "ConvergenceWarning": "_runtime",
         "Explanation": "_explain",

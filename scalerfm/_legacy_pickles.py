@@ -6,7 +6,7 @@ An import hook stands in for those modules. It gives today's class for anything 
 for a record. `_store` then reads the records' attributes as a document of format 1, and migrates that. Later pickles
 hold a document themselves, so the list of records never grows.
 
-Such pickles also name the classes in `_calibration`, `_model`, `_posteriors` and `scalerfm_solvers._neighbours`.
+Such pickles also name the classes in `_posteriors` and `scalerfm_solvers._neighbours`.
 Whoever moves one of those adds its old place here, and the committed pickles fail until then.
 """
 
@@ -22,7 +22,7 @@ _MOVED = {
     "scalerfm._costs": "scalerfm._fit.costs",
     "scalerfm._predict": "scalerfm._reports",
     "scalerfm._predict.class_report": "scalerfm._reports.class_report",
-    "scalerfm._predict.coverage": "scalerfm._model.coverage",
+    "scalerfm._predict.coverage": "scalerfm._conformal.coverage",
     "scalerfm._predict.report": "scalerfm._reports.report",
     "scalerfm._report": "scalerfm._reports.report",
     "scalerfm._rfm": "scalerfm._estimators.rfm",
@@ -31,14 +31,20 @@ _MOVED = {
     "scalerfm._warnings": "scalerfm._runtime.warnings",
 }
 _RECORDS = {
+    "scalerfm._calibration": [],
     "scalerfm._calibration.basis": ["KernelBasis"],
+    "scalerfm._calibration.conformal": ["Calibration", "Scores"],
+    "scalerfm._calibration.curves": ["Symmetric"],
     "scalerfm._calibration.noise": ["NoiseModel"],
+    "scalerfm._calibration.sharp": ["Sharp"],
+    "scalerfm._calibration.sharp_gp": ["SharpGP"],
     "scalerfm._data": [],
     "scalerfm._data.columns": ["Category", "Number", "Scaling", "Timestamp"],
     "scalerfm._data.encoder": ["Encoder"],
     "scalerfm._data.target": ["Target"],
     "scalerfm._data.target_means": ["TargetMeans"],
     "scalerfm._embedding": ["Embedding", "Warps"],
+    "scalerfm._model": ["Model", "PointModel"],
     "scalerfm._posteriors.global_noise": ["GlobalNoise"],
     "scalerfm._ridge": ["KernelRidge"],
     "scalerfm._schema": ["Schema"],

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from scalerfm._encoding import TAME_FROM, Number
-from scalerfm._model import Model, Schema
+from scalerfm._heads import RegressionHead
 from scalerfm._posteriors import ExactGP
+from scalerfm._setup import Schema
 from scalerfm._tables import listed
 from scalerfm_solvers._kernels import own_cache
 from scalerfm_solvers._machine import warn
@@ -24,7 +25,7 @@ from scalerfm.gpytorch import _FittedGP, _fixed_noise, _without_noise_floor
 __all__: list[str] = []
 
 
-def _export(model: Model) -> "_Surrogate":
+def _export(model: RegressionHead) -> "_Surrogate":
     gp = model.posterior.as_exact_gp()
     if gp is None:
         raise ValueError(

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalerfm._heads import RegressionHead
 from scalerfm._metric import check_matrix
-from scalerfm._model import Model, Schema
 from scalerfm._posteriors import ExactGP
 from scalerfm._runtime import Workspace
+from scalerfm._setup import Schema
 from scalerfm._store import from_pickle, to_pickle
 from scalerfm._tables import Roles, read_batches
 from scalerfm_solvers._kernels import KERNELS, distances, own_cache, value
@@ -58,7 +59,7 @@ class RFMKernel(gpytorch.kernels.Kernel):  # type: ignore[misc]
         return value(self.kernel, (z1 - z2).norm(dim=-1) if diag else distances(z1, z2))
 
 
-def _export(model: Model) -> "_FittedGP":
+def _export(model: RegressionHead) -> "_FittedGP":
     gp = model.posterior.as_exact_gp()
     if gp is None:
         raise ValueError(

@@ -166,7 +166,7 @@ def _means(model: RFMRegressor) -> list[str]:
 
 def _columns(model: RFMGPRegressor | RFMGPClassifier) -> list[str]:
     if isinstance(model, RFMGPClassifier):
-        return class_columns([], model._fitted().classes, with_sets=model.n_calibration_rows_ > 0)
+        return class_columns([], model._head.classes, with_sets=model.n_calibration_rows_ > 0)
     return prediction_columns([], np.empty(0), model._output_names)
 
 

@@ -15,7 +15,7 @@ except ImportError as error:
 
 from scalerfm._estimators import RFMGPClassifier, RFMGPRegressor, RFMRegressor
 from scalerfm._explain import Dependence, Explanation
-from scalerfm._model import Model, PointModel, Prediction
+from scalerfm._heads import Prediction
 from scalerfm._reports import Backtest, ClassReport
 from scalerfm_solvers._machine import Array
 
@@ -205,14 +205,14 @@ def partial_dependence(
 
     The band is the average of those rows' intervals. `RFMRegressor` has none.
     """
-    fitted = model._fitted()
-    if not isinstance(fitted, Model | PointModel):
+    head, *others = model._fitted().heads
+    if others or head.labels is not None:
         raise ValueError(
             "This plot is for one number. Of several outputs, give model.output(name)."
         )
     tails = model._tails(coverage) if isinstance(model, RFMGPRegressor) else np.empty(0)
     with model._querying(data) as query:
-        curve = Dependence.of(fitted, query, column, points, tails)
+        curve = Dependence.of(head, query, column, points, tails)
 
     ax = _axes(ax, 7, 4)
     band = {"color": "lightsteelblue", "label": f"mean {100 * coverage:g}% interval"}
@@ -228,7 +228,7 @@ def partial_dependence(
             ax.fill_between(curve.values, *curve.quantiles.T, **band)  # type: ignore[arg-type]
         ax.plot(curve.values, curve.mean, ".-", label="mean")
     ax.set_xlabel(_short([column])[0], parse_math=False)
-    ax.set_ylabel(fitted.schema.target_name or "target", parse_math=False)
+    ax.set_ylabel(head.schema.target_name or "target", parse_math=False)
     ax.set_title("Partial dependence")
     ax.legend()
     return ax

@@ -119,8 +119,6 @@ def _shared_arguments(command: argparse.ArgumentParser, takes_model: bool) -> No
 
 def _fit(add: Add) -> None:
     add("--target", required=True, action="append", **_COLUMN, help="repeat it for several outputs")
-    add("--classify", action="store_true", help="the target holds labels")
-    add("--class-weight", choices=["balanced"], help="with --classify")
     add("--noise-variance", **_COLUMN, help="each target's own error bar, squared")
     add("--out", metavar="MODEL", help="the folder or URL to write")
     add("--dry-run", action="store_true", help="print the plan and its costs, and fit nothing")
@@ -131,6 +129,8 @@ def _fit(add: Add) -> None:
 
 
 def _parameters(add: Add) -> None:
+    add("--classify", action="store_true", help="the target holds labels")
+    add("--class-weight", choices=["balanced"], help="with --classify")
     add("--features", **_COLUMNS, help="default: all the other columns")
     add("--categorical-features", **_COLUMNS, help="numeric columns that hold codes")
     add("--order-by", **_COLUMNS, help="the time, if the future is to be predicted")
@@ -215,7 +215,7 @@ def _observe(add: Add) -> None:
 
 
 def _backtest(add: Add) -> None:
-    add("--target", dest="y", required=True, **_COLUMN)
+    add("--target", dest="y", required=True, action="append", **_COLUMN, help="as in fit")
     for role in "--sample-weight", "--groups", "--noise-variance":
         add(role, **_COLUMN, help="as in fit")
     add("--windows", type=int, metavar="N", help="default: 10")

@@ -17,10 +17,9 @@ def fit(options: Options) -> None:
 
     out = options.pop("out", None)
     dry_run = options.pop("dry_run", False)
-    kind = scalerfm.RFMGPClassifier if options.pop("classify", False) else scalerfm.RFMGPRegressor
     table = _taken(options, "sample_weight", "groups", "noise_variance")
     table |= {"X": options.pop("data"), "y": options.pop("target")}
-    estimator = _call(kind, kind, options)
+    estimator = _estimator(options)
     if dry_run:
         print(_use(estimator, "plan", table))
     elif out is None:
@@ -53,7 +52,8 @@ def backtest(options: Options) -> None:
     as_json = options.pop("json", False)
     own = _taken(options, "data", "y", "windows", "start", "method", "coverage")
     own |= _taken(options, "sample_weight", "groups", "noise_variance")
-    _show(scalerfm.backtest(scalerfm.RFMGPRegressor(**options), **own), as_json)
+    model = _estimator(options)
+    _show(scalerfm.backtest(model, **_with_targets(model, own)), as_json)
 
 
 def explain(options: Options) -> None:
@@ -104,6 +104,12 @@ def _here_and_on_workers(job: Callable[[Any], str], client: Any) -> None:
         print(f"\nWorker {address}\n{answer}")
     if failed := [address for address, answer in answers.items() if isinstance(answer, Exception)]:
         raise ChildProcessError(f"These workers failed, as is shown above: {', '.join(failed)}")
+
+
+def _estimator(options: Options) -> Any:
+    """The options that are left are its parameters."""
+    kind = scalerfm.RFMGPClassifier if options.pop("classify", False) else scalerfm.RFMGPRegressor
+    return _call(kind, kind, options)
 
 
 def _change(options: Options, method: str) -> None:
@@ -159,11 +165,16 @@ def _use(model: Any, method: str, options: Options) -> Any:
         raise TypeError(
             f"This command is for regression, and the model is an {type(model).__name__}."
         )
+    return _call(getattr(model, method), type(model), _with_targets(model, options))
+
+
+def _with_targets(model: Any, options: Options) -> Options:
+    """--target gives a list, which for one output becomes its name."""
     if len(targets := options.get("y", ())) == 1:
-        options = options | {"y": targets[0]}
-    elif targets and isinstance(model, scalerfm.RFMGPClassifier):
+        return options | {"y": targets[0]}
+    if targets and isinstance(model, scalerfm.RFMGPClassifier):
         raise ValueError("A classifier has one target. Give --target once.")
-    return _call(getattr(model, method), type(model), options)
+    return options
 
 
 def _call(function: Callable[..., Any], kind: type, options: Options) -> Any:

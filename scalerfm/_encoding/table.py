@@ -128,8 +128,10 @@ class TrainingTable:
         return replace(self, batches=batches, targets=targets, splitter=splitter)
 
     def having(self, place: int) -> Self:
-        """For one of several outputs. The splits stay those of the whole table."""
-        assert isinstance(self.target, SeveralTargets) and isinstance(self.roles.y, Outputs)
+        """For one of the outputs. The splits stay those of the whole table."""
+        if not isinstance(self.roles.y, Outputs):
+            return self
+        assert isinstance(self.target, SeveralTargets)
         having = partial(Batch.having, place=place)
         return replace(
             self,

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 
 from scalerfm._tables import Batch
 from scalerfm_solvers._machine import Array
@@ -96,6 +97,10 @@ class Target:
             return self.limits
         low, high = self._untransformed(np.array(self.fences)).clip(*self.limits).tolist()
         return low, high
+
+    @property
+    def arrow_type(self) -> pa.DataType:
+        return pa.float64()
 
     @property
     def shift(self) -> float:

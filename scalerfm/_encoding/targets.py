@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 
 from scalerfm._encoding.target import Target
 from scalerfm._tables import Batch, Classes
@@ -74,6 +75,10 @@ class ClassTarget:
         shares = np.array(self.classes.counts)[self._ranked] / sum(self.classes.counts)
         indicators = codes[:, None] == self._ranked
         return np.asarray((indicators - shares) / np.sqrt(shares * (1 - shares)))
+
+    @property
+    def arrow_type(self) -> pa.DataType:
+        return pa.array(self.classes.values).type
 
     @property
     def _ranked(self) -> Array:

@@ -2,17 +2,19 @@
 
 import math
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from operator import add
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier
 
 from scalerfm._encoding import check_labelled
+from scalerfm._estimators.classifier import RFMGPClassifier
 from scalerfm._estimators.explaining import check_count
 from scalerfm._estimators.rfmgp import RFMGPRegressor
-from scalerfm._reports import Backtest, Totals, evaluate
 from scalerfm._runtime import Workspace
 from scalerfm._tables import (
     Batch,
@@ -20,6 +22,7 @@ from scalerfm._tables import (
     Roles,
     as_outputs,
     attach_lazy_values,
+    count_classes,
     is_instant,
     open_source,
     read_batches,
@@ -29,9 +32,11 @@ from scalerfm_solvers._machine import Array, held_warnings, warn
 _METHODS = ("observe", "refit", "frozen")
 _MOST_HORIZONS = 2  # in a window, without a warning. Arbitrary
 
+_Calibrated = RFMGPRegressor | RFMGPClassifier
+
 
 def backtest(
-    model: RFMGPRegressor,
+    model: _Calibrated,
     data: Any,
     y: Any,
     windows: int = 10,
@@ -42,23 +47,28 @@ def backtest(
     sample_weight: Any = None,
     groups: Any = None,
     noise_variance: Any = None,
-) -> Backtest:
+) -> Any:
     """How the model would have fared, window by window, knowing only the rows before each.
 
     Args:
         model: A clone of it is fitted. Rows go by its ``order_by``, or else as they lie in the table.
         data: The table. It is read again for each window.
-        y: The target: a column's name, or one value a row.
+        y: The target, as in `fit`.
         windows: How many, of about equal rows. Rows of one time stay together.
         start: The share of the rows that the first fit gets.
         method: What follows each window: "observe", "refit", or nothing if "frozen".
-        coverage: Of the intervals that are scored.
+        coverage: Of the intervals or the sets that are scored.
         sample_weight: This and the next two are as in `fit`. By default, each is in the column that the
             model's own fit named.
+
+    Returns:
+        A `Backtest`, a `ClassBacktest`, or for several outputs an `OutputsReport` with a `Backtest` of each.
     """
     _check(model, y, windows, start, method, coverage)
-    if isinstance(as_outputs(y), Outputs):
-        raise ValueError("backtest scores one output at a time. Call it for each.")
+    if not is_classifier(model):
+        y = as_outputs(y)
+    elif noise_variance is not None:
+        raise ValueError("noise_variance is for a regression's targets. Leave it out.")
     given = {"sample_weight": sample_weight, "groups": groups, "noise_variance": noise_variance}
     given = _named_by_the_fit(model) | {
         role: each for role, each in given.items() if each is not None
@@ -81,12 +91,11 @@ def backtest(
     for message, category in dict.fromkeys(notices):
         if not message.endswith("rows that have no target."):
             warn(message, category)
-    by_window = {label: evaluate(blocks, coverage) for label, blocks in totals.items()}
-    everything = (block for blocks in totals.values() for block in blocks)
-    return Backtest.of(evaluate(everything, coverage), by_window)
+    by_window = {label: own.report(coverage) for label, own in totals.items()}
+    return reduce(add, totals.values()).report(coverage)._with_windows(by_window)
 
 
-def _named_by_the_fit(model: RFMGPRegressor) -> dict[str, str | None]:
+def _named_by_the_fit(model: _Calibrated) -> dict[str, str | None]:
     """The columns of the weights, the groups and the noise. An unfitted model has none."""
     if not model.__sklearn_is_fitted__():
         return dict.fromkeys(["sample_weight", "groups", "noise_variance"])
@@ -110,14 +119,16 @@ class _Cuts:
 
     @classmethod
     def of(
-        cls, model: RFMGPRegressor, data: Any, given: dict[str, Any], count: int, start: float
+        cls, model: _Calibrated, data: Any, given: dict[str, Any], count: int, start: float
     ) -> Self:
         split = model._configuration()[0].split
         order_by = split.order_by
         with model._running(model.client) as workspace:
-            is_named = isinstance(given["y"], str)
-            for_fit, times, dated, unlabelled = _read(data, given, order_by, workspace, is_named)
-            labelled = _read(data, given, (), workspace, skip_empty_rows=False)[0]
+            y = given["y"]
+            is_named = isinstance(y.columns[0] if isinstance(y, Outputs) else y, str)
+            read = partial(_read, data, given, is_classifier(model), workspace)
+            for_fit, times, dated, unlabelled = read(order_by, skip_empty_rows=is_named)
+            labelled = read((), skip_empty_rows=False)[0]
         check_labelled(len(times), unlabelled)
         if not order_by:
             times = np.flatnonzero(labelled)
@@ -149,7 +160,7 @@ def _warn_of_long_windows(horizons: float, count: int) -> None:
     if horizons > _MOST_HORIZONS * count:
         warn(
             f"A window spans about {horizons / count:.0f} times the model's horizon, so most rows lie "
-            "further ahead than its intervals are made for. "
+            "further ahead than its calibration is made for. "
             f"Ask for {math.ceil(horizons):,} windows, or raise start or the horizon."
         )
 
@@ -157,13 +168,16 @@ def _warn_of_long_windows(horizons: float, count: int) -> None:
 def _read(
     data: Any,
     given: dict[str, Any],
-    order_by: tuple[str, ...],
+    classifies: bool,
     workspace: Workspace,
+    order_by: tuple[str, ...],
     skip_empty_rows: bool,
 ) -> tuple[Array, Array, bool, int]:
     """Which rows are usable, their times, whether those are seconds since 1970, and how many lack a target."""
     source = open_source(data, workspace, skip_empty_rows)
     roles = Roles.resolve(source, order_by, y=given["y"], sample_weight=given["sample_weight"])
+    if classifies:
+        roles = replace(roles, classes=count_classes(source, roles.y, workspace.runner))
 
     def read(batch: Batch) -> tuple[Array, Array, bool, int]:
         labelled = ~batch.unlabelled & (batch.weight > 0)
@@ -189,24 +203,19 @@ def _spread(chosen: Array, labelled: Array) -> Array:
 
 
 def _totals(
-    model: RFMGPRegressor, data: Any, given: dict[str, Any], mask: Array, coverage: float
-) -> list[Totals]:
-    model._tails(coverage)
-    fitted = model._one_output("backtest")
-    products = model._products
-
-    def total(batch: Batch) -> Totals:
-        return Totals.of(batch, fitted.predict(batch, products), coverage)
-
+    model: _Calibrated, data: Any, given: dict[str, Any], mask: Array, coverage: float
+) -> Any:
+    totals_of = model._totals(coverage)
     with model._labelled(data, chosen=mask, **given) as (query, roles):
-        return list(query.labelled("Evaluating", fitted.columns, roles, total))
+        return reduce(add, query.labelled("Evaluating", model._fitted().columns, roles, totals_of))
 
 
 def _check(model: Any, y: Any, windows: Any, start: Any, method: Any, coverage: Any) -> None:
     """Before the first fit."""
-    if not isinstance(model, RFMGPRegressor):
+    if not isinstance(model, _Calibrated):
         raise TypeError(
-            f"backtest scores intervals, so it needs an RFMGPRegressor. Got a {type(model).__name__}."
+            f"backtest scores intervals or sets, so it needs an RFMGPRegressor or an RFMGPClassifier. "
+            f"Got a {type(model).__name__}."
         )
     if y is None:
         raise ValueError("y is None. Give a column name, or one value a row.")
@@ -216,7 +225,7 @@ def _check(model: Any, y: Any, windows: Any, start: Any, method: Any, coverage: 
             raise ValueError(f"{name}={share!r} is not valid. It must lie between 0 and 1.")
     if method not in _METHODS:
         raise ValueError(f"method={method!r} is not valid. Use one of {_METHODS}.")
-    if method == "observe" and (model.calibration is None or model.calibration_fraction == 0):
+    if method == "observe" and model._configuration()[0].calibration_share == 0:
         raise ValueError(
             "method='observe' adapts a calibration, and this model will have none. "
             "Use 'refit' or 'frozen', or let the fit calibrate."

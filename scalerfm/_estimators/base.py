@@ -16,11 +16,13 @@ from scalerfm._encoding import TrainingTable
 from scalerfm._estimators.credentials import masked, withholding_credentials
 from scalerfm._estimators.parameters import fit_options
 from scalerfm._estimators.validation import worker_seconds
-from scalerfm._fit import Estimate, FitOptions, Setup, begin, estimate, saved_seed
+from scalerfm._fit import Estimate, begin, estimate, fit_model, saved_seed
+from scalerfm._heads import Head
 from scalerfm._metric import Solve
-from scalerfm._model import AnyModel, Query, SeveralOutputs, SeveralPoints, Sketched
+from scalerfm._models import Model, Query
 from scalerfm._runtime import Context, Progress, Workspace
-from scalerfm._store import Lineage, from_pickle, to_pickle, write_model
+from scalerfm._setup import FitOptions, Setup
+from scalerfm._store import LATER_PARAMETERS, Lineage, from_pickle, to_pickle, write_model
 from scalerfm._tables import Roles, is_dask, is_dask_frame, is_mapped
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._linear import import_falkon
@@ -36,20 +38,12 @@ from scalerfm_solvers._machine import (
 )
 from scalerfm_solvers._shards import BLOCK_ROWS, Runner
 
-M = TypeVar("M", bound=AnyModel)
-
-# Those that older pickles lack.
-_LATER_PARAMETERS = {
-    "encoding": None,
-    "effort": "balanced",
-    "trees": "auto",
-    "storage_options": None,
-    "worker_timeout": "10m",
-}
+H = TypeVar("H", bound=Head)
 
 
-class Estimator(BaseEstimator, Generic[M]):  # type: ignore[misc]
-    _model: M
+class Estimator(BaseEstimator, Generic[H]):  # type: ignore[misc]
+    _kind: type[H]  # of its heads
+    _model: Model[H]
     _lineage = Lineage()  # of the model, by `save` and `load`
 
     @property
@@ -111,7 +105,7 @@ class Estimator(BaseEstimator, Generic[M]):  # type: ignore[misc]
     def encode(self, X: Any) -> Array:
         """The rows' coordinates, which `encoded_feature_names_` names and `feature_matrix_` measures."""
 
-        def coordinates(model: M, query: Query) -> Iterator[Array]:
+        def coordinates(model: Model[H], query: Query) -> Iterator[Array]:
             encoder = model.schema.encoder
             return query.map(
                 "Encoding", encoder.inputs, Roles(), lambda batch: encoder.encode(batch).x.numpy()
@@ -161,7 +155,7 @@ class Estimator(BaseEstimator, Generic[M]):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         names = self._get_param_names()
-        state = {name: value for name, value in _LATER_PARAMETERS.items() if name in names} | state
+        state = {name: value for name, value in LATER_PARAMETERS.items() if name in names} | state
         if "_model" in state:
             state["_model"] = from_pickle(state["_model"])
         super().__setstate__(state)
@@ -175,20 +169,20 @@ class Estimator(BaseEstimator, Generic[M]):  # type: ignore[misc]
     def _fit_table(self, data: Any, **given: Any) -> Self:
         with self._training(data, **given) as (table, options, context, workspace):
 
-            def fit(context: Context) -> M:
+            def fit(context: Context) -> Model[H]:
                 model = self._fit(*begin(table, options, context, workspace), workspace)
                 return moved(model, HOST)  # at rest, a model is the same wherever it was fitted
 
             model = workspace.bring_home(context.with_fallback(fit))
-            workspace.kept = model.index_files if isinstance(model, Sketched) else []
+            workspace.kept = model.index_files
             self._model = model
             self._lineage = Lineage()
         return self
 
-    def _fit(self, setup: Setup, context: Context, workspace: Workspace) -> M:
-        raise NotImplementedError
+    def _fit(self, setup: Setup, context: Context, workspace: Workspace) -> Model[H]:
+        return fit_model(self._kind, setup, context, workspace)
 
-    def _fitted(self) -> M:
+    def _fitted(self) -> Model[H]:
         if not hasattr(self, "_model"):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
         return self._model
@@ -196,8 +190,12 @@ class Estimator(BaseEstimator, Generic[M]):  # type: ignore[misc]
     @property
     def _output_names(self) -> tuple[str, ...]:
         """Empty, unless there are several."""
-        model = self._fitted()
-        return model.names if isinstance(model, SeveralOutputs | SeveralPoints) else ()
+        return self._fitted().names
+
+    @property
+    def _head(self) -> H:
+        """That of the first output, or of the only one."""
+        return self._fitted().heads[0]
 
     @property
     def _output_shape(self) -> tuple[int, ...]:
@@ -283,7 +281,10 @@ class Estimator(BaseEstimator, Generic[M]):  # type: ignore[misc]
                 yield query
 
     def _collect(
-        self, data: Any, blocks: Callable[[M, Query], Iterator[Array]], shape: tuple[int, ...]
+        self,
+        data: Any,
+        blocks: Callable[[Model[H], Query], Iterator[Array]],
+        shape: tuple[int, ...],
     ) -> Array:
         """An array with ``shape`` for each row, which for a Dask DataFrame is lazy."""
         model = self._fitted()
@@ -296,7 +297,7 @@ class Estimator(BaseEstimator, Generic[M]):  # type: ignore[misc]
         name = type(self).__name__
         products = self._products
 
-        def partition(model: M, frame: Any) -> Array:
+        def partition(model: Model[H], frame: Any) -> Array:
             query = Query(
                 model.schema.open(frame, name, Workspace()), products, Workspace(), Progress(0)
             )

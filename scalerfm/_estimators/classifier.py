@@ -6,31 +6,24 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import reduce
-from operator import add
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 from sklearn.base import ClassifierMixin
 
-from scalerfm._calibration import LEAST_GROUP_ROWS, Calibration, Scored
+from scalerfm._conformal import LEAST_GROUP_ROWS
 from scalerfm._estimators.class_weights import log_class_weights
 from scalerfm._estimators.explaining import ExplainMixin, NeighboursMixin
-from scalerfm._estimators.labelled import (
-    FLATTERED,
-    LabelledMixin,
-    check_by,
-    check_coverage,
-    held_out,
-)
-from scalerfm._fit import Setup, fit_classes
-from scalerfm._model import ClassModel, ClassPrediction, Query, SetRule, warn_of_rare_classes
+from scalerfm._estimators.labelled import LabelledMixin, check_coverage
+from scalerfm._heads import ClassHead, ClassPrediction, SetRule
+from scalerfm._models import Model, Query
 from scalerfm._outputs import check_output, class_columns, class_table, write_tables
 from scalerfm._reports import ClassReport, ClassTotals
 from scalerfm._runtime import Context, Workspace
-from scalerfm._tables import Batch, Roles, is_dask
-from scalerfm_solvers._machine import Array
+from scalerfm._setup import Setup
+from scalerfm._tables import Batch, Roles, is_dask, listed
+from scalerfm_solvers._machine import Array, warn
 
 _BY_CLASS = "class"
 _FIRST_WARNING = 0.9  # a fit names the classes that are too rare for this coverage
@@ -38,9 +31,9 @@ _FIRST_WARNING = 0.9  # a fit names the classes that are too rare for this cover
 
 class RFMGPClassifier(
     ClassifierMixin,  # type: ignore[misc]
-    ExplainMixin[ClassModel],
-    NeighboursMixin[ClassModel],
-    LabelledMixin[ClassModel],
+    ExplainMixin[ClassHead],
+    NeighboursMixin[ClassHead],
+    LabelledMixin[ClassHead],
 ):
     """A Gaussian process in a learned metric, with calibrated probabilities and conformal sets.
 
@@ -53,6 +46,7 @@ class RFMGPClassifier(
     """
 
     __module__ = "scalerfm"  # which is what a pickle names
+    _kind = ClassHead
 
     def __init__(
         self,
@@ -90,24 +84,14 @@ class RFMGPClassifier(
         encoding: str | None = None,
         storage_options: dict[str, Any] | None = None,
         worker_timeout: float | str | datetime.timedelta | None = "10m",
+        horizon: float | str | datetime.timedelta | None = None,
     ) -> None:
         self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
 
     @property
     def classes_(self) -> Array:
         """The labels, sorted. They are the columns of `predict_proba` and `predict_set`."""
-        return self._fitted().classes.values
-
-    @property
-    def has_trees_(self) -> bool:
-        """Whether the fit kept boosted trees beside the GP."""
-        return self._fitted().posterior.trees is not None
-
-    @property
-    def n_calibration_rows_(self) -> int:
-        """The rows behind the sets' guarantee."""
-        calibration = self._fitted().calibration
-        return 0 if calibration is None else calibration.pooled.count
+        return self._head.classes.values
 
     def predict(self, X: Any) -> Array:
         """The likeliest label of each row."""
@@ -119,7 +103,7 @@ class RFMGPClassifier(
 
     def predict_proba(self, X: Any) -> Array:
         """(n, classes). Far from the data, they fade to the classes' shares of the training rows."""
-        return self._each(X, lambda prediction: prediction.probabilities, self.classes_.shape)
+        return self._each(X, lambda prediction: prediction.mean, self.classes_.shape)
 
     def predict_set(self, X: Any, coverage: float = 0.95, *, by: str | None = None) -> Array:
         """(n, classes) booleans. A row's set holds its true class at least this often.
@@ -168,28 +152,11 @@ class RFMGPClassifier(
                 Groups of under 100 rows, and unseen ones, use the calibration of all the rows together.
             sample_weight: A column's name, or one value a row. By default, the column of the fit.
         """
-        check_by(by)
-        column = None if by == _BY_CLASS else by
-        model = replace(
-            self._fitted(),
-            calibration=None,
-            recent=None,
-            unwidened=(),
-            within_classes=by == _BY_CLASS,
-        )
-        products = self._products
-
-        def score(batch: Batch) -> Scored:
-            return model.score(batch, products)
-
-        with self._labelled(data, y, by=column, sample_weight=sample_weight) as (query, roles):
-            consequence = "the sets will be too small, and carry no guarantee"
-            scores = held_out(query, model, roles, score, "Calibrating", consequence)
-            least_rows = 1 if column is None else LEAST_GROUP_ROWS
-            calibration = Calibration.fit(scores, column, self.scratch_dir, least_rows)
-        self._model = replace(model, calibration=calibration)
-        if model.within_classes:
-            warn_of_rare_classes(self._model, _FIRST_WARNING)
+        within_classes = isinstance(by, str) and by == _BY_CLASS
+        model = self._fitted().with_heads([replace(self._head, within_classes=within_classes)])
+        self._calibrate(model, data, y, None if within_classes else by, sample_weight=sample_weight)
+        if within_classes:
+            _warn_of_rare_classes(self._head, _FIRST_WARNING)
         return self
 
     def update(self, data: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -199,6 +166,15 @@ class RFMGPClassifier(
         They carry no guarantee until `calibrate` is called again.
         """
         self._add(data, y, sample_weight=sample_weight)
+        return self
+
+    def observe(self, data: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Take labels as they arrive: score the rows, adapt the sets to them, and then add them.
+
+        The sets follow the recent scores. `running_coverage_` keeps count, and a warning says when it
+        falls. The rows of one call are taken to arrive together.
+        """
+        self._observe(data, y, sample_weight=sample_weight)
         return self
 
     def evaluate(
@@ -211,30 +187,35 @@ class RFMGPClassifier(
         sample_weight: Any = None,
     ) -> ClassReport:
         """Score the model on held-out rows: overall, on each class, and on each group of ``by``."""
-        model = self._fitted()
+        by = None if isinstance(by, str) and by == _BY_CLASS else by
+        report: ClassReport = self._evaluate(data, y, coverage, by=by, sample_weight=sample_weight)
+        return report
+
+    def _totals(self, coverage: float) -> Callable[[Batch], ClassTotals]:
+        head = self._head
         rule = self._rule_if_calibrated(coverage)
         products = self._products
 
-        def total(batch: Batch) -> ClassTotals:
-            prediction = model.predict(batch, products)
-            return ClassTotals.of(batch, prediction, None if rule is None else rule(prediction))
+        def totals(batch: Batch) -> ClassTotals:
+            prediction = head.predict(batch, products)
+            sets = None if rule is None else rule(prediction)
+            return ClassTotals.of(head.classes, batch, prediction, sets)
 
-        by = None if isinstance(by, str) and by == _BY_CLASS else by
-        with self._labelled(data, y, by=by, sample_weight=sample_weight) as (query, roles):
-            totals = reduce(add, held_out(query, model, roles, total, "Evaluating", FLATTERED))
-        return totals.report(model.classes, coverage)
+        return totals
 
-    def _fit(self, setup: Setup, context: Context, workspace: Workspace) -> ClassModel:
+    def _fit(self, setup: Setup, context: Context, workspace: Workspace) -> Model[ClassHead]:
         shifts = log_class_weights(self.class_weight, setup.table)
-        model = fit_classes(setup, shifts, context, workspace)
-        if model.calibration is not None and model.calibration.pooled.count >= LEAST_GROUP_ROWS:
-            warn_of_rare_classes(model, _FIRST_WARNING)
+        setup = replace(setup, options=replace(setup.options, log_class_weights=shifts))
+        model = super()._fit(setup, context, workspace)
+        (head,) = model.heads
+        if head.calibration is not None and head.calibration.pooled.count >= LEAST_GROUP_ROWS:
+            _warn_of_rare_classes(head, _FIRST_WARNING)
         return model
 
     def _each(
         self, data: Any, extract: Callable[[ClassPrediction], Array], shape: tuple[int, ...]
     ) -> Array:
-        def blocks(model: ClassModel, query: Query) -> Iterator[Array]:
+        def blocks(model: Model[ClassHead], query: Query) -> Iterator[Array]:
             return query.predict(model, lambda _, prediction: extract(prediction), Roles())
 
         return self._collect(data, blocks, shape)
@@ -246,7 +227,7 @@ class RFMGPClassifier(
         model = self._fitted()
         kept = [keep] if isinstance(keep, str) else list(keep)
         rule = self._rule_if_calibrated(coverage)
-        classes = model.classes
+        classes = self._head.classes
         names = class_columns(kept, classes, with_sets=rule is not None)
 
         def table(batch: Batch, prediction: ClassPrediction) -> pa.Table:
@@ -258,17 +239,17 @@ class RFMGPClassifier(
 
     def _rule_if_calibrated(self, coverage: float) -> SetRule | None:
         check_coverage(coverage)
-        return None if self._fitted().calibration is None else self._rule(coverage, None)
+        return None if self._head.calibration is None else self._rule(coverage, None)
 
     def _rule(self, coverage: float, by: str | None) -> SetRule:
         check_coverage(coverage)
-        model = self._fitted()
-        calibration = model.calibration
+        head = self._head
+        calibration = head.calibration
         if calibration is None:
             raise ValueError(
                 "Sets need a calibration, and this model has none. Call calibrate() on rows that it has not seen."
             )
-        within_classes = model.within_classes or by == _BY_CLASS
+        within_classes = head.within_classes or by == _BY_CLASS
         if by not in (None, calibration.by or _BY_CLASS):
             raise ValueError(
                 f"The model is not calibrated by {by!r}. Call calibrate(data, by={by!r}) first."
@@ -279,6 +260,15 @@ class RFMGPClassifier(
                 f"but the model has {calibration.pooled.count:,}. Ask for less, or call calibrate() on more rows."
             )
         if within_classes:
-            warn_of_rare_classes(model, coverage)
-            return SetRule(model.class_thresholds(coverage), within_classes=True)
-        return SetRule(calibration.thresholds(coverage), within_classes=False)
+            _warn_of_rare_classes(head, coverage)
+        return head.rule(coverage, within_classes)
+
+
+def _warn_of_rare_classes(head: ClassHead, coverage: float) -> None:
+    thresholds = head.rule(coverage, within_classes=True).thresholds
+    rare = np.array(head.labels, object)[np.isinf(thresholds)]
+    if len(rare):
+        warn(
+            f"Too few calibration rows have the class {listed(list(rare))} to cover it {coverage:.0%} of the "
+            "time. With by='class' it is in every set, and otherwise it may seldom be. Calibrate on more rows."
+        )

@@ -16,23 +16,24 @@ from scalerfm._explain import (
     comparables_table,
     default_step,
     numeric_columns,
-    slope_table,
+    slope_tables,
 )
-from scalerfm._model import AnyModel, ClassModel
+from scalerfm._heads import GPHead, Head
 from scalerfm._outputs import by_output
 from scalerfm._posteriors import check_nearest
 from scalerfm._tables import Batch, Roles
 from scalerfm_solvers._machine import Array
 from scalerfm_solvers._shards import Rows, uniform
 
-M = TypeVar("M", bound=AnyModel)
+H = TypeVar("H", bound=Head)
+G = TypeVar("G", bound=GPHead)
 
 # Arbitrary. The rows of a given background that are predicted, unless they have more coordinates in all.
 _BACKGROUND_ROWS = 1 << 15
 _BACKGROUND_VALUES = 1 << 24
 
 
-class ExplainMixin(Estimator[M]):
+class ExplainMixin(Estimator[H]):
     def explain(self, X: Any, *, background: Any = None, n_background: int = 32) -> Explanation:
         """Each input column's interventional Shapley value, in the target's units.
 
@@ -55,24 +56,23 @@ class ExplainMixin(Estimator[M]):
             return replace(
                 each[0], values=values, base_values=base_values, output_names=list(names)
             )
-        model: Any = self._fitted()
-        inputs = model.schema.encoder.inputs
+        head = self._head
+        inputs = head.schema.encoder.inputs
         products = self._products
         sample = self._background(background)
 
         with self._querying(X, predictions_a_row=2 * int(n_background) * len(inputs)) as query:
-            walks_of = partial(Walks.of, model, sample, int(n_background))
+            walks_of = partial(Walks.of, head, sample, int(n_background))
             walks = products.with_fallback(walks_of)(products)
 
             def work(batch: Batch) -> tuple[Array, pa.Table]:
-                return walks.attribute(model, batch, products), batch.columns.select(inputs)
+                return walks.attribute(head, batch, products), batch.columns.select(inputs)
 
-            blocks = list(query.map("Explaining", model.columns, Roles(), work))
+            blocks = list(query.map("Explaining", head.columns, Roles(), work))
         values = np.concatenate([values for values, _ in blocks])
         data = pa.concat_tables([data for _, data in blocks], promote_options="permissive")
         base_values = np.repeat(walks.base_value[None], len(values), 0)
-        labels = list(model.classes.labels) if isinstance(model, ClassModel) else None
-        return Explanation(values, base_values, inputs, data, labels)
+        return Explanation(values, base_values, inputs, data, head.labels)
 
     def _background(self, data: Any) -> Rows:
         schema = self._fitted().schema
@@ -99,10 +99,11 @@ class ExplainMixin(Estimator[M]):
             raise ValueError("background has no rows of any weight. Give one or more, or None.")
         return rows[rows.draws(0).argsort()]
 
-
-class GradientMixin(Estimator[M]):
     def predict_gradient(self, X: Any, *, step: float | None = None) -> pa.Table:
         """The slope of `predict` in each numeric column, in target units for each unit of the column.
+
+        For a classifier it is that of `predict_proba`. Classes, or several outputs, follow one another,
+        and a first column names them.
 
         Args:
             X: The rows. A null value has a null slope.
@@ -114,21 +115,21 @@ class GradientMixin(Estimator[M]):
             return by_output(
                 [self.output(name).predict_gradient(X, step=step) for name in names], names
             )
-        model: Any = self._fitted()
+        head = self._head
         if step is not None and not (isinstance(step, numbers.Real) and 1e-4 <= step < np.inf):
             raise ValueError(f"step={step!r} is not valid. It must be None, or 0.0001 or more.")
-        if not numeric_columns(model):
+        if not numeric_columns(head):
             raise ValueError(
                 "The model has no numeric column, so it has no slope. Use explain for categories and dates."
             )
-        work = partial(
-            slope_table, model, step=step or default_step(model), products=self._products
-        )
+        work = partial(slope_tables, head, step=step or default_step(head), products=self._products)
         with self._querying(X) as query:
-            return pa.concat_tables(query.map("Differentiating", model.columns, Roles(), work))
+            blocks = query.map("Differentiating", head.columns, Roles(), work)
+            tables = list(map(pa.concat_tables, zip(*blocks, strict=True)))
+        return tables[0] if head.labels is None else by_output(tables, head.labels)
 
 
-class NeighboursMixin(Estimator[M]):
+class NeighboursMixin(Estimator[G]):
     def neighbours(self, X: Any, k: int = 10) -> pa.Table:
         """The k training rows nearest to each row in the learned metric, nearest first.
 
@@ -138,11 +139,11 @@ class NeighboursMixin(Estimator[M]):
         check_count("k", k)
         if names := self._output_names:
             return by_output([self.output(name).neighbours(X, k) for name in names], names)
-        model: Any = self._fitted()
-        check_nearest(model.posterior, k)
-        work = partial(comparables_table, model, k=int(k), products=self._products)
+        head = self._head
+        check_nearest(head.posterior, k)
+        work = partial(comparables_table, head, k=int(k), products=self._products)
         with self._querying(X) as query:
-            inputs = model.schema.encoder.inputs
+            inputs = head.schema.encoder.inputs
             return pa.concat_tables(query.map("Searching", inputs, Roles(), work))
 
 

@@ -5,18 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from scalerfm._estimators.labelled import LabelledMixin, check_coverage
-from scalerfm._model import Model, SeveralOutputs, bonferroni
+from scalerfm._heads import RegressionHead
+from scalerfm._models import bonferroni, has_joint_scores
 from scalerfm_solvers._machine import Array, warn
 
 
-class LevelsMixin(LabelledMixin[Model | SeveralOutputs]):
-    def _outputs(self) -> tuple[Model, ...]:
+class LevelsMixin(LabelledMixin[RegressionHead]):
+    def _one_output(self, what: str) -> RegressionHead:
         model = self._fitted()
-        return (model,) if isinstance(model, Model) else model.outputs
-
-    def _one_output(self, what: str) -> Model:
-        if isinstance(model := self._fitted(), Model):
-            return model
+        if not model.names:
+            return self._head
         raise ValueError(
             f"{what} is for one output, and this model has {len(model.names)}, whose errors may be "
             f"correlated in ways that it does not know. Use model.output({model.names[0]!r})."
@@ -26,7 +24,7 @@ class LevelsMixin(LabelledMixin[Model | SeveralOutputs]):
         check_coverage(coverage)
         tails = self._supported(np.array([1 - coverage, 1 + coverage]) / 2, f"coverage={coverage}")
         model = self._fitted()
-        if joint and isinstance(model, SeveralOutputs) and not model.has_joint_scores(tails):
+        if joint and model.names and not has_joint_scores(model.joint, tails):
             self._supported(bonferroni(tails, len(model.names)), f"A joint coverage={coverage}")
         return tails
 
@@ -39,11 +37,10 @@ class LevelsMixin(LabelledMixin[Model | SeveralOutputs]):
         return self._supported(levels, f"quantiles={levels.tolist()}")
 
     def _supported(self, levels: Array, asked: str) -> Array:
-        outputs = self._outputs()
-        for model in outputs:
-            if model.calibration is not None:
-                model.calibration.require(levels, asked)
-        first = outputs[0]
+        for head in self._fitted().heads:
+            if head.calibration is not None:
+                head.calibration.require(levels, asked)
+        first = self._head
         if (
             first.calibration is None
             and self.calibration is not None

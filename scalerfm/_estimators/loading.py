@@ -6,7 +6,6 @@ from typing import Any
 from scalerfm._estimators.classifier import RFMGPClassifier
 from scalerfm._estimators.rfm import RFMRegressor
 from scalerfm._estimators.rfmgp import RFMGPRegressor
-from scalerfm._model import ClassModel, PointModel, SeveralPoints
 from scalerfm._store import read_model
 
 
@@ -22,8 +21,8 @@ def load(
     ``storage_options`` are for fsspec, and become the model's own.
     """
     parameters, model, lineage = read_model(path, memory_limit, storage_options)
-    kinds = {PointModel: RFMRegressor, SeveralPoints: RFMRegressor, ClassModel: RFMGPClassifier}
-    estimator = kinds.get(type(model), RFMGPRegressor)(**parameters)
+    by_head = {each._kind: each for each in (RFMGPRegressor, RFMGPClassifier, RFMRegressor)}
+    estimator = by_head[type(model.parts[0])](**parameters)
     estimator._model = model
     estimator._lineage = lineage
     return estimator

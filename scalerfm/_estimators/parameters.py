@@ -9,10 +9,10 @@ import numpy as np
 from scalerfm._encoding import EncodingOptions, SplitOptions
 from scalerfm._estimators.durations import seconds, span
 from scalerfm._estimators.validation import checked
-from scalerfm._fit import CheckpointOptions, FitOptions, SpreadOptions
 from scalerfm._metric import MetricOptions, RefinementOptions, SolverOptions
 from scalerfm._posteriors import PosteriorOptions
 from scalerfm._runtime import parse_size
+from scalerfm._setup import CheckpointOptions, FitOptions, SpreadOptions
 from scalerfm._trees import TreeOptions
 
 # These say where and how a fit runs, so they may change when it resumes.

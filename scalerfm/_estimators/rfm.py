@@ -3,21 +3,18 @@
 import datetime
 import os
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from scalerfm._encoding import SeveralTargets
 from scalerfm._estimators.outputs import Regressor
-from scalerfm._fit import Setup, fit_point_model, fit_several_points
-from scalerfm._model import PointModel, Query, SeveralPoints
-from scalerfm._runtime import Context, Workspace
+from scalerfm._heads import PointHead
+from scalerfm._models import Model, Query
 from scalerfm._tables import Roles
 from scalerfm_solvers._machine import Array
 
 
-class RFMRegressor(Regressor[PointModel | SeveralPoints]):
+class RFMRegressor(Regressor[PointHead]):
     """Kernel ridge regression in a metric learned from the average gradient outer product.
 
     It gives point predictions only. Its parameters mean what they do in `RFMGPRegressor`. Once the metric is
@@ -25,6 +22,7 @@ class RFMRegressor(Regressor[PointModel | SeveralPoints]):
     """
 
     __module__ = "scalerfm"  # which is what a pickle names
+    _kind = PointHead
 
     def __init__(
         self,
@@ -66,14 +64,7 @@ class RFMRegressor(Regressor[PointModel | SeveralPoints]):
     def predict(self, X: Any) -> Array:
         """(n,) predictions, or (n, t) for several outputs."""
 
-        def means(model: PointModel | SeveralPoints, query: Query) -> Iterator[Array]:
-            predict = partial(model.predict, products=query.products)
-            return query.map("Predicting", model.schema.encoder.inputs, Roles(), predict)
+        def means(model: Model[PointHead], query: Query) -> Iterator[Array]:
+            return query.predict(model, lambda _, prediction: prediction.mean, Roles())
 
         return self._collect(X, means, self._output_shape)
-
-    def _fit(
-        self, setup: Setup, context: Context, workspace: Workspace
-    ) -> PointModel | SeveralPoints:
-        fit = fit_several_points if isinstance(setup.target, SeveralTargets) else fit_point_model
-        return fit(setup, context)

@@ -11,22 +11,13 @@ import numpy as np
 import pyarrow as pa
 from sklearn.utils import check_random_state
 
-from scalerfm._encoding import SeveralTargets
 from scalerfm._estimators.explaining import NeighboursMixin
 from scalerfm._estimators.labelled import check_coverage
 from scalerfm._estimators.outcomes import OutcomesMixin
 from scalerfm._estimators.outputs import Regressor
-from scalerfm._fit import Estimate, Setup, estimate, fit_model, fit_several
-from scalerfm._model import (
-    Doubts,
-    Joint,
-    Model,
-    Prediction,
-    Query,
-    SeveralOutputs,
-    SeveralPredictions,
-    check_joint,
-)
+from scalerfm._fit import Estimate, estimate
+from scalerfm._heads import Joint, Prediction, RegressionHead, check_joint
+from scalerfm._models import Doubts, Model, Query, SeveralPredictions
 from scalerfm._outputs import (
     by_output,
     check_output,
@@ -34,15 +25,12 @@ from scalerfm._outputs import (
     prediction_table,
     write_tables,
 )
-from scalerfm._runtime import Context, Workspace
 from scalerfm._tables import Batch, Outputs, Roles, attach_lazy_values, is_dask
 from scalerfm._totals import totals_table
 from scalerfm_solvers._machine import Array
 
-_Fitted = Model | SeveralOutputs
 
-
-class RFMGPRegressor(Regressor[_Fitted], NeighboursMixin[_Fitted], OutcomesMixin):
+class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead], OutcomesMixin):
     """A Gaussian process in a learned metric, with calibrated quantiles.
 
     Args:
@@ -98,6 +86,7 @@ class RFMGPRegressor(Regressor[_Fitted], NeighboursMixin[_Fitted], OutcomesMixin
     """
 
     __module__ = "scalerfm"  # which is what a pickle names
+    _kind = RegressionHead
 
     def __init__(
         self,
@@ -154,18 +143,7 @@ class RFMGPRegressor(Regressor[_Fitted], NeighboursMixin[_Fitted], OutcomesMixin
     @property
     def posterior_(self) -> str:
         """The posterior in use, with "auto" resolved."""
-        return self._fitted().posterior_name
-
-    @property
-    def has_trees_(self) -> bool:
-        """Whether the fit kept boosted trees beside the GP, for any output."""
-        return any(model.posterior.has_trees for model in self._outputs())
-
-    @property
-    def n_calibration_rows_(self) -> int:
-        """The rows behind the guarantee. Of several outputs, those of the one with the fewest."""
-        calibrations = (model.calibration for model in self._outputs())
-        return min(0 if each is None else each.pooled.count for each in calibrations)
+        return self._head.posterior_name
 
     def fit(
         self,
@@ -253,7 +231,7 @@ class RFMGPRegressor(Regressor[_Fitted], NeighboursMixin[_Fitted], OutcomesMixin
 
         unstated = self._noise(None, needed=False)
 
-        def means(model: _Fitted, query: Query) -> Iterator[Array]:
+        def means(model: Model[RegressionHead], query: Query) -> Iterator[Array]:
             return query.predict(
                 model.for_means, lambda _, p: p.mean, Roles(noise_variance=unstated)
             )
@@ -290,9 +268,7 @@ class RFMGPRegressor(Regressor[_Fitted], NeighboursMixin[_Fitted], OutcomesMixin
         levels = self._tails(coverage, joint)
 
         def intervals(_: Batch, prediction: Prediction | SeveralPredictions) -> Array:
-            if joint and isinstance(prediction, SeveralPredictions):
-                return prediction.joint_intervals(levels)
-            return prediction.quantiles(levels)
+            return prediction.joint_intervals(levels) if joint else prediction.quantiles(levels)
 
         return self._each(X, intervals, (2,), noise_variance)
 
@@ -378,7 +354,7 @@ class RFMGPRegressor(Regressor[_Fitted], NeighboursMixin[_Fitted], OutcomesMixin
             )
         X, given = attach_lazy_values(X, by=by, weights=weights)
         with self._querying(X) as query:
-            return totals_table(self._outputs()[0], query, given["by"], given["weights"], coverage)
+            return totals_table(self._head, query, given["by"], given["weights"], coverage)
 
     def to_gpytorch(self) -> Any:
         """The exact posterior as a GPyTorch `ExactGP`: call it on ``gp.inputs(X)``.
@@ -398,10 +374,6 @@ class RFMGPRegressor(Regressor[_Fitted], NeighboursMixin[_Fitted], OutcomesMixin
 
         return _export(self._one_output("to_botorch"))
 
-    def _fit(self, setup: Setup, context: Context, workspace: Workspace) -> _Fitted:
-        fit = fit_several if isinstance(setup.target, SeveralTargets) else fit_model
-        return fit(setup, context, workspace)
-
     def _noise(self, given: Any, needed: bool) -> Any:
         """The function's own mean and variance need no row to state its noise."""
         known = self._fitted().encoder.known_noise
@@ -417,7 +389,7 @@ class RFMGPRegressor(Regressor[_Fitted], NeighboursMixin[_Fitted], OutcomesMixin
     ) -> Array:
         data, given = attach_lazy_values(data, y=y, noise_variance=noise_variance)
 
-        def blocks(model: _Fitted, query: Query) -> Iterator[Array]:
+        def blocks(model: Model[RegressionHead], query: Query) -> Iterator[Array]:
             return query.predict(model, extract, Roles.resolve(query.source, **given))
 
         return self._collect(data, blocks, self._output_shape + shape)
@@ -458,6 +430,8 @@ class RFMGPRegressor(Regressor[_Fitted], NeighboursMixin[_Fitted], OutcomesMixin
                 query.source, noise_variance=self._noise(noise_variance, include_noise)
             )
             work = partial(Joint.of, model, products=products, with_noise=include_noise)
-            (joint,) = query.map("Predicting", model.columns, query.with_noise(model, roles), work)
+            (joint,) = query.map(
+                "Predicting", model.columns, query.with_noise(self._fitted(), roles), work
+            )
         Doubts.of(joint.prediction).warn()
         return joint

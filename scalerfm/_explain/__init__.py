@@ -4,7 +4,7 @@ from scalerfm._explain.comparables import comparables_table
 from scalerfm._explain.dependence import Dependence
 from scalerfm._explain.explanation import Explanation
 from scalerfm._explain.shapley import Walks
-from scalerfm._explain.slopes import default_step, numeric_columns, slope_table
+from scalerfm._explain.slopes import default_step, numeric_columns, slope_tables
 
 __all__ = [
     "Dependence",
@@ -13,5 +13,5 @@ __all__ = [
     "comparables_table",
     "default_step",
     "numeric_columns",
-    "slope_table",
+    "slope_tables",
 ]

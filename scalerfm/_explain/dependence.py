@@ -1,13 +1,15 @@
 """Partial dependence: the mean prediction over some rows, as one column is set to each of its values."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
 from scalerfm._encoding import Category, Timestamp
-from scalerfm._model import Model, PointModel, Query, stratified
+from scalerfm._heads import Head
+from scalerfm._models import Query
+from scalerfm._setup import stratified
 from scalerfm._tables import Batch, Column, Roles, content, labels, listed, numbers
 from scalerfm_solvers._machine import Array
 from scalerfm_solvers._shards import uniform
@@ -25,14 +27,12 @@ class Dependence:
     quantiles: Array  # (values, levels) each averaged over the rows
 
     @classmethod
-    def of(
-        cls, model: Model | PointModel, query: Query, name: str, points: int, levels: Array
-    ) -> Self:
+    def of(cls, head: Head, query: Query, name: str, points: int, levels: Array) -> Self:
         """At values that the rows have: evenly spaced ranks, or the commonest labels."""
-        columns = {column.name: column for column in model.schema.encoder.columns}
+        columns = {column.name: column for column in head.schema.encoder.columns}
         if name not in columns:
             raise ValueError(f"The model has no column {name!r}. It has {listed(list(columns))}.")
-        rows, weights, means = _survey(model, query)
+        rows, weights, means = _survey(head, query)
         given = rows[name]
         if isinstance(columns[name], Category):
             values, places = _commonest(given, points)
@@ -52,27 +52,26 @@ class Dependence:
         position = np.arange(len(crossed))
         zeros = np.zeros(len(crossed))
         batch = Batch(crossed, position, zeros, zeros + 1, position, zeros, None)
-        if isinstance(model, PointModel):
-            each = model.predict(batch, query.products)[:, None]
-        else:
-            prediction = model.predict(batch, query.products)
-            each = np.c_[prediction.mean, prediction.quantiles(levels)]
+        prediction: Any = head.predict(batch, query.products)
+        each = (
+            np.c_[prediction.mean, prediction.quantiles(levels)] if len(levels) else prediction.mean
+        )
         averages = np.average(each.reshape(len(places), n, -1), 1, weights)
         return cls(values, averages[:, 0], averages[:, 1:])
 
 
-def _survey(model: Model | PointModel, query: Query) -> tuple[pa.Table, Array, Array]:
+def _survey(head: Head, query: Query) -> tuple[pa.Table, Array, Array]:
     """A sample of the rows, with their weights and their predictions."""
     share = _SURVEYED_ROWS / max(query.source.n_rows, 1)
     products = query.products
 
     def sampled(batch: Batch) -> tuple[pa.Table, Array, Array]:
         batch = batch.where(uniform(batch.position, 0) < share).usable()
-        means = model.means(model.schema.encoder.encode(batch), products)
+        means = head.means(head.schema.encoder.encode(batch), products)
         return batch.columns, batch.weight, means
 
-    roles = model.schema.with_weights(Roles(), query.source)
-    tables, weights, means = zip(*query.map("Sampling", model.columns, roles, sampled), strict=True)
+    roles = head.schema.with_weights(Roles(), query.source)
+    tables, weights, means = zip(*query.map("Sampling", head.columns, roles, sampled), strict=True)
     rows = pa.concat_tables(tables, promote_options="permissive")
     return rows, np.concatenate(weights), np.concatenate(means)
 

@@ -17,15 +17,8 @@ import torch
 
 from scalerfm._encoding import lacking
 from scalerfm._explain.mixing import Mixer
-from scalerfm._model import (
-    ClassModel,
-    Flags,
-    Model,
-    PointModel,
-    Schema,
-    representatives,
-    stratified,
-)
+from scalerfm._heads import Head
+from scalerfm._setup import Schema, representatives, stratified
 from scalerfm._tables import Batch
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._machine import Array
@@ -33,8 +26,6 @@ from scalerfm_solvers._shards import Rows
 
 _VALUES_AT_ONCE = 1 << 22  # coordinates of the mixed rows; arbitrary, as is the next
 _STEPS_AT_ONCE = 1 << 16
-
-_Explained = Model | PointModel | ClassModel
 
 
 @dataclass(frozen=True)
@@ -47,12 +38,12 @@ class Walks:
     orders: Array  # (w, d) the column that each step takes
 
     @classmethod
-    def of(cls, model: _Explained, sample: Rows, count: int, products: Products) -> Self:
+    def of(cls, head: Head, sample: Rows, count: int, products: Products) -> Self:
         """From at most ``count`` rows that stand for the sample."""
-        schema = model.schema
+        schema = head.schema
         mixer = Mixer(schema.encoder)
         sample = mixer.completed(sample)
-        means = model.means(sample, products)
+        means = head.means(sample, products)
         kept, weights = stratified(sample.weight.numpy(), means)
         sample = replace(sample[torch.from_numpy(kept)], weight=torch.from_numpy(weights))
         means = means[kept]
@@ -72,21 +63,19 @@ class Walks:
     def base_value(self) -> Array:
         return np.asarray(self.shares @ self.start_means)
 
-    def attribute(self, model: _Explained, batch: Batch, products: Products) -> Array:
+    def attribute(self, head: Head, batch: Batch, products: Products) -> Array:
         """(n, d), which sum to the prediction less the `base_value`."""
-        rows = model.schema.encoder.encode(batch)
-        means = model.means(rows, products)
+        rows = head.schema.encoder.encode(batch)
+        means = head.means(rows, products)
         values = np.empty((len(rows), self.orders.shape[1], *means.shape[1:]))
         at_once = max(1, _STEPS_AT_ONCE // (self.orders.size * self.base_value.size))
         for start in range(0, len(rows), at_once):
             part = slice(start, start + at_once)
-            values[part] = self._walk(model, rows[part], means[part], products)
-        if not isinstance(model, PointModel):
-            values += _of_unknown_values(model, batch, means, products)
-        return values
+            values[part] = self._walk(head, rows[part], means[part], products)
+        return values + _of_unknown_values(head, batch, means, products)
 
-    def _walk(self, model: _Explained, rows: Rows, means: Array, products: Products) -> Array:
-        mixer = Mixer(model.schema.encoder)
+    def _walk(self, head: Head, rows: Rows, means: Array, products: Products) -> Array:
+        mixer = Mixer(head.schema.encoder)
         n_walks, d = self.orders.shape
         step_of = self.orders.argsort(1)  # for each column
         # These are (queries, walks, steps).
@@ -103,7 +92,7 @@ class Walks:
             query, walk, step = on_the_way[start : start + at_once].T
             taken = step_of[walk] <= step[:, None]
             mixed = mixer(rows[torch.tensor(query)], self.starts[torch.tensor(walk)], taken)
-            after[query, walk, made[query, walk, step]] = model.means(mixed, products).reshape(
+            after[query, walk, made[query, walk, step]] = head.means(mixed, products).reshape(
                 len(mixed), -1
             )
 
@@ -122,32 +111,29 @@ def _scales(schema: Schema) -> Array:
     return np.sqrt([sum(importance[name] for name in names) for _, names in encoder.outputs])
 
 
-def _of_unknown_values(
-    model: Model | ClassModel, batch: Batch, means: Array, products: Products
-) -> Array:
+def _of_unknown_values(head: Head, batch: Batch, means: Array, products: Products) -> Array:
     """What `predict` adds for a value that the encoding does not know goes to that column.
 
     A new level has a departure of its own. A value that a row lacks raises its mean under a
     transform, and fades a classifier's probabilities.
     """
-    unknown = np.stack([lacking(column, batch) for column in model.encoder.columns], 1)
+    unknown = np.stack([lacking(column, batch) for column in head.encoder.columns], 1)
     values = np.zeros((*unknown.shape, *means.shape[1:]))
     rows = np.asarray(unknown.any(1))
     if not rows.any():
         return values
     own = batch.where(rows)
-    flags: Flags
-    if isinstance(model, Model):
-        flags = prediction = model.for_means.predict(own, products)
-        gaps = prediction.mean - means[rows]
-    else:
-        flags = classified = model.predict(own, products)
-        gaps = classified.probabilities - means[rows]
+    prediction = head.for_means.predict(own, products)
+    gaps = prediction.mean - means[rows]
 
-    placed = {each.column.name: each.find(own)[0] for each in model.new_levels}
+    placed = head.placed(own)
     none = np.zeros(len(own), bool)
     causes = np.stack(
-        [flags.lacking.get(name, none) | placed.get(name, none) for name in model.encoder.inputs], 1
+        [
+            prediction.lacking.get(name, none) | placed.get(name, none)
+            for name in head.encoder.inputs
+        ],
+        1,
     )
     values[rows] = np.einsum(
         "nd,n...->nd...", causes / causes.sum(1, keepdims=True).clip(min=1), gaps

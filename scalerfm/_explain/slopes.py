@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from scalerfm._encoding import Number
-from scalerfm._model import Model, PointModel
+from scalerfm._heads import Head
 from scalerfm._tables import Batch, numbers
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._machine import Array
@@ -22,42 +22,45 @@ _ROUGH_STEP = 0.2  # arbitrary
 _FAR_OUT = 3.0  # standard deviations, past which the step grows as the rounding does
 
 
-def default_step(model: Model | PointModel) -> float:
-    """The Laplace kernel has a kink at every row. Trees and the local GP have small jumps."""
-    rough = model.kernel == "laplace"
-    if isinstance(model, Model):
-        rough = rough or model.posterior_name == "vecchia" or model.posterior.has_trees
-    return _ROUGH_STEP if rough else _SMOOTH_STEP
+def default_step(head: Head) -> float:
+    return _ROUGH_STEP if head.is_rough else _SMOOTH_STEP
 
 
-def numeric_columns(model: Model | PointModel) -> list[Number]:
-    return [column for column in model.schema.encoder.columns if isinstance(column, Number)]
+def numeric_columns(head: Head) -> list[Number]:
+    return [column for column in head.schema.encoder.columns if isinstance(column, Number)]
 
 
-def slope_table(
-    model: Model | PointModel, batch: Batch, step: float, products: Products
-) -> pa.Table:
-    """In the target's units for each unit of the column, and null where the value is."""
-    columns = numeric_columns(model)
-    return pa.table({each.name: _slope(model, each, batch, step, products) for each in columns})
+def slope_tables(head: Head, batch: Batch, step: float, products: Products) -> list[pa.Table]:
+    """One table, or one for each class: target units for each unit of a column, and null where it is."""
+    columns = numeric_columns(head)
+    shape = len(batch), len(head.labels or [None])
+    slopes = [_slope(head, each, batch, step, products, shape) for each in columns]
+    names = [column.name for column in columns]
+    return [
+        pa.table([pa.array(each[:, place], from_pandas=True) for each in slopes], names)
+        for place in range(shape[1])
+    ]
 
 
 def _slope(
-    model: Model | PointModel, column: Number, batch: Batch, step: float, products: Products
-) -> pa.Array:
+    head: Head,
+    column: Number,
+    batch: Batch,
+    step: float,
+    products: Products,
+    shape: tuple[int, int],
+) -> Array:
     scaling = column.scaling
     if not scaling.spread:  # the column was constant
-        return pa.array(np.zeros(len(batch)))
+        return np.zeros(shape)
     place = batch.columns.column_names.index(column.name)
 
     def mean_at(values: Array) -> Array:
         moved = replace(batch, columns=batch.columns.set_column(place, column.name, [values]))
-        if isinstance(model, Model):
-            return model.for_means.predict(moved, products).mean
-        return model.predict(moved, products)
+        return head.for_means.predict(moved, products).mean.reshape(shape)
 
     values = numbers(batch.columns[column.name], f"column {column.name!r}")
     reach = step * np.maximum(scaling.spread, np.abs(values - scaling.centre) / _FAR_OUT)
     below = values - reach
     above = values + reach
-    return pa.array((mean_at(above) - mean_at(below)) / (above - below), from_pandas=True)
+    return np.asarray((mean_at(above) - mean_at(below)) / (above - below)[:, None])

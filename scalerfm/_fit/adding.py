@@ -1,66 +1,25 @@
 """Conditioning a fitted model on more rows, with its encoding, metric and hyperparameters fixed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
-import torch
-from scipy.special import ndtri
 
 from scalerfm._encoding import Category, ClassTarget, Sketch, row_keys, with_identities
-from scalerfm._model import (
-    ClassModel,
-    LevelRows,
-    Model,
-    NewLevels,
-    SeveralOutputs,
-    Sketched,
-    among,
-    sampled_shares,
-    unknown_levels,
-)
-from scalerfm._posteriors import Posterior, PosteriorOptions
+from scalerfm._heads import GPHead, LevelRows, NewLevels, among, sampled_shares, unknown_levels
+from scalerfm._models import Model
+from scalerfm._posteriors import PosteriorOptions
 from scalerfm._runtime import Context
+from scalerfm._setup import Schema
 from scalerfm._tables import Batch
 from scalerfm_solvers._kernels import Products
-from scalerfm_solvers._machine import HOST, Array, moved
+from scalerfm_solvers._machine import Array
 from scalerfm_solvers._shards import Rows, Shards, placed, uniform
 
-M = TypeVar("M", bound=Sketched)
-
-Single = Model | ClassModel
-
-_TAILS = np.array([0.025, 0.975])
-
-
-class Output(NamedTuple):
-    """A model of one target, and what gives its own rows of a batch."""
-
-    model: Single
-    own: Callable[[Batch], Batch]
-
-    def products(self, context: Context) -> Products:
-        return replace(context.products, kernel=self.model.kernel)
-
-
-def outputs_of(model: Sketched) -> list[Output]:
-    if not isinstance(model, SeveralOutputs):
-        return [Output(model, Batch.usable)]
-    outputs = enumerate(model.outputs)
-    return [Output(own, partial(Batch.having, place=place)) for place, own in outputs]
-
-
-def with_outputs(model: M, outputs: Sequence[Single]) -> M:
-    """With these in place of those of `outputs_of`. Their posteriors must be the same."""
-    if not isinstance(model, SeveralOutputs):
-        return cast(M, outputs[0])
-    pairs = zip(cast(list[Model], outputs), model.parts, strict=True)
-    return replace(
-        model, parts=tuple(replace(own, posterior=part.posterior) for own, part in pairs)
-    )
+G = TypeVar("G", bound=GPHead)
 
 
 class Arrivals(NamedTuple):
@@ -72,9 +31,9 @@ class Arrivals(NamedTuple):
     lone: Array  # of the others. As in the fit, one row alone cannot teach a level of a large category
 
     @classmethod
-    def of(cls, model: Sketched, batches: Shards[Batch]) -> list[Self]:
+    def of(cls, model: Model[GPHead], batches: Shards[Batch]) -> list[Self]:
         """For each column that has any. One pass."""
-        columns = _learned_categories(model)
+        columns = _learned_categories(model.schema)
         if not columns:
             return []
 
@@ -82,7 +41,7 @@ class Arrivals(NamedTuple):
             return [[unknown_levels(column, batch)[1]] for column in columns]
 
         by_column = batches.reduce(hashes, lambda a, b: list(map(list.__add__, a, b)))
-        known = [each for output in outputs_of(model) for each in output.model.new_levels]
+        known = [each for head in model.heads for each in head.new_levels]
         arrivals = []
         for column, blocks in zip(columns, by_column, strict=True):
             keys, counts = np.unique(np.concatenate(blocks), return_counts=True)
@@ -109,22 +68,24 @@ class Adding:
     arrivals: list[Arrivals]
     grouped: bool
 
-    def __call__(self, model: M, batches: Shards[Batch]) -> M:
+    def __call__(self, model: Model[G], batches: Shards[Batch]) -> Model[G]:
         batches = batches.map(model.target.plausible)
         model = self._conditioned(model, batches)
-        return with_outputs(model, [self._with_levels(each, batches) for each in outputs_of(model)])
+        heads = [
+            self._with_levels(head, having(batches, place))
+            for place, head in enumerate(model.heads)
+        ]
+        return model.with_heads(heads)
 
-    def _conditioned(self, model: M, batches: Shards[Batch]) -> M:
-        target, encoder, arrivals, grouped = (
-            model.target,
-            model.encoder,
-            self.arrivals,
-            self.grouped,
-        )
+    def products(self, head: GPHead) -> Products:
+        return replace(self.context.products, kernel=head.kernel)
+
+    def _conditioned(self, model: Model[G], batches: Shards[Batch]) -> Model[G]:
+        # Workers are sent these, and not the model.
+        target, encoder = model.target, model.encoder
+        arrivals, grouped = self.arrivals, self.grouped
         classifies = isinstance(target, ClassTarget)
-        offsets = (
-            0 if classifies else [cast(Model, own).offset_value for own, _ in outputs_of(model)]
-        )
+        offsets = [head.offset_value for head in model.heads]
 
         def encode(batch: Batch) -> tuple[Rows, Sketch]:
             joining = batch.where(~are_among(arrivals, batch))
@@ -134,55 +95,36 @@ class Adding:
         blocks = batches.map(encode).cache()
         if model.sketch is not None:
             model = replace(model, sketch=model.sketch + blocks.reduce(itemgetter(1)))
-        shards = blocks.map(itemgetter(0))
-        if not shards.reduce(len):
-            return model
-        return cast(M, self._extended(model, placed(shards, self.context.products.used_names)))
+        shards = placed(blocks.map(itemgetter(0)), self.context.products.used_names)
+        return model.extend(shards, self.options, self.context)
 
-    def _extended(self, model: Sketched, shards: Shards[Rows]) -> Sketched:
-        def extend(posterior: Posterior, own: Shards[Rows], context: Context) -> Posterior:
-            return moved(posterior.extend(own, self.options, context), HOST)
-
-        if isinstance(model, Model):
-            return replace(model, posterior=extend(model.posterior, shards, self.context))
-        if isinstance(model, ClassModel):
-            posterior = model.posterior.extend(shards, model.schema.n_rows, self.context)
-            return replace(model, posterior=posterior)
-        return model.conditioned(extend, shards, self.context)
-
-    def _with_levels(self, output: Output, batches: Shards[Batch]) -> Single:
-        """Each column's new levels learn what the model and those of the columns before it leave."""
-        model = output.model
-        by_name = {each.column.name: each for each in model.new_levels}
+    def _with_levels(self, head: G, batches: Shards[Batch]) -> G:
+        """Each column's new levels learn what the head and those of the columns before it leave."""
+        by_name = {each.column.name: each for each in head.new_levels}
         arrivals = {each.column.name: each for each in self.arrivals}
         done: list[NewLevels] = []
-        for column in _learned_categories(model):
+        for column in _learned_categories(head.schema):
             levels = by_name.get(column.name)
             if (arrived := arrivals.get(column.name)) is not None:
-                levels = (levels or NewLevels.none_of(column, model.schema)).with_lone(arrived.lone)
-                so_far = replace(model, new_levels=tuple(done))
-                rows_of = partial(
-                    _level_rows, so_far, levels, arrived, output.products(self.context)
-                )
-                if blocks := [rows for rows in batches.map(output.own).map(rows_of) if rows]:
-                    learn = levels.with_numbers if isinstance(model, Model) else levels.with_classes
-                    levels = learn(LevelRows.kept(blocks))
+                levels = (levels or NewLevels.none_of(column, head.schema)).with_lone(arrived.lone)
+                so_far = replace(head, new_levels=tuple(done))
+                rows_of = partial(_level_rows, so_far, levels, arrived, self.products(head))
+                if blocks := [rows for rows in batches.map(rows_of) if rows]:
+                    levels = head.learn_levels(levels, LevelRows.kept(blocks))
             done += filter(None, [levels])
-        return replace(model, new_levels=tuple(done))
+        return replace(head, new_levels=tuple(done))
 
 
-def with_schemas(model: M, **changes: Any) -> M:
-    if isinstance(model, SeveralOutputs):
-        model = replace(model, parts=tuple(with_schemas(part, **changes) for part in model.parts))
-    return replace(model, schema=replace(model.schema, **changes))
+def having(batches: Shards[Batch], place: int) -> Shards[Batch]:
+    """The rows that have one of the outputs, with that target alone."""
+    return batches.map(partial(Batch.having, place=place))
 
 
-def _learned_categories(model: Sketched) -> list[Category]:
+def _learned_categories(schema: Schema) -> list[Category]:
     """Those with the fewest levels first, whose new levels have the most rows to learn from.
 
     The fit treats every one of many groups as a level that it does not know, so new ones need no place.
     """
-    schema = model.schema
     categories = [
         column
         for column in schema.encoder.columns
@@ -193,7 +135,7 @@ def _learned_categories(model: Sketched) -> list[Category]:
 
 
 def _level_rows(
-    model: Single, levels: NewLevels, arrived: Arrivals, products: Products, batch: Batch
+    head: GPHead, levels: NewLevels, arrived: Arrivals, products: Products, batch: Batch
 ) -> LevelRows | None:
     """Those of the rows that have a place. Of more than could be kept, a sample."""
     has_place, keys = among(arrived.keys, arrived.column, batch)
@@ -202,27 +144,7 @@ def _level_rows(
     batch = batch.where(sampled)
     if not len(batch):
         return None
-    rows = model.encoder.encode(batch)
-    expect = _of_numbers if isinstance(model, Model) else _of_classes
+    rows = head.encoder.encode(batch)
     z = levels.coordinates(rows)
-    expectation = expect(cast(Any, model), batch, products)
+    expectation = head.expectation(batch, products)
     return LevelRows(keys[sampled], batch.position, z, rows.weight.numpy(), *expectation)
-
-
-def _of_numbers(model: Model, batch: Batch, products: Products) -> tuple[Array, ...]:
-    """The last fields of `LevelRows`. The spread is that of a normal with the calibrated interval."""
-    forecast = model.forecast_of(batch, products)
-    spread = forecast.sd
-    if model.calibration is not None and forecast.hurdle is None:
-        scores = model.calibration.pooled.at(_TAILS)
-        lower, upper = forecast.curves.at(torch.tensor(scores).expand(len(batch), -1)).numpy().T
-        spread = (upper - lower) / np.ptp(ndtri(_TAILS))
-    y = model.target.standardise(batch.y)
-    return y[:, None], forecast.mean[:, None], spread, forecast.novelty / model.novelty_threshold
-
-
-def _of_classes(model: ClassModel, batch: Batch, products: Products) -> tuple[Array, ...]:
-    """Likewise. No indicator has an sd above a half."""
-    log_p, novelty = model.unweighted(batch, products)
-    indicators = batch.y[:, None] == np.arange(len(model.classes))
-    return indicators.astype(np.float32), np.exp(log_p), np.full(len(batch), 0.5), novelty

@@ -12,9 +12,9 @@ import numpy as np
 
 from scalerfm import __version__
 from scalerfm._encoding import TrainingTable
-from scalerfm._fit.options import CheckpointOptions
 from scalerfm._io import StorageOptions, Url, located, remove, staged
 from scalerfm._runtime import Context, Workspace
+from scalerfm._setup import CheckpointOptions
 from scalerfm._store import FORMAT, holds_document, read_document, write_document
 from scalerfm._tables import Batch, content
 

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from scalerfm._encoding import TrainingTable
 from scalerfm._fit.footprint import Footprint
-from scalerfm._fit.options import FitOptions
-from scalerfm._fit.setup import Setup
 from scalerfm._runtime import Context, Workspace
+from scalerfm._setup import FitOptions, Setup
 from scalerfm_solvers._machine import warn
 
 

@@ -1,98 +1,73 @@
-"""Making the scores of a short table's folds stand for those of the model that predicts.
+"""Holding rows out for the conformal step: one share of a long table, or each fold of a short one."""
 
-A fold's model lacks a fifth of the rows, and errs more for it. So it keeps all that it has chosen
-without them, and is then conditioned on them too: each is predicted from every other row.
-
-Each model has also learned its spread from leave-one-out errors, which its metric has overfitted by
-an amount of its own. So where their true errors are alike, their widths may differ twofold. All six
-are therefore stretched to one size and one contrast, which the folds' held-out errors choose.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
-import torch
+from scalerfm._encoding import Split
+from scalerfm._fit.outputs import held_out_for
+from scalerfm._heads import Head, HeldOut
+from scalerfm._models import Model
+from scalerfm._runtime import Context, small_fits
+from scalerfm._setup import Setup
 
-from scalerfm._calibration import Fold, Stretch, shared_stretches, spread_of
-from scalerfm._encoding import Encoding
-from scalerfm._fit.held_out import HeldOut, M
-from scalerfm._model import Model
-from scalerfm._posteriors import PosteriorOptions, novelty_threshold_of, over_shared_queries, trust
-from scalerfm._tables import Batch
-from scalerfm_solvers._kernels import Products
-from scalerfm_solvers._machine import Array
-from scalerfm_solvers._shards import gather
-
-A = TypeVar("A")
-Stretches = tuple[Stretch, ...]  # as `Model.stretches`
+H = TypeVar("H", bound=Head)
 
 
-def jackknifed(fold: HeldOut[Model], options: PosteriorOptions) -> HeldOut[Model]:
-    """With a model that predicts each of the fold's rows from all the table's other rows."""
+def fit_and_hold_out(
+    fit_split: Callable[[Split, Context], Model[H]], setup: Setup, context: Context
+) -> tuple[Model[H], list[HeldOut[Model[H]]]]:
+    """The model to keep. Each calibration row goes to it or, in cross-fitting, to one without its fold."""
+    plan = setup.plan
+    table = setup.table
+    if not plan.folds:
+        model = fit_split(plan.split, context)
+        if plan.calibrates:
+            return model, [HeldOut.of(table, plan.split, model, context)]
+        # With none held out, the training rows still show how far hiding a column moves the mean.
+        own = context.with_kernel(model.kernel)
+        return model, [HeldOut(table, plan.split, model, table.batches, table.n_rows, own)]
+
+    def fit_quietly(split: Split) -> Model[H]:
+        return fit_split(split, context.silent() if split is plan.split else context.aside())
+
+    model, *others = small_fits("Cross-fitting", fit_quietly, [plan.split, *plan.folds], context)
+    pairs = zip(plan.folds, others, strict=True)
+    return model, [HeldOut.of(table, fold, own, context.aside()) for fold, own in pairs]
+
+
+def cross_fitted(
+    model: Model[H], folds: list[HeldOut[Model[H]]], setup: Setup
+) -> tuple[Model[H], list[HeldOut[Model[H]]], list[HeldOut[Model[H]]]]:
+    """Make the scores of the folds' models stand for those of the model that predicts.
+
+    Returns:
+        The model, the folds, and the folds as they should score their own rows, all on one scale.
+    """
+    scorers = [_jackknifed(fold, setup) for fold in folds]
+    by_output = [
+        head.fold_corrections([held_out_for(each, place) for each in scorers])
+        for place, head in enumerate(model.heads)
+    ]
+    own, *of_folds = zip(*by_output, strict=True)
+
+    def corrected(held_out: list[HeldOut[Model[H]]]) -> list[HeldOut[Model[H]]]:
+        pairs = zip(held_out, of_folds, strict=True)
+        return [replace(fold, model=_changed(fold.model, changes)) for fold, changes in pairs]
+
+    return _changed(model, own), corrected(folds), corrected(scorers)
+
+
+def _jackknifed(fold: HeldOut[Model[H]], setup: Setup) -> HeldOut[Model[H]]:
+    """Outputs that share a local GP stay as they are."""
     model = fold.model
-    encode = Encoding.of(fold.table, fold.split, model.encoder, model.target, fold.context)
-    own_rows, every_row = (
-        batches.map(model.target.plausible).map(encode)
-        for batches in (fold.batches, fold.table.batches)
-    )
-    posterior = model.posterior.jackknifed(own_rows, options, fold.context)
-    if posterior is model.posterior:
-        return fold
-    # With more rows, every row is less novel.
-    left_out = over_shared_queries(
-        posterior, gather(every_row), None, posterior.leave_one_out, fold.context
-    )
-    threshold = novelty_threshold_of(left_out.novelty)
-    return replace(fold, model=replace(model, posterior=posterior, novelty_threshold=threshold))
+    heads = [
+        head if place in model.sharing else head.jackknifed(held_out_for(fold, place), setup)
+        for place, head in enumerate(model.heads)
+    ]
+    return replace(fold, model=model.with_heads(heads))
 
 
-def fit_stretches(final: Model, folds: list[HeldOut[Model]]) -> list[Stretches]:
-    """The final model's, and then each fold's."""
-    models = [final, *(fold.model for fold in folds)]
-    trials = [_trial(fold) for fold in folds if fold.model.stretches]
-    if not all(model.stretches for model in models) or not any(each.size for each in trials):
-        return [model.stretches for model in models]
-
-    def shared(kind: int) -> list[Stretch]:
-        tried = [
-            Fold(fold.model.stretches[kind], *trial[kind])
-            for fold, trial in zip(folds, trials, strict=True)
-        ]
-        return shared_stretches(final.stretches[kind], tried)
-
-    return list(zip(*map(shared, range(len(final.stretches))), strict=True))
-
-
-def with_models(
-    folds: list[HeldOut[M]], change: Callable[[M, A], M], settings: Sequence[A]
-) -> list[HeldOut[M]]:
-    """With each fold's model changed by its own setting."""
-    pairs = zip(folds, settings, strict=True)
-    return [replace(fold, model=change(fold.model, own)) for fold, own in pairs]
-
-
-def stretched(model: Model, stretches: Stretches) -> Model:
-    return replace(model, stretches=stretches)
-
-
-def _trial(fold: HeldOut[Model]) -> Array:
-    """(2, 3, n) for the sd and for the quantiles: the errors, the spread and the trust."""
-    model, products = fold.model, fold.context.products
-    blocks = fold.scores(lambda batch: [_described(model, products, batch)])
-    return np.concatenate([np.empty((2, 3, 0)), *(block for (block,) in blocks)], 2)
-
-
-def _described(model: Model, products: Products, batch: Batch) -> Array:
-    """Of the rows that the spread describes: neither absurd, nor on a mass."""
-    target = model.target
-    forecast = model.forecast_of(batch, products)
-    trusted = trust(torch.from_numpy(forecast.novelty), model.novelty_threshold).numpy()
-    spread = forecast.hurdle or forecast
-    y = target.standardise(batch.y)
-    of_sd = y - spread.mean, spread.sd, trusted
-    of_quantiles = y - spread.curves.medians, spread_of(spread.curves), trusted
-    on_mass = np.isin(batch.y, [] if model.masses is None else np.array(target.masses, float))
-    described = ~on_mass & ~target.absurd(batch.y)
-    return np.array([of_sd, of_quantiles])[..., described]
+def _changed(model: Model[H], changes: tuple[dict[str, Any], ...]) -> Model[H]:
+    pairs = zip(model.heads, changes, strict=True)
+    return model.with_heads([replace(head, **own) for head, own in pairs])

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from scalerfm._fit.workload import Workload
 from scalerfm._metric import ON_CENTRES
 from scalerfm._posteriors import BLOCK_ENTRIES, QUERY_ROWS, exact_solver
 from scalerfm._runtime import LIBRARY_BYTES, Workspace
+from scalerfm._setup import Workload
 from scalerfm_solvers._linear import lazy_rank
 from scalerfm_solvers._machine import warn
 from scalerfm_solvers._shards import BLOCK_ROWS, Runner

@@ -1,93 +1,89 @@
-"""The method, a line for each stage: encode, learn the metric, fit the posterior, calibrate."""
+"""The method, a line for each stage. It is the same for every kind of target, whose head does the rest."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any, TypeVar
 
-from scalerfm._calibration import Calibration
-from scalerfm._encoding import Encoder, Split, Training, prepare
-from scalerfm._fit.cross import fit_stretches, jackknifed, stretched, with_models
-from scalerfm._fit.held_out import HeldOut
-from scalerfm._fit.hiding import fit_unseen_values
-from scalerfm._fit.known_noise import with_unexplained_noise
-from scalerfm._fit.setup import Setup
-from scalerfm._fit.splits import fit_and_hold_out
-from scalerfm._fit.spread import Spread, fit_spread
-from scalerfm._metric import Metric, fit_function, learn_metric
-from scalerfm._model import Model, PointModel
-from scalerfm._noise import GlobalNoise
-from scalerfm._posteriors import FitNoise, fit_posterior
+from scalerfm._conformal import Calibration, Scored
+from scalerfm._encoding import Split, prepare
+from scalerfm._fit.cross import cross_fitted, fit_and_hold_out
+from scalerfm._fit.outputs import Outputs, each_output, held_out_for
+from scalerfm._heads import GPHead, Head, HeldOut
+from scalerfm._models import Model
 from scalerfm._runtime import Context, Workspace
+from scalerfm._setup import Setup
+from scalerfm._tables import Batch
+
+H = TypeVar("H", bound=Head)
 
 
-def fit_model(setup: Setup, context: Context, workspace: Workspace) -> Model:
-    model, held_out = fit_and_hold_out(_fit_split, setup, context)
+def fit_model(kind: type[H], setup: Setup, context: Context, workspace: Workspace) -> Model[H]:
+    """A model whose heads are of this kind. Only a plan with a posterior calibrates or holds rows."""
+    model: Model[Any]
+    model, held_out = fit_and_hold_out(partial(_fit_split, kind, setup), setup, context)
+    if setup.plan.posterior is None:
+        return model
     context = context.with_kernel(model.kernel)
-    scored = held_out
+    scored: list[HeldOut[Any]] = held_out
     if setup.plan.folds:
-        scored = [jackknifed(each, setup.posterior) for each in held_out]
-        own, *of_folds = fit_stretches(model, scored)
-        model = stretched(model, own)
-        held_out, scored = (with_models(each, stretched, of_folds) for each in (held_out, scored))
-    unseen = context.resume("unseen values", partial(fit_unseen_values, model, held_out, setup))
-    model = replace(model, unseen=unseen, sketch=setup.survey.sketch)
+        model, held_out, scored = cross_fitted(model, held_out, setup)
+    model = _with_doubts(model, held_out, setup, context)
     if setup.plan.calibrates:
-        calibration = context.resume("calibration", partial(_calibration, scored, workspace))
-        model = replace(model, calibration=calibration)
+        calibrations = context.resume("calibration", partial(_calibrations, scored, workspace))
+        model = model.calibrated(calibrations)
     if setup.has_latest_rows:
-        everything = setup.every_row(model.schema.encoder, context)
-        model = replace(
-            model, posterior=model.posterior.refit(everything, setup.posterior, context)
-        )
-    return model
+        model = model.refit(setup.every_row(model.encoder, context), setup.posterior, context)
+    return replace(model, sketch=setup.survey.sketch)
 
 
-def _fit_split(setup: Setup, split: Split, context: Context) -> Model:
-    """Every stage but the conformal step. None of them sees the split's calibration rows."""
+def _fit_split(kind: type[H], setup: Setup, split: Split, context: Context) -> Model[H]:
+    """Every stage before the conformal step. None of them sees the split's calibration rows."""
     encoder, training = prepare(setup.table, setup.encoding(split, context), context)
-    metric = learn_metric(training, setup.options.metric, context)
-    encoder, training = with_unexplained_noise(encoder, training, metric, setup, context)
-    return fit_in_metric(setup, encoder, training, metric, context)
+    outputs = Outputs.of(kind, setup, encoder, training, context)
+    shared, heads = outputs.fit_together(context)
+    sharing = tuple(heads)
+
+    def fit_alone(place: int, own: Context) -> H:
+        def fit() -> H:
+            return kind.fit(outputs.with_metric(place, own), own)
+
+        return context.resume(f"output {place}", fit) if setup.names else fit()
+
+    alone = [place for place in setup.places if place not in sharing]
+    fitted = each_output("Fitting each output", fit_alone, alone, setup, context)
+    heads |= zip(alone, fitted, strict=True)
+    return Model(tuple(heads[place] for place in setup.places), setup.names, shared, sharing)
 
 
-def fit_in_metric(
-    setup: Setup, encoder: Encoder, training: Training, metric: Metric, context: Context
-) -> Model:
-    posterior_stage = partial(
-        fit_posterior,
-        training,
-        metric.embedding,
-        setup.posterior,
-        context,
-        global_noise_of(setup),
-        metric.rmse,
-    )
-    kernel, posterior = context.resume("posterior", posterior_stage)
-    context = context.with_kernel(kernel)
-    spread = Spread(
-        *context.resume("spread", partial(fit_spread, training, posterior, setup, context))
-    )
-    schema = setup.schema(encoder, metric, training, context)
-    return Model(schema, kernel, setup.posterior.name, posterior, **spread._asdict())
+def _with_doubts(
+    model: Model[H], held_out: list[HeldOut[Model[H]]], setup: Setup, context: Context
+) -> Model[H]:
+    def learn(place: int, own: Context) -> H:
+        trials = [held_out_for(each, place) for each in held_out]
+        return model.heads[place].with_doubts(trials, setup.having(place), own)
+
+    return model.with_heads(each_output("Hiding columns", learn, setup.places, setup, context))
 
 
-def global_noise_of(setup: Setup) -> FitNoise | None:
-    stated = setup.table.roles.noise_variance is not None
-    return GlobalNoise.fit if setup.options.spread.varying_noise and not stated else None
+def _calibrations(
+    held_out: list[HeldOut[Model[GPHead]]], workspace: Workspace
+) -> list[Calibration | None]:
+    scores = (block for each in held_out for block in each.scores(_scorer(each)))
+    return Calibration.fit_each(scores, scratch_dir=workspace.own_folder)
 
 
-def fit_point_model(setup: Setup, context: Context) -> PointModel:
-    encoder, training = prepare(setup.table, setup.encoding(setup.plan.split, context), context)
-    metric = learn_metric(training, setup.options.metric, context)
-    return fit_points_in_metric(setup, encoder, training, metric, context)
+def _scorer(held_out: HeldOut[Model[GPHead]]) -> Callable[[Batch], list[Scored]]:
+    """With a stated horizon, each output is scored from its own past."""
+    model = held_out.model
+    if held_out.table.splitter.options.horizon is None:
+        return partial(model.score, products=held_out.context.products)
+    scorers = [
+        head.rolling_scorer(held_out_for(held_out, place)) for place, head in enumerate(model.heads)
+    ]
 
+    def score(batch: Batch) -> list[Scored]:
+        scored = [own(batch.having(place)) for place, own in enumerate(scorers)]
+        return model.with_joint_scores(batch, scored)
 
-def fit_points_in_metric(
-    setup: Setup, encoder: Encoder, training: Training, metric: Metric, context: Context
-) -> PointModel:
-    kernel, function = fit_function(training, metric.embedding, setup.options.metric, context)
-    return PointModel(setup.schema(encoder, metric, training, context), kernel, function)
-
-
-def _calibration(held_out: list[HeldOut[Model]], workspace: Workspace) -> Calibration:
-    scores = (block for each in held_out for block in each.scores(each.scorer()))
-    return Calibration.fit(scores, scratch_dir=workspace.own_folder)
+    return score

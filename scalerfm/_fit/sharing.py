@@ -16,27 +16,26 @@ _OWN_ERROR = 0.9  # over that in the shared metric: below this, an output gets i
 
 
 class Sharing(NamedTuple):
-    places: tuple[int, ...]  # none, or two or more
-    metric: Metric | None  # with a row of sensitivities for each
+    places: tuple[int, ...] = ()  # none, or two or more
+    metric: Metric | None = None  # with a row of sensitivities for each
 
     @classmethod
     def of(cls, training: Training, options: MetricOptions, context: Context) -> Self:
         places = _mostly_known(training, context)
         if len(places) < 2:
-            return cls((), None)
+            return cls()
         metric = learn_metric(training.with_outputs(places).complete(), options, context)
         errors = metric.own_errors or (1.0,) * len(places)
         kept = [number for number, error in enumerate(errors) if error >= _OWN_ERROR]
         if len(kept) < 2:
-            return cls((), None)
+            return cls()
         metric = replace(metric, sensitivity=metric.sensitivity[kept])
         return cls(tuple(places[number] for number in kept), metric)
 
-    def metric_of(
-        self, place: int, own: Training, options: MetricOptions, context: Context
-    ) -> Metric:
+    def metric_of(self, place: int) -> Metric | None:
+        """None for an output that does not share it."""
         if self.metric is None or place not in self.places:
-            return learn_metric(own, options, context)
+            return None
         return replace(self.metric, sensitivity=self.metric.sensitivity[self.places.index(place)])
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from scalerfm._explain import Explanation
-from scalerfm._model import ClassPrediction, Prediction, SetRule, SeveralPredictions
+from scalerfm._heads import ClassPrediction, Prediction, SetRule
+from scalerfm._models import SeveralPredictions
 from scalerfm._tables import Classes, listed
 from scalerfm_solvers._machine import Array
 
@@ -30,7 +31,7 @@ def prediction_table(
 ) -> pa.Table:
     """One block's output. ``levels`` are those of the interval's ends, and then the quantiles'."""
     quantiles = prediction.quantiles(levels)
-    if joint and isinstance(prediction, SeveralPredictions):
+    if joint:
         quantiles[..., :2] = prediction.joint_intervals(levels[:2])
     values = np.concatenate([prediction.mean[..., None], prediction.std[..., None], quantiles], -1)
     columns = values.reshape(len(values), len(names) - kept.num_columns - 1).T.copy()
@@ -52,7 +53,7 @@ def class_table(
 ) -> pa.Table:
     likeliest = pa.array(classes.values).take(prediction.log_probabilities.argmax(1))
     sets = [] if rule is None else list(rule(prediction).T.copy())
-    columns = [likeliest, *prediction.probabilities.T.copy(), *sets, prediction.extrapolating]
+    columns = [likeliest, *prediction.mean.T.copy(), *sets, prediction.extrapolating]
     return pa.table([*_copies(kept), *columns], names=names)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from scalerfm._io import Url, staged
-from scalerfm._model import Predictions
+from scalerfm._models import Predictions
 from scalerfm._outputs.destination import STAGE_PREFIX, checked_output, is_folder, is_stage
 from scalerfm._outputs.writers import write_file, write_parquet
 from scalerfm._runtime import Workspace

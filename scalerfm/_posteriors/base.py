@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -96,6 +96,8 @@ class Posterior(Searched, ABC):
 
     A new posterior writes the abstract methods. The others have defaults that are always right.
     """
+
+    name: ClassVar[str]  # as the parameter `posterior` has it
 
     @abstractmethod
     def predict(self, products: Products, rows: Rows) -> Moments:

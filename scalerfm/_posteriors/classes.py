@@ -5,6 +5,7 @@ for each class, so a query costs one search and one factorisation however many t
 data, the log probabilities fade to the priors'.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -60,6 +61,8 @@ class Opinions(ByRow):
 
 @dataclass(frozen=True)
 class ClassPosterior(Searched):
+    name = "vecchia"
+
     embedding: Embedding
     neighbours: Neighbours
     n_neighbours: int
@@ -148,16 +151,30 @@ class ClassPosterior(Searched):
             trees = trees.refit(shards, strata, len(self.embedding.factor), options.trees, context)
         return replace(self, neighbours=_index(shards, self.embedding, context), trees=trees)
 
-    def extend(self, shards: Shards[Rows], first: int, context: Context) -> Self:
-        """The rows' positions begin at ``first``."""
-        added = shards.map(self.embedding).cache()
-        neighbours = extend_index(context.products, self.neighbours, added, context.seed("cells"))
-        return replace(self, neighbours=neighbours, first_added=self.first_added or first)
+    def rolling(self, shards: Shards[Rows], context: Context) -> Self:
+        """Over these rows, so that `leave_one_out` can predict each of them from its past alone."""
+        return replace(self, neighbours=_index(shards, self.embedding, context))
 
-    def predict(self, products: Products, rows: Rows) -> tuple[Tensor, Tensor]:
-        """(n, classes) log probabilities among the data, and (n,) the novelty."""
+    def extend(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
+        added = shards.map(self.embedding).cache()
+        first = added.reduce(lambda rows: int(rows.position.min()) if len(rows) else math.inf, min)
+        neighbours = extend_index(context.products, self.neighbours, added, context.seed("cells"))
+        return replace(self, neighbours=neighbours, first_added=self.first_added or int(first))
+
+    def predict(self, products: Products, rows: Rows) -> Tensor:
+        """(n, classes + 1) log probabilities among the data, and last the novelty."""
         z = self.embedding(rows).x
-        near = self.neighbours.query(products, z, self.n_neighbours)
+        return self._stacked(
+            products, rows, z, self.neighbours.query(products, z, self.n_neighbours)
+        )
+
+    def leave_one_out(self, products: Products, rows: Rows, before: Tensor | None) -> Tensor:
+        """As `predict`, from the neighbours of other groups that came ``before`` each row's cutoff."""
+        z = self.embedding(rows).x
+        near = self.neighbours.query(products, z, self.n_neighbours, rows.group, before)
+        return self._stacked(products, rows, z, near)
+
+    def _stacked(self, products: Products, rows: Rows, z: Tensor, near: Rows) -> Tensor:
         opinions, weights = self._opinions(products, rows, z, near)
         values = opinions.values
         if self.trees is not None:
@@ -168,7 +185,11 @@ class ClassPosterior(Searched):
             shares = weights.abs() / (weights.abs().sum(1, keepdim=True) + 1e-300)
             added = (shares * (near.position >= self.first_added)).sum(1, keepdim=True)
             log_p = log_p.lerp(self.local_stack(values[..., :_LOCAL]), added).log_softmax(1)
-        return log_p, opinions.novelty
+        return torch.column_stack([log_p, opinions.novelty])
+
+    @property
+    def has_trees(self) -> bool:
+        return self.trees is not None
 
     @property
     def solves(self) -> tuple[Solve, ...]:

@@ -37,6 +37,8 @@ def exact_solver(options: PosteriorOptions, n_rows: int, rates: Rates) -> str:
 class ExactPosterior(Posterior):
     """The engine is chosen afresh whenever the rows change."""
 
+    name = "exact"
+
     engine: Cholesky | Iterative
     trees: TreeBlend | None = None
 

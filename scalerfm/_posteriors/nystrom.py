@@ -35,6 +35,8 @@ _LEAST_FLOAT32_RIDGE = 1e-4  # with less noise, a float32 solve stalls
 
 @dataclass(frozen=True)
 class NystromPosterior(Transient, Posterior):
+    name = "nystrom"
+
     function: KernelRidge
     factors: NystromFactors
     hyperparameters: Hyperparameters

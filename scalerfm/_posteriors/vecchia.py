@@ -73,6 +73,8 @@ class _Evidence(ByRow):
 
 @dataclass(frozen=True)
 class VecchiaPosterior(Posterior):
+    name = "vecchia"
+
     embedding: Embedding
     neighbours: Neighbours | OneOutput
     n_neighbours: int

@@ -1,11 +1,11 @@
 """Scoring a classifier in one streaming pass, and the report that comes of it."""
 
 from dataclasses import asdict, dataclass, fields
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from scalerfm._model import ClassPrediction
+from scalerfm._heads import ClassPrediction
 from scalerfm._reports.report import Shown, Table
 from scalerfm._reports.scoring import SubsetSums, added, check_groups, sums_by_key, weighted_terms
 from scalerfm._tables import Batch, Classes, labels
@@ -71,25 +71,38 @@ class ClassReport(Shown):
     by_class: dict[str, ClassSubset]
     by_group: dict[str | None, ClassSubset]
 
-    def _breakdowns(self) -> list[Table]:
-        tables = []
-        titled: dict[str, dict[Any, ClassSubset]] = {
-            "by class": self.by_class,
-            "by group": self.by_group,
+    def _with_windows(self, windows: dict[str, "ClassReport"]) -> "ClassBacktest":
+        by_window = {
+            start: ClassSubset(*(each[field.name] for field in fields(ClassSubset)))
+            for start, each in windows.items()
         }
-        for title, subsets in titled.items():
-            table = [[title, "rows", "coverage", "set size", "accuracy", "log loss"]]
-            for label, subset in subsets.items():
-                rows, *scores = asdict(subset).values()
-                table.append([repr(label), f"{rows:,}", *(f"{each:.3f}" for each in scores)])
-            tables += [table] if subsets else []
-        return tables
+        return ClassBacktest(**vars(self), by_window=by_window)
+
+    def _breakdowns(self) -> list[Table]:
+        # Quoting a label escapes its control characters.
+        by_class = {repr(label): each for label, each in self.by_class.items()}
+        by_group = {repr(label): each for label, each in self.by_group.items()}
+        titled = {"by class": by_class, "by group": by_group}
+        return [_subset_table(title, subsets) for title, subsets in titled.items() if subsets]
+
+
+@dataclass(frozen=True, repr=False)
+class ClassBacktest(ClassReport):
+    """A `ClassReport` on all the windows together, and on each by the time or the row at which it starts."""
+
+    __module__ = "scalerfm"  # which is what a pickle names
+
+    by_window: dict[str, ClassSubset]
+
+    def _breakdowns(self) -> list[Table]:
+        return [*super()._breakdowns(), _subset_table("by window", self.by_window)]
 
 
 @dataclass(frozen=True)
 class ClassTotals:
     """Sums over some rows, which add up to those of more rows."""
 
+    labels: tuple[str, ...]
     brier: float
     extrapolating: float
     odds: Array  # (classes, 2, bins) the weight of other classes, and then of that one
@@ -101,8 +114,10 @@ class ClassTotals:
         check_groups(self.by_group)
 
     @classmethod
-    def of(cls, batch: Batch, prediction: ClassPrediction, sets: Array | None) -> Self:
-        p = prediction.probabilities
+    def of(
+        cls, classes: Classes, batch: Batch, prediction: ClassPrediction, sets: Array | None
+    ) -> Self:
+        p = prediction.mean
         n, n_classes = p.shape
         weight = batch.weight
         codes = batch.y.astype(np.int64)
@@ -119,6 +134,7 @@ class ClassTotals:
         cells = (2 * np.arange(n_classes) + truth) * _ODDS_BINS + odds.astype(np.int64)
         by_cell = np.bincount(cells.ravel(), weight.repeat(n_classes), 2 * n_classes * _ODDS_BINS)
         return cls(
+            labels=classes.labels,
             brier=float(weight @ np.square(p - truth).sum(1) / (2 if n_classes == 2 else 1)),
             extrapolating=float(weight @ prediction.extrapolating),
             odds=by_cell.reshape(n_classes, 2, -1),
@@ -130,10 +146,17 @@ class ClassTotals:
         )
 
     def __add__(self, other: "ClassTotals") -> "ClassTotals":
-        pairs = ((getattr(self, field.name), getattr(other, field.name)) for field in fields(self))
-        return ClassTotals(*(added(a, b) if isinstance(a, dict) else a + b for a, b in pairs))  # type: ignore[arg-type]
+        return ClassTotals(
+            labels=self.labels,
+            brier=self.brier + other.brier,
+            extrapolating=self.extrapolating + other.extrapolating,
+            odds=self.odds + other.odds,
+            by_probability=added(self.by_probability, other.by_probability),
+            by_class=added(self.by_class, other.by_class),
+            by_group=added(self.by_group, other.by_group),
+        )
 
-    def report(self, classes: Classes, coverage: float) -> ClassReport:
+    def report(self, coverage: float) -> ClassReport:
         whole = _subset(np.sum(list(self.by_class.values()), 0))
         weight = float(sum(sums[1] for sums in self.by_class.values()))
         bins = [sums.tolist() for sums in self.by_probability.values() if sums[0]]
@@ -152,14 +175,20 @@ class ClassTotals:
                 ReliabilityBin(int(n), stated / own, true / own) for n, own, stated, true in bins
             ),
             by_class={
-                classes.labels[code]: _subset(sums)
-                for code, sums in self.by_class.items()
-                if sums[0]
+                self.labels[code]: _subset(sums) for code, sums in self.by_class.items() if sums[0]
             },
             by_group={
                 label: _subset(self.by_group[label]) for label in sorted(self.by_group, key=str)
             },
         )
+
+
+def _subset_table(title: str, subsets: dict[str, ClassSubset]) -> Table:
+    table = [[title, "rows", "coverage", "set size", "accuracy", "log loss"]]
+    for name, subset in subsets.items():
+        rows, *scores = asdict(subset).values()
+        table.append([name, f"{rows:,}", *(f"{each:.3f}" for each in scores)])
+    return table
 
 
 def _subset(sums: Array) -> ClassSubset:

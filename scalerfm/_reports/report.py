@@ -1,7 +1,7 @@
 """The report that `evaluate` returns, and how it shows in a terminal and in a notebook."""
 
 import html
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self, cast
 
 # In characters. A cell holds "-1.234e+05" and a space, and a name "nominal coverage" and two.
@@ -96,6 +96,10 @@ class Report(Shown):
     by_width: tuple[Subset, ...]
     by_group: dict[str | None, Subset]
 
+    def _with_windows(self, windows: dict[str, "Report"]) -> "Backtest":
+        by_window = {start: _whole(each) for start, each in windows.items()}
+        return Backtest(**vars(self), by_window=by_window)
+
     def _breakdowns(self) -> list[Table]:
         """The subsets by width, and those by group if there are any, each with a header row."""
         count = len(self.by_width)
@@ -113,11 +117,6 @@ class Backtest(Report):
     __module__ = "scalerfm"  # which is what a pickle names
 
     by_window: dict[str, Subset]
-
-    @classmethod
-    def of(cls, whole: Report, windows: dict[str, Report]) -> Self:
-        by_window = {start: _whole(each) for start, each in windows.items()}
-        return cls(**vars(whole), by_window=by_window)
 
     def _breakdowns(self) -> list[Table]:
         return [*super()._breakdowns(), _subset_table("by window", self.by_window)]
@@ -140,6 +139,14 @@ class OutputsReport(Shown):
 
     def __getitem__(self, name: str) -> Any:
         return (vars(self) | self.by_output)[name]
+
+    def _with_windows(self, windows: dict[str, "OutputsReport"]) -> Self:
+        """With a `Backtest` for each output, over the windows that have it."""
+        by_output: dict[str, Report] = {}
+        for name, report in self.by_output.items():
+            own = {start: each[name] for start, each in windows.items() if name in each.by_output}
+            by_output[name] = report._with_windows(own)
+        return replace(self, by_output=by_output)
 
     def _breakdowns(self) -> list[Table]:
         return [

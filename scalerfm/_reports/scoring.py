@@ -1,22 +1,19 @@
 """Scoring predictive distributions against the truth, in one streaming pass.
 
-Each block of rows becomes `Totals`, which add up, and `evaluate` turns their sum into a `Report`.
+Each block of rows becomes `Totals`, which add up, and their sum becomes a `Report`.
 A row counts as often as its weight says.
 The scoring rules are proper (Gneiting and Raftery, 2007), and lower is better. A row costs 127
 quantiles, and memory does not grow with the rows.
 """
 
-import functools
 import math
-import operator
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from scalerfm._calibration import MOST_GROUPS
-from scalerfm._model import Prediction
+from scalerfm._conformal import MOST_GROUPS
+from scalerfm._heads import Prediction
 from scalerfm._reports.report import Report, Subset
 from scalerfm._tables import Batch, labels
 from scalerfm_solvers._machine import Array
@@ -93,28 +90,26 @@ class Totals:
             by_group=added(self.by_group, other.by_group),
         )
 
-
-def evaluate(blocks: Iterable[Totals], coverage: float) -> Report:
-    totals = functools.reduce(operator.add, blocks)
-    bins = np.array([totals.by_width[key] for key in sorted(totals.by_width)])
-    whole = _subset(bins.sum(0))
-    weight = float(bins[:, 1].sum())
-    groups = sorted(totals.by_group, key=str)
-    return Report(
-        rows=whole.rows,
-        rmse=whole.rmse,
-        nll=totals.nll / weight,
-        crps=totals.crps / weight,
-        nominal_coverage=float(coverage),
-        coverage=whole.coverage,
-        coverage_error=whole.coverage - coverage,
-        width=whole.width,
-        interval_score=whole.interval_score,
-        ece=float(((totals.below / weight - _ECE_LEVELS) ** 2).mean()),
-        extrapolating=totals.extrapolating / weight,
-        by_width=_subsets_by_width(bins),
-        by_group={label: _subset(totals.by_group[label]) for label in groups},
-    )
+    def report(self, coverage: float) -> Report:
+        bins = np.array([self.by_width[key] for key in sorted(self.by_width)])
+        whole = _subset(bins.sum(0))
+        weight = float(bins[:, 1].sum())
+        groups = sorted(self.by_group, key=str)
+        return Report(
+            rows=whole.rows,
+            rmse=whole.rmse,
+            nll=self.nll / weight,
+            crps=self.crps / weight,
+            nominal_coverage=float(coverage),
+            coverage=whole.coverage,
+            coverage_error=whole.coverage - coverage,
+            width=whole.width,
+            interval_score=whole.interval_score,
+            ece=float(((self.below / weight - _ECE_LEVELS) ** 2).mean()),
+            extrapolating=self.extrapolating / weight,
+            by_width=_subsets_by_width(bins),
+            by_group={label: _subset(self.by_group[label]) for label in groups},
+        )
 
 
 def _crps(y: Array, prediction: Prediction) -> Array:

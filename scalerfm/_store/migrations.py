@@ -74,7 +74,14 @@ _ADDED_IN_FORMAT_5: dict[str, dict[str, Node]] = {
     "encoder": {"responses": {"tuple": ["target"]}, "known_noise": None},
 }
 _ADDED_IN_FORMAT_6: dict[str, dict[str, Node]] = {
-    "classifier": {"recent": None, "unwidened": {"tuple": []}, "new_levels": {"tuple": []}},
+    "adaptation": {"two_sided": True},
+    "classifier": {
+        "adaptation": None,
+        "running_coverage": None,
+        "recent": None,
+        "unwidened": {"tuple": []},
+        "new_levels": {"tuple": []},
+    },
     "model": {
         "recent": None,
         "offset": None,
@@ -86,6 +93,11 @@ _ADDED_IN_FORMAT_6: dict[str, dict[str, Node]] = {
     "target": {"masses": {"tuple": [None, None]}, "placeholders": {"tuple": []}},
     "vecchia posterior": {"repeats_out_of_fold": False},
     "schema": {"weight_name": None},
+}
+_HEADS_OF_FORMAT_5 = {
+    "model": "regression head",
+    "classifier": "class head",
+    "point model": "point head",
 }
 
 
@@ -102,13 +114,34 @@ def _adding(added: dict[str, dict[str, Node]], tag: str, fields: dict[str, Node]
     return tag, fields | added.get(tag, {})
 
 
+def _from_format_5(tag: str, fields: dict[str, Node]) -> Tagged:
+    """It had five kinds of model, which are now one model with heads.
+
+    The innermost records come first, so each of several outputs has already become a whole model.
+    """
+    tag, fields = _adding(_ADDED_IN_FORMAT_6, tag, fields)
+    alone: dict[str, Node] = {"names": {"tuple": []}, "sharing": {"tuple": []}}
+    alone |= {"shared": None, "joint": None, "sketch": None}
+    if tag in _HEADS_OF_FORMAT_5:
+        sketch = fields.pop("sketch", None)
+        fields.pop("posterior_name", None)
+        head = {"record": _HEADS_OF_FORMAT_5[tag], "fields": fields}
+        return "model", alone | {"parts": {"tuple": [head]}, "sketch": sketch}
+    if tag in ("several outputs", "several point models"):
+        del fields["schema"]  # which follows from the heads' own
+        models = fields.pop("parts" if tag == "several outputs" else "outputs")["tuple"]
+        heads = [model["fields"]["parts"]["tuple"][0] for model in models]
+        return "model", alone | fields | {"parts": {"tuple": heads}}
+    return tag, fields
+
+
 # By the format that each reads.
 _MIGRATIONS: dict[int, Callable[[str, dict[str, Node]], Tagged]] = {
     1: _from_format_1,
     2: partial(_adding, _ADDED_IN_FORMAT_3),
     3: partial(_adding, _ADDED_IN_FORMAT_4),
     4: partial(_adding, _ADDED_IN_FORMAT_5),
-    5: partial(_adding, _ADDED_IN_FORMAT_6),
+    5: _from_format_5,
 }
 
 FORMAT = len(_MIGRATIONS) + 1

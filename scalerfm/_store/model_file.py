@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from scalerfm._io import StorageOptions, Url, check_parent, located, without_secrets
-from scalerfm._model import AnyModel
+from scalerfm._models import Model
 from scalerfm._runtime import Workspace, budget, parse_size
 from scalerfm._store.folders import read_document, write_document
 from scalerfm._store.lineage import Lineage
@@ -42,7 +42,7 @@ def check_destination(path: Location, options: StorageOptions = None) -> Path | 
 def write_model(
     path: Location,
     parameters: dict[str, Any],
-    model: AnyModel,
+    model: Model[Any],
     lineage: Lineage,
     workspace: Workspace,
 ) -> Lineage:
@@ -57,7 +57,7 @@ def read_model(
     path: Location,
     memory_limit: str | int | None,
     options: StorageOptions,
-) -> tuple[dict[str, Any], AnyModel, Lineage]:
+) -> tuple[dict[str, Any], Model[Any], Lineage]:
     """The parameters, the model and its lineage. A ``memory_limit`` takes the place of the saved one."""
     folder = located(path, options)
     if not (folder / MANIFEST).is_file():

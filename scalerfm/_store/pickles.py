@@ -6,6 +6,16 @@ from scalerfm._legacy_pickles import legacy_record
 from scalerfm._store.documents import decode, encode
 from scalerfm._store.migrations import FORMAT, check_format, migrate
 
+# The estimators' parameters that older pickles lack.
+LATER_PARAMETERS = {
+    "encoding": None,
+    "effort": "balanced",
+    "trees": "auto",
+    "storage_options": None,
+    "worker_timeout": "10m",
+    "horizon": None,
+}
+
 
 def to_pickle(record: object) -> dict[str, Any]:
     return {"scalerfm_format": FORMAT, "content": encode(record)}

@@ -7,19 +7,15 @@ its meaning, see `migrations`.
 
 from typing import Any, NamedTuple
 
-from scalerfm._calibration import (
+from scalerfm._conformal import (
     Adaptation,
     Calibration,
     Errors,
     Offset,
     Recent,
+    RunningCoverage,
     Scores,
-    Sharp,
-    SharpGP,
-    Stretch,
-    Symmetric,
     Traits,
-    TreeQuantiles,
 )
 from scalerfm._encoding import (
     Category,
@@ -36,19 +32,9 @@ from scalerfm._encoding import (
     Trend,
     Vector,
 )
+from scalerfm._heads import ClassHead, LevelGP, LevelRows, NewLevels, PointHead, RegressionHead
 from scalerfm._metric import Embedding, KernelRidge, Metric, Refined, Round, Solve, Warps
-from scalerfm._model import (
-    ClassModel,
-    LevelGP,
-    LevelRows,
-    Model,
-    NewLevels,
-    PointModel,
-    RunningCoverage,
-    Schema,
-    SeveralOutputs,
-    SeveralPoints,
-)
+from scalerfm._models import Model
 from scalerfm._noise import GlobalNoise, KernelBasis, Masses, NoiseModel, Smearing, UnseenValues
 from scalerfm._posteriors import (
     Cholesky,
@@ -62,6 +48,8 @@ from scalerfm._posteriors import (
     VarianceSolver,
     VecchiaPosterior,
 )
+from scalerfm._quantiles import Sharp, SharpGP, Stretch, Symmetric, TreeQuantiles
+from scalerfm._setup import Schema
 from scalerfm._tables import Classes
 from scalerfm._trees import ClassTrees, Forest, TreeMean
 from scalerfm_solvers._learning import Hyperparameters
@@ -79,33 +67,26 @@ def _record(kind: type, *tags: str, **renamed: str) -> Record:
     return Record(kind, {tag: tag for tag in tags} | renamed)
 
 
+_OF_A_GP_HEAD = (
+    *("schema", "kernel", "posterior", "calibration", "adaptation", "running_coverage"),
+    *("recent", "unwidened", "new_levels"),
+)
+
 RECORDS = {
     # The model
-    "model": _record(
-        Model,
-        *("schema", "kernel", "posterior_name", "posterior", "novelty_threshold"),
-        *("noise", "quantiles", "spread_sees_coordinates", "calibration"),
-        *("smearing", "unseen", "sketch", "adaptation", "running_coverage", "masses"),
-        *("stretches", "recent", "offset", "unwidened", "new_levels"),
+    "model": _record(Model, "parts", "names", "shared", "sharing", "joint", "sketch"),
+    "regression head": _record(
+        RegressionHead,
+        *_OF_A_GP_HEAD,
+        *("novelty_threshold", "noise", "quantiles", "spread_sees_coordinates"),
+        *("smearing", "masses", "stretches", "unseen", "offset"),
     ),
-    "point model": _record(PointModel, "schema", "kernel", "function"),
-    "several outputs": _record(
-        SeveralOutputs, "schema", "names", "parts", "shared", "sharing", "joint", "sketch"
+    "class head": _record(
+        ClassHead,
+        *_OF_A_GP_HEAD,
+        *("classes", "log_class_weights", "watched", "within_classes", "confidence"),
     ),
-    "several point models": _record(SeveralPoints, "schema", "names", "outputs"),
-    "classifier": _record(
-        ClassModel,
-        *("schema", "classes", "kernel", "posterior", "log_class_weights", "watched"),
-        *(
-            "calibration",
-            "within_classes",
-            "sketch",
-            "confidence",
-            "recent",
-            "unwidened",
-            "new_levels",
-        ),
-    ),
+    "point head": _record(PointHead, "schema", "kernel", "function"),
     "schema": _record(
         Schema,
         *("encoder", "target", "target_name", "named", "array_columns"),
@@ -215,7 +196,7 @@ RECORDS = {
     "adaptation": _record(
         Adaptation,
         *("pooled", "groups", "centre", "unit", "rows"),
-        *("shares", "squares", "losses", "debts"),
+        *("shares", "squares", "losses", "debts", "two_sided"),
     ),
     "running coverage": _record(RunningCoverage, "rows", "overall", "recent"),
     # From added rows

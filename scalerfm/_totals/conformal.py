@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from scalerfm._calibration import Errors
+from scalerfm._conformal import Errors
 from scalerfm._totals.sharing import Sharing, cell_sums, width_above, windows
 from scalerfm_solvers._machine import Array
 

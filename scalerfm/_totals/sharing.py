@@ -25,7 +25,7 @@ import numpy as np
 import pyarrow as pa
 from scipy.optimize import nnls
 
-from scalerfm._calibration import Errors, Traits
+from scalerfm._conformal import Errors, Traits
 from scalerfm_solvers._machine import Array
 from scalerfm_solvers._shards import scramble
 

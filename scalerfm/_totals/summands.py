@@ -6,8 +6,9 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from scalerfm._calibration import Errors
-from scalerfm._model import Query, Schema
+from scalerfm._conformal import Errors
+from scalerfm._models import Query
+from scalerfm._setup import Schema
 from scalerfm._tables import Batch, Kind, Roles, Source, numbers
 from scalerfm_solvers._machine import Array
 

@@ -7,9 +7,10 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from scalerfm._calibration import Errors
+from scalerfm._conformal import Errors
 from scalerfm._encoding import Target
-from scalerfm._model import Model, Prediction, Query, text_hashes, traits_of
+from scalerfm._heads import Prediction, RegressionHead, text_hashes, traits_of
+from scalerfm._models import Model, Query
 from scalerfm._tables import Batch, labels, listed
 from scalerfm._totals.conformal import TotalsCalibration
 from scalerfm._totals.sharing import Partitions, Sharing, cell_sums, combined, merged
@@ -20,7 +21,9 @@ _OUTPUTS = ("rows", "total", "lower", "upper")
 _MOSTLY = 1 / 5  # of a total's rows: where `ExtrapolationWarning` begins too
 
 
-def totals_table(model: Model, query: Query, by: Any, weights: Any, coverage: float) -> pa.Table:
+def totals_table(
+    model: RegressionHead, query: Query, by: Any, weights: Any, coverage: float
+) -> pa.Table:
     """One row for each key, in order."""
     errors = _held_out_errors(model)
     summands = Summands.of(query.source, model.schema, errors, by, weights)
@@ -40,7 +43,7 @@ def totals_table(model: Model, query: Query, by: Any, weights: Any, coverage: fl
         return _Sums.of(keys, key, cells, summands.weights(batch), batch.time, prediction)
 
     query = replace(query, source=summands.expected_of(query.source))
-    total = _Sums.joined(query.predict(model, sums, summands.roles, summands.columns))
+    total = _Sums.joined(query.predict(Model((model,)), sums, summands.roles, summands.columns))
     sharing = Sharing.fit(errors, partitions, model.schema.n_rows)
     present = sharing.after(
         None if model.recent is None else model.recent.errors,
@@ -178,7 +181,7 @@ class _Sums:
         return at(low, high), at(high, low)
 
 
-def _held_out_errors(model: Model) -> Errors:
+def _held_out_errors(model: RegressionHead) -> Errors:
     if model.calibration is None or model.calibration.errors is None:
         raise ValueError(
             "A total needs the errors of held-out rows, and this model has none: it is not "
@@ -187,7 +190,7 @@ def _held_out_errors(model: Model) -> Errors:
     return model.calibration.errors
 
 
-def _warn_of_unseen_sharing(model: Model, errors: Errors, summands: Summands) -> None:
+def _warn_of_unseen_sharing(model: RegressionHead, errors: Errors, summands: Summands) -> None:
     if errors.grouped or errors.timed:
         return
     schema = model.schema

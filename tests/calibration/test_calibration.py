@@ -9,12 +9,12 @@ import torch
 
 from oracles import normal, relative_error
 from scalerfm import RFMGPRegressor
-from scalerfm._calibration import Calibration, Scored
-from scalerfm._calibration.selection import SortedRuns
-from scalerfm._calibration.sharp import Pinball, _starting_knots
-from scalerfm._fit import Plan
+from scalerfm._conformal import Calibration, Scored
+from scalerfm._conformal.selection import SortedRuns
 from scalerfm._noise import KernelBasis
 from scalerfm._noise.model import StudentT
+from scalerfm._quantiles.sharp import Pinball, _starting_knots
+from scalerfm._setup import Plan
 from scalerfm_solvers._learning import Adam
 from scalerfm_solvers._machine import map_tensors, own_threads
 from synthetic import PLAIN, QUICK, WITH_TREES, covered, rising_noise, wave
@@ -22,12 +22,16 @@ from synthetic import PLAIN, QUICK, WITH_TREES, covered, rising_noise, wave
 LEVELS = np.array([0.01, 0.025, 0.1, 0.3, 0.5, 0.51, 0.8, 0.975, 0.99])
 
 
+def calibration_of(blocks):
+    return Calibration.fit_each([block] for block in blocks)[0]
+
+
 def blocks(scores, size=50_000):
     return (Scored(part, part, part) for part in np.split(scores, range(size, len(scores), size)))
 
 
 def test_ranks_are_rounded_outwards():
-    calibration = Calibration.fit(blocks(np.arange(39.0, 0, -1)))
+    calibration = calibration_of(blocks(np.arange(39.0, 0, -1)))
     assert calibration.pooled.at(np.array([(1 - 0.95) / 2, 0.06, 0.5, 0.94, 0.975])).round(
         6
     ).tolist() == [
@@ -47,7 +51,7 @@ def test_streamed_order_statistics_are_exact(order):
     scores = {"random": scores, "sorted": np.sort(scores), "tied": scores.round(1)}[order]
     levels = np.array([0.0001, 0.025, 0.5, 0.975, 0.99999])
     ranks = np.array([40, 10_000, 200_001, 390_001, 399_997])
-    pooled = Calibration.fit(blocks(scores)).pooled
+    pooled = calibration_of(blocks(scores)).pooled
     ordered = np.sort(scores)
     np.testing.assert_allclose(pooled.at(levels), ordered[ranks - 1], atol=1e-8)
     lower, upper = pooled.at(np.array([0.12345, 0.87655]))  # between the levels that are kept
@@ -69,9 +73,7 @@ def test_weighted_ranks_are_those_of_a_dense_sort():
     scores = rng.normal(size=300_000)
     weight = np.where(scores > 0, 5, 1) * rng.exponential(size=len(scores))
     parts = np.split(np.c_[scores, weight], 6)
-    pooled = Calibration.fit(
-        Scored(s, s, s, weight=w) for s, w in (each.T for each in parts)
-    ).pooled
+    pooled = calibration_of(Scored(s, s, s, weight=w) for s, w in (each.T for each in parts)).pooled
     expected = np.quantile(scores, LEVELS, weights=weight, method="inverted_cdf")
     np.testing.assert_allclose(pooled.at(LEVELS), expected, atol=2e-3)
     assert pooled.std_scale == pytest.approx(np.average(scores**2, weights=weight) ** 0.5)
@@ -79,7 +81,7 @@ def test_weighted_ranks_are_those_of_a_dense_sort():
 
 def test_equal_weights_of_any_size_give_the_plain_ranks():
     scores = np.random.default_rng(0).normal(size=999)
-    pooled = Calibration.fit([Scored(scores, scores, scores, weight=0.1)]).pooled
+    pooled = calibration_of([Scored(scores, scores, scores, weight=0.1)]).pooled
     np.testing.assert_array_equal(pooled.values, np.sort(scores))
 
 
@@ -90,7 +92,7 @@ def test_uneven_weights_keep_the_coverage_of_observations():
     for _ in range(300):
         scores = rng.random(60)
         scored = Scored(scores, scores, scores, weight=rng.lognormal(size=60))
-        coverages.append(np.diff(Calibration.fit([scored]).pooled.at(np.array([0.1, 0.9]))))
+        coverages.append(np.diff(calibration_of([scored]).pooled.at(np.array([0.1, 0.9]))))
     assert 0.8 <= np.mean(coverages) < 0.87
 
 
@@ -99,7 +101,7 @@ def test_memory_does_not_grow_with_the_calibration_rows():
     rng = np.random.default_rng(0)
     for count in (10, 60):
         tracemalloc.start()
-        Calibration.fit(Scored(*rng.normal(size=(3, 50_000))) for _ in range(count))
+        calibration_of(Scored(*rng.normal(size=(3, 50_000))) for _ in range(count))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.1 * peaks[0]
@@ -232,7 +234,7 @@ def test_repeated_rows_are_recognised_without_harming_the_others():
 
 def test_a_small_table_calibrates_on_every_row_and_keeps_them_all():
     model = RFMGPRegressor(**QUICK).fit(*wave(300, seed=0)[:2])
-    assert model.n_calibration_rows_ == len(model._model.posterior.engine.rows) == 300
+    assert model.n_calibration_rows_ == len(model._head.posterior.engine.rows) == 300
     assert 0.85 < model.evaluate(*wave(3_000, seed=1)[:2], coverage=0.9).coverage < 0.97
 
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from scipy.special import ndtri
 
 from scalerfm import RFMGPRegressor, RFMRegressor, backtest, load, plot
-from scalerfm._calibration import Adaptation, Calibration, Offset, Recent, Scored
+from scalerfm._conformal import Adaptation, Calibration, Offset, Recent, Scored
 from synthetic import PLAIN, QUICK, covered, trips, wave
 
 LEVELS = np.array([0.025, 0.1, 0.5, 0.9, 0.975])
@@ -20,7 +20,9 @@ LEVELS = np.array([0.025, 0.1, 0.5, 0.9, 0.975])
 
 def follow(first, calls, labels=None):
     """The share of the scores under each level's, and the last calibration."""
-    calibration = Calibration.fit([Scored(first, first, first, labels)], labels and "group")
+    (calibration,) = Calibration.fit_each(
+        [[Scored(first, first, first, labels)]], labels and "group"
+    )
     adaptation = Adaptation.of(calibration)
     below = []
     for scores in calls:

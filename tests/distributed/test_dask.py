@@ -171,7 +171,7 @@ def test_two_fits_share_one_client_and_leave_only_their_indexes(
             train,
         )
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == [
-        models[0]._model.posterior.index_file
+        models[0]._head.posterior.index_file
     ]
     copied = pickle.loads(pickle.dumps(models[0]))
     del models, threads

@@ -86,7 +86,7 @@ def assert_same(actual, expected, queries):
 
 
 def index_of(model):
-    return model._model.posterior.neighbours
+    return model._head.posterior.neighbours
 
 
 def test_the_workers_see_no_folder_but_their_own(workers):

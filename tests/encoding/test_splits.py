@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 
 from scalerfm import RFMGPRegressor
-from scalerfm._fit import Plan
+from scalerfm._setup import Plan
 
 
 def parts(n, groups=None, **parameters):

@@ -8,7 +8,7 @@ import pytest
 
 from scalerfm import RFMGPRegressor, backtest
 from scalerfm._encoding.outliers import _fences
-from scalerfm._fit import Setup
+from scalerfm._setup import Setup
 from synthetic import PLAIN, covered, rmse
 
 

@@ -212,7 +212,7 @@ def test_rows_without_a_target_are_dropped_and_counted(train):
     with pytest.warns(UserWarning, match="Dropped 100 of 400 rows") as caught:
         model = RFMGPRegressor(**PLAIN).fit(table, "minutes")
     assert [warning.filename for warning in caught] == [__file__]
-    assert model.n_calibration_rows_ + len(model._model.posterior.engine.rows) == 300
+    assert model.n_calibration_rows_ + len(model._head.posterior.engine.rows) == 300
     with (
         pytest.warns(UserWarning, match="ones that the model was fitted to"),
         pytest.warns(UserWarning, match="Dropped 100 of 400 rows"),

@@ -81,7 +81,7 @@ def test_a_lightgbm_without_openmp_gets_its_remedy_before_any_stage(train, monke
     assert re.search(remedy, findings(examine(None))["trees=True"])
 
     scalerfm.RFMGPRegressor(n_rounds=0, trees=False).fit(train[:30], "minutes")
-    monkeypatch.setattr("scalerfm._fit.Setup.of", None)
+    monkeypatch.setattr("scalerfm._setup.Setup.of", None)
     for estimator, y in (
         (scalerfm.RFMGPRegressor(), "minutes"),
         (scalerfm.RFMGPClassifier(), "vehicle"),

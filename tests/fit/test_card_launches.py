@@ -6,7 +6,7 @@ import pytest
 
 import card
 from scalerfm import RFMGPRegressor
-from scalerfm._fit.held_out import _joined
+from scalerfm._heads.held_out import _joined
 from scalerfm._tables import Batch
 from scalerfm_solvers._shards import BLOCK_ROWS
 from synthetic import PLAIN, rmse
@@ -27,7 +27,7 @@ OPTIONS = PLAIN | {
 
 
 def test_two_blocks_cost_the_waits_of_one_and_give_the_hosts_model(big, test, monkeypatch):
-    monkeypatch.setattr("scalerfm._fit.spread.QUERY_ROWS", 100)
+    monkeypatch.setattr("scalerfm._heads.regression.spread.QUERY_ROWS", 100)
     model = RFMGPRegressor(**OPTIONS, backend="torch", device=card.NAME)
     waits = []
     for table in big[:3_000], big:

@@ -16,8 +16,8 @@ import oracles
 import scalerfm
 from oracles import normal, relative_error
 from scalerfm import RFMGPRegressor, RFMRegressor
-from scalerfm._calibration.curves import normal_scores
 from scalerfm._posteriors import choice
+from scalerfm._quantiles.curves import normal_scores
 from scalerfm._trees import TreeMean
 from scalerfm_solvers import kernel_matmul
 from scalerfm_solvers._kernels import Products, TorchProducts
@@ -162,10 +162,12 @@ def test_a_fit_by_triton_is_the_hosts_and_either_model_predicts_on_the_other(
 
 def ties_for_its_last_neighbour(model, queries):
     """To within float32's rounding, so that either of two rows is a right answer."""
-    posterior = model._model.posterior
+    posterior = model._head.posterior
     k = posterior.n_neighbours + 1
     wider = copy.copy(model)
-    wider._model = replace(model._model, posterior=replace(posterior, n_neighbours=k))
+    wider._model = model._model.with_heads(
+        [replace(model._head, posterior=replace(posterior, n_neighbours=k))]
+    )
     distances = wider.neighbours(queries, k)["distance"].to_numpy().reshape(-1, k)
     return distances[:, -1] < distances[:, -2] * (1 + 2 * np.finfo(np.float32).eps)
 
@@ -253,7 +255,7 @@ def test_a_fit_that_streams_through_two_cards_is_the_fit_on_the_host(
         "max_round_rows": None,
     }
     options |= {"n_rounds": 0, "tolerance": 1e-3}
-    monkeypatch.setattr("scalerfm._fit.spread.QUERY_ROWS", 100)
+    monkeypatch.setattr("scalerfm._heads.regression.spread.QUERY_ROWS", 100)
     expected = RFMGPRegressor(**options).fit(big, "minutes").predict_interval(test[:50], 0.8)
     monkeypatch.setattr("scalerfm_solvers._shards.placement.spare_bytes", lambda _: 1 << 20)
     with card.emulated():

@@ -28,17 +28,17 @@ def test_a_fit_on_disk_is_the_fit_in_memory(big, big_model, test, tmp_path):
     expected = big_model.predict_interval(test)
     np.testing.assert_array_equal(model.predict_interval(test), expected)
     assert files(scratch) == ["index"]
-    indexed = len(model._model.posterior.neighbours)
+    indexed = len(model._head.posterior.neighbours)
     assert indexed == len(big) - model.n_calibration_rows_
 
     model.save(tmp_path / "model")
-    assert len(model.update(test)._model.posterior.neighbours) == indexed + len(test)
+    assert len(model.update(test)._head.posterior.neighbours) == indexed + len(test)
     del model
     gc.collect()
     assert list(scratch.iterdir()) == []
     for limit, on_disk in (None, True), ("20GB", False):
         loaded = load(tmp_path / "model", memory_limit=limit)
-        assert (loaded._model.posterior.index_file is not None) == on_disk
+        assert (loaded._head.posterior.index_file is not None) == on_disk
         np.testing.assert_array_equal(loaded.predict_interval(test), expected)
 
 
@@ -49,7 +49,7 @@ def test_a_failure_removes_the_scratch_files(failure, big, tmp_path, monkeypatch
         assert files(tmp_path)
         raise failure
 
-    monkeypatch.setattr("scalerfm._fit.pipeline.learn_metric", fail)
+    monkeypatch.setattr("scalerfm._heads.base.learn_metric", fail)
     with pytest.raises(type(failure)):
         RFMGPRegressor(**LIGHT, **TIGHT, scratch_dir=tmp_path).fit(big, "minutes")
     assert list(tmp_path.iterdir()) == []
@@ -128,7 +128,10 @@ def test_a_killed_fit_resumes_from_its_last_stage(model, train, test, tmp_path, 
     def run_again(*_, **__):
         pytest.fail("A stage that had finished ran again.")
 
-    for finished in "scalerfm._metric.rounds.fit_ridge", "scalerfm._fit.pipeline.fit_posterior":
+    for finished in (
+        "scalerfm._metric.rounds.fit_ridge",
+        "scalerfm._heads.regression.head.fit_posterior",
+    ):
         monkeypatch.setattr(finished, run_again)
         resumed = RFMGPRegressor(**WITH_TREES, checkpoint_dir=tmp_path / "saved").fit(
             train, "minutes"

@@ -74,7 +74,7 @@ def test_rows_like_the_fits_leave_the_calibration_alone(case):
     model = fitted(case)
     for rows in [table(600, 1), *calls(table(100, 2), 20)]:
         model.update(rows)
-    after, before = (last_output(each)._model for each in (model, _fitted(case)))
+    after, before = (last_output(each)._head for each in (model, _fitted(case)))
     assert after.calibration is before.calibration
     assert getattr(after, "offset_value", 0) == 0
 
@@ -162,7 +162,7 @@ def test_a_minority_that_is_far_off_is_no_jump(method):
     rows.loc[(rows.kind == "p") & (rows.b > 0), "y"] += 10
     with pytest.warns(UserWarning, match="no longer holds|Coverage has fallen"):
         getattr(model, method)(rows)
-    assert model._model.offset_value == 0
+    assert model._head.offset_value == 0
 
 
 def test_totals_allow_for_dearer_claims_that_the_intervals_still_cover():
@@ -192,7 +192,7 @@ def test_a_few_groups_that_err_together_are_no_jump():
     shops["y"] += rng.normal(size=150)[shops.shop]
     model = RFMGPRegressor(**LIGHT).fit(shops, "y", groups="shop")
     model.update(table(600, 1, jump=1.5).assign(shop=1_000 + np.arange(600) // 200))
-    assert model._model.offset_value == 0
+    assert model._head.offset_value == 0
 
 
 @every_case
@@ -235,8 +235,8 @@ def test_many_new_levels_of_a_large_category():
 
     # As in a fit, a level's only row teaches the model as a whole. Its second gives it a place.
     lone = table(2, 4, ["lone"], jump=9)
-    assert len(model.update(lone[:1])._model.new_levels[0].keys) == 40
-    assert len(model.update(lone[1:])._model.new_levels[0].keys) == 41
+    assert len(model.update(lone[:1])._head.new_levels[0].keys) == 40
+    assert len(model.update(lone[1:])._head.new_levels[0].keys) == 41
 
 
 def test_a_classifier_learns_a_new_level_and_spoils_no_other():

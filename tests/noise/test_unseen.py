@@ -44,7 +44,7 @@ def test():
 
 def without_widening(model):
     plain = copy.copy(model)
-    plain._model = replace(model._model, unseen=None)
+    plain._model = model._model.with_heads([replace(model._head, unseen=None)])
     return plain
 
 

@@ -162,7 +162,7 @@ def test_away_from_the_data_the_std_rises_to_the_priors(kind):
         **QUICK, posterior=kind, tame_outliers=False, calibration_fraction=0
     ).fit(x, y)
     _, std = model.predict(np.outer([0, 3, 6, 20, 1e5], [1, 1, 0]), return_std=True)
-    posterior = model._model.posterior
+    posterior = model._head.posterior
     stationary = getattr(posterior, "global_model", getattr(posterior, "engine", posterior))
     prior = stationary.hyperparameters
     assert (np.diff(std) > 0).all()

@@ -28,7 +28,7 @@ def test_the_weights_and_the_distances_are_those_of_the_dense_gp(options):
     assert near["query"].tolist() == np.arange(20).repeat(60).tolist()
     assert_targets(near, y)
 
-    embedding, _, ridge = model._model.posterior.support
+    embedding, _, ridge = model._head.posterior.support
     z, at = (model.encode(each) @ embedding.factor.double().numpy() for each in (x, queries))
     apart = np.linalg.norm(at[:, None] - z, axis=2)
     kernel = np.exp(-np.linalg.norm(z[:, None] - z, axis=2)) + ridge * np.eye(60)

@@ -68,7 +68,7 @@ def test_two_columns_get_their_exact_shapley_values(generate, model):
     model.fit(generate(2_100, seed=0), "y")
     if generate is growth:
         assert model._model.schema.encoder.trend is not None
-        assert model._model.posterior.has_trees
+        assert model._head.posterior.has_trees
     rows, background = generate(4, seed=1), generate(7, seed=2)
     rows.iloc[0] = background.iloc[0]
     rows.iloc[1, 0] = background.iloc[0, 0]
@@ -127,7 +127,9 @@ def test_every_route_gives_the_same_values(model, test, tmp_path):
 
 def test_an_older_model_asks_for_a_background(model, test):
     older = copy.copy(model)
-    older._model = replace(model._model, schema=replace(model._model.schema, sample=None))
+    older._model = model._model.with_heads(
+        [replace(model._head, schema=replace(model._model.schema, sample=None))]
+    )
     with pytest.raises(ValueError, match="Give some as background="):
         older.explain(test[:2])
     assert_sums(older.explain(test[:2], background=test), model.predict(test[:2]))

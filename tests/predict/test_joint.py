@@ -89,7 +89,7 @@ def test_a_covariance_that_would_break_the_memory_limit_is_refused_at_once(
 ):
     limited = copy.copy(model).set_params(memory_limit="1GB")
     assert limited.predict(test[:50], return_cov=True)[1].shape == (50, 50)
-    monkeypatch.delattr("scalerfm._model.model.Model.predict")
+    monkeypatch.delattr("scalerfm._heads.RegressionHead.predict")
     with pytest.raises(MemoryError, match=r"4,000 rows needs about .* under memory_limit='1GB'"):
         limited.predict(test, return_cov=True)
 
@@ -188,7 +188,7 @@ def test_gpytorch_agrees_on_mean_variance_and_marginal_likelihood(
         for law in ours, gp.eval()(gp.inputs(test[:40])):
             np.testing.assert_allclose(np.c_[law.mean, law.stddev], np.c_[mean, std], rtol=1e-4)
 
-    engine, spread = model._model.posterior.engine, model._model.schema.target.spread
+    engine, spread = model._head.posterior.engine, model._model.schema.target.spread
     loss, _, _ = _profile(Products(kernel), engine.rows, 1.0, engine.hyperparameters.ridge)
     assert float(likelihood) == pytest.approx(
         -(loss + 1 + math.log(2 * math.pi * spread**2)) / 2, abs=1e-4

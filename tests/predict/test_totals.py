@@ -10,7 +10,7 @@ import pytest
 from scipy.optimize import nnls
 
 from scalerfm import ExtrapolationWarning, RFMGPRegressor, load
-from scalerfm._calibration import Errors, Traits
+from scalerfm._conformal import Errors, Traits
 from scalerfm._totals import Partitions, Sharing, cell_sums
 from synthetic import PLAIN, wave
 
@@ -166,7 +166,7 @@ def test_calibrating_without_the_groups_keeps_what_they_share(grouped, new):
     assert coverage(copy.copy(grouped).calibrate(unnamed), new, "shop") > 0.85
 
     first = copy.copy(grouped)
-    first._model = replace(grouped._model, calibration=None)
+    first._model = grouped._model.with_heads([replace(grouped._head, calibration=None)])
     with pytest.warns(UserWarning, match="had no complete 'shop'"):
         first.calibrate(unnamed).predict_total(new[:50], "shop")
 
@@ -200,6 +200,8 @@ def test_what_cannot_be_totalled_is_said(model, test):
         with pytest.raises(ValueError, match=message):
             model.predict_total(rows.assign(total=1), **options)
     older = copy.copy(model)
-    older._model = replace(model._model, calibration=replace(model._model.calibration, errors=None))
+    older._model = model._model.with_heads(
+        [replace(model._head, calibration=replace(model._head.calibration, errors=None))]
+    )
     with pytest.raises(ValueError, match="saved by an earlier release"):
         older.predict_total(rows)

@@ -46,7 +46,7 @@ def forecaster():
     table = trips(500, seed=0).sort_values("start")
     table["minutes"] += (table.start - table.start.mean()).dt.days / 4
     model = RFMGPRegressor(**SMALL, posterior="vecchia", trees=True, order_by="start")
-    with patch("scalerfm._fit.spread._LEAST_ROWS_FOR_TAILS", 0):
+    with patch("scalerfm._heads.regression.spread._LEAST_ROWS_FOR_TAILS", 0):
         return model.fit(table[:-50], "minutes").observe(table[-50:])
 
 

@@ -229,13 +229,13 @@ def test_an_index_on_disk_survives_a_save_over_its_folder(indexed, exact, by_its
     model, x, expected = indexed
     model.save(path := tmp_path / "model")
     loaded = load(path, memory_limit=TIGHT)
-    assert loaded._model.posterior.index_file.is_relative_to(path)
+    assert loaded._head.posterior.index_file.is_relative_to(path)
     for _ in range(2):
         (loaded if by_itself else exact).save(path)
 
     with sharing_files():  # as it travels to Dask's workers
         on_worker = pickle.loads(pickle.dumps(loaded))
-    assert on_worker._model.posterior.index_file == loaded._model.posterior.index_file
+    assert on_worker._head.posterior.index_file == loaded._head.posterior.index_file
     loaded.save(path)
     for each in loaded, on_worker, load(path):
         np.testing.assert_array_equal(each.predict(x), expected)
@@ -268,5 +268,5 @@ def test_a_read_only_model_loads(indexed, limit):
             loaded = load(path, memory_limit=limit)
             with pytest.raises(PermissionError):
                 (path / "proof").touch()
-        assert (loaded._model.posterior.index_file is not None) == (limit == TIGHT)
+        assert (loaded._head.posterior.index_file is not None) == (limit == TIGHT)
         np.testing.assert_array_equal(loaded.predict(x), expected)

@@ -113,7 +113,7 @@ def test_a_model_that_was_copied_to_a_store_opens_there(model, store, tmp_path):
     model.save(tmp_path / "model")
     store.files.put(str(tmp_path / "model"), url := f"{store.url}/model", recursive=True)
     loaded = load(url, memory_limit="500MB", storage_options=store.options)
-    assert loaded._model.posterior.index_file.exists()
+    assert loaded._head.posterior.index_file.exists()
     assert_same(loaded, model)
     model.save(url := (tmp_path / "other").as_uri())
     assert_same(load(url), model)
@@ -122,10 +122,10 @@ def test_a_model_that_was_copied_to_a_store_opens_there(model, store, tmp_path):
 def test_a_fit_resumes_from_a_checkpoint_at_a_url(model, store, monkeypatch):
     options = OPTIONS | {"checkpoint_dir": f"{store.url}/stages", "storage_options": store.options}
     with monkeypatch.context() as patches:
-        patches.setattr("scalerfm._fit.pipeline.fit_posterior", None)
+        patches.setattr("scalerfm._heads.regression.head.fit_posterior", None)
         with pytest.raises(TypeError):
             RFMGPRegressor(**options).fit(TABLE, "minutes")
-    monkeypatch.setattr("scalerfm._fit.setup.Survey.of", pytest.fail)
+    monkeypatch.setattr("scalerfm._setup.setup.Survey.of", pytest.fail)
     assert_same(RFMGPRegressor(**options | {"random_state": None}).fit(TABLE, "minutes"), model)
     with pytest.raises(ValueError, match="stages was made with different data"):
         RFMGPRegressor(**options).fit(TABLE[1:], "minutes")

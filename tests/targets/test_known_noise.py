@@ -17,7 +17,7 @@ def test_the_exact_posterior_is_the_dense_gp_with_those_variances():
     train, _ = assays(150, seed=0)
     options = PLAIN | {"calibration_fraction": 0, "tame_outliers": False, "trees": False}
     model = RFMGPRegressor(**options, posterior="exact").fit(train, "y", noise_variance="variance")
-    fitted = model._model
+    fitted = model._head
     prior, target = fitted.posterior.engine.hyperparameters, fitted.schema.target
     inputs = model.to_gpytorch().inputs
     amplitude = prior.scale * target.spread**2

@@ -8,7 +8,7 @@ import pytest
 
 from isolation import forked_client
 from scalerfm import RFMGPRegressor, load
-from scalerfm._calibration import TreeQuantiles
+from scalerfm._quantiles import TreeQuantiles
 from scalerfm._trees import mean as tree_mean
 from synthetic import BALANCED, covered, rmse, rules
 
@@ -98,7 +98,7 @@ def test_quantile_trees_find_noise_that_follows_a_rule():
     x, y, sd = table(1)
     intervals = model.predict_interval(x)
     width = np.diff(intervals)[:, 0]
-    assert isinstance(model._model.quantiles, TreeQuantiles)
+    assert isinstance(model._head.quantiles, TreeQuantiles)
     assert np.median(width[sd == 1]) > 3 * np.median(width[sd < 1])
     assert covered(intervals, y)[sd == 1].mean() > 0.87
 
@@ -108,7 +108,7 @@ def test_trees_on_a_capped_sample_still_help(monkeypatch):
     model = RFMGPRegressor(**SMALL, noise="constant", calibration="scaled")
     x, y, _ = rules(5_000, seed=0)
     with_trees = rmse(model.fit(x, y).predict(X), TRUTH)
-    assert len(model._model.posterior.trees.identities) < 2_500
+    assert len(model._head.posterior.trees.identities) < 2_500
     assert with_trees < 0.8 * rmse(model.set_params(trees=False).fit(x, y).predict(X), TRUTH)
 
 

@@ -1,0 +1,1 @@
+"""The head for classes, with their probabilities and their sets."""

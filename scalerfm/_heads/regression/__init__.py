@@ -1,0 +1,1 @@
+"""The head for a number, with its noise and its quantiles."""

@@ -1,0 +1,139 @@
+"""Learning how the error varies from row to row: its size, and then its quantiles."""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from scalerfm._encoding import LEAST_TUNING_ROWS, Training
+from scalerfm._noise import Forecast, GlobalNoise, LeaveOneOut, Masses, NoiseModel, Smearing
+from scalerfm._posteriors import QUERY_ROWS, FitNoise, Moments, Posterior, over_shared_queries
+from scalerfm._quantiles import Shape, Sharp, SharpGP, Stretch, Symmetric, TreeQuantiles, spread_of
+from scalerfm._runtime import Context
+from scalerfm._setup import Setup, SpreadOptions
+from scalerfm._trees import TreeOptions
+from scalerfm_solvers._machine import HOST, Array, moved
+from scalerfm_solvers._shards import Rows, sample
+
+# Arbitrary, and fewer where a row's variance costs more.
+_LEFT_OUT_ROWS = {"vecchia": 65_536, "nystrom": 30_000, "exact": 30_000}
+_SHARE = {"fast": 0.125, "balanced": 1, "best": 3}  # of those rows
+_LEAST_ROWS_FOR_TAILS = 200  # of tuning rows, five of which then lie beyond each bound
+
+
+class Spread(NamedTuple):
+    """These become fields of the `RegressionHead`."""
+
+    novelty_threshold: float
+    noise: NoiseModel | None
+    quantiles: Shape
+    spread_sees_coordinates: bool
+    smearing: Smearing | None
+    masses: Masses | None
+    stretches: tuple[Stretch, ...]
+
+
+def global_noise_of(setup: Setup) -> FitNoise | None:
+    stated = setup.table.roles.noise_variance is not None
+    return GlobalNoise.fit if setup.options.spread.varying_noise and not stated else None
+
+
+def left_out_rows(training: Training, setup: Setup, context: Context) -> Rows:
+    """The tuning rows, and then some training rows."""
+    options = setup.options.spread
+    n_rows = round(_SHARE[options.effort] * _LEFT_OUT_ROWS[setup.posterior.name])
+    sampled = sample(
+        training.shards, n_rows if options.learns else QUERY_ROWS, context.seed("rehearsal")
+    )
+    return Rows.concatenate([training.tuning, sampled])
+
+
+def fit_spread(
+    training: Training,
+    posterior: Posterior,
+    setup: Setup,
+    context: Context,
+    left_out: tuple[Rows, Moments] | None = None,
+) -> Spread:
+    """From the posterior's leave-one-out errors, which outputs that share a GP have found already."""
+    options = setup.options.spread
+    target = setup.one_target
+    # For the future, the neighbours' own errors say more than the row's coordinates do.
+    with_coordinates = training.horizon is None or setup.posterior.name != "vecchia"
+    with context.progress.stage("Learning the spread", 2) as advance:
+        if left_out is None:
+            rows = left_out_rows(training, setup, context)
+            left_out = (
+                rows,
+                over_shared_queries(
+                    posterior, rows, training.horizon, posterior.leave_one_out, context
+                ),
+            )
+        held_out = LeaveOneOut.of(*left_out, training, with_coordinates)
+        advance(1)
+        masses = None
+        if options.quantiles == "sharp" and target.masses != (None, None):
+            fit_masses = partial(_fit_masses, target.standardised_masses, held_out)
+            masses, held_out = context.on_a_worker(fit_masses)
+        noise = None
+        quantiles: Shape = _symmetric(options)
+        if options.learns and LEAST_TUNING_ROWS <= held_out.n_tuning < len(held_out):
+            noise, quantiles = context.on_a_worker(partial(_learn, held_out, posterior, options))
+
+    def with_noise() -> Forecast:
+        return held_out.forecast if noise is None else noise(held_out.forecast)
+
+    smearing = None
+    if target.transform is not None and len(held_out):
+        smearing = Smearing.fit(with_noise(), target)
+    stretches: tuple[Stretch, ...] = ()
+    if setup.plan.folds and options.quantiles != "residual" and len(held_out):
+        stretches = context.on_a_worker(partial(_own_stretches, with_noise(), quantiles, posterior))
+    return Spread(
+        held_out.novelty_threshold, noise, quantiles, with_coordinates, smearing, masses, stretches
+    )
+
+
+def _own_stretches(
+    forecast: Forecast, quantiles: Shape, posterior: Posterior, context: Context
+) -> tuple[Stretch, ...]:
+    forecast = moved(forecast, context.products.device)
+    sd, curves = moved((forecast.sd, quantiles(forecast, posterior, context.products)), HOST)
+    return Stretch.of(sd.numpy()), Stretch.of(spread_of(curves))
+
+
+def _fit_masses(
+    values: Array, held_out: LeaveOneOut, context: Context
+) -> tuple[Masses, LeaveOneOut]:
+    held_out = moved(held_out, context.products.device)
+    fitted = Masses.fit(values[np.isfinite(values)], held_out, context.generator("masses"))
+    return moved(fitted, HOST)
+
+
+def _learn(
+    held_out: LeaveOneOut, posterior: Posterior, options: SpreadOptions, context: Context
+) -> tuple[NoiseModel | None, Shape]:
+    generator = context.generator("spread")
+    held_out = moved(held_out, context.products.device)
+    noise = None
+    if options.varying_noise:
+        noise = NoiseModel.fit(held_out, generator)
+        held_out = replace(held_out, forecast=noise(held_out.forecast))
+
+    if options.quantiles == "sharp":
+        sharp = Sharp.fit(held_out, None if noise is None else noise.basis, generator)
+        if not posterior.has_trees or held_out.n_tuning < _LEAST_ROWS_FOR_TAILS:
+            return noise, sharp
+        curves = sharp(held_out.forecast, posterior, context.products)
+        trees = TreeOptions(always=True, thorough=options.effort == "best")
+        return noise, TreeQuantiles.fit(
+            sharp, held_out, curves, trees, context.seed("quantile trees")
+        )
+    if options.quantiles == "sharp-gp":
+        return noise, SharpGP.fit(held_out, posterior, context.products, generator)
+    return noise, _symmetric(options)
+
+
+def _symmetric(options: SpreadOptions) -> Symmetric:
+    return Symmetric(scaled=options.quantiles != "residual")

@@ -1,0 +1,52 @@
+"""What "auto" means for a table of a given size."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from scalerfm._encoding import Split, TrainingTable
+from scalerfm._posteriors import PosteriorOptions
+from scalerfm._setup.options import FitOptions
+
+_SMALL_ROWS = 2_000  # up to here, six exact fits take seconds, and no row can be spared
+_FOLDS = 5  # arbitrary, as is the next
+_CALIBRATION_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Plan:
+    posterior: PosteriorOptions | None  # whose name is never "auto"
+    split: Split
+    calibrates: bool
+    folds: list[Split]  # for cross-fitting, and otherwise empty
+
+    @classmethod
+    def of(cls, table: TrainingTable, options: FitOptions) -> Self:
+        small = table.n_rows <= _SMALL_ROWS
+        posterior = options.posterior
+        if posterior is not None and posterior.name == "auto":
+            posterior = replace(posterior, name="exact" if small else "vecchia")
+        elif posterior is not None and posterior.name != "vecchia":
+            posterior = replace(posterior, trees=None)  # whoever names it wants the textbook's GP
+
+        splitter = table.splitter
+        tune = _has_choices(options, posterior)
+        share = options.calibration_share
+        if share is None and small and not table.roles.order_by:
+            return cls(posterior, splitter.hold_out(0, tune), True, splitter.folds(_FOLDS, tune))
+        if share is None:
+            share = _CALIBRATION_SHARE
+        return cls(posterior, splitter.hold_out(share, tune), share > 0, [])
+
+    @property
+    def posterior_name(self) -> str | None:
+        return None if self.posterior is None else self.posterior.name
+
+
+def _has_choices(options: FitOptions, posterior: PosteriorOptions | None) -> bool:
+    """Whether any stage would use tuning rows."""
+    selects_round = options.metric.form != "fixed" and options.metric.select_round
+    if posterior is None:
+        return selects_round
+    refines = posterior.refinement.form != "fixed"
+    blends = posterior.name == "vecchia" or (posterior.trees is not None and posterior.trees.always)
+    return selects_round or refines or blends or options.spread.learns
