@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from scalerfm._reports import ClassBacktest
+
 try:
     from matplotlib import pyplot
     from matplotlib.axes import Axes
@@ -234,9 +236,10 @@ def partial_dependence(
     return ax
 
 
-def backtest(report: Backtest, *, ax: Axes | None = None) -> Axes:
-    """Each window's coverage and, on a second axis, its interval score."""
-    windows = report.by_window.values()
+def backtest(report: Backtest | ClassBacktest, *, ax: Axes | None = None) -> Axes:
+    """Each window's coverage and, on a second axis, its interval score or the size of its sets."""
+    windows = list(report.by_window.values())
+    score = "interval_score" if isinstance(report, Backtest) else "set_size"
     places = np.arange(len(windows))
     ticks = places[:: -(-len(places) // _MOST_TICKS)]
     starts = np.array(list(report.by_window))
@@ -249,8 +252,8 @@ def backtest(report: Backtest, *, ax: Axes | None = None) -> Axes:
     ax.set_ylabel("coverage", color="steelblue")
     ax.set_title(f"{report.coverage:.1%} of {report.rows:,} rows covered")
     scores = ax.twinx()
-    scores.plot(places, [each.interval_score for each in windows], ".--", color="indianred")
-    scores.set_ylabel("interval score", color="indianred")
+    scores.plot(places, [getattr(each, score) for each in windows], ".--", color="indianred")
+    scores.set_ylabel(score.replace("_", " "), color="indianred")
     scores.set_ylim(bottom=0)
     return ax
 

@@ -79,6 +79,8 @@ def names_among(*roles: object) -> list[str]:
 
 def as_outputs(y: Any) -> Any:
     """A regression's list of names, frame or matrix as `Outputs`. Any other y stays as it is."""
+    if isinstance(y, Outputs):
+        return y
     if isinstance(y, list | tuple) and y and all(isinstance(name, str) for name in y):
         names, columns = list(y), list(y)
     elif isinstance(y, pa.Table):
