@@ -83,7 +83,9 @@ def prepare(table: TrainingTable, encoding: Encoding, context: Context) -> tuple
     seen = plausible.map_on_threads(encoding.split.without_calibration_rows)
     with context.progress.over("Encoding", seen, passes=2 if categories else 1) as seen:
         training_part = seen.map(encoding.training_part)
-        encoder = with_target_directions(encoding.encoder, training_part, table.n_rows, context)
+        encoder = with_target_directions(
+            encoding.encoder, training_part, table.n_rows, table.options.directions, context
+        )
         encoder = encoder.with_target_means(training_part, encoding.seed)
         encoding = replace(encoding, encoder=encoder)
         divided = seen.map_on_threads(encoding.divide).cache()

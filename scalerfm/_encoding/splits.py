@@ -17,8 +17,6 @@ from scalerfm._tables import Batch
 from scalerfm_solvers._machine import Array, warn
 from scalerfm_solvers._shards import BLOCK_ROWS, Rows, Shards, uniform
 
-_TUNING_SHARE = 0.1  # arbitrary, as is the next
-_LEAST_ROWS_TO_TUNE = 100
 _NEVER = 1e300  # a key that is not held out
 
 
@@ -30,6 +28,14 @@ class SplitOptions:
     max_tuning_rows: int | None
     max_calibration_rows: int | None
     spares_classes: bool = False  # whether y is a class, of which each must train
+    # A tenth each is the usual trade: four fifths of the rows train, and the caps soon apply.
+    tuning_share: float = 0.1
+    calibration_share: float = 0.1  # unless the user gives one
+    least_rows_to_tune: int = 100  # whose tenth is `LEAST_TUNING_ROWS`
+    cross_fitted_rows: int = (
+        2_000  # up to here, six exact fits take seconds, and no row can be spared
+    )
+    folds: int = 5  # each fold's model then has as many rows as one that held out two tenths
 
 
 @dataclass(frozen=True)
@@ -154,9 +160,9 @@ class Splitter:
 
     def _split(self, calibration: tuple[float, float], tune: bool) -> Split:
         split = replace(self.unsplit, calibration=calibration)
-        if not tune or self.census.rows < _LEAST_ROWS_TO_TUNE:
+        if not tune or self.census.rows < self.options.least_rows_to_tune:
             return split
-        rows = self._rows(_TUNING_SHARE, self.options.max_tuning_rows)
+        rows = self._rows(self.options.tuning_share, self.options.max_tuning_rows)
         free = ~_within(self.census.keys, calibration)
         return replace(
             split, tuning_up_to=_reach(self.census.keys[free], self.census.counts[free], rows)

@@ -32,7 +32,7 @@ class Outputs(Generic[H]):
     def of(
         cls, kind: type[H], setup: Setup, encoder: Encoder, training: Training, context: Context
     ) -> Self:
-        sharing = Sharing.of(training, setup.options.metric, context) if setup.names else Sharing()
+        sharing = Sharing.of(training, setup.options, context) if setup.names else Sharing()
         return cls(kind, setup, encoder, training, sharing)
 
     def with_metric(self, place: int, context: Context) -> Output:

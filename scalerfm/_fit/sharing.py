@@ -4,15 +4,12 @@ from dataclasses import replace
 from typing import NamedTuple, Self
 
 from scalerfm._encoding import Training
-from scalerfm._metric import Metric, MetricOptions, learn_metric
+from scalerfm._metric import Metric, learn_metric
 from scalerfm._runtime import Context
+from scalerfm._setup import FitOptions, SharingOptions
 from scalerfm_solvers._shards import sample
 
-# Arbitrary.
-_PROBE_ROWS = 8_192
-_LEAST_KNOWN = 0.5  # of the rows, or too few of a query's neighbours would have the output
-_LEAST_COMPLETE = 0.25  # of the rows, since only those with every shared output teach the metric
-_OWN_ERROR = 0.9  # over that in the shared metric: below this, an output gets its own
+_PROBE_ROWS = 8_192  # on which a share of the rows errs by under 0.01
 
 
 class Sharing(NamedTuple):
@@ -20,13 +17,13 @@ class Sharing(NamedTuple):
     metric: Metric | None = None  # with a row of sensitivities for each
 
     @classmethod
-    def of(cls, training: Training, options: MetricOptions, context: Context) -> Self:
-        places = _mostly_known(training, context)
+    def of(cls, training: Training, options: FitOptions, context: Context) -> Self:
+        places = _mostly_known(training, options.sharing, context)
         if len(places) < 2:
             return cls()
-        metric = learn_metric(training.with_outputs(places).complete(), options, context)
+        metric = learn_metric(training.with_outputs(places).complete(), options.metric, context)
         errors = metric.own_errors or (1.0,) * len(places)
-        kept = [number for number, error in enumerate(errors) if error >= _OWN_ERROR]
+        kept = [number for number, error in enumerate(errors) if error >= options.sharing.own_error]
         if len(kept) < 2:
             return cls()
         metric = replace(metric, sensitivity=metric.sensitivity[kept])
@@ -39,11 +36,11 @@ class Sharing(NamedTuple):
         return replace(self.metric, sensitivity=self.metric.sensitivity[self.places.index(place)])
 
 
-def _mostly_known(training: Training, context: Context) -> tuple[int, ...]:
+def _mostly_known(training: Training, options: SharingOptions, context: Context) -> tuple[int, ...]:
     known = ~sample(training.shards, _PROBE_ROWS, context.seed("probe")).y.isnan().cpu().numpy()
     places: list[int] = []
     for place in (-known.mean(0)).argsort(kind="stable").tolist():
         complete = known[:, [*places, place]].all(1).mean()
-        if known[:, place].mean() >= _LEAST_KNOWN and complete >= _LEAST_COMPLETE:
+        if known[:, place].mean() >= options.least_known and complete >= options.least_complete:
             places.append(place)
     return tuple(sorted(places))

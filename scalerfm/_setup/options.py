@@ -22,6 +22,17 @@ class SpreadOptions:
 
 
 @dataclass(frozen=True)
+class SharingOptions:
+    """When one of several outputs shares the others' metric and neighbours."""
+
+    least_known: float = (
+        0.5  # of the rows, or too few of a query's neighbours would have the output
+    )
+    least_complete: float = 0.25  # of the rows, since only those with every output teach the metric
+    own_error: float = 0.9  # over the error in the shared metric. A smaller gain is not worth a fit
+
+
+@dataclass(frozen=True)
 class CheckpointOptions:
     folder: str | os.PathLike[str]
     parameters: dict[str, Any]  # those that must not change before the fit resumes
@@ -36,4 +47,5 @@ class FitOptions:
     spread: SpreadOptions
     calibration_share: float | None  # None chooses by the table's size
     checkpoint: CheckpointOptions | None
+    sharing: SharingOptions = SharingOptions()
     log_class_weights: Array | None = None  # of a classifier, once its classes are known

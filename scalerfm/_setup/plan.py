@@ -7,10 +7,6 @@ from scalerfm._encoding import Split, TrainingTable
 from scalerfm._posteriors import PosteriorOptions
 from scalerfm._setup.options import FitOptions
 
-_SMALL_ROWS = 2_000  # up to here, six exact fits take seconds, and no row can be spared
-_FOLDS = 5  # arbitrary, as is the next
-_CALIBRATION_SHARE = 0.1
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -21,7 +17,7 @@ class Plan:
 
     @classmethod
     def of(cls, table: TrainingTable, options: FitOptions) -> Self:
-        small = table.n_rows <= _SMALL_ROWS
+        small = table.n_rows <= options.split.cross_fitted_rows
         posterior = options.posterior
         if posterior is not None and posterior.name == "auto":
             posterior = replace(posterior, name="exact" if small else "vecchia")
@@ -32,9 +28,14 @@ class Plan:
         tune = _has_choices(options, posterior)
         share = options.calibration_share
         if share is None and small and not table.roles.order_by:
-            return cls(posterior, splitter.hold_out(0, tune), True, splitter.folds(_FOLDS, tune))
+            return cls(
+                posterior,
+                splitter.hold_out(0, tune),
+                True,
+                splitter.folds(options.split.folds, tune),
+            )
         if share is None:
-            share = _CALIBRATION_SHARE
+            share = options.split.calibration_share
         return cls(posterior, splitter.hold_out(share, tune), share > 0, [])
 
     @property

@@ -6,6 +6,7 @@ Run it once for each new format, with `PYTHONPATH=tests python tests/saved/write
 import json
 import pickle
 import tempfile
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ import pandas as pd
 from sklearn.base import clone
 
 from scalerfm import RFMGPClassifier, RFMGPRegressor, RFMRegressor
+from scalerfm._setup import FitOptions, SharingOptions
 from synthetic import ENGINE_OUTPUTS, assays, birds, claims, engines, reviews, trips
 
 SMALL = {"n_centres": 20, "random_state": 0}
@@ -69,7 +71,8 @@ def other_targets():
     classifier = RFMGPClassifier(**options, trees=True, class_weight={"tern": 2})
     local = RFMGPRegressor(**options, posterior="vecchia")
     logged = RFMGPRegressor(**SMALL, effort="fast", target_transform="log1p")
-    with patch("scalerfm._fit.sharing._OWN_ERROR", 0):
+    always = SharingOptions(own_error=0)
+    with patch("scalerfm._estimators.parameters.FitOptions", partial(FitOptions, sharing=always)):
         outputs = clone(local).fit(train["outputs"], ENGINE_OUTPUTS)
     return {
         "classes": classifier.fit(train["classes"], "bird").update(birds(20, seed=3)[0]),
