@@ -29,7 +29,7 @@ lint: .venv/dev
 
 # Into site/. A broken link or anchor is an error.
 docs: .venv/dev
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --strict --clean
 
 demo: .venv/dev
 	$(BIN)/python examples/flights.py

@@ -2,7 +2,7 @@ site_name: scalerfm
 use_directory_urls: false # so that the site opens from a folder
 
 theme:
-  name: material
+  variant: classic
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections]
 
@@ -34,10 +34,8 @@ nav:
       - glossary.md
 
 validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
+  invalid_links: true
+  invalid_link_anchors: true
 
 markdown_extensions:
   - pymdownx.highlight

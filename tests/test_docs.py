@@ -136,3 +136,8 @@ def test_the_notebook_runs(monkeypatch, request):
     ]
     assert shown.count("image/png") == 8
     assert "text/html" in shown
+
+
+def test_every_page_is_in_the_navigation():
+    listed = re.findall(r"[\w-]+\.md", (ROOT / "mkdocs.yml").read_text())
+    assert sorted(listed) == sorted(page.name for page in (ROOT / "docs").glob("*.md"))
