@@ -355,13 +355,13 @@ def _scores(held, y_held, columns, y):
     scores = {"rmse": float(np.sqrt(np.mean((y - mean) ** 2)))}
     if columns.shape[1] == 3:  # CQR, each tail by itself
         lower, upper = (
-            columns[:, j] + _conformal(y_held - held[:, j], tails)[j - 1] for j in (1, 2)
+            columns[:, j] + conformal(y_held - held[:, j], tails)[j - 1] for j in (1, 2)
         )
     else:
         z, sd = (y_held - held[:, 0]) / held[:, 1], columns[:, 1]
-        lower, upper = mean + sd * _conformal(z, tails)[:, None]
+        lower, upper = mean + sd * conformal(z, tails)[:, None]
         scores["nll"] = float(gaussian_nll(y, mean, sd * np.sqrt(np.mean(z**2))).mean())
-        quantiles = mean[:, None] + sd[:, None] * _conformal(z, CRPS_LEVELS)
+        quantiles = mean[:, None] + sd[:, None] * conformal(z, CRPS_LEVELS)
         scores["crps"] = float(2 * pinball(y, quantiles, CRPS_LEVELS).mean())
     return scores | {
         "coverage": float(np.mean((lower <= y) & (y <= upper))),
@@ -370,7 +370,7 @@ def _scores(held, y_held, columns, y):
     }
 
 
-def _conformal(scores, levels):
+def conformal(scores, levels):
     return Scores(len(scores), np.arange(1, len(scores) + 1), np.sort(scores), 1.0).at(levels)
 
 
