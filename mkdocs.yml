@@ -9,6 +9,7 @@ theme:
 nav:
   - index.md
   - tutorial.md
+  - large-data.md
   - How to:
       - Get your table in: guide.md
       - Forecast a time series: time-series.md

@@ -47,6 +47,7 @@ def hurried(monkeypatch):
     [
         "README.md",
         "docs/tutorial.md",
+        "docs/large-data.md",
         "docs/guide.md",
         "docs/time-series.md",
         *(
