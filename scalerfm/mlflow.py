@@ -35,18 +35,31 @@ _PACKAGES = ("scalerfm", "scalerfm_dask", "scalerfm_solvers")
 _Estimator = RFMGPRegressor | RFMRegressor | RFMGPClassifier
 
 
-def log_model(model: _Estimator, name: str = "model", **options: Any) -> Any:
+def log_model(
+    model: _Estimator, name: str = "model", *, training_rows: bool = False, **options: Any
+) -> Any:
     """Log the model to the active run, and return MLflow's `ModelInfo`.
+
+    Whoever can read the run can read the rows that a model holds. So any model but one fitted with
+    ``keep_rows=False`` is refused, unless ``training_rows`` is True.
 
     The options are those of `mlflow.pyfunc.log_model`, such as ``registered_model_name``. The
     signature names the columns and leaves their types to the model. scalerfm's own code goes with
     the model, so the environment that serves it needs only scalerfm's dependencies.
     """
+    if not isinstance(training_rows, bool | np.bool_):
+        raise TypeError(f"training_rows={training_rows!r} is not valid. It must be True or False.")
+    if model._fitted().holds_rows and not training_rows:
+        raise ValueError(
+            f"This {type(model).__name__} holds training rows, and whoever can read the run could "
+            "read them. Pass training_rows=True to upload them, or log an RFMGPRegressor or an "
+            "RFMGPClassifier that was fitted with keep_rows=False."
+        )
     return _write(mlflow.pyfunc.log_model, model, {"name": name} | options)
 
 
 def save_model(model: _Estimator, path: str | os.PathLike[str], **options: Any) -> None:
-    """As `log_model`, to a folder and without a run."""
+    """As `log_model`, to a folder and without a run. Like `save`, it writes any rows that the model holds."""
     _write(mlflow.pyfunc.save_model, model, {"path": os.fspath(path)} | options)
 
 

@@ -42,7 +42,7 @@ def parser() -> argparse.ArgumentParser:
     whole.add_argument("--version", action="version", version=scalerfm.__version__)
     choice = whole.add_subparsers(required=True, metavar="COMMAND")
     table = [
-        (commands.fit, _fit, "Fit and calibrate a model."),
+        (commands.fit, _fit, "Fit and calibrate a model, and report on its held-out rows."),
         (
             commands.predict,
             _predict,

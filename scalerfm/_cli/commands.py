@@ -27,6 +27,8 @@ def fit(options: Options) -> None:
     else:
         check_destination(out, estimator.storage_options)
         _save(_use(estimator, "fit", table), out)
+        if estimator.report_ is not None:
+            print(f"On the held-out rows:\n\n{estimator.report_}")
 
 
 def predict(options: Options) -> None:

@@ -16,7 +16,7 @@ from scalerfm._encoding import TrainingTable
 from scalerfm._estimators.credentials import masked, withholding_credentials
 from scalerfm._estimators.parameters import fit_options
 from scalerfm._estimators.validation import worker_seconds
-from scalerfm._fit import Estimate, begin, estimate, fit_model, saved_seed
+from scalerfm._fit import Estimate, TotalsOf, begin, estimate, fit_model, saved_seed
 from scalerfm._heads import Head
 from scalerfm._metric import Solve
 from scalerfm._models import Model, Query
@@ -43,6 +43,7 @@ H = TypeVar("H", bound=Head)
 
 class Estimator(BaseEstimator, Generic[H]):  # type: ignore[misc]
     _kind: type[H]  # of its heads
+    _totals_of: TotalsOf | None = None  # which scores their predictions, if they are calibrated
     _model: Model[H]
     _lineage = Lineage()  # of the model, by `save` and `load`
 
@@ -180,7 +181,7 @@ class Estimator(BaseEstimator, Generic[H]):  # type: ignore[misc]
         return self
 
     def _fit(self, setup: Setup, context: Context, workspace: Workspace) -> Model[H]:
-        return fit_model(self._kind, setup, context, workspace)
+        return fit_model(self._kind, setup, context, workspace, self._totals_of)
 
     def _fitted(self) -> Model[H]:
         if not hasattr(self, "_model"):

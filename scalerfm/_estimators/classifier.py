@@ -191,17 +191,17 @@ class RFMGPClassifier(
         report: ClassReport = self._evaluate(data, y, coverage, by=by, sample_weight=sample_weight)
         return report
 
-    def _totals(self, coverage: float) -> Callable[[Batch], ClassTotals]:
-        head = self._head
-        rule = self._rule_if_calibrated(coverage)
-        products = self._products
+    def _check_coverage(self, coverage: float) -> None:
+        self._rule_if_calibrated(coverage)
 
-        def totals(batch: Batch) -> ClassTotals:
-            prediction = head.predict(batch, products)
-            sets = None if rule is None else rule(prediction)
-            return ClassTotals.of(head.classes, batch, prediction, sets)
-
-        return totals
+    @staticmethod
+    def _totals_of(
+        model: Model[ClassHead], coverage: float, batch: Batch, prediction: ClassPrediction
+    ) -> ClassTotals:
+        (head,) = model.heads
+        has_sets = head.calibration is not None
+        sets = head.rule(coverage, head.within_classes)(prediction) if has_sets else None
+        return ClassTotals.of(head.classes, batch, prediction, sets)
 
     def _fit(self, setup: Setup, context: Context, workspace: Workspace) -> Model[ClassHead]:
         shifts = log_class_weights(self.class_weight, setup.table)

@@ -34,6 +34,15 @@ class LabelledMixin(Estimator[G]):
         return min(0 if each is None else each.pooled.count for each in calibrations)
 
     @property
+    def report_(self) -> Any:
+        """What `evaluate` would say of the fit's held-out rows, or of 5,000 of them. None if it held none out.
+
+        Those rows also calibrated the model, and ``not_independent`` names the figures that rest on that.
+        Later calls, such as `calibrate`, leave it as it is.
+        """
+        return self._fitted().report
+
+    @property
     def running_coverage_(self) -> RunningCoverage | None:
         """Of the 95% intervals or sets, over the rows that `observe` was given: rows, overall and recent.
 
@@ -44,6 +53,13 @@ class LabelledMixin(Estimator[G]):
 
     def _totals(self, coverage: float) -> Callable[[Batch], Any]:
         """What scores a block of rows. Its results add up, and their sum has a ``report``."""
+        self._check_coverage(coverage)
+        model, products, totals_of = self._fitted(), self._products, self._totals_of
+        assert totals_of is not None
+        return lambda batch: totals_of(model, coverage, batch, model.predict(batch, products))
+
+    def _check_coverage(self, coverage: float) -> None:
+        """Refuse one that the calibration cannot support."""
         raise NotImplementedError
 
     def _calibrate(self, model: Model[G], data: Any, y: Any, by: str | None, **given: Any) -> None:

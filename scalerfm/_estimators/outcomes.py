@@ -1,13 +1,13 @@
 """What a regressor does with rows whose outcomes are known: calibrate, update, observe and evaluate."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
 from scalerfm._estimators.levels import LevelsMixin
 from scalerfm._heads import Prediction
+from scalerfm._models import Model
 from scalerfm._reports import OutputTotals, Totals
 from scalerfm._tables import Batch
 from scalerfm_solvers._machine import Array
@@ -81,12 +81,16 @@ class OutcomesMixin(LevelsMixin):
             data, y, coverage, by=by, sample_weight=sample_weight, noise_variance=noise_variance
         )
 
-    def _totals(self, coverage: float) -> Callable[[Batch], Totals | OutputTotals]:
+    def _check_coverage(self, coverage: float) -> None:
         self._tails(coverage)
-        model = self._fitted()
-        products = self._products
-        totals_of = partial(OutputTotals.of, model.names) if model.names else Totals.of
-        return lambda batch: totals_of(batch, model.predict(batch, products), coverage)
+
+    @staticmethod
+    def _totals_of(
+        model: Model[Any], coverage: float, batch: Batch, prediction: Any
+    ) -> Totals | OutputTotals:
+        if model.names:
+            return OutputTotals.of(model.names, batch, prediction, coverage)
+        return Totals.of(batch, prediction, coverage)
 
     def _against_truth(
         self, data: Any, y: Any, extract: Callable[[Array, Prediction], Array]

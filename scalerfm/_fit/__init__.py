@@ -4,6 +4,7 @@ from scalerfm._fit.beginning import begin
 from scalerfm._fit.checkpoint import saved_seed
 from scalerfm._fit.costs import Estimate, estimate
 from scalerfm._fit.pipeline import fit_model
+from scalerfm._fit.trials import TotalsOf
 from scalerfm._fit.updating import update_model
 
-__all__ = ["Estimate", "begin", "estimate", "fit_model", "saved_seed", "update_model"]
+__all__ = ["Estimate", "TotalsOf", "begin", "estimate", "fit_model", "saved_seed", "update_model"]

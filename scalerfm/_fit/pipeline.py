@@ -1,24 +1,24 @@
 """The method, a line for each stage. It is the same for every kind of target, whose head does the rest."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from scalerfm._conformal import Calibration, Scored
 from scalerfm._encoding import Split, prepare
 from scalerfm._fit.cross import cross_fitted, fit_and_hold_out
 from scalerfm._fit.outputs import Outputs, each_output, held_out_for
-from scalerfm._heads import GPHead, Head, HeldOut
+from scalerfm._fit.trials import TotalsOf, Trial, calibrations_of, report_on
+from scalerfm._heads import Head, HeldOut
 from scalerfm._models import Model
 from scalerfm._runtime import Context, Workspace
 from scalerfm._setup import Setup
-from scalerfm._tables import Batch
 
 H = TypeVar("H", bound=Head)
 
 
-def fit_model(kind: type[H], setup: Setup, context: Context, workspace: Workspace) -> Model[H]:
+def fit_model(
+    kind: type[H], setup: Setup, context: Context, workspace: Workspace, totals_of: TotalsOf | None
+) -> Model[H]:
     """A model whose heads are of this kind. Only a plan with a posterior calibrates or holds rows."""
     model: Model[Any]
     model, held_out = fit_and_hold_out(partial(_fit_split, kind, setup), setup, context)
@@ -30,8 +30,7 @@ def fit_model(kind: type[H], setup: Setup, context: Context, workspace: Workspac
         model, held_out, scored = cross_fitted(model, held_out, setup)
     model = _with_doubts(model, held_out, setup, context)
     if setup.plan.calibrates:
-        calibrations = context.resume("calibration", partial(_calibrations, scored, workspace))
-        model = model.calibrated(calibrations)
+        model = _calibrated(model, list(map(Trial, scored)), totals_of, setup, context, workspace)
     if setup.has_latest_rows:
         model = model.refit(setup.every_row(model.encoder, context), setup.posterior, context)
     return replace(model, sketch=setup.survey.sketch)
@@ -66,24 +65,21 @@ def _with_doubts(
     return model.with_heads(each_output("Hiding columns", learn, setup.places, setup, context))
 
 
-def _calibrations(
-    held_out: list[HeldOut[Model[GPHead]]], workspace: Workspace
-) -> list[Calibration | None]:
-    scores = (block for each in held_out for block in each.scores(_scorer(each)))
-    return Calibration.fit_each(scores, scratch_dir=workspace.own_folder)
-
-
-def _scorer(held_out: HeldOut[Model[GPHead]]) -> Callable[[Batch], list[Scored]]:
-    """With a stated horizon, each output is scored from its own past."""
-    model = held_out.model
-    if held_out.table.splitter.options.horizon is None:
-        return partial(model.score, products=held_out.context.products)
-    scorers = [
-        head.rolling_scorer(held_out_for(held_out, place)) for place, head in enumerate(model.heads)
-    ]
-
-    def score(batch: Batch) -> list[Scored]:
-        scored = [own(batch.having(place)) for place, own in enumerate(scorers)]
-        return model.with_joint_scores(batch, scored)
-
-    return score
+def _calibrated(
+    model: Model[Any],
+    trials: list[Trial],
+    totals_of: TotalsOf | None,
+    setup: Setup,
+    context: Context,
+    workspace: Workspace,
+) -> Model[Any]:
+    """With its report too, in which a short table's rows are each predicted by their fold's model."""
+    calibrations = context.resume("calibration", partial(calibrations_of, trials, workspace))
+    model = model.calibrated(calibrations)
+    if totals_of is None:
+        return model
+    tried = [model]
+    if setup.plan.folds:
+        tried = [trial.held_out.model.calibrated(calibrations) for trial in trials]
+    report = context.resume("report", partial(report_on, trials, tried, totals_of, setup))
+    return replace(model, report=report)

@@ -143,6 +143,11 @@ class Head(Transient, ABC):
         return None
 
     @property
+    def holds_rows(self) -> bool:
+        """Whether it stores any training row. Centres that were drawn from the table count."""
+        return True
+
+    @property
     def index_files(self) -> list[Path]:
         """Those that must last as long as the head."""
         return []

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -111,26 +111,26 @@ class GPHead(Head):
             unwidened=(),
         )
 
-    def rolling_scorer(self, held_out: HeldOut[Self]) -> Callable[[Batch], Scored]:
-        """Scores each row from all that was known a horizon before it, if the posterior can."""
+    def rolling_evidence(self, held_out: HeldOut[Self]) -> Callable[[Batch], Evidence | None]:
+        """Gives each row's evidence from all that was known a horizon before it, if the posterior can."""
         table, context = held_out.table, held_out.context
         products = context.products
         horizon = table.splitter.horizon
         encode = Encoding.of(table, held_out.split, self.encoder, self.target, context)
         everything = table.batches.map(self.target.plausible).map(encode)
         if horizon is None or (rolling := self.posterior.rolling(everything, context)) is None:
-            return partial(self.score, products=products)
+            return lambda _: None
 
         @torch.no_grad()
         def from_the_past(rows: Rows) -> Any:
             return rolling.leave_one_out(products, rows, horizon.cutoffs(rows))
 
-        def score(batch: Batch) -> Scored:
+        def evidence(batch: Batch) -> Evidence:
             rows = encode(batch)
             answers = map_queries(rolling, products, rows, from_the_past) if len(rows) else None
-            return self.score(batch, products, Evidence(rows, answers))
+            return Evidence(rows, answers)
 
-        return score
+        return evidence
 
     @property
     def solves(self) -> tuple[Solve, ...]:

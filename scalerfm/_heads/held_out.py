@@ -1,7 +1,7 @@
 """Trying a model on the calibration rows of its split."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
@@ -54,7 +54,12 @@ class HeldOut(Generic[M]):
             table, split, model, batches, round(share * n_rows), context.with_kernel(model.kernel)
         )
 
-    def scores(self, score: Callable[[Batch], T]) -> Iterator[T]:
+    def sampled(self, share: float) -> Self:
+        seed = self.context.seed("held-out sample")
+        batches = self.batches.map(lambda batch: batch.where(uniform(batch.position, seed) < share))
+        return replace(self, batches=batches, n_rows=round(min(share, 1) * self.n_rows))
+
+    def scores(self, score: Callable[[Batch], T], stage: str = "Calibrating") -> Iterator[T]:
         products = self.context.products
         share = self.table.splitter.calibration_rows(self.split) / self.table.n_rows
         sparse = (
@@ -64,7 +69,7 @@ class HeldOut(Generic[M]):
         def score_any(batch: Batch) -> T | None:
             return score(batch) if len(batch) else None
 
-        with self.context.progress.over("Calibrating", self.batches) as batches:
+        with self.context.progress.over(stage, self.batches) as batches:
             if not products.on_host and not batches.runner.remote:
                 yield from filter(None, map(score_any, _joined(batches)))
                 return

@@ -37,6 +37,7 @@ class Model(Transient, Generic[H]):
     sharing: tuple[int, ...] = ()  # the places of the outputs that it holds
     joint: Calibration | None = None  # of all the outputs at once
     sketch: Sketch | None = None  # of the rows that the model was fitted to
+    report: Any = None  # on the fit's held-out rows, of a type from `_reports`
 
     @cached_property
     def heads(self) -> tuple[H, ...]:
@@ -59,7 +60,8 @@ class Model(Transient, Generic[H]):
 
     def output(self, place: int) -> "Model[H]":
         """Without the sketch, whose keys are of all the outputs."""
-        return Model((self.heads[place],))
+        report = None if self.report is None else self.report.by_output.get(self.names[place])
+        return Model((self.heads[place],), report=report)
 
     @cached_property
     def schema(self) -> Schema:
@@ -92,6 +94,10 @@ class Model(Transient, Generic[H]):
         return self.parts[0].posterior_name
 
     @property
+    def holds_rows(self) -> bool:
+        return any(head.holds_rows for head in self.parts)
+
+    @property
     def columns(self) -> list[str]:
         """Those that a prediction reads."""
         return self.parts[0].columns
@@ -108,13 +114,19 @@ class Model(Transient, Generic[H]):
     def for_means(self) -> Self:
         return self.with_heads([head.for_means for head in self.heads])
 
-    def predict(self, batch: Batch, products: Products) -> Any:
-        """The one head's prediction, or else `SeveralPredictions`."""
+    def predict(
+        self, batch: Batch, products: Products, known: Sequence[Evidence | None] = ()
+    ) -> Any:
+        """The one head's prediction, or else `SeveralPredictions`. Each head's evidence may be ``known``."""
         if not self.names:
-            return self.parts[0].predict(batch, products)
+            return self.parts[0].predict(batch, products, *known)
+        own = [replace(products, kernel=head.kernel) for head in self.parts]
+        each = (
+            zip(self.heads, own, known, strict=True) if known else self._evidence(batch, products)
+        )
         predictions: list[Any] = [
             head.predict(batch.output(place), own_products, evidence)
-            for place, (head, own_products, evidence) in enumerate(self._evidence(batch, products))
+            for place, (head, own_products, evidence) in enumerate(each)
         ]
         return SeveralPredictions.of(predictions, self.joint, groups_in(self.joint, batch))
 

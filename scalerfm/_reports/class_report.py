@@ -1,6 +1,6 @@
 """Scoring a classifier in one streaming pass, and the report that comes of it."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Self
 
 import numpy as np
@@ -70,6 +70,13 @@ class ClassReport(Shown):
     reliability: tuple[ReliabilityBin, ...]
     by_class: dict[str, ClassSubset]
     by_group: dict[str | None, ClassSubset]
+
+    def of_calibration_rows(self, cross_fitted: bool) -> Self:
+        """A short table's folds also choose the one temperature of its probabilities."""
+        marked: tuple[str, ...] = "coverage", "set_size", "extrapolating"
+        if cross_fitted:
+            marked = "log_loss", "brier", "calibration_error", "reliability", *marked
+        return replace(self, not_independent=marked)
 
     def _with_windows(self, windows: dict[str, "ClassReport"]) -> "ClassBacktest":
         by_window = {

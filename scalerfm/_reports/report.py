@@ -1,12 +1,17 @@
 """The report that `evaluate` returns, and how it shows in a terminal and in a notebook."""
 
 import html
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self, cast
 
 # In characters. A cell holds "-1.234e+05" and a space, and a name "nominal coverage" and two.
 _CELL_WIDTH = 11
 _NAME_WIDTH = 18  # or more, for a group's long label
+
+_NOT_INDEPENDENT = (
+    "* Not independent of the calibration, which was fitted to these rows. Nor is any coverage,\n"
+    "  width, score or set size in a table. To check them, evaluate on new rows."
+)
 
 Table = list[list[str]]
 
@@ -22,8 +27,19 @@ class Subset:
     rmse: float
 
 
+@dataclass(frozen=True, repr=False)
 class Shown:
-    """A dataclass of scores, as a summary and some tables."""
+    """A dataclass of scores, as a summary and some tables.
+
+    Attributes:
+        not_independent: The figures that were measured on rows which calibrated them. Only `report_` has any.
+    """
+
+    not_independent: tuple[str, ...] = field(default=(), kw_only=True)
+
+    def of_calibration_rows(self, cross_fitted: bool) -> Self:
+        """Knowing that its rows are those on which the model was calibrated."""
+        raise NotImplementedError
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, as dicts and numbers that JSON can hold."""
@@ -38,6 +54,7 @@ class Shown:
         longest_name = max((len(row[0]) for table in tables for row in table), default=0)
         name_width = max(_NAME_WIDTH, longest_name + 1)
         blocks = [summary, *([_text_row(row, name_width) for row in table] for table in tables)]
+        blocks += [[_NOT_INDEPENDENT]] if self.not_independent else []
         return "\n\n".join("\n".join(lines) for lines in blocks)
 
     def _repr_html_(self) -> str:
@@ -45,6 +62,7 @@ class Shown:
         for header, *rows in self._breakdowns():
             tables.append([_html_row(header, tag="th"), *map(_html_row, rows)])
         body = "".join(f"<table>{''.join(rows)}</table>" for rows in tables)
+        body += f"<p>{_NOT_INDEPENDENT}</p>" if self.not_independent else ""
         # The classes keep a notebook from setting a label with two $ signs as mathematics.
         return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
@@ -53,7 +71,8 @@ class Shown:
         table = [["rows", f"{vars(self)['rows']:,}"]]
         for name, value in vars(self).items():
             if isinstance(value, float):
-                table.append([name.replace("_", " "), f"{value:.4g}"])
+                mark = " *" if name in self.not_independent else ""
+                table.append([name.replace("_", " "), f"{value:.4g}{mark}"])
         return table
 
     def _breakdowns(self) -> list[Table]:
@@ -95,6 +114,11 @@ class Report(Shown):
     extrapolating: float
     by_width: tuple[Subset, ...]
     by_group: dict[str | None, Subset]
+
+    def of_calibration_rows(self, cross_fitted: bool) -> Self:
+        """The calibration sets the std and the quantiles, and what counts as far out."""
+        of_intervals = "coverage", "coverage_error", "width", "interval_score", "by_width"
+        return replace(self, not_independent=("nll", "crps", *of_intervals, "ece", "extrapolating"))
 
     def _with_windows(self, windows: dict[str, "Report"]) -> "Backtest":
         by_window = {start: _whole(each) for start, each in windows.items()}
@@ -139,6 +163,10 @@ class OutputsReport(Shown):
 
     def __getitem__(self, name: str) -> Any:
         return (vars(self) | self.by_output)[name]
+
+    def of_calibration_rows(self, cross_fitted: bool) -> Self:
+        each = {name: own.of_calibration_rows(cross_fitted) for name, own in self.by_output.items()}
+        return replace(self, by_output=each, not_independent=("joint_coverage",))
 
     def _with_windows(self, windows: dict[str, "OutputsReport"]) -> Self:
         """With a `Backtest` for each output, over the windows that have it."""

@@ -49,3 +49,5 @@ class FitOptions:
     checkpoint: CheckpointOptions | None
     sharing: SharingOptions = SharingOptions()
     log_class_weights: Array | None = None  # of a classifier, once its classes are known
+    # These are predicted a second time. More would slow the fit, and so many give an RMSE to 1 or 2%.
+    max_report_rows: int = 5_000

@@ -121,7 +121,7 @@ def _from_format_5(tag: str, fields: dict[str, Node]) -> Tagged:
     """
     tag, fields = _adding(_ADDED_IN_FORMAT_6, tag, fields)
     alone: dict[str, Node] = {"names": {"tuple": []}, "sharing": {"tuple": []}}
-    alone |= {"shared": None, "joint": None, "sketch": None}
+    alone |= {"shared": None, "joint": None, "sketch": None, "report": None}
     if tag in _HEADS_OF_FORMAT_5:
         sketch = fields.pop("sketch", None)
         fields.pop("posterior_name", None)

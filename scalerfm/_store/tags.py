@@ -49,6 +49,14 @@ from scalerfm._posteriors import (
     VecchiaPosterior,
 )
 from scalerfm._quantiles import Sharp, SharpGP, Stretch, Symmetric, TreeQuantiles
+from scalerfm._reports import (
+    ClassReport,
+    ClassSubset,
+    OutputsReport,
+    ReliabilityBin,
+    Report,
+    Subset,
+)
 from scalerfm._setup import Schema
 from scalerfm._tables import Classes
 from scalerfm._trees import ClassTrees, Forest, TreeMean
@@ -71,10 +79,11 @@ _OF_A_GP_HEAD = (
     *("schema", "kernel", "posterior", "calibration", "adaptation", "running_coverage"),
     *("recent", "unwidened", "new_levels"),
 )
+_OF_A_REPORT = "rows", "nominal_coverage", "not_independent"
 
 RECORDS = {
     # The model
-    "model": _record(Model, "parts", "names", "shared", "sharing", "joint", "sketch"),
+    "model": _record(Model, "parts", "names", "shared", "sharing", "joint", "sketch", "report"),
     "regression head": _record(
         RegressionHead,
         *_OF_A_GP_HEAD,
@@ -199,6 +208,23 @@ RECORDS = {
         *("shares", "squares", "losses", "debts", "two_sided"),
     ),
     "running coverage": _record(RunningCoverage, "rows", "overall", "recent"),
+    # The fit's report
+    "report": _record(
+        Report,
+        *_OF_A_REPORT,
+        *("rmse", "nll", "crps", "coverage", "coverage_error", "width", "interval_score", "ece"),
+        *("extrapolating", "by_width", "by_group"),
+    ),
+    "subset": _record(Subset, "rows", "coverage", "width", "interval_score", "rmse"),
+    "outputs report": _record(OutputsReport, *_OF_A_REPORT, "joint_coverage", "by_output"),
+    "class report": _record(
+        ClassReport,
+        *_OF_A_REPORT,
+        *("log_loss", "accuracy", "brier", "calibration_error", "auc", "coverage", "set_size"),
+        *("extrapolating", "reliability", "by_class", "by_group"),
+    ),
+    "class subset": _record(ClassSubset, "rows", "coverage", "set_size", "accuracy", "log_loss"),
+    "reliability bin": _record(ReliabilityBin, "rows", "predicted", "observed"),
     # From added rows
     "recent rows": _record(
         Recent,

@@ -25,6 +25,7 @@ def run(line):
 
 def test_the_four_commands_give_what_python_gives(folder, model, test, capsys):
     assert run(f"fit train.parquet --target minutes --out a {WITH_TREES_FLAGS}") == 0
+    assert str(model.report_) in capsys.readouterr().out
     assert run("predict a test.parquet --out out.parquet --coverage 0.8 --keep zone km") == 0
     written = pd.read_parquet("out.parquet")
     np.testing.assert_allclose(

@@ -181,6 +181,13 @@ def check_evaluate(model, kind):
         assert own.coverage == pytest.approx(twin.coverage)
 
 
+def check_report_(model, kind):
+    assert model.report_.rows == model.n_calibration_rows_
+    assert_covers(model.report_, 0.95)
+    model.save("model")
+    assert load("model").report_ == model.report_
+
+
 def check_update(model, kind):
     added = kind.rows(50, seed=3)
     nearest = model.update(added).neighbours(added, k=1)
@@ -212,6 +219,7 @@ def check_horizon(model, kind):
     """A stated horizon calibrates each row on all that came that long before it."""
     rows = kind.rows(3_000, seed=5).assign(day=np.arange(3_000) // 10)
     model = clone(model).set_params(order_by="day", horizon=3).fit(rows[:2_500], kind.target)
+    assert_covers(model.report_, 0.95)
     assert_covers(model.evaluate(rows[2_500:], coverage=0.9), 0.9)
 
 

@@ -37,7 +37,7 @@ def store(tmp_path, monkeypatch):
 
 def test_a_logged_model_predicts_at_any_coverage(model, test):
     with mlflow.start_run():
-        uri = scalerfm.mlflow.log_model(model).model_uri
+        uri = scalerfm.mlflow.log_model(model, training_rows=True).model_uri
     served = mlflow.pyfunc.load_model(uri)
     signature = served.metadata.signature
     assert signature.inputs.input_names() == list(model.feature_names_in_)
@@ -50,6 +50,16 @@ def test_a_logged_model_predicts_at_any_coverage(model, test):
     with pytest.raises(ValueError, match="coverage=95"):
         served.predict(frame, {"coverage": 95.0})
     np.testing.assert_array_equal(scalerfm.mlflow.load_model(uri).predict(frame), expected["mean"])
+
+
+def test_no_rows_are_logged_unasked(model):
+    point = RFMRegressor(**POINT).fit(*wave(50, seed=0)[:2])
+    for each in model, point:
+        with pytest.raises(ValueError, match=r"training_rows=True.*keep_rows=False"):
+            scalerfm.mlflow.log_model(each)
+    with pytest.raises(TypeError, match="True or False"):
+        scalerfm.mlflow.log_model(model, training_rows="no")
+    assert not Path("store").exists()
 
 
 @pytest.mark.parametrize("with_example", [False, True])
