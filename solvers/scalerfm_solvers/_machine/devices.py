@@ -118,7 +118,9 @@ def map_instances(value: T, kind: type[K], function: Callable[[K], K]) -> T:
             return value
         return cast(T, type(value)(*items) if hasattr(value, "_fields") else type(value)(items))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        before = [getattr(value, field.name) for field in dataclasses.fields(value)]
+        names = [field.name for field in dataclasses.fields(value)]
+        before = [getattr(value, name) for name in names]
         after = map_instances(before, kind, function)
-        return value if after is before else cast(T, type(value)(*after))
+        if after is not before:  # by name, since a record may take only keywords
+            return cast(T, type(value)(**dict(zip(names, after, strict=True))))
     return value
