@@ -5,6 +5,7 @@ import argparse
 import torch
 from botorch.acquisition import qLogExpectedImprovement
 from botorch.optim import optimize_acqf
+from botorch.sampling import SobolQMCNormalSampler
 from botorch.test_functions import Hartmann
 
 from scalerfm import RFMGPRegressor
@@ -12,40 +13,36 @@ from scalerfm import RFMGPRegressor
 OBJECTIVE = Hartmann(dim=6, negate=True)
 FIRST_POINTS = 10
 BATCH = 5
+SEARCH = {"num_restarts": 4, "raw_samples": 256, "options": {"maxiter": 40}}
 
 
 def surrogate(x, y):
-    model = RFMGPRegressor(
-        posterior="exact",
-        kernel="matern52",
-        feature_matrix="diagonal",  # a few dozen points cannot settle a full one
-        noise="constant",
-        calibration=None,
-        random_state=0,
-    )
-    return model.fit(x, y).to_botorch()
+    return RFMGPRegressor(random_state=0).fit(x, y).to_botorch()
 
 
-def regret(fit, evaluations, seed):
+def regret(fit, objective, evaluations, seed):
     """How far the best of the evaluations falls short of the maximum."""
     torch.manual_seed(seed)
-    sobol = torch.quasirandom.SobolEngine(6, scramble=True, seed=seed)
-    x = sobol.draw(FIRST_POINTS, dtype=torch.float64)
-    y = OBJECTIVE(x)
+    low, high = objective.bounds
+    sobol = torch.quasirandom.SobolEngine(objective.dim, scramble=True, seed=seed)
+    x = low + (high - low) * sobol.draw(FIRST_POINTS, dtype=torch.float64)
+    y = objective(x)
     while len(x) < evaluations:
-        acquisition = qLogExpectedImprovement(fit(x, y), best_f=y.max())
+        sampler = SobolQMCNormalSampler(torch.Size([128]))
+        acquisition = qLogExpectedImprovement(fit(x, y), y.max(), sampler)
         q = min(BATCH, evaluations - len(x))
-        new, _ = optimize_acqf(acquisition, OBJECTIVE.bounds, q, num_restarts=4, raw_samples=256)
+        new, _ = optimize_acqf(acquisition, objective.bounds, q, **SEARCH)
         x = torch.cat([x, new])
-        y = torch.cat([y, OBJECTIVE(new)])
-    return OBJECTIVE.optimal_value - float(y.max())
+        y = torch.cat([y, objective(new)])
+    return objective.optimal_value - float(y.max())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--evaluations", type=int, default=60)
     evaluations = parser.parse_args().evaluations
-    print(f"Regret after {evaluations} evaluations: {regret(surrogate, evaluations, seed=0):.3f}")
+    shortfall = regret(surrogate, OBJECTIVE, evaluations, seed=0)
+    print(f"Regret after {evaluations} evaluations: {shortfall:.3f}")
 
 
 if __name__ == "__main__":

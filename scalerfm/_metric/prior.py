@@ -11,6 +11,7 @@ from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._learning import (
     Hyperparameters,
     Profiled,
+    RelevancePrior,
     fit_known_noise,
     fit_likelihood,
     fit_relevance,
@@ -49,25 +50,37 @@ def fit_prior(products: Products, rows: Rows, embedding: Embedding, chooses_kern
 
 
 def or_by_column(products: Products, rows: Rows, learned: Prior, kernel: str | None) -> Prior:
-    """The learned metric, unless a plain lengthscale for each column is clearly better on these rows.
+    """A plain lengthscale for each column, unless the learned metric earns its further numbers.
 
-    The AGOP needs good gradients, which a few dozen rows do not give. With no ``kernel``, it is the
-    Matérn 5/2 that is usual for simulators, or the RBF where that one finds next to no noise.
+    The learned metric was fitted to the same rows, with no prior. From a few dozen, the AGOP finds
+    directions that explain them by chance, and the GP is then sure of every point that differs only in
+    the others. So its gain in log density is charged for two directions of d numbers, at
+    1 / (n - d - 1) a row each, as in Akaike's criterion with its correction for few rows.
     """
-    if len(rows) < _LEAST_ROWS:
-        return learned
-    best = learned
-    best_errors = _errors(products, rows, learned)
-    for name in ("matern52", "rbf") if kernel is None else (kernel,):
-        lengthscales, hyperparameters = fit_relevance(name, rows)
-        by_column = Prior(name, Embedding(torch.diag(1 / lengthscales)), hyperparameters)
-        errors = _errors(products, rows, by_column)
-        if Gain.of(errors, over=best_errors).is_clear:
-            best = by_column
-            best_errors = errors
-        if hyperparameters.ridge > _NOISELESS_RIDGE:
-            break
-    return best
+    by_column = _by_column(products, rows, kernel)
+    n, d = rows.x.shape
+    if n < max(_LEAST_ROWS, d + 2):
+        return by_column
+    gain = _gain(products, rows, learned, over=by_column)
+    return learned if gain.mean > 2 * d / (n - d - 1) else by_column
+
+
+def _by_column(products: Products, rows: Rows, kernel: str | None) -> Prior:
+    """With no ``kernel``, the Matérn 5/2 that is usual for simulators, or the RBF if there is no noise."""
+
+    def fit(name: str) -> Prior:
+        lengthscales, hyperparameters = fit_relevance(name, rows, RelevancePrior())
+        return Prior(name, Embedding(torch.diag(1 / lengthscales)), hyperparameters)
+
+    usual = fit(kernel or "matern52")
+    if kernel is not None or usual.hyperparameters.ridge > _NOISELESS_RIDGE:
+        return usual
+    smoothest = fit("rbf")
+    return smoothest if _gain(products, rows, smoothest, over=usual).is_clear else usual
+
+
+def _gain(products: Products, rows: Rows, prior: Prior, over: Prior) -> Gain:
+    return Gain.of(_errors(products, rows, prior), over=_errors(products, rows, over))
 
 
 def with_known_noise(products: Products, rows: Rows, prior: Prior, unit: float) -> Prior:

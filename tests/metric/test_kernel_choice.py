@@ -7,7 +7,7 @@ import torch
 from scalerfm import RFMGPRegressor, RFMRegressor
 from scalerfm._metric.refinement import _Pool
 from scalerfm_solvers._kernels import KERNELS
-from scalerfm_solvers._learning.relevance import _profile
+from scalerfm_solvers._learning.relevance import RelevancePrior, _profile
 from scalerfm_solvers._shards import Rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")
@@ -69,6 +69,34 @@ def test_fifty_runs_of_a_simulator_give_close_means_and_honest_intervals():
     lower, upper = model.predict_interval(X, 0.9).T
     assert error(model, X, y) < 0.04 * y.std()
     assert np.mean((lower <= y) & (y <= upper)) > 0.8
+
+
+def test_a_dozen_runs_leave_the_gp_unsure_of_new_points():
+    """What Bayesian optimisation needs: no chance direction, and no column switched off."""
+    ratios = []
+    for seed in range(8):
+        X = np.random.default_rng(seed).random((212, 6))
+        y = np.exp(-3 * np.square(X - 0.3).sum(1))
+        model = RFMGPRegressor(calibration=None, random_state=0).fit(X[:12], y[:12])
+        mean, std = model.predict(X[12:], return_std=True, include_noise=False)
+        ratios.append(np.median(np.abs(mean - y[12:]) / std) / 0.6745)
+    assert np.median(ratios) < 1.4
+
+
+def test_a_direction_that_is_no_columns_is_still_learned_from_thirty_runs():
+    X = np.random.default_rng(0).random((330, 5))
+    y = np.sin(2 * X.sum(1))
+    model = RFMGPRegressor(calibration=None, random_state=0).fit(X[:30], y[:30])
+    assert error(model, X[30:], y[30:]) < 0.3 * y.std()
+
+
+def test_the_gradient_of_the_lengthscales_prior_meets_finite_differences():
+    loss = RelevancePrior().loss
+    point = np.array([-0.5, 0.0, 4.0, -9.0])
+    differences = [
+        (loss(point + step)[0] - loss(point - step)[0]) / 2e-5 for step in 1e-5 * np.eye(4)
+    ]
+    np.testing.assert_allclose(loss(point)[1], differences, atol=1e-7)
 
 
 def test_a_fixed_matrix_is_not_replaced_by_lengthscales():

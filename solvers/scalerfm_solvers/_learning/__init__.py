@@ -14,13 +14,14 @@ from scalerfm_solvers._learning.likelihood import (
 )
 from scalerfm_solvers._learning.offsets_cpu import embedded_offsets
 from scalerfm_solvers._learning.piecewise import piecewise_linear
-from scalerfm_solvers._learning.relevance import fit_relevance
+from scalerfm_solvers._learning.relevance import RelevancePrior, fit_relevance
 
 __all__ = [
     "RIDGES",
     "Adam",
     "Hyperparameters",
     "Profiled",
+    "RelevancePrior",
     "Schedule",
     "agop",
     "embedded_offsets",

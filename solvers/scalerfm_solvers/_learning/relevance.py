@@ -1,7 +1,7 @@
-"""A lengthscale for each column, by marginal likelihood (automatic relevance determination).
+"""A lengthscale for each column, by maximum a posteriori (automatic relevance determination).
 
-With z = x / lengthscales, the loss is that of `likelihood`, plus a weak normal prior that draws the
-logarithms of the lengthscales towards their mean. With S = A⁻¹ - α α' / scale,
+With z = x / lengthscales, the loss is that of `likelihood` plus that of `RelevancePrior`. With
+S = A⁻¹ - α α' / scale, the likelihood's part has
 
     d loss / d log lengthscaleⱼ = -Σᵢₖ Sᵢₖ slope(rᵢₖ) (zᵢⱼ - zₖⱼ)² / n.
 
@@ -9,6 +9,7 @@ An evaluation costs n³ + n² d. This is for a few hundred rows, so it stays on 
 """
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -20,38 +21,63 @@ from scalerfm_solvers._learning.likelihood import RIDGES, Hyperparameters, profi
 from scalerfm_solvers._machine import HOST, Array, moved
 from scalerfm_solvers._shards import Rows
 
-# All arbitrary. Lengthscales are in units of the rows' RMS distance.
-_LENGTHSCALES = (1e-2, 1e5)
-_START = (1.0, 1e-3)  # every lengthscale, and the ridge
-_PRIOR_SD = 3.0  # of a lengthscale's logarithm about their mean
-_STOPPING = {"ftol": 1e-5, "gtol": 1e-3, "maxfun": 60}
+_LENGTHSCALES = (1e-2, 1e5)  # arbitrary bounds, as multiples of the prior's centre
+_SMOOTH_RIDGE = 1e-3  # of the second start, whose lengthscales are the RMS distance. Arbitrary
+_STOPPING = {"ftol": 1e-5, "gtol": 1e-3, "maxfun": 60}  # arbitrary
 # A simulator has no noise. This is well above n ε, the rounding of a factorisation.
 _LEAST_RIDGE = 1e-11
 
 
-def fit_relevance(kernel: str, rows: Rows) -> tuple[Tensor, Hyperparameters]:
+@dataclass(frozen=True)
+class RelevancePrior:
+    """A Cauchy density on the logarithm of each lengthscale, and of the ridge.
+
+    On a dozen rows, the likelihood alone explains the target by one column and no noise, and is then
+    sure of points that it knows nothing about. As in BoTorch's default prior, the lengthscales grow
+    as √d, so that the distance between rows does not. The tails are heavy, so that more rows can
+    still switch a column off, or find that a simulator has no noise.
+    """
+
+    lengthscale: float = 0.3  # times √d and the column's range: uniform rows then correlate by 0.3
+    lengthscale_spread: float = 1.0
+    ridge: float = 0.007  # the mode of BoTorch's prior
+    ridge_spread: float = 2.0
+
+    def loss(self, logarithms: Array) -> tuple[float, Array]:
+        """Minus twice the log density, and its gradient. Values are over their centres, the ridge last."""
+        spreads = np.full(len(logarithms), self.lengthscale_spread)
+        spreads[-1] = self.ridge_spread
+        t = logarithms / spreads
+        return 2 * np.log1p(t**2).sum(), 4 * t / (1 + t**2) / spreads
+
+
+def fit_relevance(kernel: str, rows: Rows, prior: RelevancePrior) -> tuple[Tensor, Hyperparameters]:
     """(d,) the columns' lengthscales, and the other hyperparameters for x over those."""
     rows = moved(rows, HOST)
     n, d = rows.x.shape
-    unit = rms_distance(rows.x)
-    x = rows.x.double() / unit
+    x = rows.x.double()
     x = x - x.mean(0)
+    ranges = x.amax(0) - x.amin(0)
+    centres = prior.lengthscale * math.sqrt(d) * ranges.where(ranges > 0, 1)
     trials: list[tuple[float, Tensor, Hyperparameters]] = []
 
     def objective(logarithms: Array) -> tuple[float, Array]:
-        lengthscales = torch.from_numpy(np.exp(logarithms[:-1]))
-        loss, gradient, fitted = _profile(kernel, rows, x / lengthscales, math.exp(logarithms[-1]))
-        deviations = (logarithms[:-1] - logarithms[:-1].mean()) / _PRIOR_SD
-        loss += deviations @ deviations / n
-        gradient[:-1] += 2 * deviations / (_PRIOR_SD * n)
-        trials.append((loss, unit * lengthscales, fitted))
-        return loss, gradient
+        lengthscales = centres * torch.from_numpy(np.exp(logarithms[:-1]))
+        ridge = prior.ridge * math.exp(logarithms[-1])
+        loss, gradient, fitted = _profile(kernel, rows, x / lengthscales, ridge)
+        prior_loss, prior_gradient = prior.loss(logarithms)
+        loss += prior_loss / n
+        trials.append((loss, lengthscales, fitted))
+        return loss, gradient + prior_gradient / n
 
-    lengthscale, ridge = _START
-    start = np.log([*[lengthscale] * d, ridge])
-    least_ridge = _LEAST_RIDGE * float(rows.weight.max())
-    bounds = np.log([*[_LENGTHSCALES] * d, (least_ridge, RIDGES[1])])
-    minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=_STOPPING)
+    ridges = np.array([_LEAST_RIDGE * float(rows.weight.max()), RIDGES[1]]) / prior.ridge
+    bounds = np.log([*[_LENGTHSCALES] * d, ridges])
+    # There are often several peaks, which differ in the columns that they switch off.
+    smooth = np.append(
+        np.log(rms_distance(x) / centres.numpy()), math.log(_SMOOTH_RIDGE / prior.ridge)
+    )
+    for start in np.zeros(d + 1), smooth.clip(*bounds.T):
+        minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=_STOPPING)
     _, lengthscales, best = min(trials, key=lambda trial: trial[0])
     return lengthscales, best
 
