@@ -17,6 +17,7 @@ nav:
       - Classify: classes.md
       - Use embeddings, several outputs or error bars: targets.md
       - Explain a prediction: explaining.md
+      - Draw scenarios: draws.md
       - Add predictions up: totals.md
       - Optimise: optimising.md
       - Serve a model: serving.md

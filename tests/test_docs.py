@@ -55,6 +55,7 @@ def hurried(monkeypatch):
             for name in ("method", "reference", "solvers", "scaling", "classes", "targets")
         ),
         *(f"docs/{name}.md" for name in ("serving", "explaining", "drift", "totals", "optimising")),
+        "docs/draws.md",
     ],
 )
 @third_party_noise

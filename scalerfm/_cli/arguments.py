@@ -48,6 +48,7 @@ def parser() -> argparse.ArgumentParser:
             _predict,
             "Write means and intervals, or probabilities and sets, to a file or a folder.",
         ),
+        (commands.sample, _sample, "Write joint draws of the targets, or of the function."),
         (commands.calibrate, _calibrate, "Replace a model's calibration with one from new rows."),
         (commands.evaluate, _evaluate, "Score a model on held-out rows."),
         (commands.explain, _explain, "Write each column's effect on each prediction."),
@@ -170,6 +171,19 @@ def _predict(add: Add) -> None:
     add("--quantiles", type=float, nargs="+", action="extend", metavar="LEVEL")
     add("--keep", **_COLUMNS, help="input columns to copy to the output")
     add("--joint", action="store_true", help="intervals that cover all of a row's outputs at once")
+    _noise(add)
+
+
+def _sample(add: Add) -> None:
+    _table_out(add)
+    add("--n-samples", type=int, metavar="N", help="default: 1")
+    add("--random-state", type=int, metavar="SEED", help="default: 0")
+    add(
+        "--include-noise",
+        action=argparse.BooleanOptionalAction,
+        help="draw new observations, which is the default, or else the function",
+    )
+    add("--keep", **_COLUMNS, help="input columns to copy to the output")
     _noise(add)
 
 

@@ -36,6 +36,11 @@ def predict(options: Options) -> None:
     _use(model, "predict_parquet", own)
 
 
+def sample(options: Options) -> None:
+    model, own = _load(options)
+    _use(model, "sample_parquet", own)
+
+
 def calibrate(options: Options) -> None:
     _change(options, "calibrate")
 

@@ -1,6 +1,7 @@
 """What the estimators share: scikit-learn's conventions, the learned metric, and saving."""
 
 import copy
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -291,7 +292,7 @@ class Estimator(BaseEstimator, Generic[H]):  # type: ignore[misc]
         model = self._fitted()
         if not is_dask_frame(data):
             with self._querying(data) as query:
-                return np.concatenate(list(blocks(model, query)))
+                return _stacked(blocks(model, query), query.source.n_rows)
 
         from scalerfm_dask._frames import map_model
 
@@ -314,3 +315,14 @@ class Estimator(BaseEstimator, Generic[H]):  # type: ignore[misc]
 
         result: Array = map_model(data, model, partition, shape, self.client, runner_of)
         return result
+
+
+def _stacked(blocks: Iterator[Array], n_rows: int) -> Array:
+    """`np.concatenate`, without holding every block beside the result."""
+    first = next(blocks)
+    stacked = np.empty((n_rows, *first.shape[1:]), first.dtype)
+    start = 0
+    for block in itertools.chain([first], blocks):
+        stacked[start : start + len(block)] = block
+        start += len(block)
+    return stacked[:start]

@@ -16,11 +16,13 @@ from scalerfm._estimators.labelled import check_coverage
 from scalerfm._estimators.outcomes import OutcomesMixin
 from scalerfm._estimators.outputs import Regressor
 from scalerfm._fit import Estimate, estimate
-from scalerfm._heads import Joint, Prediction, RegressionHead, check_joint
-from scalerfm._models import Doubts, Model, Query, SeveralPredictions
+from scalerfm._heads import Joint, Predicted, Prediction, RegressionHead, check_joint
+from scalerfm._models import Doubts, Model, Query, Sampler, SeveralPredictions, draw_options
 from scalerfm._outputs import (
     by_output,
     check_output,
+    draw_columns,
+    draw_table,
     prediction_columns,
     prediction_table,
     write_tables,
@@ -28,6 +30,8 @@ from scalerfm._outputs import (
 from scalerfm._tables import Batch, Outputs, Roles, attach_lazy_values, is_dask
 from scalerfm._totals import totals_table
 from scalerfm_solvers._machine import Array
+
+_Draw = Callable[[Batch], tuple[Predicted, Array]]
 
 
 class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead], OutcomesMixin):
@@ -218,7 +222,7 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
                 "Ask for return_std or for return_cov, not both. The covariance's diagonal is std²."
             )
         if return_cov:
-            joint = self._joint("return_cov", X, include_noise, noise_variance)
+            joint = self._joint(X, include_noise, noise_variance)
             return joint.prediction.mean, joint.covariance
         if return_std:
 
@@ -247,19 +251,54 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         include_noise: bool = True,
         noise_variance: Any = None,
     ) -> Array:
-        """(n, n_samples) joint draws, with the correlations of ``return_cov``.
+        """(n, n_samples) joint draws of any number of rows, or (n, t, n_samples) of several outputs.
 
-        Each row's draws follow its calibrated quantiles. Without the noise, they have the mean and
-        the std of `predict`.
+        They have the correlations of ``return_cov``, and each row's follow its calibrated quantiles.
+        Without the noise, they have the mean and the std of `predict`, and each is one function: a row
+        and a seed give the same value in any call.
         """
-        if not isinstance(n_samples, int | np.integer) or n_samples < 1:
-            raise ValueError(
-                f"n_samples={n_samples!r} is not valid. It must be a whole number, 1 or more."
-            )
-        rng = check_random_state(random_state)
-        return self._joint("sample_y", X, include_noise, noise_variance, int(n_samples)).sample(
-            n_samples, rng
-        )
+        sampler = self._sampler(n_samples, random_state, include_noise)
+        X, given = attach_lazy_values(X, noise_variance=self._noise(noise_variance, include_noise))
+
+        def blocks(model: Model[RegressionHead], query: Query) -> Iterator[Array]:
+            draw = sampler(model, query, query.source.n_rows)
+            roles = Roles.resolve(query.source, **given)
+            return query.predict(model, lambda _, draws: draws, roles, predict=draw)
+
+        return self._collect(X, blocks, (*self._output_shape, int(n_samples)))
+
+    def sample_parquet(
+        self,
+        data: Any,
+        out: str | os.PathLike[str],
+        n_samples: int = 1,
+        random_state: int | np.random.RandomState | None = 0,
+        keep: Sequence[str] = (),
+        overwrite: bool = False,
+        *,
+        include_noise: bool = True,
+        noise_variance: Any = None,
+    ) -> None:
+        """Stream the draws of `sample_y` to a file or a folder, as `predict_parquet` does.
+
+        The columns are those in ``keep``, then "draw 0", "draw 1" and so on, or such as "draw 0 of co".
+        """
+        check_output(out, overwrite, data)
+        sampler = self._sampler(n_samples, random_state, include_noise)
+        kept = [keep] if isinstance(keep, str) else list(keep)
+        names = draw_columns(kept, n_samples, self._output_names)
+
+        def table(batch: Batch, draws: Array) -> pa.Table:
+            return draw_table(batch.columns.select(kept), draws, names)
+
+        model = self._fitted()
+        stated = self._noise(noise_variance, include_noise)
+        data, given = attach_lazy_values(data, noise_variance=stated)
+        with self._querying(data) as query:
+            query.source.require(kept, "keep")
+            roles = Roles.resolve(query.source, **given)
+            tables = query.predict(model, table, roles, kept, sampler(model, query, 0))
+            write_tables(tables, out, overwrite, query.source.files, query.workspace)
 
     def predict_interval(
         self, X: Any, coverage: float = 0.95, *, joint: bool = False, noise_variance: Any = None
@@ -374,6 +413,23 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
 
         return _export(self._one_output("to_botorch"))
 
+    def _sampler(
+        self, n_samples: int, random_state: Any, include_noise: bool
+    ) -> Callable[[Model[RegressionHead], Query, int], _Draw]:
+        """Takes a query and the rows whose draws are kept, and gives what draws each block."""
+        if not isinstance(n_samples, int | np.integer) or n_samples < 1:
+            raise ValueError(
+                f"n_samples={n_samples!r} is not valid. It must be a whole number, 1 or more."
+            )
+        seed = int(check_random_state(random_state).randint(2**62, dtype=np.int64))
+
+        def sampler(model: Model[RegressionHead], query: Query, held_rows: int) -> _Draw:
+            count = int(n_samples) * len(model.heads)
+            options = draw_options(count, seed, query.source.n_rows, held_rows, query.workspace)
+            return partial(Sampler(model, options, include_noise), model, query.products)
+
+        return sampler
+
     def _noise(self, given: Any, needed: bool) -> Any:
         """The function's own mean and variance need no row to state its noise."""
         known = self._fitted().encoder.known_noise
@@ -419,13 +475,11 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
             roles = Roles.resolve(query.source, **given)
             yield query.predict(self._fitted(), table, roles, kept), query
 
-    def _joint(
-        self, what: str, data: Any, include_noise: bool, noise_variance: Any, n_draws: int = 0
-    ) -> Joint:
-        model = self._one_output(what)
+    def _joint(self, data: Any, include_noise: bool, noise_variance: Any) -> Joint:
+        model = self._one_output("return_cov")
         products = self._products
         with self._querying(data) as query:
-            check_joint(model, query.source.n_rows, n_draws, query.workspace)
+            check_joint(model, query.source.n_rows, query.workspace)
             roles = Roles.resolve(
                 query.source, noise_variance=self._noise(noise_variance, include_noise)
             )

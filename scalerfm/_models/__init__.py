@@ -3,6 +3,7 @@
 from scalerfm._models.doubts import Doubts, Overlap
 from scalerfm._models.model import Model
 from scalerfm._models.query import Predictions, Query
+from scalerfm._models.sampling import Sampler, draw_options, predict_with_errors
 from scalerfm._models.several import SeveralPredictions, bonferroni, has_joint_scores
 
 __all__ = [
@@ -11,7 +12,10 @@ __all__ = [
     "Overlap",
     "Predictions",
     "Query",
+    "Sampler",
     "SeveralPredictions",
     "bonferroni",
+    "draw_options",
     "has_joint_scores",
+    "predict_with_errors",
 ]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from scalerfm._encoding import AnyTarget, check_labelled, with_placeholders
-from scalerfm._heads import GPHead, Head
+from scalerfm._heads import GPHead, Head, Predicted
 from scalerfm._models.doubts import Doubts
 from scalerfm._models.model import Model
 from scalerfm._runtime import Progress, Workspace
@@ -54,8 +54,13 @@ class Query:
         extract: Callable[[Batch, Any], T],
         roles: Roles,
         keep: Sequence[str] = (),
+        predict: Callable[[Batch], tuple[Predicted, Any]] | None = None,
     ) -> "Predictions[T]":
-        """What ``extract`` takes from each block's prediction. Any warning comes once, at the end."""
+        """What ``extract`` takes from each block's prediction. Any warning comes once, at the end.
+
+        ``predict`` stands in for the model's own. It gives the prediction, and what ``extract`` is to
+        get in its place.
+        """
         products = self.products
         roles = self.with_noise(model, roles)
 
@@ -68,11 +73,14 @@ class Query:
 
         @products.with_fallback
         def work(batch: Batch) -> tuple[T, Doubts]:
-            prediction = model.predict(batch, products)
+            if predict is None:
+                prediction = derived = model.predict(batch, products)
+            else:
+                prediction, derived = predict(batch)
             for name, copy in copies.items():
                 table = batch.columns.drop_columns(name).append_column(name, batch.columns[copy])
                 batch = replace(batch, columns=table)
-            return extract(batch, prediction), Doubts.of(prediction)
+            return extract(batch, derived), Doubts.of(prediction)
 
         query = replace(self, source=source)
         return Predictions(self, lambda: query._batches(columns, roles).map(work))

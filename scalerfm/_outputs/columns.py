@@ -38,6 +38,18 @@ def prediction_table(
     return pa.table([*_copies(kept), *columns, prediction.extrapolating], names=names)
 
 
+def draw_columns(keep: Sequence[str], count: int, outputs: Sequence[str] = ()) -> list[str]:
+    own = [f"draw {number}" for number in range(count)]
+    if outputs:
+        own = [f"{name} of {output}" for output in outputs for name in own]
+    return _distinct([*keep, *own], "`keep`")
+
+
+def draw_table(kept: pa.Table, draws: Array, names: list[str]) -> pa.Table:
+    columns = draws.reshape(len(draws), len(names) - kept.num_columns).T.copy()
+    return pa.table([*_copies(kept), *columns], names=names)
+
+
 def class_columns(keep: Sequence[str], classes: Classes, with_sets: bool) -> list[str]:
     kinds = ["probability of", "set has"] if with_sets else ["probability of"]
     own = [f"{kind} {label}" for kind in kinds for label in classes.labels]

@@ -29,6 +29,7 @@ _OWN_COLUMNS = re.compile(
     ( ^mean\nstd\nlower\nupper\n(q[\d.e-]+\n)*extrapolating
     | ^mean\ of\ .*\n((mean|std|lower|upper|q[\d.e-]+)\ of\ .*\n){7,}extrapolating
     | ^prediction\n((probability\ of|set\ has)\ .*\n){2,}extrapolating
+    | ^draw\ 0(\ of\ .*)?(\ndraw\ \d+(\ of\ .*)?)*
     | ^rows\ntotal\nlower\nupper
     | \A(output\n)?query\nrow\nweight\ndistance\ntarget
     | \A(output\n)?base\ value(\neffect\ of\ .*)+

@@ -12,6 +12,7 @@ from scalerfm._posteriors.base import (
 from scalerfm._posteriors.choice import fit_class_posterior, fit_posterior, fit_shared_gp
 from scalerfm._posteriors.cholesky import Cholesky
 from scalerfm._posteriors.classes import ClassPosterior
+from scalerfm._posteriors.draws import DrawOptions, ErrorDraws
 from scalerfm._posteriors.exact import ExactPosterior, exact_solver
 from scalerfm._posteriors.iterative import BLOCK_ENTRIES, Iterative, VarianceSolver
 from scalerfm._posteriors.nearest import check_nearest, nearest_rows
@@ -34,7 +35,9 @@ __all__ = [
     "ByRow",
     "Cholesky",
     "ClassPosterior",
+    "DrawOptions",
     "EachOutput",
+    "ErrorDraws",
     "ExactGP",
     "ExactPosterior",
     "FitNoise",

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._learning import Hyperparameters
 from scalerfm_solvers._neighbours import Neighbours, OneOutput
 from scalerfm_solvers._shards import Rows, Shards
+
+if TYPE_CHECKING:
+    from scalerfm._posteriors.draws import Rule
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,11 @@ class Posterior(Searched, ABC):
     @abstractmethod
     def refit(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
         """Conditioned on other rows, with the same hyperparameters."""
+
+    @property
+    @abstractmethod
+    def rule(self) -> "Rule[Any]":
+        """For draws that have that covariance."""
 
     @property
     @abstractmethod

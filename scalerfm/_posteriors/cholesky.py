@@ -13,6 +13,7 @@ from torch import Tensor
 
 from scalerfm._metric import Embedding, Solve
 from scalerfm._posteriors.base import Moments, Support
+from scalerfm._posteriors.draws import GlobalRule, Predict, Prior
 from scalerfm_solvers._kernels import ON_HOST, Products
 from scalerfm_solvers._learning import Hyperparameters, left_out_errors
 from scalerfm_solvers._linear import cholesky, noisy_kernel
@@ -92,6 +93,18 @@ class Cholesky(Transient):
         z = self.embedding(rows).x.double()
         _, whitened = self._factored(products).project(products, z)
         return self.hyperparameters.scale * (products.matrix(z, z) - whitened.T @ whitened)
+
+    def rule(self, predict: Predict) -> GlobalRule:
+        ridge = self.hyperparameters.ridge
+
+        def coefficients(products: Products, prior: Prior) -> Tensor:
+            factored = self._factored(products)
+            rows = factored.rows
+            observed = prior.observed(rows.x, ridge / rows.weight, rows.position)
+            whitened = solve_lower(factored.factor, observed)
+            return solve_lower(factored.factor, whitened, transpose=True)
+
+        return GlobalRule((), ridge, self.embedding, self.rows.x, predict, coefficients)
 
     def weights(self, products: Products, z: Tensor) -> Tensor:
         """(q, n) of each row in the mean at each embedded query: (L L')⁻¹k."""

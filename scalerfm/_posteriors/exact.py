@@ -1,7 +1,7 @@
 """The exact GP on every row: by Cholesky factorisation while that is affordable, then iteratively."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from scalerfm._metric import DIRECT_ROWS, Embedding, Solve
 from scalerfm._posteriors.base import ExactGP, Moments, Posterior, Support
 from scalerfm._posteriors.cholesky import Cholesky
+from scalerfm._posteriors.draws import Rule
 from scalerfm._posteriors.iterative import Iterative
 from scalerfm._posteriors.options import PosteriorOptions
 from scalerfm._posteriors.tree_blend import TreeBlend
@@ -112,6 +113,10 @@ class ExactPosterior(Posterior):
             return covariance
         factor = self.trees.variance_factor(self.engine.predict(products, rows)).sqrt()
         return covariance.mul_(factor).mul_(factor[:, None])
+
+    @property
+    def rule(self) -> Rule[Any]:
+        return self.engine.rule(self.predict)
 
     @property
     def rank(self) -> int:

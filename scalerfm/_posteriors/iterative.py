@@ -5,6 +5,7 @@ A local GP's weights, at k³ a query, bound the exact variance from above. That 
 answer, or the start of a solve that comes down to the exact variance and never passes it.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,12 +16,13 @@ from torch import Tensor
 
 from scalerfm._metric import Embedding, Solve, solve_in_full
 from scalerfm._posteriors.base import ExactGP, Moments, Support
+from scalerfm._posteriors.draws import GlobalRule, LocalRule, Predict, Prior
 from scalerfm._posteriors.joint import local_covariance
 from scalerfm._posteriors.options import PosteriorOptions
 from scalerfm._runtime import Context
 from scalerfm_solvers._kernels import ON_HOST, Products, device_rates
 from scalerfm_solvers._learning import Hyperparameters
-from scalerfm_solvers._linear import KernelSystem, Operator, preconditioner, solve_errors
+from scalerfm_solvers._linear import KernelSystem, Operator, preconditioner, solve_cg, solve_errors
 from scalerfm_solvers._machine import HOST, Transient, moved, over_blocks
 from scalerfm_solvers._neighbours import (
     Local,
@@ -114,6 +116,26 @@ class Iterative(Transient):
         k, w, r = (torch.cat(parts, 1) for parts in zip(*blocks, strict=True))
         return scale * (products.matrix(z.double(), z.double()) - k.T @ w - w.T @ r)
 
+    def rule(self, predict: Predict) -> GlobalRule | LocalRule:
+        """Where the variance is a local GP's bound, the draws are that GP's errors."""
+        ridge = self.hyperparameters.ridge
+        if (solver := self.variance_solver) is None:
+            return LocalRule(
+                (), ridge, lambda *query: (predict(*query), self._conditioning(*query))
+            )
+
+        def coefficients(products: Products, prior: Prior) -> Tensor:
+            """A residual acts as further noise on the rows, so it must be small beside their own."""
+            rows = self.on(products.device).rows
+            system, precondition = self._system(products, rows.device, solver.preconditioner)
+            observed = prior.observed(rows.x, system.noise, rows.identity)
+            tolerance = math.sqrt(solver.tolerance * min(ridge, 1))
+            solution = solve_cg(system, precondition, observed, tolerance, solver.max_steps, None)
+            Solve.of("draws", "cg", solution, tolerance)  # for its warning
+            return solution.value
+
+        return GlobalRule((), ridge, self.embedding, self.rows.x, predict, coefficients)
+
     def leave_one_out(self, products: Products, rows: Rows) -> Moments:
         """Leaving out an observation lowers the mean by its coefficient times the variance without it.
 
@@ -146,6 +168,15 @@ class Iterative(Transient):
     @property
     def support(self) -> Support:
         return Support(self.embedding, self._index, self.hyperparameters.ridge)
+
+    def _conditioning(
+        self, products: Products, rows: Rows
+    ) -> tuple[Tensor, Rows, Tensor, Tensor, Tensor]:
+        z = self.embedding(rows).x
+        near = self._index.query(products, z, self.n_neighbours)
+        local = self._local(products, z, near)
+        noise = neighbour_noise(self.hyperparameters.ridge, near.weight)
+        return z, near, noise, local.weights, local.variance
 
     def _solve(self, products: Products, z: Tensor, solver: VarianceSolver) -> Iterator[_Solved]:
         """For each block of queries."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from scalerfm._metric import (
@@ -21,11 +22,12 @@ from scalerfm._metric import (
     solve_with_gaps,
 )
 from scalerfm._posteriors.base import Moments, Posterior, Support
+from scalerfm._posteriors.draws import GlobalRule, Prior
 from scalerfm._posteriors.options import PosteriorOptions
 from scalerfm._runtime import Context
 from scalerfm_solvers._kernels import ON_HOST, Products
 from scalerfm_solvers._learning import Hyperparameters
-from scalerfm_solvers._linear import NystromFactors, choose_centres, extend_nystrom
+from scalerfm_solvers._linear import JITTER, NystromFactors, choose_centres, extend_nystrom
 from scalerfm_solvers._machine import Transient
 from scalerfm_solvers._neighbours import assign, build_index
 from scalerfm_solvers._shards import Rows, Shards, capped, in_blocks
@@ -118,6 +120,19 @@ class NystromPosterior(Transient, Posterior):
     def covariance(self, products: Products, rows: Rows) -> Tensor:
         z = self.function.embedding(rows).x
         return self.hyperparameters.scale * self.factors.covariance(products, z)
+
+    @property
+    def rule(self) -> GlobalRule:
+        factors = self.factors
+
+        def coefficients(products: Products, prior: Prior) -> Tensor:
+            centres = factors.on(products.device).centres.double()
+            keys = torch.arange(len(centres), device=centres.device)
+            at_centres = prior.observed(centres, torch.full_like(centres[:, 0], JITTER), keys)
+            return factors.error_coefficients(at_centres, prior.noise(keys, stream=1))
+
+        embedding = self.function.embedding
+        return GlobalRule((), factors.ridge, embedding, factors.centres, self.predict, coefficients)
 
     @property
     def rank(self) -> int:

@@ -29,6 +29,7 @@ from scalerfm._posteriors.base import (
     novelty_threshold_of,
     trust,
 )
+from scalerfm._posteriors.draws import LocalRule
 from scalerfm._posteriors.error_features import (
     error_size,
     local_error_features,
@@ -174,6 +175,22 @@ class VecchiaPosterior(Posterior):
         beyond = self.global_model.covariance(products, rows)
         beyond.mul_((1 - t).sqrt()).mul_((1 - t).sqrt()[:, None])
         return local.add_(beyond)
+
+    @property
+    def rule(self) -> LocalRule:
+        return LocalRule((), self.ridge, self._condition)
+
+    def _condition(
+        self, products: Products, rows: Rows
+    ) -> tuple[Moments, tuple[Tensor, Rows, Tensor, Tensor, Tensor]]:
+        z = self.embedding(rows).x
+        near = self.neighbours.query(products, z, self.n_neighbours)
+        offsets = near.x - z[:, None]
+        local = self.solve(products, offsets, near)
+        g = self.global_model.function.predict(products, rows)
+        moments = self.moments(products, rows, self.evidence(rows, offsets, near, local, g, False))
+        noise = neighbour_noise(self.ridge, near.weight)
+        return moments, (z, near, noise, local.weights, local.variance)
 
     @property
     def rank(self) -> int:

@@ -53,6 +53,9 @@ def effects(model, rows):
 
 TABLES = {
     "explain --n-background 2": effects,
+    "sample --n-samples 2 --random-state 5 --no-include-noise": lambda model, rows: pd.DataFrame(
+        model.sample_y(rows, 2, 5, include_noise=False)
+    ).add_prefix("draw "),
     "neighbours --k 3": lambda model, rows: model.neighbours(rows, 3).to_pandas(),
     "gradient --step 0.1": lambda model, rows: (
         model.predict_gradient(rows, step=0.1).to_pandas().add_prefix("slope in ")

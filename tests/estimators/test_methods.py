@@ -137,6 +137,13 @@ def check_sample_y(model, kind):
     assert (np.abs(draws.mean(-1) - mean(model, rows)) < 0.15 * draws.std(-1)).all()
 
 
+def check_sample_parquet(model, kind):
+    rows = kind.rows(10, seed=1)
+    model.sample_parquet(rows, "out.parquet", 3, keep=kind.column)
+    expected = np.c_[rows[kind.column], model.sample_y(rows, 3).reshape(10, -1)]
+    np.testing.assert_array_equal(pd.read_parquet("out.parquet"), expected)
+
+
 def check_to_gpytorch(model, kind):
     rows = kind.rows(10, seed=1)
     gp = model.to_gpytorch()

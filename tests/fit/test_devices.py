@@ -71,6 +71,9 @@ def test_a_fit_on_a_device_is_the_fit_on_the_host(device, parameters, train, tes
             train[:300], "minutes"
         )
         model.update(train[300:330])
+        on_host = copy.copy(model).set_params(device="cpu")
+        draws = (each.sample_y(test[:50], 3, include_noise=False) for each in (model, on_host))
+        np.testing.assert_allclose(*draws, atol=0.01 * train.minutes.std())
         return np.c_[
             model.predict_interval(test[:50], 0.8), model.predict(test[:50], return_cov=True)[1]
         ]

@@ -8,7 +8,13 @@ import oracles
 from oracles import normal
 from scalerfm import ExtrapolationWarning, RFMGPRegressor
 from scalerfm._metric import Embedding
-from scalerfm._posteriors import ExactPosterior, NystromPosterior, VecchiaPosterior
+from scalerfm._posteriors import (
+    DrawOptions,
+    ErrorDraws,
+    ExactPosterior,
+    NystromPosterior,
+    VecchiaPosterior,
+)
 from scalerfm._posteriors.vecchia import _index
 from scalerfm_solvers._kernels import KERNELS
 from scalerfm_solvers._learning import Hyperparameters
@@ -74,6 +80,36 @@ def test_without_approximation_each_posterior_is_the_exact_gp(kind, kernel, back
     )
     actual = posterior.covariance(context.products, Rows.of(queries, torch.zeros(25)))
     torch.testing.assert_close(actual, covariance, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "kernel"),
+    list(zip(FORMS, ["laplace", "rbf", "matern32", "matern52", "laplace"], strict=True)),
+)
+def test_draws_of_the_error_have_the_exact_gps_correlations(kind, kernel):
+    rows = sample_rows()
+    queries = torch.cat([normal(10, 3, seed=3, dtype=torch.float32), rows.x[:2], 9 + rows.x[:2]])
+    posterior, _, context = lossless(kind, rows, kernel, "cpu")
+    draw = ErrorDraws(DrawOptions(4_096, seed=0, cache_bytes=0))
+    scores = draw(posterior.rule, context.products, Rows.of(queries, torch.zeros(14))).scores
+    covariance = oracles.gp_covariance(kernel, rows.x, FITTED.ridge / rows.weight, queries)
+    sd = covariance.diagonal().sqrt()
+    torch.testing.assert_close(
+        scores @ scores.T / 4_096, covariance / sd / sd[:, None], atol=0.08, rtol=0
+    )
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 1.5e5, 1e8])  # keeps nothing, fills up, keeps all
+def test_what_draws_keep_between_chunks_changes_no_value(cache_bytes):
+    rows = Rows.of(normal(8_000, 3, seed=0, dtype=torch.float32), normal(8_000, seed=1))
+    posterior, _, context = lossless("vecchia", rows[:80], "laplace", "cpu")
+    posterior = posterior.rolling(in_blocks(rows), context)
+    queries = Rows.of(normal(400, 3, seed=3, dtype=torch.float32), torch.zeros(400))
+    at_once, in_chunks = (ErrorDraws(DrawOptions(3, 0, size)) for size in (0, cache_bytes))
+    expected = at_once(posterior.rule, context.products, queries).scores
+    for chunk in torch.arange(800).split(20):
+        actual = in_chunks(posterior.rule, context.products, queries[chunk % 400]).scores
+        torch.testing.assert_close(actual, expected[chunk % 400], atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("kind", FORMS)

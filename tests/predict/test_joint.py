@@ -99,7 +99,7 @@ def test_a_covariance_that_would_break_the_memory_limit_is_refused_at_once(
     [
         (lambda m, t: m.predict(t, True, True), "not both"),
         (
-            lambda m, t: m.sample_y(t.sample(5_000, replace=True)),
+            lambda m, t: m.predict(t.sample(5_000, replace=True), return_cov=True),
             "at most 4,096 rows, and got 5,000",
         ),
         (lambda m, t: m.sample_y(t[:5], 0), "n_samples=0"),
@@ -144,7 +144,7 @@ def test_bayesian_optimisation_finds_the_optimum_as_the_data_grows(posterior):
         RFMGPRegressor(posterior=posterior, calibration=None, random_state=0).fit(x, objective(x)),
         [],
     )
-    for step in range(25):
+    for step in range(40):
         best = candidates[
             [model.sample_y(candidates, random_state=step, include_noise=False).argmax()]
         ]

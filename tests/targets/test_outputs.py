@@ -117,7 +117,7 @@ def test_added_rows_move_only_the_outputs_that_they_have(together):
 
 def test_what_needs_one_output_says_how_to_get_it(together):
     with pytest.raises(ValueError, match=r"\.output\("):
-        together.sample_y(TEST[:3])
+        together.predict(TEST[:3], return_cov=True)
     with pytest.raises(ValueError, match="no output 'oil'"):
         together.output("oil")
     with pytest.raises(ValueError, match=r"y has 1 output.*fitted to 3"):

@@ -10,6 +10,7 @@ from scipy.special import ndtr, ndtri
 from scalerfm._conformal import Calibration
 from scalerfm._encoding import Target
 from scalerfm._heads.base import Predicted
+from scalerfm._heads.regression.draws import LEVELS, function_draws, observation_draws
 from scalerfm._quantiles import Curves
 from scalerfm_solvers._machine import Array
 
@@ -49,6 +50,14 @@ class Prediction(Predicted):
     def joint_intervals(self, tails: Array) -> Array:
         """(n, 2). One output's own interval covers all the outputs."""
         return self.quantiles(tails)
+
+    def function_draws(self, scores: Array) -> Array:
+        """(n, s) values of the function, from standard normal scores. Each rests on its own row alone."""
+        return function_draws(self.mean, self.function_std, self.target, scores)
+
+    def observation_draws(self, scores: Array) -> Array:
+        """(n, s) new observations, from standard normal scores."""
+        return observation_draws(self.mean, self.std, self.quantiles(LEVELS), scores)
 
     def cdf(self, y: Array) -> Array:
         """The largest level whose quantile is at most each row's y."""

@@ -9,6 +9,7 @@ Work is on the host if its device ``== HOST``. Any other device is called a card
 from scalerfm_solvers._kernels.checks import once
 from scalerfm_solvers._kernels.cpu.distances import squared_distances
 from scalerfm_solvers._kernels.cpu.products import CpuProducts
+from scalerfm_solvers._kernels.fourier import RandomFunctions
 from scalerfm_solvers._kernels.keops.loading import own_cache
 from scalerfm_solvers._kernels.matmul import kernel_matmul
 from scalerfm_solvers._kernels.products import BACKENDS, ON_HOST, Products
@@ -21,6 +22,7 @@ from scalerfm_solvers._kernels.profiles import (
     vector_value,
 )
 from scalerfm_solvers._kernels.rates import HOST_RATES, SMALL_ROWS, Rates, device_rates
+from scalerfm_solvers._kernels.sums import Component
 from scalerfm_solvers._kernels.torch_distances import distances, distances_from_gram
 from scalerfm_solvers._kernels.torch_products import TorchProducts
 from scalerfm_solvers._kernels.triton.launching import TritonError, launch
@@ -34,9 +36,11 @@ __all__ = [
     "KERNELS",
     "ON_HOST",
     "SMALL_ROWS",
+    "Component",
     "CpuProducts",
     "Points",
     "Products",
+    "RandomFunctions",
     "Rates",
     "Tiling",
     "TorchProducts",

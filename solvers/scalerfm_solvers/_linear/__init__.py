@@ -6,13 +6,14 @@ from scalerfm_solvers._linear.eigenpro import solve_eigenpro
 from scalerfm_solvers._linear.falkon import import_falkon, solve_falkon
 from scalerfm_solvers._linear.nystrom import extend_nystrom, solve_nystrom
 from scalerfm_solvers._linear.nystrom_centres import choose_centres
-from scalerfm_solvers._linear.nystrom_factorisation import NystromFactors, nystrom_factors
+from scalerfm_solvers._linear.nystrom_factorisation import JITTER, NystromFactors, nystrom_factors
 from scalerfm_solvers._linear.preconditioners import PRECONDITIONERS, lazy_rank, preconditioner
 from scalerfm_solvers._linear.solution import Solution
 from scalerfm_solvers._linear.system import KernelSystem, solve_cg
 from scalerfm_solvers._linear.variance import solve_errors
 
 __all__ = [
+    "JITTER",
     "PRECONDITIONERS",
     "KernelSystem",
     "NystromFactors",

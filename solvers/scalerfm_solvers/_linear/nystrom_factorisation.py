@@ -81,6 +81,17 @@ class NystromFactors(Transient):
         change = self.ridge * whitened.T @ whitened - features.T @ features
         return products.matrix(z.double(), z.double()) + change.to(z.device)
 
+    def error_coefficients(self, at_centres: Tensor, normal: Tensor) -> Tensor:
+        """(m, s) α for which p(z) - k(z, centres) α has that covariance.
+
+        Args:
+            at_centres: (m, s) draws p from the prior, with noise of variance `JITTER`.
+            normal: (m, s) standard normals, which become the doubt about what the centres represent.
+        """
+        own = self.on(normal.device)
+        doubt = self.ridge**0.5 * solve_lower(own.precision, normal, transpose=True)
+        return solve_lower(own.prior, solve_lower(own.prior, at_centres) + doubt, transpose=True)
+
     @cached_property
     def _panels(self) -> tuple[Tensor, ...]:
         """Strips of the lower triangular R with R'R = L⁻ᵀ (I - ridge · C⁻ᵀC⁻¹) L⁻¹."""

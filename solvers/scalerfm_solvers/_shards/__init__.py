@@ -12,7 +12,7 @@ from scalerfm_solvers._shards.blobs import (
     unpickled,
 )
 from scalerfm_solvers._shards.cards import upload
-from scalerfm_solvers._shards.hashing import scramble, uniform
+from scalerfm_solvers._shards.hashing import normals, scramble, uniform
 from scalerfm_solvers._shards.placement import (
     cached_for_passes,
     in_host_blocks,
@@ -47,6 +47,7 @@ __all__ = [
     "in_blocks",
     "in_host_blocks",
     "naming_disk_errors",
+    "normals",
     "pickled",
     "placed",
     "reduce_with",

@@ -5,6 +5,7 @@ number generators"), applied to key + (seed + 1) γ, modulo 2⁶⁴.
 """
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from scalerfm_solvers._machine import Array
@@ -36,6 +37,19 @@ def uniform_on_card(keys: Tensor, seed: int) -> Tensor:
         h = (h ^ _shifted(h, shift)) * _signed(multiplier)
     top_bits = _shifted(h ^ _shifted(h, _LAST_SHIFT), 64 - _DRAW_BITS)
     return top_bits.double() * 2.0**-_DRAW_BITS
+
+
+def normals(keys: Tensor, count: int, seed: int) -> Tensor:
+    """(n, count) standard normals, each of which depends on nothing but its key, its column and the seed."""
+    columns = torch.arange(count, device=keys.device)
+    entries = (
+        keys[:, None] * _signed(_ROUNDS[0][1]) + columns
+    )  # any large odd factor parts the keys
+    if keys.is_cpu:
+        levels = torch.from_numpy(uniform(entries.numpy(), seed))
+    else:
+        levels = uniform_on_card(entries, seed)
+    return torch.as_tensor(torch.special.ndtri(levels.clamp_min_(2.0**-_DRAW_BITS)))
 
 
 def _signed(word: int) -> int:
