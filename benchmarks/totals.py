@@ -92,8 +92,51 @@ def nycflights13(folder):
         report(f"nycflights13's next month, by {by}", own)
 
 
+def matern_field(side, order, reach, rng):
+    """On a square grid, with unit variance, by the FFT of one that is twice as wide."""
+    squared = np.fft.fftfreq(2 * side, 1 / (2 * np.pi * reach)) ** 2
+    spectrum = (2 * order + squared + squared[:, None]) ** -(order + 1)
+    white = np.fft.fft2(rng.normal(size=spectrum.shape))
+    return np.fft.ifft2(white * np.sqrt(spectrum / spectrum.mean())).real[:side, :side].ravel()
+
+
+def regions(test, whole, columns, cells):
+    """With each row's cell in a square grid over the whole table, where that has 20 test rows."""
+    low, high = whole[columns].min(), whole[columns].max()
+    places = (cells * (test[columns] - low) / (high - low)).astype(int).clip(upper=cells - 1)
+    test = test.assign(region=places @ [cells, 1])
+    return test[test.groupby("region").region.transform("size") >= 20]
+
+
+def field(_):
+    """A Matérn field with noise of sd 0.1. Another field's peaks hide a third of it, as clouds do."""
+    side = 120
+    for order in 0.5, 1.5:
+        fits = []
+        for seed in range(3):
+            rng = np.random.default_rng(seed)
+            table = pd.DataFrame(
+                np.indices((side, side)).reshape(2, -1).T / side, columns=["a", "b"]
+            )
+            table["target"] = matern_field(side, order, 15, rng) + 0.1 * rng.normal(size=side**2)
+            clouds = matern_field(side, 2.5, 8, rng)
+            hidden = clouds > np.quantile(clouds, 2 / 3)
+            model = RFMGPRegressor(random_state=seed).fit(table[~hidden], "target")
+            fits.append(scored(model, regions(table[hidden], table, ["a", "b"], 12), "region"))
+        report(f"regions in the gaps of a Matérn {order} field", fits)
+
+
+def satellite(folder):
+    table = pd.read_parquet(folder / "published/heaton-satellite.parquet")
+    columns = ["Lon", "Lat"]
+    train, test = (table[table.split == part] for part in ("train", "test"))
+    model = RFMGPRegressor(features=columns, random_state=0).fit(train, "target")
+    cells = regions(test, table, columns, 20)
+    report("heaton-satellite's gaps, by cells of a 20 x 20 grid", [scored(model, cells, "region")])
+
+
 def main():
-    parts = {each.__name__: each for each in (generated, chem97, nycflights13)}
+    parts = {each.__name__: each for each in (generated, field, satellite, chem97, nycflights13)}
     options = parser_of(__doc__, parts).parse_args()
     warnings.simplefilter("once", UserWarning)
     header("", "fits", "totals", "covered", "by fit", "if independent", "times as wide")

@@ -13,6 +13,9 @@ Two additions cover what those rows show too faintly. Their own mean error is un
 whole table's share grows by that variance. And where they were held out at random, a cell with m
 training rows is known to no better than 1 / m, whichever partition makes that the most.
 
+Held-out rows lie among the training rows, and say nothing of the error that rows share in a gap. The
+GP does. Where it gives a total's pairs of rows more covariance than all of this, its own counts.
+
 Rows that were added later may share more, as when one part of the table has changed. Their shares
 count where they are clearly the greater.
 """
@@ -160,8 +163,13 @@ class Sharing:
         shares[0] += shared_variance
         return replace(self, shares=shares)
 
-    def variances(self, sums: pa.Table, keys: Array) -> tuple[Array, Array]:
-        """For sorted keys: the variance, and (partitions, keys) the part that each share adds."""
+    def variances(
+        self, sums: pa.Table, keys: Array, of_gp: Array | float = -math.inf
+    ) -> tuple[Array, Array]:
+        """For sorted keys: the variance, and (partitions, keys) the part that each share adds.
+
+        ``of_gp`` is what the GP's covariances between different rows add to each key's variance.
+        """
         key, partition, cell, a, squares = (column.to_numpy() for column in sums.columns)
         place = keys.searchsorted(key)
         shape = len(self.shares), len(keys)
@@ -172,11 +180,12 @@ class Sharing:
 
         crossed = a**2 - squares
         parts = self.shares[:, None] * by_partition(crossed)
-        variance = by_partition(squares)[0] + parts.sum(0)
+        shared = parts.sum(0)
         if self.training_ratio is not None:
             training_rows = self.training_ratio * (1 + self._held_out_rows(partition, cell))
             least = by_partition(crossed / training_rows).max(0)
-            variance += (least - parts.clip(min=0).sum(0)).clip(min=0)
+            shared += (least - parts.clip(min=0).sum(0)).clip(min=0)
+        variance = by_partition(squares)[0] + np.maximum(shared, of_gp)
         return variance.clip(min=0), parts
 
     def _held_out_rows(self, partition: Array, cell: Array) -> Array:

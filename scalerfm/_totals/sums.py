@@ -6,19 +6,22 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from scalerfm._conformal import Errors
 from scalerfm._encoding import Target
 from scalerfm._heads import Prediction, RegressionHead, text_hashes, traits_of
-from scalerfm._models import Model, Query
+from scalerfm._models import Model, Query, draw_options, predict_with_errors
+from scalerfm._posteriors import ErrorDraws
 from scalerfm._tables import Batch, labels, listed
 from scalerfm._totals.conformal import TotalsCalibration
+from scalerfm._totals.gp_error import DRAWS, DrawnSums
 from scalerfm._totals.sharing import Partitions, Sharing, cell_sums, combined, merged
 from scalerfm._totals.summands import Summands
 from scalerfm_solvers._machine import Array, warn
 
 _OUTPUTS = ("rows", "total", "lower", "upper")
-_MOSTLY = 1 / 5  # of a total's rows: where `ExtrapolationWarning` begins too
+_MOSTLY = 1 / 5  # of a total's rows. Fewer incomplete ones are taken for scattered nulls
 
 
 def totals_table(
@@ -33,17 +36,30 @@ def totals_table(
     _warn_of_unseen_sharing(model, errors, summands)
     names = {*errors.traits.numbers, *errors.traits.labels}
 
-    def sums(batch: Batch, prediction: Prediction) -> _Sums:
+    options = draw_options(DRAWS, 0, 0, 0, query.workspace)
+    draw = ErrorDraws(replace(options, dtype=torch.float32))
+    products = query.products
+
+    def predict(batch: Batch) -> tuple[Prediction, tuple[Prediction, Array]]:
+        prediction, scores = predict_with_errors(model, draw, batch, products)
+        return prediction, (prediction, scores)
+
+    def sums(batch: Batch, predicted: tuple[Prediction, Array]) -> _Sums:
+        prediction, scores = predicted
         keys = summands.keys(batch)
         hashes = [text_hashes(*labels(column, "by")) for column in keys.values()]
         key = combined(hashes or [np.zeros(len(batch), np.int64)])
         if errors.grouped and summands.roles.groups is None:
             batch = replace(batch, group=key)
         cells = partitions.cells(traits_of(model.schema, batch, names))
-        return _Sums.of(keys, key, cells, summands.weights(batch), batch.time, prediction)
+        weights = summands.weights(batch)
+        drawn = DrawnSums.of(scores, key, weights * prediction.function_std)
+        return _Sums.of(keys, key, cells, weights, batch.time, prediction, drawn)
 
     query = replace(query, source=summands.expected_of(query.source))
-    total = _Sums.joined(query.predict(Model((model,)), sums, summands.roles, summands.columns))
+    total = _Sums.joined(
+        query.predict(Model((model,)), sums, summands.roles, summands.columns, predict)
+    )
     sharing = Sharing.fit(errors, partitions, model.schema.n_rows)
     present = sharing.after(
         None if model.recent is None else model.recent.errors,
@@ -61,6 +77,7 @@ class _Sums:
     first: Array  # time
     last: Array
     cells: pa.Table
+    drawn: DrawnSums
 
     @classmethod
     def of(
@@ -71,19 +88,20 @@ class _Sums:
         weights: Array,
         time: Array,
         prediction: Prediction,
+        drawn: DrawnSums,
     ) -> Self:
-        doubt = prediction.extrapolating * weights * prediction.function_std
+        doubt = prediction.incomplete * weights * prediction.function_std
         terms = {
             "rows": np.ones(len(key)),
             "total": weights * prediction.mean,
             "positive weights": weights.clip(min=0),
             "negative weights": weights.clip(max=0),
-            "extrapolating": prediction.extrapolating,
+            "incomplete": prediction.incomplete,
             "doubt": doubt,
             "squared doubt": doubt**2,
         }
         by_cell = cell_sums(key, cells, weights * prediction.std)
-        return cls(key, values, terms, time, time, by_cell)._by_key()
+        return cls(key, values, terms, time, time, by_cell, drawn)._by_key()
 
     @classmethod
     def joined(cls, blocks: Iterable[Self]) -> Self:
@@ -102,13 +120,16 @@ class _Sums:
         terms = {
             name: np.concatenate([part.terms[name] for part in parts]) for name in parts[0].terms
         }
+        key = np.concatenate([part.key for part in parts])
+        distinct, index = np.unique(key, return_inverse=True)
         return cls(
-            key=np.concatenate([part.key for part in parts]),
+            key=key,
             values=dict(zip(values.column_names, values.columns, strict=True)),
             terms=terms,
             first=np.concatenate([part.first for part in parts]),
             last=np.concatenate([part.last for part in parts]),
             cells=merged([part.cells for part in parts]),
+            drawn=DrawnSums.joined([part.drawn for part in parts], index, len(distinct)),
         )._by_key()
 
     def _by_key(self) -> Self:
@@ -129,8 +150,8 @@ class _Sums:
         outputs = {
             "rows": self.terms["rows"].astype(np.int64),
             "total": total,
-            "lower": np.maximum(total - half_width, least),
-            "upper": np.minimum(total + half_width, most),
+            "lower": np.maximum(total - half_width, np.minimum(least, total)),
+            "upper": np.minimum(total + half_width, np.maximum(most, total)),
         }
         table = pa.table(self.values | outputs)
         return (
@@ -138,11 +159,12 @@ class _Sums:
         )
 
     def _half_widths(self, calibration: TotalsCalibration, sharing: Sharing) -> Array:
-        """The held-out rows say nothing of rows beyond them, so those share all the function's doubt."""
+        """Rows that lack a value, such as those of a new level, share all their doubt about the function."""
         terms = self.terms
-        variance, parts = sharing.variances(self.cells, self.key)
-        beyond = terms["extrapolating"] > _MOSTLY * terms["rows"]
-        variance = variance + beyond * (terms["doubt"] ** 2 - terms["squared doubt"]).clip(min=0)
+        lack_values = terms["incomplete"] > _MOSTLY * terms["rows"]
+        doubt = np.where(lack_values, terms["doubt"] ** 2 - terms["squared doubt"], -np.inf)
+        of_gp = np.maximum(self.drawn.shared_variance, doubt)
+        variance, parts = sharing.variances(self.cells, self.key, of_gp)
 
         units = self._groups() if calibration.errors.grouped else terms["rows"]
         sizes = calibration.sizes(units, self.last - self.first)
@@ -172,6 +194,11 @@ class _Sums:
         low, high = target.limits
         if target.transform is not None:
             low = max(low, -target.shift)
+        # No row's quantile lies beyond a mass.
+        low, high = (
+            end if mass is None else mass
+            for end, mass in zip((low, high), target.masses, strict=True)
+        )
 
         def at(for_positive: float, for_negative: float) -> Array:
             weights = np.array([self.terms["positive weights"], self.terms["negative weights"]])
@@ -203,6 +230,6 @@ def _warn_of_unseen_sharing(model: RegressionHead, errors: Errors, summands: Sum
     else:
         return
     warn(
-        f"{cause}, so they cannot show an error that a total's rows share. "
+        f"{cause}, so they cannot show an error that a total's rows share, beyond the GP's own. "
         f"If there is one, the intervals are too narrow. {remedy}"
     )

@@ -179,6 +179,30 @@ def test_rows_beyond_the_data_share_their_doubt(model, test):
     assert width(unseen) > 3 * width(model.predict_total(near))
 
 
+@pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")
+@pytest.mark.filterwarnings("ignore:These keys are not input columns")
+@pytest.mark.parametrize("posterior", ["exact", "nystrom", "vecchia"])
+def test_a_total_in_a_gap_has_the_variance_of_the_gps_covariance(posterior):
+    x, y, *_ = wave(1_500, seed=0)
+    seen = np.hypot(x[:, 0], x[:, 1]) > 0.7
+    model = RFMGPRegressor(**PLAIN | {"posterior": posterior}).fit(x[seen], y[seen])
+    gap = np.random.default_rng(1).uniform(-0.45, 0.45, (300, 3))
+    halves = gap[:, 0] > 0
+    weights = 1 + gap[:, 1]
+    covariance = model.predict(gap, return_cov=True)[1]
+    sums = weights * np.array([~halves, halves])
+    sd = np.sqrt((sums @ covariance @ sums.T).diagonal())
+    assert (sd > 3 * np.sqrt(sums**2 @ covariance.diagonal())).all()
+    totals = model.predict_total(gap, halves, weights, coverage=0.9).to_pandas()
+    np.testing.assert_allclose(totals.upper - totals.total, 1.645 * sd, rtol=0.25)
+
+
+def test_a_total_is_never_below_the_mass_of_its_rows():
+    table = shops(60, seed=0).assign(y=lambda rows: (rows.y - 11).clip(lower=0))
+    model = RFMGPRegressor(**SMALL | {"calibration": "sharp"}, target_transform="log1p")
+    assert model.fit(table, "y").predict_total(table[:1], coverage=0.98)["lower"][0].as_py() == 0
+
+
 def test_bounds_hold_for_a_total():
     table = shops(60, seed=0).assign(y=lambda rows: (rows.y - 11).clip(lower=0))
     model = RFMGPRegressor(target_bounds=(0, None), **SMALL).fit(table, "y")
