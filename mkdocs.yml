@@ -15,6 +15,7 @@ nav:
       - Forecast a time series: time-series.md
       - Follow drift, and backtest: drift.md
       - Classify: classes.md
+      - Model counts and costs: counts.md
       - Use embeddings, several outputs or error bars: targets.md
       - Explain a prediction: explaining.md
       - Draw scenarios: draws.md

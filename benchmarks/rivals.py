@@ -14,7 +14,8 @@ import torch
 from datasets import LARGE_ROWS
 from scalerfm._conformal import Scores
 from scalerfm._encoding.columns import ONE_HOT_LEVELS
-from scalerfm._reports.scoring import CRPS_LEVELS, gaussian_nll, interval_score, pinball
+from scalerfm._heads.regression.prediction import gaussian_nll
+from scalerfm._reports.scoring import CRPS_LEVELS, interval_score, pinball
 from scalerfm._setup import Plan
 
 # CatBoost's default combinations of categories double its time on a large table.

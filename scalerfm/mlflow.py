@@ -161,6 +161,10 @@ def _inputs(model: _Estimator, example: Any) -> Schema | None:
     if known is not None and known.name is not None and known.name not in names:
         names.append(known.name)
         optional.add(known.name)
+    if schema.exposure_name not in (None, *names):
+        names.append(str(schema.exposure_name))
+        if isinstance(example, pd.DataFrame) and schema.exposure_name not in example:
+            optional.add(names[-1])
     return Schema([ColSpec(AnyType(), name, required=name not in optional) for name in names])
 
 

@@ -238,7 +238,7 @@ def partial_dependence(
 
 def backtest(report: Backtest | ClassBacktest, *, ax: Axes | None = None) -> Axes:
     """Each window's coverage and, on a second axis, its interval score or the size of its sets."""
-    windows = list(report.by_window.values())
+    windows: list[Any] = list(report.by_window.values())
     score = "interval_score" if isinstance(report, Backtest) else "set_size"
     places = np.arange(len(windows))
     ticks = places[:: -(-len(places) // _MOST_TICKS)]

@@ -121,6 +121,27 @@ def claims(n, seed, base=-2.2):
     return table, chance, chance * np.exp(log_size + 0.8**2 / 2)
 
 
+def policies(n, seed, rate=0.3, excess=0.0, power=1.0):
+    """Claims over some years, and their true means. Each row's rate also has a gamma factor of variance ``excess``.
+
+    With a power above 1, the target is their cost, which follows Tweedie's law of that power.
+    """
+    rng = np.random.default_rng(seed)
+    age, value = rng.uniform(-2, 2, (2, n))
+    area = rng.integers(3, size=n)
+    years = rng.uniform(0.2, 2, n)
+    risk = np.exp(0.5 * value + 0.4 * np.sin(2 * age) + 0.3 * (area - 1))
+    frailty = rng.gamma(1 / excess, excess, n) if excess else 1
+    claims = rng.poisson(rate * years * risk ** (2 - power) * frailty)
+    mean = rate * years * risk
+    if power > 1:
+        shape = (2 - power) / (power - 1)
+        claims = rng.gamma(claims * shape, 1_000 * risk ** (power - 1) / shape)
+        mean *= 1_000
+    columns = {"age": age, "value": value, "area": np.array(["town", "city", "port"])[area]}
+    return pd.DataFrame(columns | {"years": years, "claims": claims}), mean
+
+
 def rising_noise(x):
     """Along a column that the mean ignores."""
     return 0.2 * np.exp(0.7 * x[:, 2])

@@ -52,7 +52,15 @@ def hurried(monkeypatch):
         "docs/time-series.md",
         *(
             f"docs/{name}.md"
-            for name in ("method", "reference", "solvers", "scaling", "classes", "targets")
+            for name in (
+                "method",
+                "reference",
+                "solvers",
+                "scaling",
+                "classes",
+                "counts",
+                "targets",
+            )
         ),
         *(f"docs/{name}.md" for name in ("serving", "explaining", "drift", "totals", "optimising")),
         "docs/draws.md",
@@ -86,6 +94,7 @@ def test_the_reference_lists_every_parameter_with_its_default():
         ("gpytorch_kernel.py", r"learned metric +0\.[3-9]\d+\nlearned metric \+ periodic +0\.[01]"),
         ("optimise.py --evaluations 12", r"Regret after 12 evaluations: [0-3]\.\d"),
         ("classify.py", r"accuracy +0\.9[\s\S]*could be any of \[\d"),
+        ("claims.py --rows 3000", r"deviance +0\.\d+[\s\S]*power +1\.[4-7]"),
         ("several_outputs.py", r"joint coverage +0\.9"),
         ("embeddings.py", r"importance of description: 0\.[1-4]"),
         ("known_noise.py", r"None: error 0\.[12].*\n.*variance: error 0\.0[0-4]"),

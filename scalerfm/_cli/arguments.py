@@ -121,6 +121,7 @@ def _shared_arguments(command: argparse.ArgumentParser, takes_model: bool) -> No
 def _fit(add: Add) -> None:
     add("--target", required=True, action="append", **_COLUMN, help="repeat it for several outputs")
     add("--noise-variance", **_COLUMN, help="each target's own error bar, squared")
+    add("--exposure", **_COLUMN, help="over which each count was made, with --likelihood")
     add("--out", metavar="MODEL", help="the folder or URL to write")
     add("--dry-run", action="store_true", help="print the plan and its costs, and fit nothing")
     add("--checkpoint-dir", metavar="FOLDER", help="save each stage here, and resume from it")
@@ -131,6 +132,7 @@ def _fit(add: Add) -> None:
 
 def _parameters(add: Add) -> None:
     add("--classify", action="store_true", help="the target holds labels")
+    add("--likelihood", help="gaussian, poisson for counts, or tweedie for amounts with zeros")
     add("--class-weight", choices=["balanced"], help="with --classify")
     add("--features", **_COLUMNS, help="default: all the other columns")
     add("--categorical-features", **_COLUMNS, help="numeric columns that hold codes")
@@ -204,6 +206,7 @@ def _explain(add: Add) -> None:
     _table_out(add)
     add("--background", metavar="DATA", help="the rows to compare with (default: training rows)")
     add("--n-background", type=int, metavar="N", help="default: 32")
+    _exposure(add)
 
 
 def _neighbours(add: Add) -> None:
@@ -214,12 +217,14 @@ def _neighbours(add: Add) -> None:
 def _gradient(add: Add) -> None:
     _table_out(add)
     add("--step", type=float, help="each way, in standard deviations of the column")
+    _exposure(add)
 
 
 def _total(add: Add) -> None:
     _table_out(add)
     add("--by", **_COLUMNS, help="the key (default: one total)")
     add("--weights", **_COLUMN, help="what multiplies each row's target")
+    _exposure(add)
     _coverage(add)
 
 
@@ -230,7 +235,7 @@ def _observe(add: Add) -> None:
 
 def _backtest(add: Add) -> None:
     add("--target", dest="y", required=True, action="append", **_COLUMN, help="as in fit")
-    for role in "--sample-weight", "--groups", "--noise-variance":
+    for role in "--sample-weight", "--groups", "--noise-variance", "--exposure":
         add(role, **_COLUMN, help="as in fit")
     add("--windows", type=int, metavar="N", help="default: 10")
     add(
@@ -264,6 +269,11 @@ def _outcomes(add: Add) -> None:
 
 def _noise(add: Add) -> None:
     add("--noise-variance", **_COLUMN, help="default: as in the fit")
+    _exposure(add)
+
+
+def _exposure(add: Add) -> None:
+    add("--exposure", **_COLUMN, help="default: as in the fit")
 
 
 def _coverage(add: Add) -> None:

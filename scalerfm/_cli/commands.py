@@ -17,7 +17,7 @@ def fit(options: Options) -> None:
 
     out = options.pop("out", None)
     dry_run = options.pop("dry_run", False)
-    table = _taken(options, "sample_weight", "groups", "noise_variance")
+    table = _taken(options, "sample_weight", "groups", "noise_variance", "exposure")
     table |= {"X": options.pop("data"), "y": options.pop("target")}
     estimator = _estimator(options)
     if dry_run:
@@ -58,7 +58,7 @@ def evaluate(options: Options) -> None:
 def backtest(options: Options) -> None:
     as_json = options.pop("json", False)
     own = _taken(options, "data", "y", "windows", "start", "method", "coverage")
-    own |= _taken(options, "sample_weight", "groups", "noise_variance")
+    own |= _taken(options, "sample_weight", "groups", "noise_variance", "exposure")
     model = _estimator(options)
     _show(scalerfm.backtest(model, **_with_targets(model, own)), as_json)
 

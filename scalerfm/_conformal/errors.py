@@ -51,6 +51,21 @@ class Errors:
     z: Array  # the residual over the uncalibrated std
     std: Array
     traits: Traits
+    # From 0 to 1: how much each z² says of the error's size, where that differs. One event in a row
+    # that expected next to none has a huge z, and says little.
+    reliability: Array | None = None
+
+    @property
+    def tempered(self) -> Array:
+        """|z|, with z² drawn towards 1 as far as it is unreliable."""
+        if self.reliability is None:
+            return np.abs(self.z)
+        return np.asarray(np.sqrt(1 + self.reliability * (self.z**2 - 1)))
+
+    @property
+    def std_scale(self) -> float:
+        """The factor on the std that these rows ask for."""
+        return float(np.sqrt(np.square(self.tempered).mean()))
 
     @property
     def grouped(self) -> bool:
@@ -61,12 +76,16 @@ class Errors:
         return bool(self.traits.time.any())
 
     def at(self, rows: Array) -> "Errors":
-        return Errors(self.z[rows], self.std[rows], self.traits.at(rows))
+        reliability = None if self.reliability is None else self.reliability[rows]
+        return Errors(self.z[rows], self.std[rows], self.traits.at(rows), reliability)
 
     def then(self, other: "Errors") -> "Errors":
         z = np.concatenate([self.z, other.z])
         std = np.concatenate([self.std, other.std])
-        return Errors(z, std, self.traits.then(other.traits))
+        reliability = None
+        if self.reliability is not None:
+            reliability = np.r_[self.reliability, other.reliability]
+        return Errors(z, std, self.traits.then(other.traits), reliability)
 
     def sampled_with(self, other: "Errors | None") -> "Errors":
         """In a random order, which does not depend on how the rows came in blocks."""

@@ -2,6 +2,7 @@
 
 from scalerfm._encoding.columns import TAME_FROM, Category, Number, Scaling, Timestamp
 from scalerfm._encoding.copies import without_copies
+from scalerfm._encoding.counts import LIKELIHOODS, CountTarget
 from scalerfm._encoding.encoder import AnyColumn, Encoder, with_identities
 from scalerfm._encoding.known_noise import LEAST_UNEXPLAINED, KnownNoise
 from scalerfm._encoding.missing import hidden, lacking
@@ -25,6 +26,7 @@ from scalerfm._encoding.vector import Vector
 __all__ = [
     "LEAST_TUNING_ROWS",
     "LEAST_UNEXPLAINED",
+    "LIKELIHOODS",
     "MASS_TOLERANCE",
     "TAME_FROM",
     "TRANSFORMS",
@@ -32,6 +34,7 @@ __all__ = [
     "AnyTarget",
     "Category",
     "ClassTarget",
+    "CountTarget",
     "Encoder",
     "Encoding",
     "EncodingOptions",

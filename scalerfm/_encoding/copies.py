@@ -41,6 +41,8 @@ def without_copies(
 
     def distinct_rows(batch: Batch) -> _Distinct:
         keys = scramble(row_keys(encoder, batch) ^ batch.time.view(np.uint64))
+        if batch.exposure is not None:
+            keys = scramble(keys ^ batch.exposure.view(np.uint64))
         if grouped:
             keys = scramble(keys ^ batch.group.view(np.uint64))
         return _Distinct.of(keys, batch.position, batch.weight)
@@ -48,7 +50,7 @@ def without_copies(
     distinct = table.batches.reduce(distinct_rows, _Distinct.then)
     if (
         len(distinct.keys) > (1 - _LEAST_COPIED_SHARE / 2) * table.n_rows
-    ):  # their times or groups differ
+    ):  # their times, groups or exposures differ
         return None
     warn(
         f"Most rows are exact copies of others, so the {table.n_rows:,} rows were merged into "

@@ -114,6 +114,8 @@ class Encoder:
         weight = batch.weight if self.known_noise is None else self.known_noise.weights(batch)
         identity = batch.position  # until `with_identities` finds the repeats
         baseline = np.zeros(batch.y.shape)
+        if batch.exposure is not None:  # the offset of a model of the log rate
+            baseline = np.log(batch.exposure.clip(min=1e-300))
         arrays = (
             x,
             codes,

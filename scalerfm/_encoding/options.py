@@ -30,3 +30,4 @@ class EncodingOptions:
     target_transform: str | None
     target_bounds: tuple[float | None, float | None]
     directions: DirectionOptions = DirectionOptions()
+    likelihood: str = "gaussian"

@@ -54,8 +54,7 @@ class Encoding:
 
     def training_part(self, batch: Batch) -> Batch:
         """With the target's responses for y."""
-        batch = self._standardised(batch.where(~self.split.tunes(batch)))
-        return replace(batch, y=self.target.responses(batch.y))
+        return self.target.responses(self._standardised(batch.where(~self.split.tunes(batch))))
 
     def calibration_rows(self, batch: Batch) -> Rows:
         return self(batch.where(self.split.calibrates(batch)))
@@ -90,7 +89,7 @@ def prepare(table: TrainingTable, encoding: Encoding, context: Context) -> tuple
         encoding = replace(encoding, encoder=encoder)
         divided = seen.map_on_threads(encoding.divide).cache()
         trend = None
-        if encoding.split.by_time and classes is None:
+        if encoding.split.by_time and classes is None and table.options.likelihood == "gaussian":
             trend = _trend(divided, plausible.map(encoding.calibration_rows), context)
         if trend is not None:
             encoder = replace(encoder, trend=trend)

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from scalerfm._encoding.counts import CountTarget
 from scalerfm._encoding.encoder import Encoder
 from scalerfm._encoding.extremes import with_masses
 from scalerfm._encoding.missing import lacking
@@ -48,6 +49,8 @@ def fit_target(table: TrainingTable, split: Split, encoder: Encoder, context: Co
     target = table.target
     if isinstance(target, ClassTarget):
         return target
+    if isinstance(target, CountTarget):
+        return target.fit(table.targets.map(split.without_calibration_rows))
     if isinstance(target, Target):
         return _fitted(target, table, split, encoder, context)
     outputs = []

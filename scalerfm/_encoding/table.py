@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from scalerfm._encoding.counts import CountTarget
 from scalerfm._encoding.encoder import Encoder
 from scalerfm._encoding.features import choose_features, expecting_features
 from scalerfm._encoding.known_noise import KnownNoise
@@ -28,6 +29,7 @@ from scalerfm._tables import (
     is_instant,
     open_source,
     read_batches,
+    target_label,
 )
 from scalerfm_solvers._machine import warn
 from scalerfm_solvers._shards import BLOCK_ROWS, IN_MEMORY, Runner, Shards
@@ -58,7 +60,7 @@ class TrainingTable:
     ) -> Self:
         """Check all that can be checked without reading the features.
 
-        ``given`` has `fit`'s arguments y, sample_weight, groups and noise_variance, by name.
+        ``given`` has `fit`'s arguments y, sample_weight, groups, noise_variance and exposure, by name.
         """
         classifies = split_options.spares_classes
         if not classifies:
@@ -172,6 +174,8 @@ class TrainingTable:
 def _unfitted_target(roles: Roles, options: EncodingOptions) -> AnyTarget:
     if roles.classes is not None:
         return ClassTarget(roles.classes)
+    if options.likelihood != "gaussian":
+        return CountTarget(options.likelihood, target_label(roles.y))
     target = Target(options.target_transform, options.target_bounds)
     if isinstance(roles.y, Outputs):
         return SeveralTargets(roles.y.names, (target,) * len(roles.y.names))
@@ -179,6 +183,12 @@ def _unfitted_target(roles: Roles, options: EncodingOptions) -> AnyTarget:
 
 
 def _check_roles(given: dict[str, Any], encoding: EncodingOptions, options: SplitOptions) -> None:
+    if encoding.likelihood != "gaussian":
+        _check_counts(given, encoding.likelihood)
+    elif given.get("exposure") is not None:
+        raise ValueError(
+            "exposure is for counts and amounts: give likelihood='poisson' or 'tweedie' too."
+        )
     if given.get("noise_variance") is not None:
         conflicts = {
             "sample_weight, which says how noisy a row is too": given["sample_weight"] is not None,
@@ -197,6 +207,15 @@ def _check_roles(given: dict[str, Any], encoding: EncodingOptions, options: Spli
         raise ValueError(
             "groups and order_by ask for different splits, by entity and by time. Give one of them."
         )
+
+
+def _check_counts(given: dict[str, Any], likelihood: str) -> None:
+    conflicts = {
+        "noise_variance: the noise follows from the mean": given.get("noise_variance") is not None,
+        "several outputs. Fit each apart": isinstance(given["y"], Outputs),
+    }
+    for conflict in filter(conflicts.get, conflicts):
+        raise ValueError(f"likelihood={likelihood!r} cannot be used with {conflict}.")
 
 
 def _notice_categorical_target(

@@ -66,9 +66,10 @@ def _in_pieces(piece_weight: float, batch: Batch) -> Batch:
     rows, numbers = rows[order], numbers[order]
     position = batch.position[rows] - _PIECE_STRIDE * numbers
     weight = (batch.weight / counts)[rows]
-    return Batch(
+    pieces = Batch(
         batch.columns.take(rows), position, batch.y[rows], weight, position, batch.time[rows], None
     )
+    return pieces if batch.exposure is None else replace(pieces, exposure=batch.exposure[rows])
 
 
 def _is_tally(sketch: Sketch, table: TrainingTable) -> bool:

@@ -123,9 +123,9 @@ class Target:
         """Of the first responses, which get target means."""
         return ("target",)
 
-    def responses(self, standardised: Array) -> Array:
-        """(n, m) numbers that the encoding may learn from."""
-        return standardised[:, None]
+    def responses(self, standardised: Batch) -> Batch:
+        """With (n, m) numbers for y, that the encoding may learn from."""
+        return replace(standardised, y=standardised.y[:, None])
 
     def restore(self, standardised: Array) -> Array:
         """Monotone, so that it carries quantiles to quantiles."""

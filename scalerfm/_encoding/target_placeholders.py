@@ -15,7 +15,7 @@ from scalerfm._encoding.encoder import Encoder
 from scalerfm._encoding.sketch import Sketch
 from scalerfm._encoding.table import TrainingTable
 from scalerfm._encoding.target import Target
-from scalerfm._encoding.targets import AnyTarget, ClassTarget
+from scalerfm._encoding.targets import AnyTarget, SeveralTargets
 from scalerfm._runtime import Context
 from scalerfm._tables import Batch
 from scalerfm_solvers._machine import Array, warn
@@ -74,8 +74,8 @@ def with_placeholders(
     """
     if isinstance(target, Target):
         return cast(T, _of_one_output(target, encoder, batches, targets, seed, is_fitted))
-    if isinstance(target, ClassTarget):
-        return cast(T, target)
+    if not isinstance(target, SeveralTargets):
+        return target
     outputs = []
     for place, output in enumerate(target.outputs):
         having = partial(Batch.having, place=place)

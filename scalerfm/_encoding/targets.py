@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
+from scalerfm._encoding.counts import CountTarget
 from scalerfm._encoding.target import Target
 from scalerfm._tables import Batch, Classes
 from scalerfm_solvers._machine import Array
@@ -42,7 +43,7 @@ class SeveralTargets:
     def response_names(self) -> tuple[str, ...]:
         return self.names[:_MOST_RESPONSES]
 
-    def responses(self, standardised: Array) -> Array:
+    def responses(self, standardised: Batch) -> Batch:
         return standardised
 
 
@@ -70,11 +71,11 @@ class ClassTarget:
             f"class {self.classes.labels[place]}" for place in self._ranked[:_MOST_RESPONSES]
         )
 
-    def responses(self, codes: Array) -> Array:
+    def responses(self, batch: Batch) -> Batch:
         """The standardised indicators of the classes, commonest first. The last one is implied."""
         shares = np.array(self.classes.counts)[self._ranked] / sum(self.classes.counts)
-        indicators = codes[:, None] == self._ranked
-        return np.asarray((indicators - shares) / np.sqrt(shares * (1 - shares)))
+        indicators = batch.y[:, None] == self._ranked
+        return replace(batch, y=(indicators - shares) / np.sqrt(shares * (1 - shares)))
 
     @property
     def arrow_type(self) -> pa.DataType:
@@ -85,4 +86,4 @@ class ClassTarget:
         return np.argsort(-np.array(self.classes.counts), kind="stable")[:-1][: 8 * _MOST_RESPONSES]
 
 
-AnyTarget = Target | SeveralTargets | ClassTarget
+AnyTarget = Target | SeveralTargets | ClassTarget | CountTarget

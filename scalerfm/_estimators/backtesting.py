@@ -47,6 +47,7 @@ def backtest(
     sample_weight: Any = None,
     groups: Any = None,
     noise_variance: Any = None,
+    exposure: Any = None,
 ) -> Any:
     """How the model would have fared, window by window, knowing only the rows before each.
 
@@ -58,7 +59,7 @@ def backtest(
         start: The share of the rows that the first fit gets.
         method: What follows each window: "observe", "refit", or nothing if "frozen".
         coverage: Of the intervals or the sets that are scored.
-        sample_weight: This and the next two are as in `fit`. By default, each is in the column that the
+        sample_weight: This and the next three are as in `fit`. By default, each is in the column that the
             model's own fit named.
 
     Returns:
@@ -67,9 +68,15 @@ def backtest(
     _check(model, y, windows, start, method, coverage)
     if not is_classifier(model):
         y = as_outputs(y)
-    elif noise_variance is not None:
-        raise ValueError("noise_variance is for a regression's targets. Leave it out.")
-    given = {"sample_weight": sample_weight, "groups": groups, "noise_variance": noise_variance}
+    elif noise_variance is not None or exposure is not None:
+        name = "noise_variance" if exposure is None else "exposure"
+        raise ValueError(f"{name} is for a regression's targets. Leave it out.")
+    given = {
+        "sample_weight": sample_weight,
+        "groups": groups,
+        "noise_variance": noise_variance,
+        "exposure": exposure,
+    }
     given = _named_by_the_fit(model) | {
         role: each for role, each in given.items() if each is not None
     }
@@ -96,15 +103,16 @@ def backtest(
 
 
 def _named_by_the_fit(model: _Calibrated) -> dict[str, str | None]:
-    """The columns of the weights, the groups and the noise. An unfitted model has none."""
+    """The columns of the weights, the groups, the noise and the exposure. An unfitted model has none."""
     if not model.__sklearn_is_fitted__():
-        return dict.fromkeys(["sample_weight", "groups", "noise_variance"])
+        return dict.fromkeys(["sample_weight", "groups", "noise_variance", "exposure"])
     schema = model._fitted().schema
     known_noise = schema.encoder.known_noise
     return {
         "sample_weight": schema.weight_name,
         "groups": schema.groups_name,
         "noise_variance": None if known_noise is None else known_noise.name,
+        "exposure": schema.exposure_name,
     }
 
 
@@ -175,12 +183,13 @@ def _read(
 ) -> tuple[Array, Array, bool, int]:
     """Which rows are usable, their times, whether those are seconds since 1970, and how many lack a target."""
     source = open_source(data, workspace, skip_empty_rows)
-    roles = Roles.resolve(source, order_by, y=given["y"], sample_weight=given["sample_weight"])
+    read_roles = {role: given[role] for role in ("y", "sample_weight", "exposure")}
+    roles = Roles.resolve(source, order_by, **read_roles)
     if classifies:
         roles = replace(roles, classes=count_classes(source, roles.y, workspace.runner))
 
     def read(batch: Batch) -> tuple[Array, Array, bool, int]:
-        labelled = ~batch.unlabelled & (batch.weight > 0)
+        labelled = batch.is_usable
         dated = len(order_by) > 1 or any(is_instant(batch.columns[name].type) for name in order_by)
         return labelled, batch.time[labelled], dated, int(batch.unlabelled.sum())
 

@@ -182,7 +182,11 @@ class Estimator(BaseEstimator, Generic[H]):  # type: ignore[misc]
         return self
 
     def _fit(self, setup: Setup, context: Context, workspace: Workspace) -> Model[H]:
-        return fit_model(self._kind, setup, context, workspace, self._totals_of)
+        return fit_model(self._kind_to_fit, setup, context, workspace, self._totals_of)
+
+    @property
+    def _kind_to_fit(self) -> type[H]:
+        return self._kind
 
     def _fitted(self) -> Model[H]:
         if not hasattr(self, "_model"):

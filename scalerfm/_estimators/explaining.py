@@ -19,9 +19,9 @@ from scalerfm._explain import (
     slope_tables,
 )
 from scalerfm._heads import GPHead, Head
+from scalerfm._models import Query
 from scalerfm._outputs import by_output
-from scalerfm._posteriors import check_nearest
-from scalerfm._tables import Batch, Roles
+from scalerfm._tables import Batch, Roles, attach_lazy_values
 from scalerfm_solvers._machine import Array
 from scalerfm_solvers._shards import Rows, uniform
 
@@ -34,7 +34,9 @@ _BACKGROUND_VALUES = 1 << 24
 
 
 class ExplainMixin(Estimator[H]):
-    def explain(self, X: Any, *, background: Any = None, n_background: int = 32) -> Explanation:
+    def explain(
+        self, X: Any, *, background: Any = None, n_background: int = 32, exposure: Any = None
+    ) -> Explanation:
         """Each input column's interventional Shapley value, in the target's units.
 
         A row's values and its base value sum to `predict`, under a target transform too. For a classifier
@@ -44,11 +46,14 @@ class ExplainMixin(Estimator[H]):
             X: The rows to explain. Each costs up to 2 × n_background predictions for every column.
             background: The rows to compare with, in any form. By default, the training rows.
             n_background: How many rows stand for the background.
+            exposure: For counts, as in `predict`. It multiplies a row's values and its base value.
         """
         check_count("n_background", n_background)
         if names := self._output_names:
             each: list[Explanation] = [
-                self.output(name).explain(X, background=background, n_background=n_background)
+                self.output(name).explain(
+                    X, background=background, n_background=n_background, exposure=exposure
+                )
                 for name in names
             ]
             values = np.stack([own.values for own in each], 2)
@@ -60,19 +65,32 @@ class ExplainMixin(Estimator[H]):
         inputs = head.schema.encoder.inputs
         products = self._products
         sample = self._background(background)
+        X, given = attach_lazy_values(X, exposure=exposure)
 
         with self._querying(X, predictions_a_row=2 * int(n_background) * len(inputs)) as query:
             walks_of = partial(Walks.of, head, sample, int(n_background))
             walks = products.with_fallback(walks_of)(products)
 
-            def work(batch: Batch) -> tuple[Array, pa.Table]:
-                return walks.attribute(head, batch, products), batch.columns.select(inputs)
+            def work(batch: Batch) -> tuple[Array, Array, pa.Table]:
+                values = walks.attribute(head, batch, products)
+                return values, batch.exposures, batch.columns.select(inputs)
 
-            blocks = list(query.map("Explaining", head.columns, Roles(), work))
-        values = np.concatenate([values for values, _ in blocks])
-        data = pa.concat_tables([data for _, data in blocks], promote_options="permissive")
-        base_values = np.repeat(walks.base_value[None], len(values), 0)
+            roles = self._with_exposure(query, given["exposure"])
+            effects, exposures, tables = zip(
+                *query.map("Explaining", head.columns, roles, work), strict=True
+            )
+        over = np.concatenate(exposures)
+        values = np.einsum("n,n...->n...", over, np.concatenate(effects))
+        base_values = np.multiply.outer(over, walks.base_value)
+        data = pa.concat_tables(tables, promote_options="permissive")
         return Explanation(values, base_values, inputs, data, head.labels)
+
+    def _with_exposure(self, query: Query, exposure: Any) -> Roles:
+        """For what rests on the mean alone, which needs no row to state its noise."""
+        model = self._fitted()
+        known = model.encoder.known_noise
+        stated = {"noise_variance": None if known is None else known.mean, "exposure": exposure}
+        return query.with_noise(model, Roles.resolve(query.source, (), **stated))
 
     def _background(self, data: Any) -> Rows:
         schema = self._fitted().schema
@@ -99,7 +117,9 @@ class ExplainMixin(Estimator[H]):
             raise ValueError("background has no rows of any weight. Give one or more, or None.")
         return rows[rows.draws(0).argsort()]
 
-    def predict_gradient(self, X: Any, *, step: float | None = None) -> pa.Table:
+    def predict_gradient(
+        self, X: Any, *, step: float | None = None, exposure: Any = None
+    ) -> pa.Table:
         """The slope of `predict` in each numeric column, in target units for each unit of the column.
 
         For a classifier it is that of `predict_proba`. Classes, or several outputs, follow one another,
@@ -110,10 +130,15 @@ class ExplainMixin(Estimator[H]):
             step: The slope is taken over this many of the column's standard deviations each way. By
                 default 0.01, or 0.2 for a mean with kinks or jumps: that of the Laplace kernel,
                 the local GP or trees.
+            exposure: For counts, as in `predict`.
         """
         if names := self._output_names:
             return by_output(
-                [self.output(name).predict_gradient(X, step=step) for name in names], names
+                [
+                    self.output(name).predict_gradient(X, step=step, exposure=exposure)
+                    for name in names
+                ],
+                names,
             )
         head = self._head
         if step is not None and not (isinstance(step, numbers.Real) and 1e-4 <= step < np.inf):
@@ -123,8 +148,10 @@ class ExplainMixin(Estimator[H]):
                 "The model has no numeric column, so it has no slope. Use explain for categories and dates."
             )
         work = partial(slope_tables, head, step=step or default_step(head), products=self._products)
+        X, given = attach_lazy_values(X, exposure=exposure)
         with self._querying(X) as query:
-            blocks = query.map("Differentiating", head.columns, Roles(), work)
+            roles = self._with_exposure(query, given["exposure"])
+            blocks = query.map("Differentiating", head.columns, roles, work)
             tables = list(map(pa.concat_tables, zip(*blocks, strict=True)))
         return tables[0] if head.labels is None else by_output(tables, head.labels)
 
@@ -140,7 +167,7 @@ class NeighboursMixin(Estimator[G]):
         if names := self._output_names:
             return by_output([self.output(name).neighbours(X, k) for name in names], names)
         head = self._head
-        check_nearest(head.posterior, k)
+        head.check_neighbours(k)
         work = partial(comparables_table, head, k=int(k), products=self._products)
         with self._querying(X) as query:
             inputs = head.schema.encoder.inputs

@@ -25,7 +25,7 @@ class LabelledMixin(Estimator[G]):
     @property
     def has_trees_(self) -> bool:
         """Whether the fit kept boosted trees beside the GP, for any output."""
-        return any(head.posterior.has_trees for head in self._fitted().heads)
+        return any(head.has_trees for head in self._fitted().heads)
 
     @property
     def n_calibration_rows_(self) -> int:
@@ -106,7 +106,7 @@ class LabelledMixin(Estimator[G]):
 
     @contextmanager
     def _with_roles(self, data: Any, y: Any, **roles: Any) -> Iterator[tuple[Query, Roles]]:
-        """The target, the weights and the noise are by default in the columns that the fit named."""
+        """The target, the weights, the noise and the exposure are by default in the columns that the fit named."""
         model = self._fitted()
         data, given = attach_lazy_values(data, y=self._targets(y), **roles)
         if isinstance(target := model.target, ClassTarget):
@@ -114,7 +114,7 @@ class LabelledMixin(Estimator[G]):
         with self._querying(data) as query:
             resolved = Roles.resolve(query.source, **given)
             resolved = model.schema.with_weights(resolved, query.source)
-            yield query, model.schema.with_noise(resolved, query.source)
+            yield query, model.with_stated(resolved, query.source)
 
     def _add(self, data: Any, y: Any, observes: bool = False, **given: Any) -> None:
         """What `update` does, or `observe`."""
@@ -122,7 +122,7 @@ class LabelledMixin(Estimator[G]):
         # A row's time is what gives back the trend that its target loses.
         order_by = () if self._fitted().encoder.trend is None else options.split.order_by
         with self._with_roles(data, y, order_by=order_by, **given) as (query, roles):
-            _require_noise(self._fitted(), roles)
+            _require_stated(self._fitted(), roles)
             schema = self._fitted().schema
             if schema.weight_name is not None and roles.sample_weight is None:
                 warn(
@@ -167,10 +167,15 @@ class LabelledMixin(Estimator[G]):
         return y
 
 
-def _require_noise(model: Model[GPHead], roles: Roles) -> None:
+def _require_stated(model: Model[GPHead], roles: Roles) -> None:
     if model.encoder.known_noise is not None and roles.noise_variance is None:
         raise ValueError(
             "The model was fitted with noise_variance, so these rows need theirs too. "
+            "Give a column name, one value a row, or one for all."
+        )
+    if model.schema.exposure and roles.exposure is None:
+        raise ValueError(
+            "The model was fitted with exposure, so these rows need theirs too. "
             "Give a column name, one value a row, or one for all."
         )
 
@@ -184,7 +189,7 @@ def _held_out(
     consequence: str,
 ) -> Iterator[T]:
     """``work`` on rows that the model should not have seen, with a warning if it has."""
-    _require_noise(model, roles)
+    _require_stated(model, roles)
 
     def watched(batch: Batch) -> tuple[T, Overlap]:
         return work(batch), Overlap.of(model.sketch, model.schema.encoder, batch)

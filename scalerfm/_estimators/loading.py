@@ -6,6 +6,7 @@ from typing import Any
 from scalerfm._estimators.classifier import RFMGPClassifier
 from scalerfm._estimators.rfm import RFMRegressor
 from scalerfm._estimators.rfmgp import RFMGPRegressor
+from scalerfm._heads import CountHead
 from scalerfm._store import read_model
 
 
@@ -21,7 +22,10 @@ def load(
     ``storage_options`` are for fsspec, and become the model's own.
     """
     parameters, model, lineage = read_model(path, memory_limit, storage_options)
-    by_head = {each._kind: each for each in (RFMGPRegressor, RFMGPClassifier, RFMRegressor)}
+    by_head: dict[type, Any] = {
+        each._kind: each for each in (RFMGPRegressor, RFMGPClassifier, RFMRegressor)
+    }
+    by_head[CountHead] = RFMGPRegressor
     estimator = by_head[type(model.parts[0])](**parameters)
     estimator._model = model
     estimator._lineage = lineage

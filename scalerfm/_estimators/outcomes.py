@@ -22,6 +22,7 @@ class OutcomesMixin(LevelsMixin):
         *,
         sample_weight: Any = None,
         noise_variance: Any = None,
+        exposure: Any = None,
     ) -> Self:
         """Replace the calibration with one from rows that the model has not seen. The mean stays as it is.
 
@@ -31,15 +32,27 @@ class OutcomesMixin(LevelsMixin):
             by: A column whose groups are calibrated separately. Predictions then need that column too.
                 Groups of under 100 rows, and unseen ones, use the calibration of all the rows together.
             sample_weight: A column's name, or one value a row. By default, the column of the fit.
-            noise_variance: As in `predict`.
+            noise_variance: This and ``exposure`` are as in `predict`.
         """
         self._calibrate(
-            self._fitted(), data, y, by, sample_weight=sample_weight, noise_variance=noise_variance
+            self._fitted(),
+            data,
+            y,
+            by,
+            sample_weight=sample_weight,
+            noise_variance=noise_variance,
+            exposure=exposure,
         )
         return self
 
     def update(
-        self, data: Any, y: Any = None, sample_weight: Any = None, *, noise_variance: Any = None
+        self,
+        data: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        noise_variance: Any = None,
+        exposure: Any = None,
     ) -> Self:
         """Condition on more rows, with the encoding, the metric and the hyperparameters fixed.
 
@@ -47,11 +60,19 @@ class OutcomesMixin(LevelsMixin):
         calibration no longer holds, it is widened. A warning says so. It carries no guarantee until
         `calibrate` is called again, on rows that the model has not seen.
         """
-        self._add(data, y, sample_weight=sample_weight, noise_variance=noise_variance)
+        self._add(
+            data, y, sample_weight=sample_weight, noise_variance=noise_variance, exposure=exposure
+        )
         return self
 
     def observe(
-        self, data: Any, y: Any = None, sample_weight: Any = None, *, noise_variance: Any = None
+        self,
+        data: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        noise_variance: Any = None,
+        exposure: Any = None,
     ) -> Self:
         """Take outcomes as they arrive: score the rows, adapt to them, and then add them.
 
@@ -59,7 +80,9 @@ class OutcomesMixin(LevelsMixin):
         `running_coverage_` keeps count, and a warning says when it falls. The rows of one call are taken
         to arrive together.
         """
-        self._observe(data, y, sample_weight=sample_weight, noise_variance=noise_variance)
+        self._observe(
+            data, y, sample_weight=sample_weight, noise_variance=noise_variance, exposure=exposure
+        )
         return self
 
     def evaluate(
@@ -71,6 +94,7 @@ class OutcomesMixin(LevelsMixin):
         *,
         sample_weight: Any = None,
         noise_variance: Any = None,
+        exposure: Any = None,
     ) -> Any:
         """Score the model on held-out rows, and with ``by`` (a column's name, or values) on each group of them.
 
@@ -78,7 +102,13 @@ class OutcomesMixin(LevelsMixin):
         are weighted, by default by the column of the fit.
         """
         return self._evaluate(
-            data, y, coverage, by=by, sample_weight=sample_weight, noise_variance=noise_variance
+            data,
+            y,
+            coverage,
+            by=by,
+            sample_weight=sample_weight,
+            noise_variance=noise_variance,
+            exposure=exposure,
         )
 
     def _check_coverage(self, coverage: float) -> None:

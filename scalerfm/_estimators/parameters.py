@@ -30,6 +30,7 @@ _EXECUTION = (
 )
 # What a point model has in place of the parameters that it lacks.
 _OF_A_POINT_MODEL = {
+    "likelihood": "gaussian",
     "noise": "constant",
     "calibration": None,
     "order_by": None,
@@ -77,6 +78,7 @@ def fit_options(parameters: dict[str, Any], estimator: str) -> FitOptions:
             tame_outliers=bool(given.tame_outliers),
             target_transform=given.target_transform,
             target_bounds=bounds,
+            likelihood=given.likelihood,
         ),
         split=replace(_split(given), spares_classes=classifies),
         metric=metric,
@@ -149,7 +151,9 @@ def _posterior(
 
 def _trees(given: SimpleNamespace) -> TreeOptions | None:
     left_open = isinstance(given.trees, str)
-    wanted = given.effort != "fast" if left_open else bool(given.trees)
+    # For counts they are the cheapest stage, and do the most.
+    are_worth_it = given.effort != "fast" or given.likelihood != "gaussian"
+    wanted = are_worth_it if left_open else bool(given.trees)
     return TreeOptions(always=not left_open, thorough=given.effort == "best") if wanted else None
 
 

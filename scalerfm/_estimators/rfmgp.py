@@ -16,7 +16,7 @@ from scalerfm._estimators.labelled import check_coverage
 from scalerfm._estimators.outcomes import OutcomesMixin
 from scalerfm._estimators.outputs import Regressor
 from scalerfm._fit import Estimate, estimate
-from scalerfm._heads import Joint, Predicted, Prediction, RegressionHead, check_joint
+from scalerfm._heads import CountHead, Joint, Predicted, Prediction, RegressionHead, check_joint
 from scalerfm._models import Doubts, Model, Query, Sampler, SeveralPredictions, draw_options
 from scalerfm._outputs import (
     by_output,
@@ -87,6 +87,8 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
             False gives the pure GP-RFM, as does naming the "exact" or the "nystrom" posterior.
         storage_options: For fsspec, such as credentials, wherever a path is a URL. They are never saved or shown.
         worker_timeout: How long to wait while the cluster has no workers: seconds, text such as "2h", or None for ever.
+        likelihood: "gaussian", "poisson" for counts, or "tweedie" for amounts that are zero or more. The last two
+            fit a rate with a log link, over each row's ``exposure``.
     """
 
     __module__ = "scalerfm"  # which is what a pickle names
@@ -141,6 +143,7 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         trees: bool | str = "auto",
         storage_options: dict[str, Any] | None = None,
         worker_timeout: float | str | datetime.timedelta | None = "10m",
+        likelihood: str = "gaussian",
     ) -> None:
         self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
 
@@ -157,6 +160,7 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         groups: Any = None,
         *,
         noise_variance: Any = None,
+        exposure: Any = None,
     ) -> Self:
         """Fit to an array, a frame, an Arrow table or dataset, or files.
 
@@ -167,9 +171,15 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
             sample_weight: A weight of w stands for w observations of the row, and divides its noise.
             groups: Rows of one group stay on one side of every split, and never vouch for each other.
             noise_variance: Each target's own error bar, squared. Any further noise is learned.
+            exposure: Over which each count or amount arose, such as years insured. It needs a ``likelihood``.
         """
         return self._fit_table(
-            X, y=y, sample_weight=sample_weight, groups=groups, noise_variance=noise_variance
+            X,
+            y=y,
+            sample_weight=sample_weight,
+            groups=groups,
+            noise_variance=noise_variance,
+            exposure=exposure,
         )
 
     def plan(
@@ -180,16 +190,27 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         groups: Any = None,
         *,
         noise_variance: Any = None,
+        exposure: Any = None,
     ) -> Estimate:
         """What `fit` would do, and its memory, disk and time. This reads and checks the table, but fits nothing."""
         with self._training(
-            X, y=y, sample_weight=sample_weight, groups=groups, noise_variance=noise_variance
+            X,
+            y=y,
+            sample_weight=sample_weight,
+            groups=groups,
+            noise_variance=noise_variance,
+            exposure=exposure,
         ) as training:
             return estimate(*training)
 
     @overload
     def predict(
-        self, X: Any, *, include_noise: bool = True, noise_variance: Any = None
+        self,
+        X: Any,
+        *,
+        include_noise: bool = True,
+        noise_variance: Any = None,
+        exposure: Any = None,
     ) -> Array: ...
 
     @overload
@@ -201,6 +222,7 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         *,
         include_noise: bool = True,
         noise_variance: Any = None,
+        exposure: Any = None,
     ) -> Any: ...
 
     def predict(
@@ -211,18 +233,20 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         *,
         include_noise: bool = True,
         noise_variance: Any = None,
+        exposure: Any = None,
     ) -> Any:
         """The predictive mean, and if asked the std or the covariance: of new observations, or of the function.
 
         After a fit with ``noise_variance``, that of the new observations is a column's name, one value a
-        row, or one for all. By default it is in the fit's column. Several outputs give shape (n, t).
+        row, or one for all. By default it is in the fit's column. ``exposure`` is read likewise, and
+        the mean is then the expected amount over it. Several outputs give shape (n, t).
         """
         if return_std and return_cov:
             raise ValueError(
                 "Ask for return_std or for return_cov, not both. The covariance's diagonal is std²."
             )
         if return_cov:
-            joint = self._joint(X, include_noise, noise_variance)
+            joint = self._joint(X, include_noise, noise_variance, exposure)
             return joint.prediction.mean, joint.covariance
         if return_std:
 
@@ -230,15 +254,16 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
                 std = prediction.std if include_noise else prediction.function_std
                 return np.stack([prediction.mean, std], -1)
 
-            both = self._each(X, mean_and_std, (2,), self._noise(noise_variance, include_noise))
+            noise_variance = self._noise(noise_variance, include_noise)
+            both = self._each(X, mean_and_std, (2,), noise_variance, exposure)
             return both[..., 0].copy(), both[..., 1].copy()
 
         unstated = self._noise(None, needed=False)
+        X, given = attach_lazy_values(X, noise_variance=unstated, exposure=exposure)
 
         def means(model: Model[RegressionHead], query: Query) -> Iterator[Array]:
-            return query.predict(
-                model.for_means, lambda _, p: p.mean, Roles(noise_variance=unstated)
-            )
+            roles = Roles.resolve(query.source, **given)
+            return query.predict(model.for_means, lambda _, p: p.mean, roles)
 
         return self._collect(X, means, self._output_shape)
 
@@ -250,6 +275,7 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         *,
         include_noise: bool = True,
         noise_variance: Any = None,
+        exposure: Any = None,
     ) -> Array:
         """(n, n_samples) joint draws of any number of rows, or (n, t, n_samples) of several outputs.
 
@@ -258,7 +284,8 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         and a seed give the same value in any call.
         """
         sampler = self._sampler(n_samples, random_state, include_noise)
-        X, given = attach_lazy_values(X, noise_variance=self._noise(noise_variance, include_noise))
+        stated = self._noise(noise_variance, include_noise)
+        X, given = attach_lazy_values(X, noise_variance=stated, exposure=exposure)
 
         def blocks(model: Model[RegressionHead], query: Query) -> Iterator[Array]:
             draw = sampler(model, query, query.source.n_rows)
@@ -278,6 +305,7 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         *,
         include_noise: bool = True,
         noise_variance: Any = None,
+        exposure: Any = None,
     ) -> None:
         """Stream the draws of `sample_y` to a file or a folder, as `predict_parquet` does.
 
@@ -293,7 +321,7 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
 
         model = self._fitted()
         stated = self._noise(noise_variance, include_noise)
-        data, given = attach_lazy_values(data, noise_variance=stated)
+        data, given = attach_lazy_values(data, noise_variance=stated, exposure=exposure)
         with self._querying(data) as query:
             query.source.require(kept, "keep")
             roles = Roles.resolve(query.source, **given)
@@ -301,7 +329,13 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
             write_tables(tables, out, overwrite, query.source.files, query.workspace)
 
     def predict_interval(
-        self, X: Any, coverage: float = 0.95, *, joint: bool = False, noise_variance: Any = None
+        self,
+        X: Any,
+        coverage: float = 0.95,
+        *,
+        joint: bool = False,
+        noise_variance: Any = None,
+        exposure: Any = None,
     ) -> Array:
         """(n, 2) equal-tailed intervals, or (n, t, 2). With ``joint``, they cover all of a row's outputs at once."""
         levels = self._tails(coverage, joint)
@@ -309,18 +343,29 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         def intervals(_: Batch, prediction: Prediction | SeveralPredictions) -> Array:
             return prediction.joint_intervals(levels) if joint else prediction.quantiles(levels)
 
-        return self._each(X, intervals, (2,), noise_variance)
+        return self._each(X, intervals, (2,), noise_variance, exposure)
 
     def predict_quantiles(
-        self, X: Any, quantiles: Sequence[float], *, noise_variance: Any = None
+        self,
+        X: Any,
+        quantiles: Sequence[float],
+        *,
+        noise_variance: Any = None,
+        exposure: Any = None,
     ) -> Array:
         """(n, len(quantiles)). A higher level never gives a lower value."""
         levels = self._levels(quantiles)
         return self._each(
-            X, lambda _, prediction: prediction.quantiles(levels), levels.shape, noise_variance
+            X,
+            lambda _, prediction: prediction.quantiles(levels),
+            levels.shape,
+            noise_variance,
+            exposure,
         )
 
-    def predict_cdf(self, X: Any, y: Any, *, noise_variance: Any = None) -> Array:
+    def predict_cdf(
+        self, X: Any, y: Any, *, noise_variance: Any = None, exposure: Any = None
+    ) -> Array:
         """For each row, the largest level whose quantile is at most its y. NaN where y is missing."""
         if y is None:
             raise ValueError("y is None. Give a column name, or one value a row.")
@@ -333,7 +378,7 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         def levels(batch: Batch, prediction: Prediction) -> Array:
             return np.where(np.isnan(batch.y), np.nan, prediction.cdf(np.nan_to_num(batch.y)))
 
-        return self._each(X, levels, (), noise_variance, roles["y"])
+        return self._each(X, levels, (), noise_variance, exposure, roles["y"])
 
     def predict_table(
         self,
@@ -344,9 +389,13 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         *,
         joint: bool = False,
         noise_variance: Any = None,
+        exposure: Any = None,
     ) -> pa.Table:
         """All that `predict_parquet` writes, from one pass, as an Arrow table."""
-        with self._tables(data, coverage, quantiles, keep, joint, noise_variance) as (tables, _):
+        with self._tables(data, coverage, quantiles, keep, joint, noise_variance, exposure) as (
+            tables,
+            _,
+        ):
             return pa.concat_tables(tables)
 
     def predict_parquet(
@@ -360,6 +409,7 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         *,
         joint: bool = False,
         noise_variance: Any = None,
+        exposure: Any = None,
     ) -> None:
         """Stream predictions to a folder of Parquet files, or to a file in its suffix's format, in the input's order.
 
@@ -367,14 +417,20 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         and extrapolating. Several outputs each have theirs, such as "mean of co". A failure leaves ``out`` as it was.
         """
         check_output(out, overwrite, data)
-        with self._tables(data, coverage, quantiles, keep, joint, noise_variance) as (
+        with self._tables(data, coverage, quantiles, keep, joint, noise_variance, exposure) as (
             tables,
             query,
         ):
             write_tables(tables, out, overwrite, query.source.files, query.workspace)
 
     def predict_total(
-        self, X: Any, by: Any = None, weights: Any = None, coverage: float = 0.95
+        self,
+        X: Any,
+        by: Any = None,
+        weights: Any = None,
+        coverage: float = 0.95,
+        *,
+        exposure: Any = None,
     ) -> pa.Table:
         """The sum of the rows' targets, with an interval that allows for the errors that they share.
 
@@ -385,15 +441,20 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
             by: A column's name, a list of names, or one value a row. By default, there is one total.
             weights: What multiplies each row's target: a column's name, or one value a row.
             coverage: Of each total's interval.
+            exposure: As in `predict`.
         """
         check_coverage(coverage)
         if names := self._output_names:
             return by_output(
-                [self.output(name).predict_total(X, by, weights, coverage) for name in names], names
+                [
+                    self.output(name).predict_total(X, by, weights, coverage, exposure=exposure)
+                    for name in names
+                ],
+                names,
             )
-        X, given = attach_lazy_values(X, by=by, weights=weights)
+        X, given = attach_lazy_values(X, by=by, weights=weights, exposure=exposure)
         with self._querying(X) as query:
-            return totals_table(self._head, query, given["by"], given["weights"], coverage)
+            return totals_table(self._head, query, coverage=coverage, **given)
 
     def to_gpytorch(self) -> Any:
         """The exact posterior as a GPyTorch `ExactGP`: call it on ``gp.inputs(X)``.
@@ -402,7 +463,7 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         """
         from scalerfm.gpytorch import _export
 
-        return _export(self._one_output("to_gpytorch"))
+        return _export(self._gaussian("to_gpytorch"))
 
     def to_botorch(self) -> Any:
         """The exact posterior as a BoTorch model, whose inputs are the raw numeric columns in order.
@@ -411,7 +472,18 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         """
         from scalerfm.botorch import _export
 
-        return _export(self._one_output("to_botorch"))
+        return _export(self._gaussian("to_botorch"))
+
+    @property
+    def _kind_to_fit(self) -> type[Any]:
+        return RegressionHead if self.likelihood == "gaussian" else CountHead
+
+    def _gaussian(self, what: str) -> RegressionHead:
+        if self._head.takes_exposure:
+            raise ValueError(
+                f"{what} needs likelihood='gaussian'. A model of counts is no GP on the target itself."
+            )
+        return self._one_output(what)
 
     def _sampler(
         self, n_samples: int, random_state: Any, include_noise: bool
@@ -441,9 +513,12 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         extract: Callable[[Batch, Any], Array],
         shape: tuple[int, ...],
         noise_variance: Any,
+        exposure: Any,
         y: Any = None,
     ) -> Array:
-        data, given = attach_lazy_values(data, y=y, noise_variance=noise_variance)
+        data, given = attach_lazy_values(
+            data, y=y, noise_variance=noise_variance, exposure=exposure
+        )
 
         def blocks(model: Model[RegressionHead], query: Query) -> Iterator[Array]:
             return query.predict(model, extract, Roles.resolve(query.source, **given))
@@ -459,6 +534,7 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         keep: Sequence[str],
         joint: bool,
         noise_variance: Any,
+        exposure: Any,
     ) -> Iterator[tuple[Iterator[pa.Table], Query]]:
         """Each block's predictions, and the query that they answer."""
         kept = [keep] if isinstance(keep, str) else list(keep)
@@ -469,19 +545,21 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         def table(batch: Batch, prediction: Prediction) -> pa.Table:
             return prediction_table(batch.columns.select(kept), prediction, levels, joint, names)
 
-        data, given = attach_lazy_values(data, noise_variance=noise_variance)
+        data, given = attach_lazy_values(data, noise_variance=noise_variance, exposure=exposure)
         with self._querying(data) as query:
             query.source.require(kept, "keep")
             roles = Roles.resolve(query.source, **given)
             yield query.predict(self._fitted(), table, roles, kept), query
 
-    def _joint(self, data: Any, include_noise: bool, noise_variance: Any) -> Joint:
+    def _joint(self, data: Any, include_noise: bool, noise_variance: Any, exposure: Any) -> Joint:
         model = self._one_output("return_cov")
         products = self._products
         with self._querying(data) as query:
             check_joint(model, query.source.n_rows, query.workspace)
             roles = Roles.resolve(
-                query.source, noise_variance=self._noise(noise_variance, include_noise)
+                query.source,
+                noise_variance=self._noise(noise_variance, include_noise),
+                exposure=exposure,
             )
             work = partial(Joint.of, model, products=products, with_noise=include_noise)
             (joint,) = query.map(

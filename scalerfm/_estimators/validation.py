@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scalerfm._encoding import TRANSFORMS
+from scalerfm._encoding import LIKELIHOODS, TRANSFORMS
 from scalerfm._estimators.class_weights import is_class_weight
 from scalerfm._estimators.durations import span
 from scalerfm._estimators.effort import EFFORTS, with_effort
@@ -99,6 +99,7 @@ _RULES = {
         _Rule(is_class_weight, "None, 'balanced', or a dict from labels to positive weights")
     ],
     "trees": [_Rule(lambda value: _is_auto(value) or _FLAG.holds(value), "'auto', True or False")],
+    "likelihood": [_one_of(*LIKELIHOODS)],
     "kernel": [_one_of("auto", *KERNELS)],
     "solver": [_one_of("auto", "direct", "nystrom", "cg", "eigenpro", "falkon")],
     "preconditioner": [_one_of("auto", *PRECONDITIONERS)],
@@ -129,6 +130,13 @@ _RULES = {
     "backend": [_one_of(*BACKENDS)],
     "scratch_dir": [_FOLDER],
     "checkpoint_dir": [_FOLDER],
+}
+_UNSET = _Rule(lambda value: value is None, "None")
+_FOR_COUNTS = {
+    "target_transform": _UNSET,
+    "target_bounds": _UNSET,
+    "noise": _Rule(lambda value: value == "varying", "'varying'"),
+    "calibration": _one_of("sharp", None),
 }
 
 
@@ -166,6 +174,11 @@ def checked(parameters: dict[str, Any]) -> dict[str, Any]:
         raise refuse("variance", "'auto', unless posterior='exact'")
     if parameters.get("trees") is True and parameters.get("posterior") in ("exact", "nystrom"):
         raise refuse("trees", "'auto' or False, unless the posterior is 'auto' or 'vecchia'")
+    if (likelihood := parameters.get("likelihood", "gaussian")) != "gaussian":
+        for name, rule in _FOR_COUNTS.items():
+            if not rule.holds(parameters[name]):
+                reason = "which has its own log link and distribution"
+                raise refuse(name, f"{rule.expected} under likelihood={likelihood!r}, {reason}")
     if parameters.get("horizon") is not None and (
         parameters["order_by"] is None or not len(parameters["order_by"])
     ):

@@ -64,7 +64,8 @@ class Walks:
         return np.asarray(self.shares @ self.start_means)
 
     def attribute(self, head: Head, batch: Batch, products: Products) -> Array:
-        """(n, d), which sum to the prediction less the `base_value`."""
+        """(n, d), which sum to the prediction over an exposure of 1, less the `base_value`."""
+        batch = replace(batch, exposure=None)
         rows = head.schema.encoder.encode(batch)
         means = head.means(rows, products)
         values = np.empty((len(rows), self.orders.shape[1], *means.shape[1:]))

@@ -100,7 +100,7 @@ def _digest(batch: Batch) -> bytes:
     names = batch.columns.column_names
     digest = hashlib.sha256(repr(names).encode())
     columns = (content(batch.columns[name], f"column {name!r}") for name in names)
-    stated = [] if batch.noise is None else [batch.noise]
+    stated = [each for each in (batch.noise, batch.exposure) if each is not None]
     for values in (*columns, batch.position, batch.y, batch.weight, batch.group, *stated):
         digest.update(np.ascontiguousarray(values).data)
     return digest.digest()

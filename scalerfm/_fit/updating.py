@@ -157,7 +157,13 @@ class _Call:
         earlier = head.recent
         jump = 0.0
         if ordinary is not None:
-            head, jump = head.followed(_joined([earlier, ordinary]) or ordinary, is_stream)
+            familiar = partial(_without_strangers, head, self.adding.arrivals)
+            head, jump = head.followed(
+                _joined([earlier, ordinary]) or ordinary,
+                is_stream,
+                having(self.batches, place).map(familiar),
+                self.adding.products(head),
+            )
         if jump:  # the scores so far were from the old mean
             earlier = None
             whole, ordinary = self._recent(head, sample)
@@ -209,6 +215,10 @@ def _are_strangers(head: GPHead, arrivals: list[Arrivals], batch: Batch) -> Arra
         for each in arrivals
     ]
     return are_among(coming, batch)
+
+
+def _without_strangers(head: GPHead, arrivals: list[Arrivals], batch: Batch) -> Batch:
+    return batch.where(~_are_strangers(head, arrivals, batch))
 
 
 def _sampled(batch: Batch, share: float) -> Batch:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
@@ -71,6 +71,8 @@ class Head(Transient, ABC):
     The driver in `_fit/pipeline.py` calls the fitting methods in the order in which they stand here.
     """
 
+    takes_exposure: ClassVar[bool] = False  # whether the mean is a rate times each row's exposure
+
     schema: Schema
     kernel: str
 
@@ -113,7 +115,7 @@ class Head(Transient, ABC):
 
     @abstractmethod
     def means(self, rows: Rows, products: Products) -> Array:
-        """The mean of `predict`, for encoded rows that lack no value."""
+        """The mean of `predict`, for encoded rows that lack no value, over an exposure of 1."""
 
     @property
     @abstractmethod

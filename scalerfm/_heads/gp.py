@@ -11,16 +11,23 @@ import numpy as np
 import torch
 
 from scalerfm._conformal import Adaptation, Calibration, Recent, RunningCoverage, Scored, Scores
-from scalerfm._encoding import ClassTarget, Encoding, Target
+from scalerfm._encoding import ClassTarget, CountTarget, Encoding, Target
 from scalerfm._heads.base import Evidence, Head
 from scalerfm._heads.held_out import HeldOut
 from scalerfm._heads.level_gp import LevelRows
 from scalerfm._heads.new_levels import NewLevels
 from scalerfm._metric import Solve
-from scalerfm._posteriors import ClassPosterior, Posterior, map_queries
+from scalerfm._posteriors import (
+    ClassPosterior,
+    Posterior,
+    PosteriorOptions,
+    check_nearest,
+    map_queries,
+)
+from scalerfm._runtime import Context
 from scalerfm._tables import Batch, Vocabulary
 from scalerfm_solvers._kernels import Products
-from scalerfm_solvers._machine import Array
+from scalerfm_solvers._machine import HOST, Array, moved
 from scalerfm_solvers._shards import Rows, Shards
 
 _MARGIN = 1.02  # on the threshold, or rows that are all equally novel could all be flagged
@@ -46,6 +53,7 @@ class Expectation(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class GPHead(Head):
     two_sided: ClassVar[bool]  # whether a score can be too low, as in an interval and not in a set
+    is_balanced: ClassVar[bool] = False  # whether the fit gives its rows the total that they have
 
     posterior: Posterior | ClassPosterior
     calibration: Calibration | None = None
@@ -59,7 +67,7 @@ class GPHead(Head):
 
     @property
     @abstractmethod
-    def target(self) -> Target | ClassTarget: ...
+    def target(self) -> Target | ClassTarget | CountTarget: ...
 
     @abstractmethod
     def score(self, batch: Batch, products: Products, evidence: Evidence | None = None) -> Scored:
@@ -87,8 +95,25 @@ class GPHead(Head):
     def level_targets(self, near: LevelRows) -> Array:
         """Likewise for rows of new levels."""
 
-    def followed(self, recent: Recent, is_stream: bool) -> tuple[Self, float]:
-        """With a mean that has followed any jump that the last call's rows show, and the jump's size."""
+    def check_neighbours(self, k: int) -> None:
+        """Refuse, unless the posterior can show so many."""
+        check_nearest(self.posterior, k)
+
+    def extended(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
+        """Conditioned on more encoded rows as well, with the same hyperparameters."""
+        return replace(self, posterior=moved(self.posterior.extend(shards, options, context), HOST))
+
+    def refitted(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
+        """Conditioned on other encoded rows, with the same hyperparameters."""
+        return replace(self, posterior=self.posterior.refit(shards, options, context))
+
+    def followed(
+        self, recent: Recent, is_stream: bool, batches: Shards[Batch], products: Products
+    ) -> tuple[Self, float]:
+        """With a mean that has followed any jump that the last call's rows show, and the jump's size.
+
+        ``recent`` ends with a sample of those rows, and ``batches`` has them all.
+        """
         return self, 0.0
 
     def admitting(self, batches: Shards[Batch], targets: Shards[Batch], seed: int) -> Self:
@@ -99,6 +124,15 @@ class GPHead(Head):
     def offset_value(self) -> float:
         """What jumps in the target since the fit add to every standardised mean."""
         return 0.0
+
+    @property
+    def shared_variance(self) -> float:
+        """The error of those jumps, which all rows share, over a row's variance."""
+        return 0.0
+
+    @property
+    def has_trees(self) -> bool:
+        return self.posterior.has_trees
 
     def calibrated(self, calibration: Calibration | None) -> Self:
         """With a fresh calibration or none, and without all that rested on the last one."""
@@ -153,7 +187,7 @@ class GPHead(Head):
     @property
     def is_rough(self) -> bool:
         """Trees and the local GP have small jumps."""
-        return super().is_rough or self.posterior_name == "vecchia" or self.posterior.has_trees
+        return super().is_rough or self.posterior_name == "vecchia" or self.has_trees
 
     def placed(self, batch: Batch) -> dict[str, Array]:
         return {each.column.name: each.find(batch)[0] for each in self.new_levels}

@@ -18,7 +18,7 @@ from scalerfm._models.several import SeveralPredictions, joint_scores
 from scalerfm._posteriors import PosteriorOptions, SharedGP, map_queries
 from scalerfm._runtime import Context
 from scalerfm._setup import Schema
-from scalerfm._tables import Batch
+from scalerfm._tables import Batch, Roles, Source
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._machine import HOST, Transient, moved
 from scalerfm_solvers._shards import Rows, Shards
@@ -114,6 +114,14 @@ class Model(Transient, Generic[H]):
     def for_means(self) -> Self:
         return self.with_heads([head.for_means for head in self.heads])
 
+    def with_stated(self, roles: Roles, source: Source) -> Roles:
+        """With the fit's columns for each row's noise and exposure, unless those are given."""
+        if roles.exposure is not None and not self.parts[0].takes_exposure:
+            raise ValueError(
+                "exposure was given, but the model was fitted without likelihood='poisson' or 'tweedie'."
+            )
+        return self.schema.with_exposure(self.schema.with_noise(roles, source), source)
+
     def predict(
         self, batch: Batch, products: Products, known: Sequence[Evidence | None] = ()
     ) -> Any:
@@ -158,7 +166,10 @@ class Model(Transient, Generic[H]):
         self: "Model[G]", shards: Shards[Rows], options: PosteriorOptions, context: Context
     ) -> "Model[G]":
         """Conditioned on more rows as well, with the same hyperparameters."""
-        return self._conditioned(
+        model = self._with_own_gps(
+            lambda head, rows, own: head.extended(rows, options, own), shards, context
+        )
+        return model._with_shared_gp(
             lambda gp, rows, own: moved(gp.extend(rows, options, own), HOST), shards, context
         )
 
@@ -166,7 +177,10 @@ class Model(Transient, Generic[H]):
         self: "Model[G]", shards: Shards[Rows], options: PosteriorOptions, context: Context
     ) -> "Model[G]":
         """Conditioned on other rows, with the same hyperparameters."""
-        model = self._conditioned(
+        model = self._with_own_gps(
+            lambda head, rows, own: head.refitted(rows, options, own), shards, context
+        )
+        model = model._with_shared_gp(
             lambda gp, rows, own: gp.refit(rows, options, own), shards, context
         )
         heads: list[Any] = list(model.heads)
@@ -176,27 +190,31 @@ class Model(Transient, Generic[H]):
             heads[place] = replace(heads[place], posterior=replace(posterior, trees=trees))
         return model.with_heads(heads)
 
-    def _conditioned(
+    def _with_own_gps(
         self: "Model[G]",
-        condition: Callable[[Any, Shards[Rows], Context], Any],
+        condition: Callable[[G, Shards[Rows], Context], G],
         shards: Shards[Rows],
         context: Context,
     ) -> "Model[G]":
-        """With ``condition`` applied to each GP, on the rows that have any of its outputs."""
-
-        def conditioned(gp: Any, own: Shards[Rows], kernel: str) -> Any:
-            return condition(gp, own, context.with_kernel(kernel)) if own.reduce(len) else gp
-
-        shared = self.shared
-        if shared is not None:
-            own = shards.map(partial(Rows.with_outputs, places=self.sharing))
-            shared = replace(shared, gp=conditioned(shared.gp, own, self.kernel))
+        """With ``condition`` applied to each head that shares no GP, on the rows that have its output."""
         parts = list(self.parts)
         for place, head in enumerate(self.parts):
-            if place not in self.sharing:
-                posterior = conditioned(head.posterior, self._having(shards, place), head.kernel)
-                parts[place] = replace(head, posterior=posterior)
-        return replace(self, parts=tuple(parts), shared=shared)
+            if place not in self.sharing and (own := self._having(shards, place)).reduce(len):
+                parts[place] = condition(head, own, context.with_kernel(head.kernel))
+        return replace(self, parts=tuple(parts))
+
+    def _with_shared_gp(
+        self,
+        condition: Callable[[Any, Shards[Rows], Context], Any],
+        shards: Shards[Rows],
+        context: Context,
+    ) -> Self:
+        """Likewise for the shared GP, on the rows that have any of its outputs."""
+        own = shards.map(partial(Rows.with_outputs, places=self.sharing))
+        if self.shared is None or not own.reduce(len):
+            return self
+        gp = condition(self.shared.gp, own, context.with_kernel(self.kernel))
+        return replace(self, shared=replace(self.shared, gp=gp))
 
     def _having(self, shards: Shards[Rows], place: int) -> Shards[Rows]:
         return shards.map(partial(Rows.having, place=place)) if self.names else shards

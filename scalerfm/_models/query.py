@@ -86,7 +86,13 @@ class Query:
         return Predictions(self, lambda: query._batches(columns, roles).map(work))
 
     def with_noise(self, model: Model[Head], roles: Roles) -> Roles:
-        roles = model.schema.with_noise(roles, self.source)
+        """With where each row states its noise and its exposure, and a warning if it should and does not."""
+        roles = model.with_stated(roles, self.source)
+        if model.schema.exposure and roles.exposure is None:
+            warn(
+                "These rows state no exposure, so each got an exposure of 1, and its prediction is a "
+                "rate. Give a column name, one value a row, or exposure=1."
+            )
         if (known := model.schema.encoder.known_noise) is not None and roles.noise_variance is None:
             warn(
                 f"These rows state no noise_variance, so each got the fit's mean, {known.mean:.4g}. Their "

@@ -110,7 +110,9 @@ class Sampler:
             noises = np.stack([normals(keys[part], o.count, o.seed).numpy() for o in options], 1)
             noises = _mixed(self._noise_mixing, noises)
             for place, each in enumerate(own):
-                share = np.square(each.function_std / each.std).clip(max=1)[:, None]
+                share = np.square(each.function_std / each.std.clip(min=1e-300)).clip(max=1)[
+                    :, None
+                ]
                 scores = np.sqrt(share) * errors[:, place] + np.sqrt(1 - share) * noises[:, place]
                 draws[part, place] = each.observation_draws(scores)
 

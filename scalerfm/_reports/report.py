@@ -1,7 +1,7 @@
 """The report that `evaluate` returns, and how it shows in a terminal and in a notebook."""
 
 import html
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from typing import Any, Self, cast
 
 # In characters. A cell holds "-1.234e+05" and a space, and a name "nominal coverage" and two.
@@ -42,8 +42,8 @@ class Shown:
         raise NotImplementedError
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields, as dicts and numbers that JSON can hold."""
-        return asdict(cast(Any, self))
+        """The fields, as dicts and numbers that JSON can hold. Those that are None are left out."""
+        return {name: value for name, value in asdict(cast(Any, self)).items() if value is not None}
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]
@@ -86,7 +86,7 @@ class Report(Shown):
     Attributes:
         rows: Those that had a target.
         rmse: The error of the mean.
-        nll: Of a normal with the predicted mean and std.
+        nll: Of a normal with the predicted mean and std or, for counts, of their own distribution.
         crps: Twice the mean pinball loss of 100 quantiles.
         nominal_coverage: That which was asked for.
         coverage: The share of the targets inside their intervals.
@@ -97,6 +97,10 @@ class Report(Shown):
         extrapolating: The share of the rows that are unlike the training rows.
         by_width: The scores of about a fifth of the rows each, narrowest first.
         by_group: The scores of each group of ``by``.
+        deviance: The mean Poisson or Tweedie deviance. This and the rest are None unless the model is of counts.
+        power: Of that deviance: 1 for Poisson's, and the one that the fit chose for Tweedie's.
+        predicted_total: The sum of the means.
+        observed_total: The sum of the targets.
     """
 
     __module__ = "scalerfm"  # which is what a pickle names
@@ -114,11 +118,19 @@ class Report(Shown):
     extrapolating: float
     by_width: tuple[Subset, ...]
     by_group: dict[str | None, Subset]
+    _: KW_ONLY
+    deviance: float | None = None
+    power: float | None = None
+    predicted_total: float | None = None
+    observed_total: float | None = None
 
     def of_calibration_rows(self, cross_fitted: bool) -> Self:
         """The calibration sets the std and the quantiles, and what counts as far out."""
         of_intervals = "coverage", "coverage_error", "width", "interval_score", "by_width"
-        return replace(self, not_independent=("nll", "crps", *of_intervals, "ece", "extrapolating"))
+        names: tuple[str, ...] = "nll", "crps", *of_intervals, "ece", "extrapolating"
+        if cross_fitted and self.deviance is not None:  # the folds' rows also set a count's level
+            names += "rmse", "deviance", "predicted_total"
+        return replace(self, not_independent=names)
 
     def _with_windows(self, windows: dict[str, "Report"]) -> "Backtest":
         by_window = {start: _whole(each) for start, each in windows.items()}

@@ -7,13 +7,13 @@ quantiles, and memory does not grow with the rows.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from scalerfm._conformal import MOST_GROUPS
-from scalerfm._heads import Prediction
+from scalerfm._heads import CountPrediction, Prediction
 from scalerfm._reports.report import Report, Subset
 from scalerfm._tables import Batch, labels
 from scalerfm_solvers._machine import Array
@@ -41,11 +41,6 @@ def pinball(y: Array, quantiles: Array, levels: Array) -> Array:
     return np.asarray(np.maximum(levels * error, (levels - 1) * error))
 
 
-def gaussian_nll(y: Array, mean: Array, std: Array) -> Array:
-    """(n,) -log N(y; mean, std²)."""
-    return np.asarray(np.log(std * math.sqrt(2 * math.pi)) + ((y - mean) / std) ** 2 / 2)
-
-
 @dataclass(frozen=True)
 class Totals:
     """Sums over some rows, which add up to those of more rows."""
@@ -56,13 +51,18 @@ class Totals:
     below: Array  # the weight at or under each quantile of the ECE
     by_width: SubsetSums
     by_group: SubsetSums
+    power: float | None  # of the deviance, if the targets are counts
+    of_counts: Array  # the deviance, the means and the targets
 
     def __post_init__(self) -> None:
         check_groups(self.by_group)
 
     @classmethod
-    def of(cls, batch: Batch, prediction: Prediction, coverage: float) -> "Totals":
+    def of(
+        cls, batch: Batch, prediction: Prediction | CountPrediction, coverage: float
+    ) -> "Totals":
         y, weight = batch.y, batch.weight
+        deviance = prediction.deviance(batch)  # which refuses a target that cannot occur
         lower, upper = prediction.quantiles(np.array([1 - coverage, 1 + coverage]) / 2).T
         width = upper - lower
         covered = (lower <= y) & (y <= upper)
@@ -72,12 +72,14 @@ class Totals:
         width_bin = np.floor(_BINS_PER_LOG_WIDTH * np.log(width + 1e-300))  # a width may be zero
         bins, index = np.unique(width_bin, return_inverse=True)
         return cls(
-            nll=float(weight @ gaussian_nll(y, prediction.mean, prediction.std)),
+            nll=float(weight @ prediction.nll(y)),
             crps=float(weight @ _crps(y, prediction)),
             extrapolating=float(weight @ prediction.extrapolating),
-            below=weight @ (y[:, None] <= prediction.quantiles(_ECE_LEVELS)),
+            below=weight @ prediction.are_below(batch, _ECE_LEVELS),
             by_width=sums_by_key(bins.tolist(), index, terms),
             by_group={} if batch.by is None else sums_by_key(*labels(batch.by, "by"), terms),
+            power=prediction.power,
+            of_counts=np.array([deviance, prediction.mean, y]) @ weight,
         )
 
     def __add__(self, other: "Totals") -> "Totals":
@@ -88,6 +90,8 @@ class Totals:
             below=self.below + other.below,
             by_width=added(self.by_width, other.by_width),
             by_group=added(self.by_group, other.by_group),
+            power=self.power,
+            of_counts=self.of_counts + other.of_counts,
         )
 
     def report(self, coverage: float) -> Report:
@@ -95,7 +99,7 @@ class Totals:
         whole = _subset(bins.sum(0))
         weight = float(bins[:, 1].sum())
         groups = sorted(self.by_group, key=str)
-        return Report(
+        report = Report(
             rows=whole.rows,
             rmse=whole.rmse,
             nll=self.nll / weight,
@@ -110,9 +114,19 @@ class Totals:
             by_width=_subsets_by_width(bins),
             by_group={label: _subset(self.by_group[label]) for label in groups},
         )
+        if self.power is None:
+            return report
+        deviance, predicted, observed = self.of_counts.tolist()
+        return replace(
+            report,
+            deviance=deviance / weight,
+            power=self.power,
+            predicted_total=predicted,
+            observed_total=observed,
+        )
 
 
-def _crps(y: Array, prediction: Prediction) -> Array:
+def _crps(y: Array, prediction: Prediction | CountPrediction) -> Array:
     total = np.zeros(len(y))
     for levels in np.array_split(CRPS_LEVELS, _CRPS_PARTS):
         total += pinball(y, prediction.quantiles(levels), levels).sum(1) * 2 / len(CRPS_LEVELS)

@@ -43,6 +43,7 @@ class Schema:
     groups_name: str | None
     order_by: tuple[str, ...]
     weight_name: str | None  # None before format 6
+    exposure: str | bool  # its column or, if it had none, whether the fit was given any
 
     @classmethod
     def of(
@@ -55,6 +56,7 @@ class Schema:
         seed: int,
     ) -> Self:
         source = table.source
+        exposure = table.roles.exposure
         return cls(
             encoder=encoder,
             target=target,
@@ -71,6 +73,7 @@ class Schema:
             groups_name=_column_name(table.roles.groups, "groups"),
             order_by=table.roles.order_by,
             weight_name=_column_name(table.roles.sample_weight, "sample_weight"),
+            exposure=_column_name(exposure, "exposure") or exposure is not None,
         )
 
     @classmethod
@@ -104,6 +107,17 @@ class Schema:
             return roles
         return replace(roles, noise_variance=known.name)
 
+    @property
+    def exposure_name(self) -> str | None:
+        return self.exposure if isinstance(self.exposure, str) else None
+
+    def with_exposure(self, roles: Roles, source: Source) -> Roles:
+        """Rows have their exposure in the column of the fit, unless they are told otherwise."""
+        has_column = self.exposure_name in (*source.names, *source.table.index)
+        if roles.exposure is not None or not has_column:
+            return roles
+        return replace(roles, exposure=self.exposure_name)
+
     def with_weights(self, roles: Roles, source: Source) -> Roles:
         """Rows have their weights in the column of the fit, unless they are told otherwise."""
         has_column = self.weight_name in (*source.names, *source.table.index)
@@ -115,7 +129,7 @@ class Schema:
         """Columns go by name, or by position where one side has no names."""
         inputs = self.encoder.inputs
         if source.named and (self.named or set(inputs) <= set(source.names)):
-            roles = self.target_name, self.weight_name, self.groups_name
+            roles = self.target_name, self.weight_name, self.groups_name, self.exposure_name
             return source.spelt_like([*inputs, *filter(None, roles)])
         if len(source.names) != len(self.array_columns):
             raise ValueError(

@@ -8,6 +8,7 @@ import numpy as np
 
 from scalerfm._encoding import (
     AnyTarget,
+    CountTarget,
     Encoder,
     Encoding,
     SeveralTargets,
@@ -70,7 +71,9 @@ class Setup:
 
     @property
     def one_target(self) -> Target:
-        """Classes have no scale."""
+        """Classes have no scale, and counts are modelled in logs."""
+        if isinstance(self.target, CountTarget):
+            return Target("log", (None, None))
         return self.target if isinstance(self.target, Target) else Target(None, (None, None))
 
     def having(self, place: int) -> Self:

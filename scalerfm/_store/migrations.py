@@ -92,7 +92,8 @@ _ADDED_IN_FORMAT_6: dict[str, dict[str, Node]] = {
     },
     "target": {"masses": {"tuple": [None, None]}, "placeholders": {"tuple": []}},
     "vecchia posterior": {"repeats_out_of_fold": False},
-    "schema": {"weight_name": None},
+    "schema": {"weight_name": None, "exposure": False},
+    "held-out errors": {"reliability": None},
 }
 _HEADS_OF_FORMAT_5 = {
     "model": "regression head",

@@ -14,6 +14,7 @@ LATER_PARAMETERS = {
     "storage_options": None,
     "worker_timeout": "10m",
     "horizon": None,
+    "likelihood": "gaussian",
 }
 
 

@@ -20,6 +20,7 @@ from scalerfm._conformal import (
 from scalerfm._encoding import (
     Category,
     ClassTarget,
+    CountTarget,
     Encoder,
     KnownNoise,
     Number,
@@ -32,7 +33,21 @@ from scalerfm._encoding import (
     Trend,
     Vector,
 )
-from scalerfm._heads import ClassHead, LevelGP, LevelRows, NewLevels, PointHead, RegressionHead
+from scalerfm._heads import (
+    ClassHead,
+    CountHead,
+    Dispersion,
+    FirstRate,
+    Folds,
+    LevelGP,
+    LevelRows,
+    LogLinear,
+    NewLevels,
+    PointHead,
+    RateStack,
+    RegressionHead,
+    Working,
+)
 from scalerfm._metric import Embedding, KernelRidge, Metric, Refined, Round, Solve, Warps
 from scalerfm._models import Model
 from scalerfm._noise import GlobalNoise, KernelBasis, Masses, NoiseModel, Smearing, UnseenValues
@@ -95,12 +110,18 @@ RECORDS = {
         *_OF_A_GP_HEAD,
         *("classes", "log_class_weights", "watched", "within_classes", "confidence"),
     ),
+    "count head": _record(
+        CountHead,
+        *_OF_A_GP_HEAD,
+        *("counts", "first", "working", "stack", "dispersion", "novelty_threshold", "watched"),
+        *("offset", "pools"),
+    ),
     "point head": _record(PointHead, "schema", "kernel", "function"),
     "schema": _record(
         Schema,
         *("encoder", "target", "target_name", "named", "array_columns"),
         *("feature_matrix", "importances", "solves", "n_rows", "mean_weight", "spellings"),
-        *("sample", "groups_name", "order_by", "weight_name"),
+        *("sample", "groups_name", "order_by", "weight_name", "exposure"),
     ),
     # Encoding
     "target": _record(
@@ -122,6 +143,16 @@ RECORDS = {
     "rows": _record(
         Rows, "x", "levels", "y", "weight", "position", "identity", "group", "time", "baseline"
     ),
+    # Counts
+    "count target": _record(CountTarget, "likelihood", "label", "rate", "exposure"),
+    "first rate": _record(FirstRate, "folds", "lines", "forests", "level"),
+    "rate folds": _record(Folds, "count", "window", "grouped", "seed"),
+    "log-linear model": _record(LogLinear, "columns", "bent", "low", "high", "slopes", "intercept"),
+    "working response": _record(
+        Working, "dispersion", "doubt", "centre", "spread", "usual_variance", "unit"
+    ),
+    "rate stack": _record(RateStack, "level", "of_first", "of_gp"),
+    "dispersion": _record(Dispersion, "power", "scale", "excess", "caution"),
     # The metric
     "embedding": _record(Embedding, "factor", "warps", "offsets"),
     "warps": _record(Warps, "columns", "knots", "slopes"),
@@ -199,7 +230,7 @@ RECORDS = {
     "calibration": _record(
         Calibration, "pooled", "novelty_threshold", "by", "labels", "groups", "errors"
     ),
-    "held-out errors": _record(Errors, "z", "std", "traits"),
+    "held-out errors": _record(Errors, "z", "std", "traits", "reliability"),
     "traits": _record(Traits, "position", "group", "time", "numbers", "labels"),
     "scores": _record(Scores, "count", "ranks", "values", "std_scale"),
     "adaptation": _record(
@@ -214,6 +245,7 @@ RECORDS = {
         *_OF_A_REPORT,
         *("rmse", "nll", "crps", "coverage", "coverage_error", "width", "interval_score", "ece"),
         *("extrapolating", "by_width", "by_group"),
+        *("deviance", "power", "predicted_total", "observed_total"),
     ),
     "subset": _record(Subset, "rows", "coverage", "width", "interval_score", "rmse"),
     "outputs report": _record(OutputsReport, *_OF_A_REPORT, "joint_coverage", "by_output"),

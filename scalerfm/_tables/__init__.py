@@ -7,7 +7,7 @@ from scalerfm._tables.levels import Label, Vocabulary, meaning, merge_spellings
 from scalerfm._tables.lists import is_vector, lengths, vectors
 from scalerfm._tables.mappings import is_mapped
 from scalerfm._tables.opening import is_dask, is_dask_frame, open_source
-from scalerfm._tables.roles import Outputs, Roles, as_outputs, attach_lazy_values
+from scalerfm._tables.roles import Outputs, Roles, as_outputs, attach_lazy_values, names_among
 from scalerfm._tables.source import Source, listed
 from scalerfm._tables.spellings import Kind
 from scalerfm._tables.values import (
@@ -56,6 +56,7 @@ __all__ = [
     "listed",
     "meaning",
     "merge_spellings",
+    "names_among",
     "numbers",
     "open_source",
     "read_batches",

@@ -42,6 +42,7 @@ class Batch:
     time: Array
     by: Column | None  # the labels to calibrate or to report by
     noise: Array | None = None  # the variances, where they are stated
+    exposure: Array | None = None  # over which a count was made, where it is stated
 
     def __len__(self) -> int:
         return len(self.position)
@@ -51,7 +52,7 @@ class Batch:
         rows = np.arange(len(self))
         by = None if self.by is None else self.by.take(rows)
         arrays = self.position, self.y, self.weight, self.group, self.time
-        return Batch, (self.columns.take(rows), *arrays, by, self.noise)
+        return Batch, (self.columns.take(rows), *arrays, by, self.noise, self.exposure)
 
     def where(self, mask: Array) -> Self:
         if mask.all():
@@ -64,9 +65,18 @@ class Batch:
         missing = np.isnan(self.y)
         return np.asarray(missing if missing.ndim == 1 else missing.all(1))
 
+    @property
+    def exposures(self) -> Array:
+        """1 where none is stated."""
+        return np.ones(len(self)) if self.exposure is None else self.exposure
+
+    @property
+    def is_usable(self) -> Array:
+        """Which rows have a target, a weight and an exposure."""
+        return np.asarray(~self.unlabelled & (self.weight > 0) & (self.exposures > 0))
+
     def usable(self) -> Self:
-        """Without the rows that have no target or no weight."""
-        return self.where(~self.unlabelled & (self.weight > 0))
+        return self.where(self.is_usable)
 
     def output(self, place: int) -> Self:
         """With one of several outputs. A batch that was read without targets stays as it is."""
@@ -115,6 +125,9 @@ def read_batches(
             batch = replace(batch, noise=_variances(pa.repeat(stated, n), batch))
         elif stated is not None:
             batch = replace(batch, noise=_variances(take(stated), batch))
+        if (over := roles.exposure) is not None:
+            column = pa.repeat(over, n) if isinstance(over, float) else take(over)
+            batch = replace(batch, exposure=_exposures(column, batch, roles))
         if roles.sample_weight is not None:
             batch = replace(batch, weight=_weights(take(roles.sample_weight)))
         if roles.chosen is not None:
@@ -164,6 +177,25 @@ def _variances(column: Column, batch: Batch) -> Array:
             "Give every row a variance of 0 or more: the square of its standard error."
         )
     return np.asarray(np.nan_to_num(variances).clip(min=0))
+
+
+def _exposures(column: Column, batch: Batch, roles: Roles) -> Array:
+    """A row without a target needs none."""
+    name = f"the exposure {roles.exposure!r}" if isinstance(roles.exposure, str) else "exposure"
+    exposure = numbers(column, name)
+    if (wrong := ~(exposure >= 0) & ~batch.unlabelled).any():
+        row = wrong.argmax()
+        found = "missing" if np.isnan(exposure[row]) else f"{exposure[row]:g}"
+        raise ValueError(
+            f"In row {batch.position[row]}, {name} is {found}. Give every row an exposure of 0 or more."
+        )
+    if (wrong := (exposure == 0) & (batch.output(0).y > 0)).any():
+        row = wrong.argmax()
+        raise ValueError(
+            f"In row {batch.position[row]}, {name} is 0, but {target_label(roles.y)} is positive. "
+            "Nothing can happen in no exposure: mend or remove the row."
+        )
+    return np.asarray(np.nan_to_num(exposure).clip(min=0))
 
 
 def _groups(column: Column) -> Array:

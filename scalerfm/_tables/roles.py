@@ -35,6 +35,7 @@ class Roles:
     groups: str | Column | None = None
     by: str | Column | None = None
     noise_variance: str | Column | float | None = None
+    exposure: str | Column | float | None = None
     order_by: tuple[str, ...] = ()
     undated: tuple[float, float] | None = None  # times from the first on are taken as the second
     classes: Classes | None = None  # if y holds labels
@@ -52,13 +53,13 @@ class Roles:
 
     @property
     def names(self) -> list[str]:
-        others = self.sample_weight, self.groups, self.by, self.noise_variance
+        others = self.sample_weight, self.groups, self.by, self.noise_variance, self.exposure
         return self.target_names + names_among(*others)
 
     @property
     def numeric_names(self) -> list[str]:
         targets = self.target_names if self.classes is None else []
-        return targets + names_among(self.sample_weight, self.noise_variance)
+        return targets + names_among(self.sample_weight, self.noise_variance, self.exposure)
 
     def expected_of(self, source: Source) -> Source:
         """The source, knowing which of its columns must be numbers or times."""
@@ -136,7 +137,7 @@ def _resolve(source: Source, role: str, value: Any) -> Any:
     if isinstance(value, str):
         source.require([value], "the target" if role == "y" else role)
         return value
-    if role == "noise_variance" and isinstance(value, Real):
+    if role in ("noise_variance", "exposure") and isinstance(value, Real):
         return float(value)
     if not isinstance(value, Column) and not (hasattr(value, "iloc") and value.ndim == 1):
         value = np.asanyarray(untracked(value))

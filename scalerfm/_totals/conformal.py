@@ -98,7 +98,7 @@ class TotalsCalibration:
         is_one_unit = errors.timed or size == 1
         if len(distinct) < self.needed * (1 if is_one_unit else _PLENTY):
             return None
-        std = errors.std * (math.sqrt(np.square(errors.z).mean()) or 1)  # as calibrated
+        std = errors.std * (errors.std_scale or 1)  # as calibrated
         sums = cell_sums(keys, self.sharing.partitions.cells(errors.traits), std)
         variance, _ = self.sharing.variances(sums, distinct)
         ratios = np.abs(np.bincount(index, errors.z * errors.std)) / np.sqrt(variance + 1e-300)

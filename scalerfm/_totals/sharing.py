@@ -16,6 +16,10 @@ training rows is known to no better than 1 / m, whichever partition makes that t
 Held-out rows lie among the training rows, and say nothing of the error that rows share in a gap. The
 GP does. Where it gives a total's pairs of rows more covariance than all of this, its own counts.
 
+A model of counts is *balanced*: it gives its training rows the total that they have. For rows drawn as
+those were, the addition of 1 / m is then the whole error of its level. The held-out rows have far fewer
+events, so only what they show beyond chance counts.
+
 Rows that were added later may share more, as when one part of the table has changed. Their shares
 count where they are clearly the greater.
 """
@@ -37,6 +41,7 @@ _WIDTHS = 10  # arbitrary: from half of the held-out span down
 _BINS = 16  # of a numeric column. Arbitrary
 _DENSE_CELLS = 1 << 18  # up to here, counting needs no sort
 _CLEAR = 4  # standard errors. Arbitrary
+_CHANCE = 2  # standard errors
 
 
 def width_above(span: Array | float) -> Array:
@@ -135,17 +140,25 @@ class Sharing:
     )  # training rows for each held-out one, if they were drawn at random
 
     @classmethod
-    def fit(cls, errors: Errors, partitions: Partitions, n_training: int) -> Self:
-        n = len(errors.z)
+    def fit(
+        cls, errors: Errors, partitions: Partitions, n_training: int, is_balanced: bool = False
+    ) -> Self:
         distinct = [
             np.unique(own, return_inverse=True, return_counts=True)
             for own in partitions.cells(errors.traits)
         ]
         cells, codes, counts = map(list, zip(*distinct, strict=True))
-        shares, pairs = _shares(errors.z, codes)
-        shares[0] += (n + shares[1:] @ pairs[0, 1:]) / n**2
+        shares, pairs = _shares(errors, codes)
         at_random = not (errors.grouped or errors.timed)
-        return cls(partitions, shares, cells, counts, n_training / n if at_random else None)
+        if is_balanced and at_random:
+            shares = (shares - _CHANCE * np.sqrt(2 / pairs.diagonal().clip(min=1))).clip(min=0)
+        else:
+            shares[0] += (len(errors.z) + shares[1:] @ pairs[0, 1:]) / _row_weights(
+                errors
+            ).sum() ** 2
+        return cls(
+            partitions, shares, cells, counts, n_training / len(errors.z) if at_random else None
+        )
 
     def after(self, later: Errors | None, std_scale: float, shared_variance: float) -> Self:
         """With what the errors of added rows share, and a further share of the whole table.
@@ -155,11 +168,9 @@ class Sharing:
         shares = self.shares.copy()
         if later is not None:
             cells = self.partitions.cells(later.traits)
-            own, pairs = _shares(
-                later.z, [np.unique(each, return_inverse=True)[1] for each in cells]
-            )
+            own, pairs = _shares(later, [np.unique(each, return_inverse=True)[1] for each in cells])
             is_clear = (own - shares) * np.sqrt(pairs.diagonal() / 2) > _CLEAR
-            shares[is_clear] = own[is_clear] * max(np.square(later.z).mean() / std_scale**2, 1)
+            shares[is_clear] = own[is_clear] * max((later.std_scale / std_scale) ** 2, 1)
         shares[0] += shared_variance
         return replace(self, shares=shares)
 
@@ -197,26 +208,34 @@ class Sharing:
         return rows
 
 
-def _shares(z: Array, codes: list[Array]) -> tuple[Array, Array]:
+def _row_weights(errors: Errors) -> Array:
+    """u, with a mean square of 1. A pair of rows counts as u_i u_j."""
+    if errors.reliability is None:
+        return np.ones(len(errors.z))
+    return np.asarray(np.sqrt(errors.reliability / errors.reliability.mean()))
+
+
+def _shares(errors: Errors, codes: list[Array]) -> tuple[Array, Array]:
     """Of each partition, from each row's cell in it. With their `_pairs`."""
+    weights = _row_weights(errors)
+    z = weights * errors.z
     z = z / (math.sqrt(np.square(z).mean()) or 1)
     products = np.array([np.square(np.bincount(own, z)).sum() - z @ z for own in codes])
-    pairs = _pairs(codes)
+    pairs = _pairs(codes, weights)
     shares = _least_squares(pairs, products)
     return shares / max(shares.sum(), 1), pairs
 
 
-def _pairs(codes: list[Array]) -> Array:
+def _pairs(codes: list[Array], weights: Array) -> Array:
     """(P, P) the ordered pairs of different rows that two partitions both put in one cell."""
     sizes = [int(own.max()) + 1 for own in codes]
     pairs = np.empty((len(codes), len(codes)))
     for i, j in zip(*np.triu_indices(len(codes)), strict=True):
         joint = codes[i] * sizes[j] + codes[j]
-        if sizes[i] * sizes[j] <= _DENSE_CELLS:
-            counts = np.bincount(joint)
-        else:
-            counts = np.unique(joint, return_counts=True)[1]
-        pairs[i, j] = pairs[j, i] = counts @ (counts - 1)
+        if sizes[i] * sizes[j] > _DENSE_CELLS:
+            joint = np.unique(joint, return_inverse=True)[1]
+        counts = np.bincount(joint, weights)
+        pairs[i, j] = pairs[j, i] = max(counts @ counts - weights @ weights, 0)
     return pairs
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 from scalerfm._conformal import Errors
 from scalerfm._models import Query
 from scalerfm._setup import Schema
-from scalerfm._tables import Batch, Kind, Roles, Source, numbers
+from scalerfm._tables import Batch, Kind, Roles, Source, names_among, numbers
 from scalerfm_solvers._machine import Array
 
 _UNNAMED_KEY = "key"
@@ -23,7 +23,9 @@ class Summands:
     weight: str | Array | None
 
     @classmethod
-    def of(cls, source: Source, schema: Schema, errors: Errors, by: Any, weights: Any) -> Self:
+    def of(
+        cls, source: Source, schema: Schema, errors: Errors, by: Any, weights: Any, exposure: Any
+    ) -> Self:
         names = _key_columns(source, by)
         source.require(names, "by")
         has_groups = errors.grouped and schema.groups_name in (*source.names, *source.table.index)
@@ -32,12 +34,15 @@ class Summands:
             schema.order_by if errors.timed else (),
             groups=schema.groups_name if has_groups else None,
             by=None if names else by,
+            exposure=exposure,
         )
-        return cls(roles, names, _weights(source, weights))
+        return cls(schema.with_exposure(roles, source), names, _weights(source, weights))
 
     def expected_of(self, source: Source) -> Source:
         """The source, knowing what these columns hold. Any other key is only copied."""
-        source = self.roles.expected_of(source).with_labels(self.roles.names)
+        source = self.roles.expected_of(source).with_labels(
+            names_among(self.roles.groups, self.roles.by)
+        )
         return source.expecting(Kind.NUMBER, [self.weight] if isinstance(self.weight, str) else [])
 
     @property

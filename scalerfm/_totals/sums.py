@@ -10,7 +10,7 @@ import torch
 
 from scalerfm._conformal import Errors
 from scalerfm._encoding import Target
-from scalerfm._heads import Prediction, RegressionHead, text_hashes, traits_of
+from scalerfm._heads import GPHead, Prediction, text_hashes, traits_of
 from scalerfm._models import Model, Query, draw_options, predict_with_errors
 from scalerfm._posteriors import ErrorDraws
 from scalerfm._tables import Batch, labels, listed
@@ -25,11 +25,11 @@ _MOSTLY = 1 / 5  # of a total's rows. Fewer incomplete ones are taken for scatte
 
 
 def totals_table(
-    model: RegressionHead, query: Query, by: Any, weights: Any, coverage: float
+    model: GPHead, query: Query, by: Any, weights: Any, exposure: Any, coverage: float
 ) -> pa.Table:
     """One row for each key, in order."""
     errors = _held_out_errors(model)
-    summands = Summands.of(query.source, model.schema, errors, by, weights)
+    summands = Summands.of(query.source, model.schema, errors, by, weights, exposure)
     if clashes := [name for name in summands.key_names if name in _OUTPUTS]:
         raise ValueError(f"by={listed(clashes)} is also a column of the result. Rename it.")
     partitions = Partitions.of(errors, summands.by)
@@ -60,11 +60,11 @@ def totals_table(
     total = _Sums.joined(
         query.predict(Model((model,)), sums, summands.roles, summands.columns, predict)
     )
-    sharing = Sharing.fit(errors, partitions, model.schema.n_rows)
+    sharing = Sharing.fit(errors, partitions, model.schema.n_rows, model.is_balanced)
     present = sharing.after(
         None if model.recent is None else model.recent.errors,
         1.0 if model.calibration is None else model.calibration.pooled.std_scale,
-        0.0 if model.offset is None else model.offset.shared_variance,
+        model.shared_variance,
     )
     return total.table(TotalsCalibration(errors, sharing, coverage), present, model.schema.target)
 
@@ -208,7 +208,7 @@ class _Sums:
         return at(low, high), at(high, low)
 
 
-def _held_out_errors(model: RegressionHead) -> Errors:
+def _held_out_errors(model: GPHead) -> Errors:
     if model.calibration is None or model.calibration.errors is None:
         raise ValueError(
             "A total needs the errors of held-out rows, and this model has none: it is not "
@@ -217,7 +217,7 @@ def _held_out_errors(model: RegressionHead) -> Errors:
     return model.calibration.errors
 
 
-def _warn_of_unseen_sharing(model: RegressionHead, errors: Errors, summands: Summands) -> None:
+def _warn_of_unseen_sharing(model: GPHead, errors: Errors, summands: Summands) -> None:
     if errors.grouped or errors.timed:
         return
     schema = model.schema

@@ -8,21 +8,26 @@ from scalerfm._trees.boosting import (
     side_by_side,
 )
 from scalerfm._trees.classes import ClassTrees
+from scalerfm._trees.counts import Boosted, RateTreeOptions, boost_rates, rate_loss
 from scalerfm._trees.forest import Forest
 from scalerfm._trees.library import check_lightgbm
 from scalerfm._trees.mean import TreeMean, TreesIfPromising, TreeTraining, most_tree_rows
 
 __all__ = [
+    "Boosted",
     "ClassTrees",
     "Examples",
     "Forest",
+    "RateTreeOptions",
     "TreeMean",
     "TreeOptions",
     "TreeTraining",
     "TreesIfPromising",
     "boost_quantile",
+    "boost_rates",
     "check_lightgbm",
     "features_of",
     "most_tree_rows",
+    "rate_loss",
     "side_by_side",
 ]

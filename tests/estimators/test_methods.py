@@ -2,7 +2,7 @@
 
 import copy
 import re
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import pytest
 from sklearn.base import clone
 
 from scalerfm import RFMGPClassifier, RFMGPRegressor, RFMRegressor, backtest, load
-from synthetic import ENGINE_OUTPUTS, QUICK, birds, engines
+from synthetic import ENGINE_OUTPUTS, QUICK, birds, engines, policies
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # GPyTorch's import says so
 
@@ -25,6 +25,11 @@ class Kind(NamedTuple):
     table: object  # gives a frame and the true means, from its rows and a seed
     target: object
     column: str  # a number that matters
+    exposure: str | None = None
+
+    def fit(self, model, rows):
+        given = {"exposure": self.exposure} if self.exposure else {}
+        return model.fit(rows, self.target, **given)
 
     def rows(self, n, seed):
         return self.table(n, seed)[0]
@@ -38,6 +43,14 @@ def wear(n, seed):
 KINDS = {
     "A number": Kind(RFMGPRegressor(**HELD_OUT), wear, "wear", "load"),
     "Several numbers": Kind(RFMGPRegressor(**HELD_OUT), engines, ENGINE_OUTPUTS, "load"),
+    # So many, that whole numbers are fine enough for an interval to have the coverage asked of it.
+    "Counts": Kind(
+        RFMGPRegressor(**HELD_OUT, likelihood="poisson"),
+        partial(policies, rate=1_000, excess=0.02),
+        "claims",
+        "value",
+        "years",
+    ),
     "Classes": Kind(RFMGPClassifier(**HELD_OUT), birds, "bird", "wing"),
     "Points": Kind(RFMRegressor(**QUICK), engines, ENGINE_OUTPUTS, "load"),
 }
@@ -63,7 +76,7 @@ MARKS, REASONS = cells()
 @cache
 def fitted(name):
     kind = KINDS[name]
-    return clone(kind.estimator).fit(kind.rows(700, seed=0), kind.target)
+    return kind.fit(clone(kind.estimator), kind.rows(700, seed=0))
 
 
 def mean(model, rows):
@@ -197,6 +210,11 @@ def check_report_(model, kind):
 
 def check_update(model, kind):
     added = kind.rows(50, seed=3)
+    if kind.exposure:  # which has no neighbours to show
+        before = model.evaluate(added).deviance
+        with pytest.warns(UserWarning, match="ones that the model was fitted to"):
+            assert model.update(added).evaluate(added).deviance < before
+        return
     nearest = model.update(added).neighbours(added, k=1)
     assert set(nearest["row"].to_pylist()) == set(range(700, 750))
 
@@ -225,7 +243,7 @@ def check_backtest(model, kind):
 def check_horizon(model, kind):
     """A stated horizon calibrates each row on all that came that long before it."""
     rows = kind.rows(3_000, seed=5).assign(day=np.arange(3_000) // 10)
-    model = clone(model).set_params(order_by="day", horizon=3).fit(rows[:2_500], kind.target)
+    model = kind.fit(clone(model).set_params(order_by="day", horizon=3), rows[:2_500])
     assert_covers(model.report_, 0.95)
     assert_covers(model.evaluate(rows[2_500:], coverage=0.9), 0.9)
 
@@ -252,6 +270,6 @@ def test_each_cell_of_the_table_is_true(method, name, tmp_path, monkeypatch):
     if MARKS[method, name] == "✓":
         check(model, KINDS[name])
         return
-    refusals = "has no attribute|for one output|needs an RFMGP|Invalid parameter"
+    refusals = "has no attribute|for one output|needs an RFMGP|needs likelihood|Invalid parameter"
     with pytest.raises((AttributeError, TypeError, ValueError), match=refusals):
         check(model, KINDS[name])

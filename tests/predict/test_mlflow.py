@@ -15,7 +15,7 @@ import pyarrow as pa
 import pytest
 
 from scalerfm import RFMGPClassifier, RFMGPRegressor, RFMRegressor
-from synthetic import ENGINE_OUTPUTS, PLAIN, QUICK, birds, engines, wave
+from synthetic import ENGINE_OUTPUTS, PLAIN, QUICK, birds, engines, policies, wave
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # which MLflow reads when it is imported
 with warnings.catch_warnings(action="ignore"):  # it warns of its own type hints
@@ -131,6 +131,15 @@ def test_each_row_has_the_noise_that_it_states(with_example):
     pd.testing.assert_frame_equal(served.predict(rows), model.predict_table(rows).to_pandas())
     with pytest.warns(UserWarning, match="state no noise_variance"):
         served.predict(rows[["a"]])
+
+
+def test_each_row_has_its_own_exposure():
+    rows = policies(300, seed=0, rate=2)[0]
+    model = RFMGPRegressor(**QUICK, likelihood="poisson", calibration_fraction=0.2)
+    served = serve(model.fit(rows, "claims", exposure="years"))
+    pd.testing.assert_frame_equal(served.predict(rows), model.predict_table(rows).to_pandas())
+    with pytest.raises(mlflow.MlflowException, match=r"missing inputs.*years"):
+        served.predict(rows.drop(columns="years"))
 
 
 def awkward_frame():

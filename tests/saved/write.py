@@ -15,7 +15,7 @@ from sklearn.base import clone
 
 from scalerfm import RFMGPClassifier, RFMGPRegressor, RFMRegressor
 from scalerfm._setup import FitOptions, SharingOptions
-from synthetic import ENGINE_OUTPUTS, assays, birds, claims, engines, reviews, trips
+from synthetic import ENGINE_OUTPUTS, assays, birds, claims, engines, policies, reviews, trips
 
 SMALL = {"n_centres": 20, "random_state": 0}
 
@@ -60,6 +60,7 @@ TABLES = {
     "several points": lambda *size: engines(*size)[0],
     "embedding": lambda *size: reviews(*size, size=20),
     "known noise": lambda *size: assays(*size)[0],
+    "counts": lambda *size: policies(*size, rate=3)[0],
     "masses": lambda *size: claims(*size, base=0.5)[0],
 }
 
@@ -83,6 +84,9 @@ def other_targets():
         ),
         "embedding": clone(local).fit(train["embedding"], "stars"),
         "known noise": clone(local).fit(train["known noise"], "y", noise_variance="variance"),
+        "counts": RFMGPRegressor(**options, likelihood="poisson")
+        .fit(train["counts"], "claims", exposure="years")
+        .update(policies(20, seed=3, rate=3)[0]),
         "masses": logged.fit(train["masses"], "cost"),
     }
 

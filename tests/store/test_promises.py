@@ -93,7 +93,7 @@ def test_models_from_every_format_can_be_updated_calibrated_and_kept_again(
 
 
 @saved_or_pickled
-@in_every_format(dict.fromkeys(TABLES, 5) | {"masses": 6})
+@in_every_format(dict.fromkeys(TABLES, 5) | {"masses": 6, "counts": 6})
 def test_models_of_other_targets_from_every_format_still_predict_the_same(version, pickled, name):
     model, _ = fixture(version, pickled, name)
     table = pd.read_parquet(SAVED / f"format-{version}" / f"{name}.parquet")

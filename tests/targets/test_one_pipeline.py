@@ -13,7 +13,7 @@ from sklearn.base import clone
 from isolation import forked_client
 from scalerfm import RFMGPClassifier, RFMGPRegressor, load
 from scalerfm._cli import main
-from synthetic import ENGINE_OUTPUTS, QUICK, assays, birds, engines, reviews
+from synthetic import ENGINE_OUTPUTS, QUICK, assays, birds, engines, policies, reviews
 
 # distributed leaves some of its sockets to the garbage collector.
 pytestmark = pytest.mark.filterwarnings(
@@ -48,6 +48,18 @@ KINDS = {
         "--target wear --target heat --target leak --posterior vecchia",
     ),
     "embedding": Kind(reviews, LOCAL_GP, {"y": "stars"}, "--target stars --posterior vecchia"),
+    "rare counts": Kind(
+        lambda *size: policies(*size)[0],
+        RFMGPRegressor(**OPTIONS, likelihood="poisson"),
+        {"y": "claims", "exposure": "years"},
+        "--target claims --exposure years --likelihood poisson",
+    ),
+    "frequent costs": Kind(
+        lambda *size: policies(*size, rate=30, power=1.5)[0],
+        clone(LOCAL_GP).set_params(likelihood="tweedie"),
+        {"y": "claims", "exposure": "years"},
+        "--target claims --exposure years --likelihood tweedie --posterior vecchia",
+    ),
     "known noise": Kind(
         lambda *size: assays(*size)[0],
         LOCAL_GP,
@@ -71,7 +83,7 @@ class Case(NamedTuple):
         expected = (model or self.model).predict_table(self.test).to_pandas()
         assert list(predictions) == list(expected)
         expected = expected.select_dtypes(float)
-        differences = (predictions[list(expected)] - expected) / expected.std()
+        differences = (predictions[list(expected)] - expected) / expected.std().replace(0, 1)
         assert np.sqrt(np.mean(differences.to_numpy() ** 2)) < tolerance
 
     def check_model(self, actual, tolerance=1e-9, model=None):

@@ -47,7 +47,7 @@ def recent_of(
         residual=head.target.standardise(batch.y) - forecast.mean + head.offset_value,
         sd=forecast.sd * widening,
         absurd=np.where(head.target.absurd(batch.y), batch.y, np.nan),
-        x=rows.x.numpy()[:, _compared(head.schema)],
+        x=rows.x.numpy()[:, compared_coordinates(head.schema)],
         errors=errors,
     )
     return recent, prediction.far_out
@@ -63,7 +63,7 @@ def followed(
     """
     before = head.offset or Offset()
     offset, has_jumped = before.after(
-        recent, lambda rows: is_stream or _are_spread(rows, head.schema)
+        recent, lambda rows: is_stream or are_spread(rows, head.schema)
     )
     if not has_jumped:
         return offset, head.target, 0.0
@@ -77,7 +77,7 @@ def followed(
     return offset, target, jump
 
 
-def _compared(schema: Schema) -> Array:
+def compared_coordinates(schema: Schema) -> Array:
     """The places of the most important coordinates. Added rows are later, so dates are left out."""
     encoder = schema.encoder
     dates = {column.name for column in encoder.columns if isinstance(column, Timestamp)}
@@ -90,11 +90,11 @@ def _compared(schema: Schema) -> Array:
     return np.array(sorted(sizes, key=sizes.__getitem__)[-_COMPARED_COORDINATES:], np.int64)
 
 
-def _are_spread(rows: Recent, schema: Schema) -> bool:
+def are_spread(rows: Recent, schema: Schema) -> bool:
     """Whether each coordinate is distributed much as in the fit, by the Kolmogorov-Smirnov distance."""
     if (sample := schema.sample) is None:
         return False
-    x = np.r_[rows.x, sample.x.numpy()[:, _compared(schema)]]
+    x = np.r_[rows.x, sample.x.numpy()[:, compared_coordinates(schema)]]
     shares = np.r_[rows.weight / rows.weight.sum(), -(sample.weight / sample.weight.sum()).numpy()]
     gaps = (np.bincount(np.unique(own, return_inverse=True)[1], shares).cumsum() for own in x.T)
     most = _MOST_GAP + _CHANCE_GAP / len(rows) ** 0.5

@@ -110,6 +110,10 @@ class RegressionHead(GPHead):
     def offset_value(self) -> float:
         return 0.0 if self.offset is None else self.offset.value
 
+    @property
+    def shared_variance(self) -> float:
+        return 0.0 if self.offset is None else self.offset.shared_variance
+
     @cached_property
     def for_means(self) -> Self:
         """The mean never depends on the quantiles, and on the variance only under a transform."""
@@ -193,7 +197,9 @@ class RegressionHead(GPHead):
     def recent_of(self, batch: Batch, call: int, products: Products) -> tuple[Recent, Array]:
         return following.recent_of(self, batch, call, products)
 
-    def followed(self, recent: Recent, is_stream: bool) -> tuple[Self, float]:
+    def followed(
+        self, recent: Recent, is_stream: bool, batches: Shards[Batch], products: Products
+    ) -> tuple[Self, float]:
         offset, target, jump = following.followed(self, recent, is_stream)
         return replace(self, offset=offset, schema=replace(self.schema, target=target)), jump
 

@@ -12,15 +12,23 @@ from scalerfm._encoding import Target
 from scalerfm._heads.base import Predicted
 from scalerfm._heads.regression.draws import LEVELS, function_draws, observation_draws
 from scalerfm._quantiles import Curves
+from scalerfm._tables import Batch
 from scalerfm_solvers._machine import Array
 
 # Arbitrary. A widened row's quantiles are tabulated at these normal scores.
 _WIDENING_GRID = np.linspace(-4, 4, 65)
 
 
+def gaussian_nll(y: Array, mean: Array, std: Array) -> Array:
+    """(n,) -log N(y; mean, std²)."""
+    return np.asarray(np.log(std * np.sqrt(2 * np.pi)) + ((y - mean) / std) ** 2 / 2)
+
+
 @dataclass(frozen=True)
 class Prediction(Predicted):
     """For n rows, in the target's units."""
+
+    power = None  # of a count's deviance
 
     std: Array
     function_std: Array
@@ -71,6 +79,17 @@ class Prediction(Predicted):
             levels[rows] = ndtr(self._widened_curves.score(standardised[rows]).numpy())
         low, high = self.target.limits
         return np.where(y >= high, 1.0, np.where(y < low, 0.0, levels))
+
+    def are_below(self, batch: Batch, levels: Array) -> Array:
+        """(n, levels) whether each target is at or under each quantile."""
+        return np.asarray(batch.y[:, None] <= self.quantiles(levels))
+
+    def nll(self, y: Array) -> Array:
+        return gaussian_nll(y, self.mean, self.std)
+
+    def deviance(self, batch: Batch) -> Array:
+        """(n,) a normal's."""
+        return np.asarray((batch.y - self.mean) ** 2)
 
     def _calibrated(self, levels: Array, rows: Array | slice) -> Array:
         place = self.place[rows]
