@@ -21,6 +21,7 @@ nav:
       - Draw scenarios: draws.md
       - Add predictions up: totals.md
       - Optimise: optimising.md
+      - Share a model without its rows: without-rows.md
       - Serve a model: serving.md
       - Read files, buckets and lakes: files.md
       - Use a GPU: gpus.md

@@ -50,6 +50,7 @@ def hurried(monkeypatch):
         "docs/large-data.md",
         "docs/guide.md",
         "docs/time-series.md",
+        "docs/without-rows.md",
         *(
             f"docs/{name}.md"
             for name in (
@@ -98,6 +99,10 @@ def test_the_reference_lists_every_parameter_with_its_default():
         ("several_outputs.py", r"joint coverage +0\.9"),
         ("embeddings.py", r"importance of description: 0\.[1-4]"),
         ("known_noise.py", r"None: error 0\.[12].*\n.*variance: error 0\.0[0-4]"),
+        (
+            "without_rows.py",
+            r"True: .*directors: True\n.*False: .* coverage 0\.9.*directors: False",
+        ),
         ("toy_problem.py --columns 12 20", r"\n +20 +0\.\d+"),
         (
             "feature_matrices.py trips.parquet --target minutes",

@@ -140,6 +140,11 @@ def _parameters(add: Add) -> None:
     add("--horizon", help="how far ahead: such as 12h or 7d, or a number in the time's units")
     add("--effort", help="fast, balanced or best")
     add("--trees", action=argparse.BooleanOptionalAction, help="default: where they help")
+    add(
+        "--keep-rows",
+        action=argparse.BooleanOptionalAction,
+        help="without them, the model is small and holds only averages (default: it keeps them)",
+    )
     add("--kernel", help="auto, laplace, matern32, matern52 or rbf")
     add("--feature-matrix", help="full, diagonal or identity")
     add("--solver", help="auto, direct, nystrom, cg, eigenpro or falkon")

@@ -4,6 +4,7 @@ from scalerfm._conformal.adaptive import Adaptation, Outcomes
 from scalerfm._conformal.conformal import LEAST_GROUP_ROWS, MOST_GROUPS, Calibration, Scored, Scores
 from scalerfm._conformal.coverage import RunningCoverage
 from scalerfm._conformal.errors import Errors, Traits
+from scalerfm._conformal.grid import on_a_grid
 from scalerfm._conformal.offset import Offset
 from scalerfm._conformal.recent import RECENT_ROWS, Recent
 from scalerfm._conformal.widening import WATCHED_COVERAGE, Shortfall
@@ -24,4 +25,5 @@ __all__ = [
     "Scores",
     "Shortfall",
     "Traits",
+    "on_a_grid",
 ]

@@ -1,12 +1,13 @@
 """From blocks of named columns to numeric rows that train, tune or calibrate."""
 
+from scalerfm._encoding.aggregation import LEAST_ROWS, microaggregated
 from scalerfm._encoding.columns import TAME_FROM, Category, Number, Scaling, Timestamp
 from scalerfm._encoding.copies import without_copies
 from scalerfm._encoding.counts import LIKELIHOODS, CountTarget
 from scalerfm._encoding.encoder import AnyColumn, Encoder, with_identities
 from scalerfm._encoding.known_noise import LEAST_UNEXPLAINED, KnownNoise
 from scalerfm._encoding.missing import hidden, lacking
-from scalerfm._encoding.options import EncodingOptions
+from scalerfm._encoding.options import Detail, EncodingOptions
 from scalerfm._encoding.outliers import admit_real_rows
 from scalerfm._encoding.preparation import Encoding, prepare
 from scalerfm._encoding.sketch import Sketch, row_keys
@@ -24,6 +25,7 @@ from scalerfm._encoding.trend import Trend
 from scalerfm._encoding.vector import Vector
 
 __all__ = [
+    "LEAST_ROWS",
     "LEAST_TUNING_ROWS",
     "LEAST_UNEXPLAINED",
     "LIKELIHOODS",
@@ -35,6 +37,7 @@ __all__ = [
     "Category",
     "ClassTarget",
     "CountTarget",
+    "Detail",
     "Encoder",
     "Encoding",
     "EncodingOptions",
@@ -61,6 +64,7 @@ __all__ = [
     "fit_target",
     "hidden",
     "lacking",
+    "microaggregated",
     "prepare",
     "row_keys",
     "source_rows",

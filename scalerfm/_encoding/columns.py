@@ -8,7 +8,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from scalerfm._encoding.placeholders import Limits, placeholder_limits
+from scalerfm._encoding.aggregation import microaggregated
+from scalerfm._encoding.placeholders import Limits, limits_beyond, placeholder_limits
 from scalerfm._tables import Column, Label, Vocabulary, instants, is_number, meaning, numbers
 from scalerfm_solvers._machine import Array
 
@@ -41,11 +42,18 @@ class Scaling:
     fill: float  # for a null: the median
 
     @classmethod
-    def fit(cls, values: Array) -> Self:
+    def fit(cls, values: Array, least_rows: int = 1) -> Self:
+        """A column counts as constant unless ``least_rows`` differ from its median."""
         known = values[~np.isnan(values)]
-        if len(known) == 0 or known.min() == known.max():
+        if (
+            not len(known)
+            or (known != np.quantile(known, 0.5, method="nearest")).sum() < least_rows
+        ):
             return cls(0.0, 0.0, 0.0)
-        low, median, high = np.quantile(known, [_TAIL, 0.5, 1 - _TAIL], method="nearest")
+        levels = [_TAIL, 0.5, 1 - _TAIL]
+        low, median, high = np.quantile(
+            microaggregated(known, least_rows), levels, method="nearest"
+        )
         # A few absurd values must not flatten all the others.
         bulk = (known if low == high else known.clip(low, high)) - median
         size = np.abs(bulk).max()  # by which to divide, so that no square overflows
@@ -67,9 +75,9 @@ class Number:
     tame: bool
 
     @classmethod
-    def fit(cls, name: str, sample: Column, tame: bool) -> Self:
+    def fit(cls, name: str, sample: Column, tame: bool, least_rows: int = 1) -> Self:
         values = numbers(sample, f"column {name!r}")
-        return cls(name, Scaling.fit(values), _some_null(values), tame)
+        return cls(name, Scaling.fit(values, least_rows), _some_null(values), tame)
 
     @property
     def outputs(self) -> list[str]:
@@ -106,7 +114,7 @@ class Timestamp:
     placeholders: Limits
 
     @classmethod
-    def fit(cls, name: str, sample: Column) -> Self:
+    def fit(cls, name: str, sample: Column, least_rows: int = 1) -> Self:
         zone = getattr(sample.type, "tz", None)
         elapsed, wall = instants(sample, f"column {name!r}", zone)
         ordinary = ~np.isnan(elapsed)
@@ -115,7 +123,10 @@ class Timestamp:
             ordinary &= ~flag
         days = wall[ordinary] / _DAY
         cycles = tuple(name for name, cycle in _CYCLES.items() if _resolves(days, cycle))
-        return cls(name, zone, Scaling.fit(elapsed[ordinary]), cycles, _some_null(elapsed), limits)
+        if least_rows > 1:
+            limits = limits_beyond(microaggregated(elapsed[ordinary], least_rows), limits)
+        scaling = Scaling.fit(elapsed[ordinary], least_rows)
+        return cls(name, zone, scaling, cycles, _some_null(elapsed), limits)
 
     @property
     def outputs(self) -> list[str]:
@@ -164,18 +175,24 @@ class Category:
     shares: tuple[float, ...] = ()  # of the rows, if every level has a code
 
     @classmethod
-    def fit(cls, name: str, counts: Counter[Label]) -> Self:
+    def fit(
+        cls, name: str, counts: Counter[Label], least_rows: int = 1, most: int | None = None
+    ) -> Self:
+        """It keeps at ``most`` so many levels, each of which has ``least_rows``."""
+
         def rank(level: Label) -> tuple[int, bool, str, str]:
             """Ties go by meaning, so that the order is the same for "01234" as for 1234."""
             return -counts[level], level is None, meaning(level or ""), level or ""
 
         if len(counts) <= ONE_HOT_LEVELS:
-            levels = sorted(counts, key=rank)
+            levels = sorted((level for level in counts if counts[level] >= least_rows), key=rank)
             hot = levels if len(levels) > 1 else []
-            shares = tuple(counts[level] / counts.total() for level in hot)
+            total = sum(counts[level] for level in hot)
+            shares = tuple(counts[level] / total for level in hot)
             return cls(name, tuple(levels), len(hot), shares)
         # A level that was seen once has no other row to learn from.
-        levels = sorted((level for level, count in counts.items() if count > 1), key=rank)
+        least = max(least_rows, 2)
+        levels = sorted((level for level in counts if counts[level] >= least), key=rank)[:most]
         common = counts.total() / _COMMON_LEVEL
         n_hot = sum(counts[level] >= common for level in levels[:ONE_HOT_LEVELS])
         return cls(name, tuple(levels), n_hot)

@@ -8,8 +8,9 @@ from typing import Self
 import numpy as np
 import torch
 
-from scalerfm._encoding.columns import Category, Number, Timestamp
+from scalerfm._encoding.columns import ONE_HOT_LEVELS, Category, Number, Timestamp
 from scalerfm._encoding.known_noise import KnownNoise
+from scalerfm._encoding.options import Detail
 from scalerfm._encoding.summary import Summary
 from scalerfm._encoding.target_means import FOLDS, Tally, TargetMeans, joint_keys
 from scalerfm._encoding.trend import Trend
@@ -24,6 +25,7 @@ _THREADED_ROWS = 10_000  # from here on, a column is worth a thread's time
 _PAIRED_CATEGORIES = 3  # those with the fewest levels also get target means in pairs,
 _MOST_PAIRS = 1_000_000  # if they have no more combinations than this
 _WASTED_SHARE = 0.75  # of a category's rows: if more have a level of their own, it gets a warning
+_EVERY_DETAIL = Detail()
 
 AnyColumn = Number | Timestamp | Category | Vector
 
@@ -46,21 +48,25 @@ class Encoder:
         kept: Collection[str],
         tame: bool,
         seed: int,
+        detail: Detail = _EVERY_DETAIL,
     ) -> Self:
         """Learn each column's scale or levels, in one pass that does not look at the target.
 
         IDs and free text are left out, unless they are to be ``kept``.
         """
         summary = Summary.take(batches, n_rows, features, declared, seed)
+        least = detail.least_rows
+        n_large = sum(len(counts) > ONE_HOT_LEVELS for counts in summary.counts.values())
+        most_levels = detail.most_levels and detail.most_levels // max(n_large, 1)
 
         def fit_column(name: str) -> AnyColumn:
             if name in summary.counts:
-                return Category.fit(name, summary.counts[name])
+                return Category.fit(name, summary.counts[name], least, most_levels)
             if name in summary.vectors:
-                return Vector.fit(name, *summary.vectors[name])
+                return Vector.fit(name, *summary.vectors[name], least)
             if is_instant(summary.sample[name].type):
-                return Timestamp.fit(name, summary.sample[name])
-            return Number.fit(name, summary.sample[name], tame)
+                return Timestamp.fit(name, summary.sample[name], least)
+            return Number.fit(name, summary.sample[name], tame, least)
 
         encoder = cls(tuple(map(fit_column, _without_ids(summary, features, kept))))
         _warn_of_lone_levels(summary, [name for name in features if name in declared])
@@ -71,7 +77,9 @@ class Encoder:
             )
         return encoder
 
-    def with_target_means(self, training: Shards[Batch], seed: int) -> Self:
+    def with_target_means(
+        self, training: Shards[Batch], seed: int, detail: Detail = _EVERY_DETAIL
+    ) -> Self:
         """Add the target means of these rows, whose y must be the responses. One pass at most."""
         kinds = self._kinds_of_means()
         if not kinds:
@@ -86,8 +94,15 @@ class Encoder:
             ]
 
         tallies = training.reduce_on_threads(tally, lambda a, b: list(map(Tally.plus, a, b)))
+        most = detail.most_means and detail.most_means // len(kinds)
+        tallies = [tally.of_common_keys(detail.least_rows, most) for tally in tallies]
         sets = [members for members, _ in kinds]
         return replace(self, target_means=tuple(map(TargetMeans.fit, sets, tallies)))
+
+    def for_new_rows(self) -> Self:
+        """Without the target means of each fold, whose differences would show a few rows' targets."""
+        means = (replace(each, means=each.means[-1:].copy()) for each in self.target_means)
+        return replace(self, target_means=tuple(means))
 
     @property
     def inputs(self) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
+from scalerfm._encoding.aggregation import microaggregated
 from scalerfm._tables import Batch
 from scalerfm_solvers._machine import Array
 from scalerfm_solvers._shards import Rows, Shards, uniform
@@ -31,7 +32,9 @@ class KnownNoise:
     unexplained: float  # τ²
 
     @classmethod
-    def first(cls, name: object, targets: Shards[Batch], n_rows: int, seed: int) -> Self:
+    def first(
+        cls, name: object, targets: Shards[Batch], n_rows: int, seed: int, least_rows: int = 1
+    ) -> Self:
         def sampled(batch: Batch) -> Array:
             assert batch.noise is not None
             chosen = uniform(batch.position, seed) * n_rows < _SAMPLE_ROWS
@@ -39,7 +42,7 @@ class KnownNoise:
 
         stated, y = np.concatenate(list(targets.map(sampled))).T
         unexplained = float(_FIRST_SHARE * stated.mean() + LEAST_UNEXPLAINED * (y.var() or 1))
-        unit = float(np.median(stated)) + unexplained
+        unit = float(np.median(microaggregated(stated, least_rows))) + unexplained
         return cls(name if isinstance(name, str) else None, float(stated.mean()), unit, unexplained)
 
     def weights(self, batch: Batch) -> Array:

@@ -23,6 +23,15 @@ class DirectionOptions:
 
 
 @dataclass(frozen=True)
+class Detail:
+    """How much of the table an encoding may remember. By default, all that helps."""
+
+    least_rows: int = 1  # behind each level, and each number that is stored
+    most_levels: int | None = None  # of all the categories together
+    most_means: int | None = None  # target means, of all the levels and their pairs together
+
+
+@dataclass(frozen=True)
 class EncodingOptions:
     features: Sequence[str | int] | None
     categorical_features: str | Sequence[str | int] | None
@@ -31,3 +40,4 @@ class EncodingOptions:
     target_bounds: tuple[float | None, float | None]
     directions: DirectionOptions = DirectionOptions()
     likelihood: str = "gaussian"
+    detail: Detail = Detail()

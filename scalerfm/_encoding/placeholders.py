@@ -41,3 +41,12 @@ def placeholder_limits(seconds: Array, counts: Array) -> Limits:
     low = float(seconds[early[-1]]) + _SLACK if early else None
     high = float(seconds[late[0]]) - _SLACK if late else None
     return low, high
+
+
+def limits_beyond(ordinary: Array, limits: Limits) -> Limits:
+    """Limits for the same placeholders that rest on the ordinary times alone, and so show no row's date."""
+    early, late = limits
+    return (
+        None if early is None else float(ordinary.min()) - _LEAST_GAP,
+        None if late is None else float(ordinary.max()) + _LEAST_GAP,
+    )

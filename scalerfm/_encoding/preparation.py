@@ -85,7 +85,7 @@ def prepare(table: TrainingTable, encoding: Encoding, context: Context) -> tuple
         encoder = with_target_directions(
             encoding.encoder, training_part, table.n_rows, table.options.directions, context
         )
-        encoder = encoder.with_target_means(training_part, encoding.seed)
+        encoder = encoder.with_target_means(training_part, encoding.seed, table.options.detail)
         encoding = replace(encoding, encoder=encoder)
         divided = seen.map_on_threads(encoding.divide).cache()
         trend = None
@@ -111,6 +111,7 @@ def prepare(table: TrainingTable, encoding: Encoding, context: Context) -> tuple
         n_levels=tuple(len(category.levels) for category in categories),
         grouped=encoding.grouped,
         strata=None if classes is None else Strata.of(shards, len(classes)),
+        least_rows=table.options.detail.least_rows,
     )
 
 

@@ -71,4 +71,5 @@ def _fitted(
         n_rows = table.n_rows - table.splitter.calibration_rows(split)
         batches = table.batches.map(split.without_calibration_rows)
         target = with_fences(target, encoder, batches, targets, n_rows, seed)
-    return with_masses(target.fit(targets), targets)
+    target = with_masses(target.fit(targets), targets)
+    return target if table.options.detail.least_rows == 1 else target.with_round_fences()

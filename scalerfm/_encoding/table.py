@@ -75,7 +75,9 @@ class TrainingTable:
             source, roles, options.features, options.categorical_features
         )
         if classifies:
-            roles = replace(roles, classes=count_classes(source, roles.y, context.runner))
+            classes = count_classes(source, roles.y, context.runner)
+            common = classes.common(options.detail.least_rows)
+            roles = replace(roles, classes=common, skips_other_classes=common != classes)
         source = expecting_features(source, roles, features, categorical)
         _check_horizon(source, split_options)
 
@@ -163,11 +165,14 @@ class TrainingTable:
                 kept=named,
                 tame=self.options.tame_outliers,
                 seed=context.seed("scales"),
+                detail=self.options.detail,
             )
         known_noise = None
         if (stated := self.roles.noise_variance) is not None:
             targets = self.targets.map(split.without_calibration_rows)
-            known_noise = KnownNoise.first(stated, targets, self.n_rows, context.seed("scales"))
+            known_noise = KnownNoise.first(
+                stated, targets, self.n_rows, context.seed("scales"), self.options.detail.least_rows
+            )
         return replace(encoder, responses=self.target.response_names, known_noise=known_noise)
 
 

@@ -52,6 +52,14 @@ class Target:
         spread = max((squares / n) ** 0.5, 1e-12 * abs(mean)) or 1e-12
         return replace(self, centre=mean, spread=spread)
 
+    def with_round_fences(self) -> Self:
+        """Moved out to a whole number of sds from the mean. Their middle was one row's target."""
+        if self.fences is None:
+            return self
+        low, high = (np.array(self.fences) - self.centre) / self.spread
+        low, high = self.centre + self.spread * np.array([np.floor(low), np.ceil(high)])
+        return replace(self, fences=(float(low), float(high)))
+
     def check(self, batch: Batch) -> Batch:
         low, high = self.limits
         rules = {

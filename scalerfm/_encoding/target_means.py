@@ -18,7 +18,7 @@ _LEAST_SPREAD = 0.2  # of the target's: means that explain less are not scaled u
 
 
 class Tally(NamedTuple):
-    """Sums of weight, weight · y and weight · y², for each distinct key · FOLDS + fold."""
+    """Sums of weight, weight · y, weight · y² and rows, for each distinct key · FOLDS + fold."""
 
     slots: Array
     sums: Array
@@ -26,12 +26,20 @@ class Tally(NamedTuple):
     @classmethod
     def of(cls, keys: Array, fold: Array, y: Array, weight: Array) -> "Tally":
         known = ~np.isnan(y)
-        sums = np.stack([weight, weight * y, weight * y * y])
+        sums = np.stack([weight, weight * y, weight * y * y, np.ones(len(y))])
         return cls._merge((keys * FOLDS + fold)[known], sums[:, known])
 
     def plus(self, other: "Tally") -> "Tally":
         slots = np.concatenate([self.slots, other.slots])
         return self._merge(slots, np.hstack([self.sums, other.sums]))
+
+    def of_common_keys(self, least_rows: int, most: int | None) -> "Tally":
+        """At ``most`` so many of the commonest, each with ``least_rows``."""
+        keys, index = np.unique(self.slots // FOLDS, return_inverse=True)
+        rows = np.bincount(index, self.sums[-1], len(keys))
+        is_common = rows >= least_rows
+        is_common[np.argsort(-rows, kind="stable")[most or len(keys) :]] = False
+        return Tally(self.slots[is_common[index]], self.sums[:, is_common[index]])
 
     @classmethod
     def _merge(cls, slots: Array, sums: Array) -> "Tally":
@@ -49,7 +57,9 @@ def joint_keys(codes: Array, members: Sequence[int]) -> Array:
 class TargetMeans:
     members: tuple[int, ...]  # one or two of the many-level categories
     keys: Array  # sorted
-    means: Array  # (FOLDS + 1, keys + 1), and the last column is for an unseen key
+    means: (
+        Array  # (FOLDS + 1, keys + 1), or only the last row. The last column is for an unseen key
+    )
 
     @classmethod
     def fit(cls, members: tuple[int, ...], tally: Tally) -> Self:
@@ -61,8 +71,10 @@ class TargetMeans:
         model. Row f of the table sums over all folds but f. The cost is O(keys · FOLDS).
         """
         keys, index = np.unique(tally.slots // FOLDS, return_inverse=True)
+        if not len(keys):
+            return cls(members, np.array([-1]), np.zeros((FOLDS + 1, 2), np.float32))
         sums = np.zeros((3, FOLDS + 1, len(keys) + 1))
-        sums[:, tally.slots % FOLDS, index] = tally.sums
+        sums[:, tally.slots % FOLDS, index] = tally.sums[:3]
         weight, first, second = sums.sum(1, keepdims=True) - sums
         total = weight[-1].sum()
         average = first[-1].sum() / total
@@ -79,4 +91,4 @@ class TargetMeans:
         keys = joint_keys(codes, self.members)
         place = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
         column = np.where(self.keys[place] == keys, place, len(self.keys))
-        return np.asarray(self.means[fold, column])
+        return np.asarray(self.means[fold - FOLDS - 1, column])

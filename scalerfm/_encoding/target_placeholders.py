@@ -51,7 +51,28 @@ def without_placeholders(
     batches, targets = (
         each.map(target.blanked).map(Batch.usable) for each in (table.batches, table.targets)
     )
+    target = _with_common_placeholders(target, table.targets, table.options.detail.least_rows)
     return replace(table, target=target).with_rows(batches, targets, context)
+
+
+def _with_common_placeholders(
+    target: AnyTarget, targets: Shards[Batch], least_rows: int
+) -> AnyTarget:
+    """It remembers only those that so many rows have."""
+    if least_rows == 1:
+        return target
+    if isinstance(target, SeveralTargets):
+        outputs = (
+            _with_common_placeholders(
+                own, targets.map(partial(Batch.having, place=place)), least_rows
+            )
+            for place, own in enumerate(target.outputs)
+        )
+        return replace(target, outputs=cast(tuple[Target, ...], tuple(outputs)))
+    assert isinstance(target, Target)
+    values = np.array(target.placeholders)
+    counts = targets.reduce(lambda batch: (batch.y[:, None] == values).sum(0))
+    return replace(target, placeholders=tuple(values[counts >= least_rows].tolist()))
 
 
 def with_placeholders(

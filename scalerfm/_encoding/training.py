@@ -26,6 +26,7 @@ class Training:
     grouped: bool = False  # by the user
     strata: Strata | None = None  # if y is a class
     noise_unit: float | None = None  # the variance of a row of weight 1, if the noise is known
+    least_rows: int = 1  # behind whatever the model stores of them
 
     @property
     def can_tune(self) -> bool:

@@ -31,10 +31,10 @@ class Vector:
     flag_nulls: bool
 
     @classmethod
-    def fit(cls, name: str, sample: Column, positions: Array) -> Self:
-        """From a sample of m lists, at a cost of m · size · r."""
+    def fit(cls, name: str, sample: Column, positions: Array, least_rows: int = 1) -> Self:
+        """From a sample of m lists, at a cost of m · size · r. Each direction needs ``least_rows``."""
         sizes = lengths(sample)
-        if not (sizes > 0).any():
+        if (sizes > 0).sum() < least_rows:
             return cls(name, np.empty(0), np.empty((0, 0)), 1.0, False)
         size = int(np.bincount(sizes[sizes > 0]).argmax())
         if size > MOST_NUMBERS:
@@ -44,7 +44,8 @@ class Vector:
             )
         values, known = vectors(sample, size, f"column {name!r}", positions)
         centre = values.mean(0, dtype=np.float64)
-        _, singular, right = randomized_svd(values - centre, min(size, _DIRECTIONS), random_state=0)
+        rank = min(size, _DIRECTIONS, len(values) // least_rows if least_rows > 1 else size)
+        _, singular, right = randomized_svd(values - centre, rank, random_state=0)
         spread = float(np.linalg.norm(singular) / np.sqrt(len(values) * min(size, _COLUMNS_WORTH)))
         directions = np.ascontiguousarray(right[singular > 1e-6 * singular[0]].T)
         return cls(name, centre, directions, spread or 1.0, not known.all())

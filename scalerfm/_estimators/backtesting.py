@@ -234,6 +234,11 @@ def _check(model: Any, y: Any, windows: Any, start: Any, method: Any, coverage: 
             raise ValueError(f"{name}={share!r} is not valid. It must lie between 0 and 1.")
     if method not in _METHODS:
         raise ValueError(f"method={method!r} is not valid. Use one of {_METHODS}.")
+    if method == "observe" and not model.keep_rows:
+        raise ValueError(
+            "method='observe' adds rows to the model, and one with keep_rows=False holds none. "
+            "Use 'refit' or 'frozen'."
+        )
     if method == "observe" and model._configuration()[0].calibration_share == 0:
         raise ValueError(
             "method='observe' adapts a calibration, and this model will have none. "

@@ -193,6 +193,13 @@ class Estimator(BaseEstimator, Generic[H]):  # type: ignore[misc]
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
         return self._model
 
+    def _require_rows(self, method: str, needs: str, instead: str = "") -> None:
+        if not self._fitted().holds_rows:
+            raise ValueError(
+                f"{method} needs {needs}, and a model that was fitted with keep_rows=False holds no "
+                f"rows. Fit with keep_rows=True{instead}."
+            )
+
     @property
     def _output_names(self) -> tuple[str, ...]:
         """Empty, unless there are several."""

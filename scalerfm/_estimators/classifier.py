@@ -42,7 +42,7 @@ class RFMGPClassifier(
         calibration_fraction: The share of rows held out for the sets. "auto" is a tenth, or cross-fitting on
             small tables. With 0, call `calibrate` before `predict_set`.
 
-    The other parameters mean what they do in `RFMGPRegressor`. The posterior is always the local GP.
+    The other parameters mean what they do in `RFMGPRegressor`. The posterior is the local GP, if it may keep rows.
     """
 
     __module__ = "scalerfm"  # which is what a pickle names
@@ -85,6 +85,7 @@ class RFMGPClassifier(
         storage_options: dict[str, Any] | None = None,
         worker_timeout: float | str | datetime.timedelta | None = "10m",
         horizon: float | str | datetime.timedelta | None = None,
+        keep_rows: bool = True,
     ) -> None:
         self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
 

@@ -163,6 +163,7 @@ class NeighboursMixin(Estimator[G]):
         The columns are query (the position in X), row (the position in the training table, which
         `update` continues), weight (in the GP's mean), distance (in lengthscales) and target.
         """
+        self._require_rows("neighbours", "the training rows")
         check_count("k", k)
         if names := self._output_names:
             return by_output([self.output(name).neighbours(X, k) for name in names], names)

@@ -118,6 +118,8 @@ class LabelledMixin(Estimator[G]):
 
     def _add(self, data: Any, y: Any, observes: bool = False, **given: Any) -> None:
         """What `update` does, or `observe`."""
+        instead = ", or call calibrate() on these rows to renew the calibration alone"
+        self._require_rows("observe" if observes else "update", "to store the new rows", instead)
         options, context = self._configuration()
         # A row's time is what gives back the trend that its target loses.
         order_by = () if self._fitted().encoder.trend is None else options.split.order_by

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from scalerfm._encoding import EncodingOptions, SplitOptions
+from scalerfm._encoding import LEAST_ROWS, Detail, EncodingOptions, SplitOptions
 from scalerfm._estimators.durations import seconds, span
 from scalerfm._estimators.validation import checked
 from scalerfm._metric import MetricOptions, RefinementOptions, SolverOptions
-from scalerfm._posteriors import PosteriorOptions
+from scalerfm._posteriors import CentroidOptions, PosteriorOptions
 from scalerfm._runtime import parse_size
 from scalerfm._setup import CheckpointOptions, FitOptions, SpreadOptions
 from scalerfm._trees import TreeOptions
@@ -38,6 +38,7 @@ _OF_A_POINT_MODEL = {
     "target_transform": None,
     "target_bounds": None,
     "max_calibration_rows": None,
+    "keep_rows": True,
 }
 # And a classifier.
 _OF_A_CLASSIFIER = _OF_A_POINT_MODEL | {
@@ -52,6 +53,9 @@ _OF_A_CLASSIFIER = _OF_A_POINT_MODEL | {
     "metric_ridge": 0.01,
     "centre_gradients": False,
 }
+# These bound the size of a model without rows, at 150 bytes a level, 12 a mean and 28 a node: 8 MB.
+_WITHOUT_ROWS = Detail(LEAST_ROWS, most_levels=10_000, most_means=80_000)
+_MOST_NODES = 160_000  # for the mean, and a quarter as many again for the quantiles
 
 
 def fit_options(parameters: dict[str, Any], estimator: str) -> FitOptions:
@@ -60,6 +64,8 @@ def fit_options(parameters: dict[str, Any], estimator: str) -> FitOptions:
     parameters = checked(parameters)
     classifies = "class_weight" in parameters
     given = SimpleNamespace(**(_OF_A_CLASSIFIER if classifies else _OF_A_POINT_MODEL) | parameters)
+    if classifies and not given.keep_rows:
+        given.posterior = "auto"
     metric = _metric(given)
     low, high = given.target_bounds or (None, None)
     bounds = _float_or_none(low), _float_or_none(high)
@@ -79,6 +85,7 @@ def fit_options(parameters: dict[str, Any], estimator: str) -> FitOptions:
             target_transform=given.target_transform,
             target_bounds=bounds,
             likelihood=given.likelihood,
+            detail=Detail() if given.keep_rows else _WITHOUT_ROWS,
         ),
         split=replace(_split(given), spares_classes=classifies),
         metric=metric,
@@ -146,6 +153,7 @@ def _posterior(
         refinement=RefinementOptions(refined, n_neighbours, given.max_refine_rows, given.effort),
         neighbours_follow_kernel=open_neighbours,
         trees=_trees(given),
+        centroids=None if given.keep_rows else CentroidOptions(),
     )
 
 
@@ -154,7 +162,10 @@ def _trees(given: SimpleNamespace) -> TreeOptions | None:
     # For counts they are the cheapest stage, and do the most.
     are_worth_it = given.effort != "fast" or given.likelihood != "gaussian"
     wanted = are_worth_it if left_open else bool(given.trees)
-    return TreeOptions(always=not left_open, thorough=given.effort == "best") if wanted else None
+    options = TreeOptions(always=not left_open, thorough=given.effort == "best")
+    if not given.keep_rows:
+        options = replace(options, least_rows=LEAST_ROWS, most_nodes=_MOST_NODES)
+    return options if wanted else None
 
 
 def _float_or_none(value: Any) -> float | None:

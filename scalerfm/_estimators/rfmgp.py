@@ -89,6 +89,8 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         worker_timeout: How long to wait while the cluster has no workers: seconds, text such as "2h", or None for ever.
         likelihood: "gaussian", "poisson" for counts, or "tweedie" for amounts that are zero or more. The last two
             fit a rate with a log link, over each row's ``exposure``.
+        keep_rows: False gives a small model that holds no training row, but only averages over ten or more.
+            That is not differential privacy. It cannot `update` or `observe`, or give neighbours or totals.
     """
 
     __module__ = "scalerfm"  # which is what a pickle names
@@ -144,6 +146,7 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         storage_options: dict[str, Any] | None = None,
         worker_timeout: float | str | datetime.timedelta | None = "10m",
         likelihood: str = "gaussian",
+        keep_rows: bool = True,
     ) -> None:
         self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
 
@@ -443,6 +446,7 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
             coverage: Of each total's interval.
             exposure: As in `predict`.
         """
+        self._require_rows("predict_total", "the held-out rows, to learn which errors they share")
         check_coverage(coverage)
         if names := self._output_names:
             return by_output(
@@ -463,6 +467,7 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         """
         from scalerfm.gpytorch import _export
 
+        self._require_rows("to_gpytorch", "the rows of an exact GP")
         return _export(self._gaussian("to_gpytorch"))
 
     def to_botorch(self) -> Any:
@@ -472,6 +477,7 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         """
         from scalerfm.botorch import _export
 
+        self._require_rows("to_botorch", "the rows of an exact GP")
         return _export(self._gaussian("to_botorch"))
 
     @property

@@ -106,6 +106,7 @@ _RULES = {
     "posterior": [_one_of("auto", "exact", "nystrom", "vecchia")],
     "variance": [_one_of("auto", "solve", "bound")],
     "refine": [_FLAG],
+    "keep_rows": [_FLAG],
     "noise": [_one_of("varying", "constant")],
     "calibration": [_one_of("sharp", "sharp-gp", "scaled", "residual", None)],
     "calibration_fraction": [_SHARE],
@@ -179,6 +180,17 @@ def checked(parameters: dict[str, Any]) -> dict[str, Any]:
             if not rule.holds(parameters[name]):
                 reason = "which has its own log link and distribution"
                 raise refuse(name, f"{rule.expected} under likelihood={likelihood!r}, {reason}")
+    if not parameters.get("keep_rows", True):
+        if likelihood != "gaussian":
+            raise refuse("likelihood", "'gaussian' if keep_rows=False")
+        if parameters.get("posterior") in ("exact", "vecchia"):
+            raise refuse(
+                "posterior", "'auto' or 'nystrom' if keep_rows=False: the others hold rows"
+            )
+        if parameters.get("calibration") == "sharp-gp":
+            raise refuse(
+                "calibration", "another if keep_rows=False, since it needs each row's neighbours"
+            )
     if parameters.get("horizon") is not None and (
         parameters["order_by"] is None or not len(parameters["order_by"])
     ):

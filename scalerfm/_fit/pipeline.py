@@ -33,7 +33,7 @@ def fit_model(
         model = _calibrated(model, list(map(Trial, scored)), totals_of, setup, context, workspace)
     if setup.has_latest_rows:
         model = model.refit(setup.every_row(model.encoder, context), setup.posterior, context)
-    return replace(model, sketch=setup.survey.sketch)
+    return replace(model, sketch=setup.survey.sketch) if model.holds_rows else model.without_rows()
 
 
 def _fit_split(kind: type[H], setup: Setup, split: Split, context: Context) -> Model[H]:

@@ -10,14 +10,23 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import torch
 
-from scalerfm._conformal import Adaptation, Calibration, Recent, RunningCoverage, Scored, Scores
-from scalerfm._encoding import ClassTarget, CountTarget, Encoding, Target
+from scalerfm._conformal import (
+    Adaptation,
+    Calibration,
+    Recent,
+    RunningCoverage,
+    Scored,
+    Scores,
+    on_a_grid,
+)
+from scalerfm._encoding import LEAST_ROWS, ClassTarget, CountTarget, Encoding, Target
 from scalerfm._heads.base import Evidence, Head
 from scalerfm._heads.held_out import HeldOut
 from scalerfm._heads.level_gp import LevelRows
 from scalerfm._heads.new_levels import NewLevels
 from scalerfm._metric import Solve
 from scalerfm._posteriors import (
+    CentroidClasses,
     ClassPosterior,
     Posterior,
     PosteriorOptions,
@@ -55,7 +64,7 @@ class GPHead(Head):
     two_sided: ClassVar[bool]  # whether a score can be too low, as in an interval and not in a set
     is_balanced: ClassVar[bool] = False  # whether the fit gives its rows the total that they have
 
-    posterior: Posterior | ClassPosterior
+    posterior: Posterior | ClassPosterior | CentroidClasses
     calibration: Calibration | None = None
     # From the first `observe` on.
     adaptation: Adaptation | None = None
@@ -136,6 +145,8 @@ class GPHead(Head):
 
     def calibrated(self, calibration: Calibration | None) -> Self:
         """With a fresh calibration or none, and without all that rested on the last one."""
+        if calibration is not None and not self.holds_rows:
+            calibration = on_a_grid(calibration, LEAST_ROWS, self.two_sided)
         return replace(
             self,
             calibration=calibration and calibration.with_sharing_of(self.calibration),
@@ -179,6 +190,15 @@ class GPHead(Head):
     @property
     def posterior_name(self) -> str:
         return self.posterior.name
+
+    @property
+    def holds_rows(self) -> bool:
+        return self.posterior.holds_rows
+
+    def without_rows(self) -> Self:
+        """Without what only the fit needed of single rows. Its predictions stay the same."""
+        schema = replace(self.schema, encoder=self.encoder.for_new_rows())
+        return replace(self, schema=schema, posterior=self.posterior.without_rows())
 
     @property
     def index_files(self) -> list[Path]:

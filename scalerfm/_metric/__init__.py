@@ -3,7 +3,7 @@
 from scalerfm._metric.class_errors import class_means, class_sums, log_floored
 from scalerfm._metric.effort import EFFORTS
 from scalerfm._metric.embedding import Embedding, Warps
-from scalerfm._metric.indicators import fit_indicators, learn_class_metric
+from scalerfm._metric.indicators import as_indicators, fit_indicators, learn_class_metric
 from scalerfm._metric.options import MetricOptions, RefinementOptions, SolverOptions, check_matrix
 from scalerfm._metric.parameters import Refined
 from scalerfm._metric.prior import Prior, fit_prior, or_by_column, output_scales, with_known_noise
@@ -37,6 +37,7 @@ __all__ = [
     "Solve",
     "SolverOptions",
     "Warps",
+    "as_indicators",
     "check_matrix",
     "class_means",
     "class_sums",

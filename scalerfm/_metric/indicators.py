@@ -25,7 +25,7 @@ def learn_class_metric(training: Training, options: MetricOptions, context: Cont
     priors = training.strata.priors
     ranked = priors.argsort(descending=True, stable=True)
     classes = ranked[0] if len(priors) == 2 else ranked[:_MOST_CLASSES]
-    indicators = partial(_indicators, classes, priors)
+    indicators = partial(as_indicators, classes, priors)
     shards = _sampled(training, options.max_rows, context).map(indicators)
     regression = replace(training, shards=shards, tuning=indicators(training.tuning))
     metric = learn_metric(regression, options, context)
@@ -42,7 +42,7 @@ def fit_indicators(
     """Of every class, less its prior. The tuning rows stay unseen."""
     assert training.strata is not None
     priors = training.strata.priors
-    indicators = partial(_indicators, torch.arange(len(priors)), priors)
+    indicators = partial(as_indicators, torch.arange(len(priors)), priors)
     shards = _sampled(training, max_rows, context).map(indicators)
 
     def fit(own: Context) -> KernelRidge:
@@ -65,7 +65,7 @@ def _sampled(training: Training, count: int | None, context: Context) -> Shards[
     return in_blocks(rows).on_cards(cards and replace(cards, resident=True))
 
 
-def _indicators(classes: Tensor, priors: Tensor, rows: Rows) -> Rows:
+def as_indicators(classes: Tensor, priors: Tensor, rows: Rows) -> Rows:
     """Of one class, or (n, classes) of several. Repeats may then be merged whatever their class."""
     codes = class_of(rows.y).view(-1, *[1] * classes.ndim)
     y = (codes == classes.to(rows.device)).double() - priors[classes].to(rows.device)

@@ -10,8 +10,8 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 import torch
 
-from scalerfm._conformal import Calibration, Scored
-from scalerfm._encoding import AnyTarget, Encoder, SeveralTargets, Sketch, Trend
+from scalerfm._conformal import Calibration, Scored, on_a_grid
+from scalerfm._encoding import LEAST_ROWS, AnyTarget, Encoder, SeveralTargets, Sketch, Trend
 from scalerfm._heads import Evidence, GPHead, Head, groups_in
 from scalerfm._metric import Solve
 from scalerfm._models.several import SeveralPredictions, joint_scores
@@ -160,7 +160,16 @@ class Model(Transient, Generic[H]):
                 )
         pairs = zip(self.parts, calibrations, strict=False)
         parts = tuple(head.calibrated(calibration) for head, calibration in pairs)
-        return replace(self, parts=parts, joint=calibrations[-1] if self.names else None)
+        joint = calibrations[-1] if self.names else None
+        if joint is not None and not self.holds_rows:  # in which each row has two scores
+            has_enough = joint.pooled.count >= 2 * LEAST_ROWS
+            joint = on_a_grid(joint, 2 * LEAST_ROWS, two_sided=True) if has_enough else None
+        return replace(self, parts=parts, joint=joint)
+
+    def without_rows(self: "Model[G]") -> "Model[G]":
+        """For a fit whose heads hold no rows, once it is done."""
+        report = self.report and self.report.of_at_least(LEAST_ROWS)
+        return replace(self, parts=tuple(head.without_rows() for head in self.parts), report=report)
 
     def extend(
         self: "Model[G]", shards: Shards[Rows], options: PosteriorOptions, context: Context

@@ -10,7 +10,7 @@ With t outputs, a row costs O((d + m) (r + t)). Training visits a bounded number
 """
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Protocol, Self
 
@@ -18,9 +18,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalerfm._encoding import microaggregated
 from scalerfm._noise import basis_cpu
 from scalerfm_solvers._learning import Adam, Schedule
 from scalerfm_solvers._machine import Array, Transient, as_array, map_rows, over_chunks
+from scalerfm_solvers._neighbours import cluster_means, equal_clusters
 
 # The model's size and its training. No measurement of these is on record: take them as arbitrary.
 _DIRECTIONS = 16  # r
@@ -82,6 +84,18 @@ class KernelBasis(Transient):
         chosen = torch.randint(n, (_CENTRES,), generator=generator).to(inputs.device)
         centres = (inputs[chosen] - centre) / spread @ metric
         return cls(low, high, centre, spread, metric, centres, *_zero_weights(metric, outputs))
+
+    @classmethod
+    def start_on_averages(
+        cls, inputs: Tensor, outputs: int, least_rows: int, generator: torch.Generator
+    ) -> Self:
+        """As `start`, with the means of ``least_rows`` or more in place of extremes and of rows."""
+        low, high = microaggregated(inputs, least_rows).aminmax(dim=0)
+        clamped = inputs.clamp(low, high)
+        start = cls.start(clamped, outputs, generator)
+        u = (start.standardise(clamped[: least_rows * _CENTRES]) @ start.metric).cpu()
+        means, _ = cluster_means(u, equal_clusters(u, max(len(u) // least_rows, 1)))
+        return replace(start, centres=means[torch.arange(_CENTRES) % len(means)].to(inputs))
 
     def with_outputs(self, outputs: int) -> Self:
         """The same metric and centres, with fresh weights."""

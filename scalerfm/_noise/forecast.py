@@ -6,7 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from scalerfm._encoding import Training
+from scalerfm._encoding import Training, microaggregated
+from scalerfm._noise.basis import KernelBasis
 from scalerfm._posteriors import (
     ByRow,
     Moments,
@@ -65,14 +66,17 @@ class LeaveOneOut:
     n_tuning: int
     before: Tensor | None  # each row's cutoff in time
     novelty_threshold: float
+    least_rows: int = 1  # behind whatever is stored of them
 
     @classmethod
     def of(cls, rows: Rows, moments: Moments, training: Training, with_coordinates: bool) -> Self:
         if training.noise_unit is not None:
             moments = moments.weighed(rows.weight)
-        threshold = novelty_threshold_of(moments.novelty)
+        threshold = novelty_threshold_of(microaggregated(moments.novelty, training.least_rows))
         forecast = Forecast.of(rows, moments, threshold, with_coordinates)
-        held_out = cls(forecast, len(training.tuning), training.cutoffs(rows), threshold)
+        held_out = cls(
+            forecast, len(training.tuning), training.cutoffs(rows), threshold, training.least_rows
+        )
         return held_out if training.noise_unit is not None else held_out.by_weight()
 
     def __len__(self) -> int:
@@ -81,6 +85,14 @@ class LeaveOneOut:
     def at(self, marks: Tensor) -> Self:
         chosen = self._at(marks.nonzero()[:, 0])
         return replace(chosen, n_tuning=int(marks[: self.n_tuning].sum()))
+
+    def basis(self, inputs: Tensor, outputs: int, generator: torch.Generator) -> KernelBasis:
+        """An untrained model of these rows' inputs. A row that `by_weight` has repeated counts once."""
+        if self.least_rows == 1:
+            return KernelBasis.start(inputs, outputs, generator)
+        _, repeats = self.forecast.rows.position.unique_consecutive(return_counts=True)
+        distinct = inputs[repeats.cumsum(0) - 1]
+        return KernelBasis.start_on_averages(distinct, outputs, self.least_rows, generator)
 
     def by_weight(self) -> Self:
         """With as many rows, each as often as its weight says, so that what follows need not weigh them."""

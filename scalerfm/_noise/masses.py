@@ -147,7 +147,7 @@ def _trained(
     if min(held_out.n_tuning, len(held_out) - held_out.n_tuning) < LEAST_TUNING_ROWS:
         return None
     inputs = held_out.forecast.inputs_without_moments.float()
-    untrained = KernelBasis.start(inputs, outputs, generator)
+    untrained = held_out.basis(inputs, outputs, generator)
     return untrained.fit(inputs, held_out.n_tuning, objective, generator)
 
 

@@ -46,7 +46,7 @@ class NoiseModel:
         inputs = forecast.inputs.float()
         level = max(float(forecast.z.abs().mean()), 1e-6)
         objective = StudentT(forecast.z.float() / level)
-        untrained = KernelBasis.start(inputs, 1, generator)
+        untrained = held_out.basis(inputs, 1, generator)
         basis = untrained.fit(inputs, held_out.n_tuning, objective, generator)
 
         scale = _scale(basis, level, _LOG_CEILING, forecast)

@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 from scipy.optimize import minimize
 
-from scalerfm._encoding import Target
+from scalerfm._encoding import Target, microaggregated
 from scalerfm._noise.forecast import Forecast
 from scalerfm_solvers._machine import Array
 
@@ -32,14 +32,16 @@ class Smearing:
     intercept: float
 
     @classmethod
-    def fit(cls, held_out: Forecast, target: Target) -> Self:
+    def fit(cls, held_out: Forecast, target: Target, least_rows: int = 1) -> Self:
         mean, sd, y = (
             each.cpu().numpy() for each in (held_out.moments.mean, held_out.sd, held_out.rows.y)
         )
         log_ratios = target.spread * (y - target.log_normal_centre(mean, sd**2))
         ratios = _capped(np.exp(log_ratios.clip(-_LARGEST_LOG, _LARGEST_LOG)))
 
-        low, high = np.quantile(np.c_[mean, sd], [0.005, 0.995], axis=0)
+        low, high = np.quantile(
+            microaggregated(np.c_[mean, sd], least_rows), [0.005, 0.995], axis=0
+        )
         terms = _terms(mean, sd, low, high)
         centre = terms.mean(0)
         scale = terms.std(0) + 1e-6

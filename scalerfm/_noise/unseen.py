@@ -17,6 +17,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.special import ndtri
 
+from scalerfm._encoding import microaggregated
 from scalerfm_solvers._machine import Array
 
 _COVERAGES = np.array([0.5, 0.8, 0.95])  # arbitrary
@@ -54,6 +55,7 @@ class UnseenValues:
         familiar: Array,
         trial: Trial,
         held_out: bool,
+        least_rows: int = 1,
     ) -> Self:
         """Lacking a ``familiar`` column is common in training, so is flagged only if it widens.
 
@@ -72,7 +74,9 @@ class UnseenValues:
         rise = np.square(hidden).mean(0) - expected
         least = _NEGLIGIBLE * float(expected.min())
         hurts = rise > least
-        variances = np.where(hurts, _needed_variances(trial, multiples), rise.clip(min=0))
+        variances = np.where(
+            hurts, _needed_variances(trial, multiples, least_rows), rise.clip(min=0)
+        )
         # A column that hardly moves the mean needs little, whatever the sampling error says.
         variances = np.minimum(variances, np.where(hurts, 4, 1) * squared_shifts)
 
@@ -94,10 +98,11 @@ class UnseenValues:
         return Doubt(np.where(widened, added, 0.0), causes)
 
 
-def _needed_variances(trial: Trial, multiples: Array) -> Array:
+def _needed_variances(trial: Trial, multiples: Array, least_rows: int) -> Array:
     """(k,) the formula above."""
     needed = np.zeros(trial.errors.shape[1] - 1)
     for coverage, c, z in zip(_COVERAGES, multiples, _NORMAL_MULTIPLES, strict=True):
         excess = np.square(trial.errors[:, 1:]) - np.square(c * trial.sd[:, 1:])
+        excess = microaggregated(excess, least_rows)
         needed = np.maximum(needed, np.quantile(excess, coverage, axis=0) / z**2)
     return needed

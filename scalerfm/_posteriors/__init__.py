@@ -9,6 +9,9 @@ from scalerfm._posteriors.base import (
     novelty_threshold_of,
     trust,
 )
+from scalerfm._posteriors.centroids.classes import CentroidClasses
+from scalerfm._posteriors.centroids.gp import CentroidGP
+from scalerfm._posteriors.centroids.numbers import CentroidPosterior, OutOfFold
 from scalerfm._posteriors.choice import fit_class_posterior, fit_posterior, fit_shared_gp
 from scalerfm._posteriors.cholesky import Cholesky
 from scalerfm._posteriors.classes import ClassPosterior
@@ -17,7 +20,7 @@ from scalerfm._posteriors.exact import ExactPosterior, exact_solver
 from scalerfm._posteriors.iterative import BLOCK_ENTRIES, Iterative, VarianceSolver
 from scalerfm._posteriors.nearest import check_nearest, nearest_rows
 from scalerfm._posteriors.nystrom import NystromPosterior
-from scalerfm._posteriors.options import PosteriorOptions
+from scalerfm._posteriors.options import CentroidOptions, PosteriorOptions
 from scalerfm._posteriors.queries import (
     QUERY_ROWS,
     map_queries,
@@ -33,6 +36,10 @@ __all__ = [
     "BLOCK_ENTRIES",
     "QUERY_ROWS",
     "ByRow",
+    "CentroidClasses",
+    "CentroidGP",
+    "CentroidOptions",
+    "CentroidPosterior",
     "Cholesky",
     "ClassPosterior",
     "DrawOptions",
@@ -44,6 +51,7 @@ __all__ = [
     "Iterative",
     "Moments",
     "NystromPosterior",
+    "OutOfFold",
     "Posterior",
     "PosteriorOptions",
     "Searched",

@@ -84,6 +84,12 @@ class ExactGP(NamedTuple):
 class Searched:
     """Whatever answers queries. This is what sharing them between threads needs to know."""
 
+    holds_rows: ClassVar[bool] = True
+
+    def without_rows(self) -> Self:
+        """One that does not hold rows, without what it kept of them for the length of the fit."""
+        return self
+
     @property
     def solves_for_queries(self) -> bool:
         """Whether `predict` runs a solver, which keeps every thread busy by itself."""

@@ -17,6 +17,8 @@ from scalerfm._metric import (
     with_known_noise,
 )
 from scalerfm._posteriors.base import Posterior
+from scalerfm._posteriors.centroids.classes import CentroidClasses
+from scalerfm._posteriors.centroids.numbers import CentroidPosterior
 from scalerfm._posteriors.classes import ClassPosterior
 from scalerfm._posteriors.exact import ExactPosterior, exact_solver
 from scalerfm._posteriors.nystrom import NystromPosterior
@@ -54,6 +56,9 @@ def fit_posterior(
     ``fit_noise`` gives a global model its own varying noise, where the posterior has one.
     ``first_rmse`` is the rounds' error, by which trees may start early beside a card.
     """
+    if options.centroids is not None:
+        _, refined = _refined(training, embedding, options, context)
+        return CentroidPosterior.fit(training, refined.embedding, options, context)
     with TreeTraining.begin(training, options.trees, context, first_rmse) as trees:
         if options.name == "vecchia":
             return _vecchia(training, embedding, trees, options, context, fit_noise)
@@ -68,8 +73,10 @@ def fit_posterior(
 
 def fit_class_posterior(
     training: Training, embedding: Embedding, options: PosteriorOptions, context: Context
-) -> tuple[str, ClassPosterior]:
+) -> tuple[str, ClassPosterior | CentroidClasses]:
     kernel, refined = _refined(training, embedding, options, context)
+    if options.centroids is not None:
+        return CentroidClasses.fit(training, refined.embedding, options, context)
     context = context.with_kernel(kernel)
     fit_global_model = partial(
         fit_indicators, training, embedding, options.max_global_rows, options.solver, context

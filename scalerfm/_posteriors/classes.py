@@ -111,7 +111,7 @@ class ClassPosterior(Searched):
             return moved((rows, opinions), HOST)
 
         def fit(opinions: Tensor, rows: Rows, expected: Array) -> Stack:
-            weight = _evidence(rows, training.grouped)
+            weight = evidence_of(rows, training.grouped)
             return Stack.fit(opinions.numpy(), class_of(rows.y).numpy(), weight.numpy(), expected)
 
         with context.progress.stage("Tuning", 1):
@@ -136,7 +136,7 @@ class ClassPosterior(Searched):
             rows, opinions = tuning
             stack = fit(opinions.values, rows, expected)
         with context.progress.stage("Boosting", 1, delay=0.5):
-            gp_loss = _log_loss(stack(opinions.values), rows)
+            gp_loss = log_loss_of(stack(opinions.values), rows)
             trees = ClassTrees.if_promising(training, gp_loss, options.trees, context)
             if trees is not None:
                 values = torch.cat([opinions.values, trees.log_probabilities(rows)[..., None]], 2)
@@ -237,7 +237,7 @@ class ClassPosterior(Searched):
         return Opinions(torch.stack(values, 2), local.variance.clamp(0, 1)), local.weights
 
 
-def _evidence(rows: Rows, grouped: bool) -> Tensor:
+def evidence_of(rows: Rows, grouped: bool) -> Tensor:
     """Each row's weight, in independent rows. A group's rows err together, so m count as √m.
 
     All the rows are discounted alike. A group's size may depend on its outcome, and a discount for
@@ -250,7 +250,7 @@ def _evidence(rows: Rows, grouped: bool) -> Tensor:
     return weight.mul(sizes.double().sqrt().sum() / len(rows))
 
 
-def _log_loss(log_p: Tensor, rows: Rows) -> float:
+def log_loss_of(log_p: Tensor, rows: Rows) -> float:
     losses = -log_p.gather(1, class_of(rows.y)[:, None])[:, 0]
     return float(losses @ rows.weight / rows.weight.sum())
 

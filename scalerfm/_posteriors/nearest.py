@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from scalerfm._posteriors.base import Posterior
+from scalerfm._posteriors.base import Searched
 from scalerfm._posteriors.cholesky import Cholesky
 from scalerfm._posteriors.classes import ClassPosterior
 from scalerfm._posteriors.exact import ExactPosterior
@@ -24,7 +24,7 @@ class Nearest(NamedTuple):
     distances: Tensor  # in lengthscales
 
 
-def check_nearest(posterior: Posterior | ClassPosterior, k: int) -> None:
+def check_nearest(posterior: Searched, k: int) -> None:
     holder = _holder(posterior)
     if not isinstance(holder, Cholesky) and k > holder.n_neighbours:
         raise ValueError(
@@ -33,9 +33,7 @@ def check_nearest(posterior: Posterior | ClassPosterior, k: int) -> None:
         )
 
 
-def nearest_rows(
-    posterior: Posterior | ClassPosterior, products: Products, rows: Rows, k: int
-) -> Nearest:
+def nearest_rows(posterior: Searched, products: Products, rows: Rows, k: int) -> Nearest:
     """A factorised GP gives its exact weights, and any other those of the local GP."""
     holder = _holder(posterior)
     z = holder.embedding(rows).x
@@ -55,13 +53,13 @@ def nearest_rows(
 
 
 def _holder(
-    posterior: Posterior | ClassPosterior,
+    posterior: Searched,
 ) -> VecchiaPosterior | ClassPosterior | Cholesky | Iterative:
     if isinstance(posterior, ExactPosterior):
         return posterior.engine
     if isinstance(posterior, VecchiaPosterior | ClassPosterior):
         return posterior
     raise ValueError(
-        "A model with posterior='nystrom' holds no training rows, so it has no neighbours to show. "
-        "Fit with 'auto', 'vecchia' or 'exact'."
+        "A model with posterior='nystrom' holds no training rows but its centres, so it has no "
+        "neighbours to show. Fit with 'auto', 'vecchia' or 'exact'."
     )

@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalerfm._encoding import microaggregated
 from scalerfm._noise import Forecast, KernelBasis, LeaveOneOut
 from scalerfm._posteriors import Posterior
 from scalerfm._quantiles.curves import Curves, normal_scores
@@ -54,7 +55,7 @@ class Sharp:
         inputs = forecast.inputs.float()
         z = forecast.z.float()
         levels = z.new_tensor(LEVELS)
-        median, gaps = _starting_knots(z, levels, grid)
+        median, gaps = _starting_knots(microaggregated(z, held_out.least_rows), levels, grid)
 
         objective = Pinball(
             z=z - median,
@@ -66,7 +67,7 @@ class Sharp:
         )
         outputs = len(gaps) + 2
         if start is None:
-            start = KernelBasis.start(inputs, outputs, generator)
+            start = held_out.basis(inputs, outputs, generator)
         basis = start.with_outputs(outputs).fit(inputs, held_out.n_tuning, objective, generator)
         return cls(basis, median, gaps)
 

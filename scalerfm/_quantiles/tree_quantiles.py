@@ -28,6 +28,7 @@ _MEDIAN = LEVELS.index(0.5)
 _STEPS = 6  # the weights are multiples of one over this
 _LEAST_STRETCH = 0.05  # keeps a side's knots apart
 _MOST_STRETCH = 6.0
+_NODES_OF_THE_MEAN = 16  # where those are limited, for each node of one forest here
 _NEAR_BEST = 0.5  # standard errors, within which weights are as good as the best, and are averaged
 
 
@@ -53,6 +54,7 @@ class TreeQuantiles:
         knots = curves.knots.double().cpu().numpy()
         views = moved(_views(held_out.forecast), HOST)
         tuning = slice(held_out.n_tuning)
+        options = options.shared_by(_NODES_OF_THE_MEAN)
 
         def boost(task: tuple[float, _View], threads: int) -> Forest:
             level, (features, base) = task

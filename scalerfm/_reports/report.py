@@ -41,6 +41,22 @@ class Shown:
         """Knowing that its rows are those on which the model was calibrated."""
         raise NotImplementedError
 
+    def of_at_least(self, rows: int) -> Self | None:
+        """Without any part that has fewer rows, or None if the whole has."""
+        if self["rows"] < rows:
+            return None
+        parts: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            if isinstance(value, dict):
+                large = {key: each for key, each in value.items() if each.rows >= rows}
+                parts[name] = {
+                    key: each.of_at_least(rows) if isinstance(each, Shown) else each
+                    for key, each in large.items()
+                }
+            elif isinstance(value, tuple) and name != "not_independent":
+                parts[name] = tuple(each for each in value if each.rows >= rows)
+        return replace(self, **parts)
+
     def to_dict(self) -> dict[str, Any]:
         """The fields, as dicts and numbers that JSON can hold. Those that are None are left out."""
         return {name: value for name, value in asdict(cast(Any, self)).items() if value is not None}

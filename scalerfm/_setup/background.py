@@ -8,16 +8,22 @@ column's quantiles. The weights are then tilted until the mean prediction is the
 balancing, as in Hainmueller, 2012). For n rows of d coordinates that costs n² d.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from scipy.optimize import minimize
 from scipy.special import logsumexp, softmax
 
-from scalerfm_solvers._machine import Array
-from scalerfm_solvers._shards import Rows
+from scalerfm._encoding import Training
+from scalerfm._metric import Embedding
+from scalerfm_solvers._machine import HOST, Array, moved
+from scalerfm_solvers._neighbours import cluster_means, equal_clusters
+from scalerfm_solvers._shards import Rows, sample
 
 # All arbitrary.
 _SAMPLED_ROWS = 1_024  # that a background is chosen from
+_CENTROIDS = 256  # in their place, for a model that holds no row
 _STRATA_PER_GAP = 64
 _SWEEPS = 8  # the choice has nearly always settled by then
 _TILT_RIDGE = 1e-4  # keeps the weights apart from zero where too few rows cannot match every mean
@@ -32,6 +38,27 @@ def stratified(weight: Array, values: Array, count: int = _SAMPLED_ROWS) -> tupl
     race = (np.random.default_rng(0).exponential(size=len(weight)) / weight).argsort()
     places = np.sort(race[np.unique(stratum[race], return_index=True)[1]])
     return places, np.bincount(stratum, weight)[stratum[places]]
+
+
+def centroids(training: Training, embedding: Embedding, weighs: bool, seed: int) -> Rows:
+    """The means of disjoint clusters of rows that are alike in the metric, each with its rows' weight.
+
+    Levels have no mean. Those of large categories become unseen ones, and their target means stand for them.
+    """
+    least = training.least_rows
+    rows = moved(sample(training.everything, least * _CENTROIDS, seed), HOST)
+    labels = equal_clusters(embedding(rows).x, len(rows) // least)
+
+    def means(values: torch.Tensor) -> torch.Tensor:
+        return cluster_means(values.double().view(len(rows), -1), labels)[0]
+
+    x = means(rows.x).float()
+    weight = labels.bincount(rows.weight if weighs else None).double()
+    return replace(
+        Rows.of(x, torch.zeros_like(weight), weight),
+        levels=torch.tensor(training.n_levels, dtype=torch.int32).repeat(len(x), 1),
+        baseline=means(rows.baseline)[:, 0],
+    )
 
 
 def representatives(sample: Rows, means: Array, scales: Array, count: int) -> tuple[Array, Array]:

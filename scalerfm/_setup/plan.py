@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from scalerfm._encoding import Split, TrainingTable
+from scalerfm._encoding import LEAST_ROWS, SeveralTargets, Split, TrainingTable
 from scalerfm._posteriors import PosteriorOptions
 from scalerfm._setup.options import FitOptions
+
+_LEAST_ROWS_TO_AVERAGE = 5 * LEAST_ROWS  # which leaves each fold's model a few centroids
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,9 @@ class Plan:
     def of(cls, table: TrainingTable, options: FitOptions) -> Self:
         small = table.n_rows <= options.split.cross_fitted_rows
         posterior = options.posterior
-        if posterior is not None and posterior.name == "auto":
+        if posterior is not None and posterior.centroids is not None:
+            posterior = _without_rows(posterior, table)
+        elif posterior is not None and posterior.name == "auto":
             posterior = replace(posterior, name="exact" if small else "vecchia")
         elif posterior is not None and posterior.name != "vecchia":
             posterior = replace(posterior, trees=None)  # whoever names it wants the textbook's GP
@@ -41,6 +45,18 @@ class Plan:
     @property
     def posterior_name(self) -> str | None:
         return None if self.posterior is None else self.posterior.name
+
+
+def _without_rows(posterior: PosteriorOptions, table: TrainingTable) -> PosteriorOptions:
+    """Several outputs share the trees' nodes."""
+    if table.n_rows < _LEAST_ROWS_TO_AVERAGE:
+        raise ValueError(
+            f"keep_rows=False needs {_LEAST_ROWS_TO_AVERAGE} rows or more, since it stores only averages "
+            f"of {LEAST_ROWS}, and the table has {table.n_rows}. Give more rows, or keep them."
+        )
+    trees = posterior.trees if posterior.name == "auto" else None
+    n_outputs = len(table.target.names) if isinstance(table.target, SeveralTargets) else 1
+    return replace(posterior, name="nystrom", trees=trees and trees.shared_by(n_outputs))
 
 
 def _has_choices(options: FitOptions, posterior: PosteriorOptions | None) -> bool:

@@ -18,7 +18,7 @@ from scalerfm._encoding import (
 )
 from scalerfm._metric import Metric, Solve
 from scalerfm._runtime import Workspace
-from scalerfm._setup.background import stratified
+from scalerfm._setup.background import centroids, stratified
 from scalerfm._tables import Kind, Roles, Source, listed, open_source
 from scalerfm_solvers._machine import HOST, Array, moved
 from scalerfm_solvers._shards import Rows, sample, take
@@ -39,7 +39,9 @@ class Schema:
     n_rows: int  # the position at which added rows begin
     mean_weight: float
     spellings: dict[str, str]  # of the columns that held numbers or dates, for reading later text
-    sample: Rows | None  # weighted, encoded training rows without targets. None before format 4
+    sample: (
+        Rows | None
+    )  # weighted, encoded rows or centroids, without targets. None before format 4
     groups_name: str | None
     order_by: tuple[str, ...]
     weight_name: str | None  # None before format 6
@@ -69,7 +71,9 @@ class Schema:
             n_rows=source.n_rows,
             mean_weight=table.mean_weight,
             spellings=table.spellings,
-            sample=_sample(training, encoder, target, seed),
+            sample=_sample(training, encoder, target, seed)
+            if training.least_rows == 1
+            else centroids(training, metric.embedding, encoder.known_noise is None, seed),
             groups_name=_column_name(table.roles.groups, "groups"),
             order_by=table.roles.order_by,
             weight_name=_column_name(table.roles.sample_weight, "sample_weight"),

@@ -15,6 +15,7 @@ LATER_PARAMETERS = {
     "worker_timeout": "10m",
     "horizon": None,
     "likelihood": "gaussian",
+    "keep_rows": True,
 }
 
 

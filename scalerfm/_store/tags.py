@@ -52,11 +52,15 @@ from scalerfm._metric import Embedding, KernelRidge, Metric, Refined, Round, Sol
 from scalerfm._models import Model
 from scalerfm._noise import GlobalNoise, KernelBasis, Masses, NoiseModel, Smearing, UnseenValues
 from scalerfm._posteriors import (
+    CentroidClasses,
+    CentroidGP,
+    CentroidPosterior,
     Cholesky,
     ClassPosterior,
     ExactPosterior,
     Iterative,
     NystromPosterior,
+    OutOfFold,
     SharedGP,
     Stack,
     TreeBlend,
@@ -74,7 +78,7 @@ from scalerfm._reports import (
 )
 from scalerfm._setup import Schema
 from scalerfm._tables import Classes
-from scalerfm._trees import ClassTrees, Forest, TreeMean
+from scalerfm._trees import ClassTrees, FoldedTrees, Forest, TreeMean
 from scalerfm_solvers._learning import Hyperparameters
 from scalerfm_solvers._linear import NystromFactors
 from scalerfm_solvers._neighbours import Layer, Neighbours, OneOutput
@@ -189,6 +193,15 @@ RECORDS = {
         *("embedding", "neighbours", "n_neighbours", "ridge", "priors", "global_model"),
         *("stack", "novelty_threshold", "trees", "first_added", "local_stack"),
     ),
+    "centroid gp": _record(CentroidGP, "function", "ridge", "weights", "hyperparameters"),
+    "centroid posterior": _record(
+        CentroidPosterior,
+        *("gp", "trees", "share", "directions", "window", "variance_factor", "novelty_threshold"),
+        "out_of_fold",
+    ),
+    "centroid classes": _record(
+        CentroidClasses, "gp", "priors", "stack", "novelty_threshold", "directions", "trees"
+    ),
     "stack": _record(Stack, "slopes", "biases"),
     "one output": _record(OneOutput, "index", "place"),
     "neighbour index": _record(Neighbours, "cells", "leaves", "starts", "records", "older"),
@@ -196,6 +209,7 @@ RECORDS = {
     # Trees
     "forest": _record(Forest, "features", "thresholds", "children", "values", "roots", "depths"),
     "tree mean": _record(TreeMean, "forest", "identities", "out_of_fold", "window", "rounds"),
+    "folded trees": _record(FoldedTrees, "forest", "rounds"),
     "class trees": _record(ClassTrees, "forests", "rounds"),
     "tree blend": _record(TreeBlend, "trees", "share", "shrinkage", "novelty_threshold", "rows"),
     "tree quantiles": _record(TreeQuantiles, "sharp", "forests", "weights"),
@@ -273,6 +287,7 @@ RECORDS = {
     "round": _record(Round, "metric", "alpha", "outer", "errors"),
     "several targets": _record(SeveralTargets, "names", "outputs"),
     "class target": _record(ClassTarget, "classes"),
+    "out of fold": _record(OutOfFold, "positions", "means"),
     "refined metric": _record(Refined, "embedding", "ridge"),
 }
 

@@ -118,7 +118,8 @@ def read_batches(
             ys = [numbers(take(column), target_label(name)) for name, column in outputs]
             batch = replace(batch, y=np.stack(ys, 1))
         elif roles.classes is not None:
-            batch = replace(batch, y=roles.classes.codes(take(roles.y), target_label(roles.y)))
+            y = roles.classes.codes(take(roles.y), target_label(roles.y), roles.skips_other_classes)
+            batch = replace(batch, y=y)
         elif roles.y is not None:
             batch = replace(batch, y=numbers(take(roles.y), target_label(roles.y), _OR_CLASSIFY))
         if isinstance(stated := roles.noise_variance, float):

@@ -56,13 +56,29 @@ class Classes:
     def values(self) -> Array:
         return _values(list(self.labels), self.dtype)
 
-    def codes(self, column: Column, name: str) -> Array:
-        """float64 places, with NaN for a row without a label."""
+    def common(self, least_rows: int) -> Self:
+        """Those with so many rows. A warning names the others."""
+        pairs = zip(self.labels, self.counts, strict=True)
+        kept = {label: count for label, count in pairs if count >= least_rows}
+        rare = [label for label in self.labels if label not in kept]
+        why = f"keep_rows=False keeps no label that fewer than {least_rows} rows have"
+        if len(kept) < 2:
+            raise ValueError(f"{why}, which leaves {len(kept)}. A classifier needs two or more.")
+        if rare:
+            warn(
+                f"{why}: {listed(rare)}. Their rows count as having no target, and no set will hold "
+                "them. To cover them, merge them into a larger class."
+            )
+        return type(self)(tuple(kept), self.dtype, tuple(kept.values()))
+
+    def codes(self, column: Column, name: str, skips_others: bool = False) -> Array:
+        """float64 places, with NaN for a row without a label or, if it skips them, with another."""
         codes = self._vocabulary.codes(column, name).astype(np.float64)
         if not (unknown := codes == len(self)).any():
             return codes
         distinct, _ = labels(column.filter(unknown), name)
-        if strangers := [label for label in distinct if label and plain_label(label)]:
+        strangers = [label for label in distinct if label and plain_label(label)]
+        if strangers and not skips_others:
             raise ValueError(
                 f"The model has no class {listed(strangers)}, which is in {name}. Its classes are "
                 f"{listed(self.labels)}. Check the spelling, remove those rows, or fit again."

@@ -39,6 +39,7 @@ class Roles:
     order_by: tuple[str, ...] = ()
     undated: tuple[float, float] | None = None  # times from the first on are taken as the second
     classes: Classes | None = None  # if y holds labels
+    skips_other_classes: bool = False  # whose rows then have no target, and are no error
     chosen: Column | None = None  # a mask: the other rows get no weight
 
     @classmethod

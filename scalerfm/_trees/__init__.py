@@ -2,6 +2,7 @@
 
 from scalerfm._trees.boosting import (
     Examples,
+    Stopping,
     TreeOptions,
     boost_quantile,
     features_of,
@@ -9,16 +10,19 @@ from scalerfm._trees.boosting import (
 )
 from scalerfm._trees.classes import ClassTrees
 from scalerfm._trees.counts import Boosted, RateTreeOptions, boost_rates, rate_loss
+from scalerfm._trees.folded import FoldedTrees
 from scalerfm._trees.forest import Forest
 from scalerfm._trees.library import check_lightgbm
-from scalerfm._trees.mean import TreeMean, TreesIfPromising, TreeTraining, most_tree_rows
+from scalerfm._trees.mean import TreeMean, TreesIfPromising, TreeTraining, folds_of, most_tree_rows
 
 __all__ = [
     "Boosted",
     "ClassTrees",
     "Examples",
+    "FoldedTrees",
     "Forest",
     "RateTreeOptions",
+    "Stopping",
     "TreeMean",
     "TreeOptions",
     "TreeTraining",
@@ -27,6 +31,7 @@ __all__ = [
     "boost_rates",
     "check_lightgbm",
     "features_of",
+    "folds_of",
     "most_tree_rows",
     "rate_loss",
     "side_by_side",

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from scalerfm._encoding import Training
+from scalerfm._trees.bins import Bins
 from scalerfm._trees.forest import Forest
 from scalerfm._trees.library import import_lightgbm
+from scalerfm._trees.quantile_leaves import with_averaged_leaves
 from scalerfm_solvers._machine import Array, available_threads, over_chunks
 from scalerfm_solvers._shards import Rows
 
@@ -38,6 +40,17 @@ _PATIENCE = 25  # rounds without a gain on the tuning rows
 class TreeOptions:
     always: bool  # rather than only where a pilot shows promise
     thorough: bool  # twice the rounds at half the rate, on more rows
+    least_rows: int = 1  # behind each leaf, and on each side of a threshold
+    most_nodes: int | None = None  # of all the trees together
+    least_rounds: int = 100  # that those nodes must last for, with smaller trees if need be
+
+    @property
+    def slowness(self) -> int:
+        return 2 if self.thorough else 1
+
+    def shared_by(self, count: int) -> Self:
+        """For each of so many boosters, or outputs."""
+        return replace(self, most_nodes=self.most_nodes and self.most_nodes // count)
 
     def can_be_weighed(self, training: Training) -> bool:
         return training.can_tune if self.always else len(training.tuning) >= _LEAST_TUNING_ROWS
@@ -82,7 +95,7 @@ def boost_mean(
         "feature_fraction_bynode": 0.7,
         "lambda_l2": 2,
     }
-    return Forest.of(_boost(parameters, examples, stopping, options, seed, threads))
+    return _boost(parameters, examples, stopping, options, seed, threads)[0]
 
 
 def boost_classes(
@@ -107,7 +120,7 @@ def boost_classes(
         "lambda_l2": 1,
         "max_delta_step": 3,
     }
-    return Forest.of_outputs(_boost(parameters, examples, stopping, options, seed, threads))
+    return _boost(parameters, examples, stopping, options, seed, threads)
 
 
 def boost_quantile(
@@ -119,15 +132,20 @@ def boost_quantile(
     threads: int,
 ) -> Forest:
     """A leaf needs a few rows beyond the quantile, so leaves are large."""
+    rate = 0.08
     parameters = {
         "objective": "quantile",
         "alpha": level,
-        "learning_rate": 0.08,
+        "learning_rate": rate,
         "num_leaves": 31 if len(examples.y) >= _LONG_ROWS else 12,
         "min_data_in_leaf": 80,
         "feature_fraction": 0.5,
     }
-    return Forest.of(_boost(parameters, examples, Stopping(tuning), options, seed, threads))
+    (forest,) = _boost(parameters, examples, Stopping(tuning), options, seed, threads)
+    if options.least_rows == 1:
+        return forest
+    rate /= options.slowness
+    return with_averaged_leaves(forest, examples.x, examples.y, level, rate, options.least_rows)
 
 
 def side_by_side(boost: Callable[[A, int], T], tasks: Sequence[A]) -> list[T]:
@@ -143,9 +161,28 @@ def _boost(
     options: TreeOptions,
     seed: int,
     threads: int,
+) -> list[Forest]:
+    """One for each output."""
+    if options.least_rows == 1:
+        return Forest.of_outputs(_booster(parameters, examples, stopping, options, seed, threads))
+    bins = Bins.of(examples.x, options.least_rows)
+    examples = examples._replace(x=bins(examples.x))
+    if (tuning := stopping.tuning) is not None:
+        stopping = stopping._replace(tuning=tuning._replace(x=bins(tuning.x)))
+    booster = _booster(parameters, examples, stopping, options, seed, threads)
+    return list(map(bins.restored, Forest.of_outputs(booster, options.least_rows)))
+
+
+def _booster(
+    parameters: dict[str, Any],
+    examples: Examples,
+    stopping: Stopping,
+    options: TreeOptions,
+    seed: int,
+    threads: int,
 ) -> Any:
     lightgbm = import_lightgbm()
-    slowness = 2 if options.thorough else 1
+    slowness = options.slowness
     parameters = _SHARED | parameters | {"seed": seed % 2**31, "num_threads": threads}
     parameters["learning_rate"] /= slowness
 
@@ -160,6 +197,11 @@ def _boost(
         watched = [data.create_valid(tuning.x, tuning.y, weight=tuning.weight)]
         callbacks.append(lightgbm.early_stopping(slowness * _PATIENCE, verbose=False))
     rounds = stopping.rounds or slowness * _MOST_ROUNDS
+    if options.most_nodes is not None:
+        most_leaves = options.most_nodes // (2 * parameters.get("num_class", 1))
+        leaves = int(np.clip(most_leaves // options.least_rounds, 2, parameters["num_leaves"]))
+        parameters["num_leaves"] = leaves
+        rounds = max(min(rounds, most_leaves // leaves), 1)
     return lightgbm.train(parameters, data, rounds, watched, callbacks=callbacks)
 
 

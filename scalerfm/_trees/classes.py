@@ -92,6 +92,7 @@ class ClassTrees:
         boosters: int,
     ) -> Self:
         examples = Examples.of(rows)
+        options = options.shared_by(boosters)
 
         def boost(number: int, threads: int) -> list[Forest]:
             return boost_classes(n_classes, examples, stopping, options, seed + number, threads)

@@ -49,21 +49,25 @@ class Forest(Transient):
     depths: Array
 
     @classmethod
-    def of_outputs(cls, booster: Any) -> list[Self]:
-        """From a LightGBM booster on numeric features without nulls: one for each of its outputs."""
+    def of_outputs(cls, booster: Any, least_rows: int = 1) -> list[Self]:
+        """From a LightGBM booster on numeric features without nulls: one for each of its outputs.
+
+        A split that sets fewer than ``least_rows`` apart is undone. LightGBM's own limit goes by the
+        rows' curvatures, and so lets through a few rows that are heavy or surprising.
+        """
         texts = booster.model_to_string().split("end of trees")[0].split("\nTree=")[1:]
-        trees = [cls._of_tree(text) for text in texts]
+        trees = [cls._of_tree(text, least_rows) for text in texts]
         outputs = booster.num_model_per_iteration()
         return [cls.joined(trees[place::outputs]) for place in range(outputs)]
 
     @classmethod
-    def of(cls, booster: Any) -> Self:
+    def of(cls, booster: Any, least_rows: int = 1) -> Self:
         """Of one output, up to the best round."""
-        (forest,) = cls.of_outputs(booster)
+        (forest,) = cls.of_outputs(booster, least_rows)
         return forest
 
     @classmethod
-    def _of_tree(cls, text: str) -> Self:
+    def _of_tree(cls, text: str, least_rows: int) -> Self:
         """LightGBM numbers the splits from 0, with each parent first, and writes leaf i as ~i."""
         lines = dict(line.split("=") for line in text.splitlines() if "=" in line)
         features, thresholds, left, right, values = (
@@ -76,6 +80,13 @@ class Forest(Transient):
         depths = np.zeros(n_splits + len(values), np.int64)
         for parent, pair in enumerate(children):
             depths[pair] = depths[parent] + 1
+        if least_rows > 1 and n_splits:
+            counts = np.array(f"{lines['internal_count']} {lines['leaf_count']}".split(), np.int64)
+            values[counts[n_splits:] < least_rows] = 0
+            undone = (counts[children] < least_rows).any(1)
+            larger = np.take_along_axis(children, counts[children].argmax(1)[:, None], 1)
+            children[undone] = larger[undone]
+            features[undone] = thresholds[undone] = 0
         leaves = n_splits + np.arange(len(values))
         return cls(
             features=np.pad(features, (0, len(values))).astype(np.uint32),

@@ -69,7 +69,7 @@ class TreeMean(Transient):
     ) -> Self:
         """On the host. The tuning rows get values too, from all the boosters."""
         examples = Examples.of(rows)
-        folds = _folds(rows, window, seed)
+        folds = folds_of(rows, window, seed)
         numbers = np.unique(folds).tolist()
 
         def boost(fold: int, threads: int) -> Forest:
@@ -232,7 +232,7 @@ def _sample(shards: Shards[Rows], width: int, options: TreeOptions, context: Con
     return moved(sample(shards, most_tree_rows(width, options), context.seed("trees")), HOST)
 
 
-def _folds(rows: Rows, window: float | None, seed: int) -> Array:
+def folds_of(rows: Rows, window: float | None, seed: int) -> Array:
     count = _FOLDS if len(rows) <= _SHORT_ROWS else 2
     if not window:
         return (uniform(rows.group.numpy(), seed + 1) * count).astype(np.int64)

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # GPyTorch
 
 REFERENCE = Path(__file__).parents[2] / "docs" / "reference.md"
 HELD_OUT = QUICK | {"calibration_fraction": 0.3}
+WITHOUT_ROWS = HELD_OUT | {"keep_rows": False}
 
 
 class Kind(NamedTuple):
@@ -53,6 +54,8 @@ KINDS = {
     ),
     "Classes": Kind(RFMGPClassifier(**HELD_OUT), birds, "bird", "wing"),
     "Points": Kind(RFMRegressor(**QUICK), engines, ENGINE_OUTPUTS, "load"),
+    "A number without rows": Kind(RFMGPRegressor(**WITHOUT_ROWS), wear, "wear", "load"),
+    "Classes without rows": Kind(RFMGPClassifier(**WITHOUT_ROWS), birds, "bird", "wing"),
 }
 
 
@@ -234,7 +237,9 @@ def check_observe(model, kind):
 
 
 def check_backtest(model, kind):
-    report = backtest(model, kind.rows(1_200, seed=4), kind.target, windows=3, coverage=0.9)
+    method = "observe" if getattr(model, "keep_rows", True) else "frozen"
+    rows = kind.rows(1_200, seed=4)
+    report = backtest(model, rows, kind.target, windows=3, method=method, coverage=0.9)
     assert_covers(report, 0.9)
     for each in reports(report):
         assert [window.rows for window in each.by_window.values()] == [200] * 3
@@ -271,5 +276,6 @@ def test_each_cell_of_the_table_is_true(method, name, tmp_path, monkeypatch):
         check(model, KINDS[name])
         return
     refusals = "has no attribute|for one output|needs an RFMGP|needs likelihood|Invalid parameter"
+    refusals += "|holds no rows"
     with pytest.raises((AttributeError, TypeError, ValueError), match=refusals):
         check(model, KINDS[name])

@@ -62,6 +62,14 @@ def test_no_rows_are_logged_unasked(model):
     assert not Path("store").exists()
 
 
+def test_a_model_without_rows_is_logged_as_it_is():
+    x, y, *_ = wave(200, seed=0)
+    model = RFMGPRegressor(**PLAIN, keep_rows=False).fit(x, y)
+    with mlflow.start_run():
+        uri = scalerfm.mlflow.log_model(model).model_uri
+    np.testing.assert_array_equal(scalerfm.mlflow.load_model(uri).predict(x), model.predict(x))
+
+
 @pytest.mark.parametrize("with_example", [False, True])
 def test_the_server_answers_json(model, test, with_example):
     frame = test[:20].drop(columns="minutes")

@@ -62,6 +62,8 @@ TABLES = {
     "known noise": lambda *size: assays(*size)[0],
     "counts": lambda *size: policies(*size, rate=3)[0],
     "masses": lambda *size: claims(*size, base=0.5)[0],
+    "without rows": trips,
+    "classes without rows": lambda *size: birds(*size)[0],
 }
 
 
@@ -72,6 +74,7 @@ def other_targets():
     classifier = RFMGPClassifier(**options, trees=True, class_weight={"tern": 2})
     local = RFMGPRegressor(**options, posterior="vecchia")
     logged = RFMGPRegressor(**SMALL, effort="fast", target_transform="log1p")
+    rowless = options | {"trees": True, "keep_rows": False}
     always = SharingOptions(own_error=0)
     with patch("scalerfm._estimators.parameters.FitOptions", partial(FitOptions, sharing=always)):
         outputs = clone(local).fit(train["outputs"], ENGINE_OUTPUTS)
@@ -88,6 +91,8 @@ def other_targets():
         .fit(train["counts"], "claims", exposure="years")
         .update(policies(20, seed=3, rate=3)[0]),
         "masses": logged.fit(train["masses"], "cost"),
+        "without rows": RFMGPRegressor(**rowless).fit(train["without rows"], "minutes"),
+        "classes without rows": RFMGPClassifier(**rowless).fit(train["classes"], "bird"),
     }
 
 

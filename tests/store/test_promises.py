@@ -57,6 +57,7 @@ def test_nothing_has_left_the_interface():
 def test_the_models_of_todays_format_hold_every_kind_of_record():
     documents = "".join(file.read_text() for file in SAVED.glob(f"format-{FORMAT}/*/model.json"))
     only_in_checkpoints = {"metric", "round", "refined metric", "several targets", "class target"}
+    only_in_checkpoints |= {"out of fold"}
     assert set(RECORDS) - set(re.findall(r'"record": "(.+?)"', documents)) == only_in_checkpoints
 
 

@@ -47,6 +47,18 @@ KINDS = {
         {"y": ENGINE_OUTPUTS},
         "--target wear --target heat --target leak --posterior vecchia",
     ),
+    "outputs without rows": Kind(
+        lambda *size: engines(*size)[0],
+        RFMGPRegressor(**OPTIONS, keep_rows=False),
+        {"y": ENGINE_OUTPUTS[:2]},
+        "--target wear --target heat --no-keep-rows",
+    ),
+    "classes without rows": Kind(
+        lambda *size: birds(*size)[0],
+        RFMGPClassifier(**OPTIONS, trees=True, keep_rows=False),
+        {"y": "bird"},
+        "--target bird --classify --trees --no-keep-rows",
+    ),
     "embedding": Kind(reviews, LOCAL_GP, {"y": "stars"}, "--target stars --posterior vecchia"),
     "rare counts": Kind(
         lambda *size: policies(*size)[0],
@@ -143,10 +155,14 @@ def test_saving_pickling_and_updating(case, tmp_path):
     assert type(loaded) is type(case.model)
     case.check_model(loaded)
     for model in loaded, unpickled:
-        model.update(case.kind.table(100, 3)).calibrate(case.kind.table(300, 4))
+        if model.keep_rows:
+            model.update(case.kind.table(100, 3))
+        model.calibrate(case.kind.table(300, 4))
     case.check_model(loaded, model=unpickled)
-    with pytest.raises(AssertionError):
-        case.check_model(loaded)
+    assert loaded.n_calibration_rows_ == 300
+    if loaded.keep_rows:
+        with pytest.raises(AssertionError):
+            case.check_model(loaded)
 
 
 def test_a_text_target_on_the_command_line_is_told_the_flag(tmp_path, capsys):

@@ -18,7 +18,13 @@ from scalerfm._heads.held_out import HeldOut
 from scalerfm._heads.level_gp import LevelRows
 from scalerfm._heads.new_levels import NewLevels, still_lacking
 from scalerfm._metric import learn_class_metric
-from scalerfm._posteriors import ClassPosterior, fit_class_posterior, map_queries, trust
+from scalerfm._posteriors import (
+    CentroidClasses,
+    ClassPosterior,
+    fit_class_posterior,
+    map_queries,
+    trust,
+)
 from scalerfm._runtime import Context
 from scalerfm._tables import Batch, Classes, labels
 from scalerfm_solvers._kernels import Products
@@ -35,7 +41,7 @@ class ClassHead(GPHead):
 
     two_sided = False
 
-    posterior: ClassPosterior
+    posterior: ClassPosterior | CentroidClasses
     classes: Classes
     log_class_weights: Array
     watched: tuple[str, ...]  # the columns that matter, and that training rows seldom lacked

@@ -51,7 +51,12 @@ def fit_unseen_values(
         return None
     names = tuple(columns[place].name for place in places)
     return UnseenValues.fit(
-        names, schema.importances[places], familiar[places], trial, setup.plan.calibrates
+        names,
+        schema.importances[places],
+        familiar[places],
+        trial,
+        setup.plan.calibrates,
+        setup.options.encoding.detail.least_rows,
     )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scalerfm._encoding import LEAST_TUNING_ROWS, Training
+from scalerfm._encoding import LEAST_TUNING_ROWS, Training, microaggregated
 from scalerfm._noise import Forecast, GlobalNoise, LeaveOneOut, Masses, NoiseModel, Smearing
 from scalerfm._posteriors import QUERY_ROWS, FitNoise, Moments, Posterior, over_shared_queries
 from scalerfm._quantiles import Shape, Sharp, SharpGP, Stretch, Symmetric, TreeQuantiles, spread_of
@@ -79,17 +79,20 @@ def fit_spread(
         noise = None
         quantiles: Shape = _symmetric(options)
         if options.learns and LEAST_TUNING_ROWS <= held_out.n_tuning < len(held_out):
-            noise, quantiles = context.on_a_worker(partial(_learn, held_out, posterior, options))
+            learn = partial(_learn, held_out, posterior, options, setup.posterior.trees)
+            noise, quantiles = context.on_a_worker(learn)
 
     def with_noise() -> Forecast:
         return held_out.forecast if noise is None else noise(held_out.forecast)
 
     smearing = None
     if target.transform is not None and len(held_out):
-        smearing = Smearing.fit(with_noise(), target)
+        smearing = Smearing.fit(with_noise(), target, training.least_rows)
     stretches: tuple[Stretch, ...] = ()
     if setup.plan.folds and options.quantiles != "residual" and len(held_out):
         stretches = context.on_a_worker(partial(_own_stretches, with_noise(), quantiles, posterior))
+        least = training.least_rows
+        stretches = tuple(Stretch.of(microaggregated(each.own, least)) for each in stretches)
     return Spread(
         held_out.novelty_threshold, noise, quantiles, with_coordinates, smearing, masses, stretches
     )
@@ -112,7 +115,11 @@ def _fit_masses(
 
 
 def _learn(
-    held_out: LeaveOneOut, posterior: Posterior, options: SpreadOptions, context: Context
+    held_out: LeaveOneOut,
+    posterior: Posterior,
+    options: SpreadOptions,
+    trees: TreeOptions | None,
+    context: Context,
 ) -> tuple[NoiseModel | None, Shape]:
     generator = context.generator("spread")
     held_out = moved(held_out, context.products.device)
@@ -123,10 +130,9 @@ def _learn(
 
     if options.quantiles == "sharp":
         sharp = Sharp.fit(held_out, None if noise is None else noise.basis, generator)
-        if not posterior.has_trees or held_out.n_tuning < _LEAST_ROWS_FOR_TAILS:
+        if trees is None or not posterior.has_trees or held_out.n_tuning < _LEAST_ROWS_FOR_TAILS:
             return noise, sharp
         curves = sharp(held_out.forecast, posterior, context.products)
-        trees = TreeOptions(always=True, thorough=options.effort == "best")
         return noise, TreeQuantiles.fit(
             sharp, held_out, curves, trees, context.seed("quantile trees")
         )

@@ -4,6 +4,7 @@ from scalerfm_solvers._linear.cg import Operator
 from scalerfm_solvers._linear.direct import cholesky, noisy_kernel, solve_direct
 from scalerfm_solvers._linear.eigenpro import solve_eigenpro
 from scalerfm_solvers._linear.falkon import import_falkon, solve_falkon
+from scalerfm_solvers._linear.normal_equations import NormalEquations
 from scalerfm_solvers._linear.nystrom import extend_nystrom, solve_nystrom
 from scalerfm_solvers._linear.nystrom_centres import choose_centres
 from scalerfm_solvers._linear.nystrom_factorisation import JITTER, NystromFactors, nystrom_factors
@@ -16,6 +17,7 @@ __all__ = [
     "JITTER",
     "PRECONDITIONERS",
     "KernelSystem",
+    "NormalEquations",
     "NystromFactors",
     "Operator",
     "Solution",

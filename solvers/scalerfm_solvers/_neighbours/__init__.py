@@ -5,9 +5,10 @@ The host searches an `index` approximately, and cards take a `dense_search`. Bot
 """
 
 from scalerfm_solvers._neighbours.beam_search import Layer
+from scalerfm_solvers._neighbours.bisection import equal_clusters
 from scalerfm_solvers._neighbours.building import build_index, build_search, extend_index
 from scalerfm_solvers._neighbours.index import Neighbours
-from scalerfm_solvers._neighbours.k_means import assign
+from scalerfm_solvers._neighbours.k_means import assign, cluster_means
 from scalerfm_solvers._neighbours.local import Local, neighbour_noise, solve_local
 from scalerfm_solvers._neighbours.one_output import OneOutput
 from scalerfm_solvers._neighbours.records import RecordFile, StoredRecords, sharing_files
@@ -28,6 +29,8 @@ __all__ = [
     "assign",
     "build_index",
     "build_search",
+    "cluster_means",
+    "equal_clusters",
     "extend_index",
     "neighbour_noise",
     "rows_in",

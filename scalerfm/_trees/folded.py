@@ -1,0 +1,38 @@
+"""A booster for each fold, so that every training row has an error from one that did not see it.
+
+Unlike `TreeMean`, this keeps no row's value.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from scalerfm._trees.boosting import Examples, Stopping, TreeOptions, boost_mean, side_by_side
+from scalerfm._trees.forest import Forest
+from scalerfm_solvers._machine import Array
+
+
+@dataclass(frozen=True)
+class FoldedTrees:
+    forest: Forest  # the average of the folds' boosters
+    rounds: int  # of one booster
+
+    @classmethod
+    def fit(
+        cls, examples: Examples, folds: Array, stopping: Stopping, options: TreeOptions, seed: int
+    ) -> tuple[Self, Array]:
+        """With the value at each example of the booster that did not see it."""
+        numbers = np.unique(folds).tolist()
+        options = options.shared_by(len(numbers))
+
+        def boost(fold: int, threads: int) -> Forest:
+            others = examples.at(folds != fold) if len(numbers) > 1 else examples
+            return boost_mean(others, stopping, options, seed + fold, threads)
+
+        boosters = side_by_side(boost, numbers)
+        values = np.empty(len(folds))
+        for fold, booster in zip(numbers, boosters, strict=True):
+            values[folds == fold] = booster(examples.x[folds == fold])
+        forest = Forest.joined(boosters, weight=1 / len(boosters))
+        return cls(forest, len(forest) // len(boosters)), values
