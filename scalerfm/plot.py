@@ -19,6 +19,7 @@ from scalerfm._estimators import RFMGPClassifier, RFMGPRegressor, RFMRegressor
 from scalerfm._explain import Dependence, Explanation
 from scalerfm._heads import Prediction
 from scalerfm._reports import Backtest, ClassReport
+from scalerfm._tables import Batch
 from scalerfm_solvers._machine import Array
 
 __all__ = [
@@ -74,8 +75,8 @@ def importances(model: _Estimator, *, most: int = 25, ax: Axes | None = None) ->
 def calibration(model: RFMGPRegressor, data: Any, y: Any = None, *, ax: Axes | None = None) -> Axes:
     """The share of held-out rows below each quantile, in the band that sampling error allows."""
 
-    def is_below(truth: Array, prediction: Prediction) -> Array:
-        return truth[:, None] <= prediction.quantiles(_LEVELS)
+    def is_below(batch: Batch, prediction: Prediction) -> Array:
+        return prediction.are_below(batch, _LEVELS)
 
     below = model._against_truth(data, y, is_below)
     # Both these rows and the calibration rows are samples, and their binomial variances add.
@@ -121,8 +122,8 @@ def intervals(
     """Intervals and the truth, for ``most`` rows evenly spaced in order of their predicted mean."""
     tails = model._tails(coverage)
 
-    def columns(truth: Array, prediction: Prediction) -> Array:
-        return np.column_stack([prediction.mean, prediction.quantiles(tails), truth])
+    def columns(batch: Batch, prediction: Prediction) -> Array:
+        return np.column_stack([prediction.mean, prediction.quantiles(tails), batch.y])
 
     rows = model._against_truth(data, y, columns)
     mean, lower, upper, truth = rows.T

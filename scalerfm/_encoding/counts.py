@@ -7,10 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from scalerfm._tables import Batch
-from scalerfm_solvers._machine import Array
+from scalerfm_solvers._machine import Array, warn
 from scalerfm_solvers._shards import Shards
 
 LIKELIHOODS = ("gaussian", "poisson", "tweedie")
+_RULING_SHARE = 0.25  # of the total, in one row,
+_MANY_EVENTS = 100  # among at least this many that have any
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,27 @@ class CountTarget:
                 f"In every training row, {self.label} is 0, so there is no rate to learn. "
                 "Give rows that have some events."
             )
+        self._warn_of_a_ruling_row(batches, amount, exposure)
         return replace(self, rate=amount / exposure, exposure=exposure / weight)
+
+    def _warn_of_a_ruling_row(self, batches: Shards[Batch], amount: float, exposure: float) -> None:
+        """It may be a typo, or a real catastrophe. Only the user can tell, so it stays."""
+
+        def find(batch: Batch) -> tuple[int, list[tuple[int, float]]]:
+            beyond_its_exposure = batch.weight * (batch.y / amount - batch.exposures / exposure)
+            rules = beyond_its_exposure > _RULING_SHARE
+            return np.count_nonzero(batch.y), list(
+                zip(batch.position[rules], batch.y[rules], strict=True)
+            )
+
+        events, rows = batches.reduce(find, lambda a, b: (a[0] + b[0], a[1] + b[1]))
+        if rows and events >= _MANY_EVENTS:
+            position, y = rows[0]
+            warn(
+                f"In row {position}, {self.label} is {y:g}, which is over {_RULING_SHARE:.0%} of the "
+                "table's total, and raises every prediction. If it is a typo, mend it. If it is real, "
+                "consider capping it."
+            )
 
     def check(self, batch: Batch) -> Batch:
         rules = {"needs 0 or more. Mend or remove the row": batch.y < 0}

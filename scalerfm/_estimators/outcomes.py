@@ -123,13 +123,13 @@ class OutcomesMixin(LevelsMixin):
         return Totals.of(batch, prediction, coverage)
 
     def _against_truth(
-        self, data: Any, y: Any, extract: Callable[[Array, Prediction], Array]
+        self, data: Any, y: Any, extract: Callable[[Batch, Prediction], Array]
     ) -> Array:
         model = self._one_output("This plot")
         products = self._products
 
         def work(batch: Batch) -> Array:
-            return extract(batch.y, model.predict(batch, products))
+            return extract(batch, model.predict(batch, products))
 
         with self._labelled(data, y) as (query, roles):
             return np.concatenate(list(query.labelled("Predicting", model.columns, roles, work)))

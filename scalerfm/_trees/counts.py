@@ -29,6 +29,7 @@ class RateTreeOptions:
     # A tree's leaves, over the root of the table's events or of its rows if they are fewer. With
     # little data, a large tree spends most of its splits on noise.
     leaves: float = 0.2
+    bins: int = 1_023  # large counts place a step more finely than the usual 255 can
 
 
 class Boosted(NamedTuple):
@@ -103,6 +104,7 @@ def _parameters(events: float, power: float, options: RateTreeOptions, seed: int
         "learning_rate": learning_rate,
         "num_leaves": int(np.clip(options.leaves * events**0.5, 4, 96)),
         "lambda_l2": options.prior_events,
+        "max_bin": options.bins,
         "max_delta_step": 3,  # one large amount among zeros asks for a huge Newton step
         "max_depth": 10,  # which bounds the steps of a prediction
         "metric": "none",

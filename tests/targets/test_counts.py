@@ -205,6 +205,15 @@ def test_what_has_no_meaning_is_refused(options, given, message):
         )
 
 
+def test_a_row_that_rules_the_total_is_named():
+    table = policies(1_000, 0)[0]
+    table.loc[5, "claims"] = 9_999
+    with pytest.warns(
+        UserWarning, match="In row 5, the target 'claims' is 9999, which is over 25%"
+    ):
+        RFMGPRegressor(likelihood="poisson").plan(table, "claims", exposure="years")
+
+
 def test_a_gaussian_model_takes_no_exposure_and_reports_no_deviance(model, test):
     with pytest.raises(ValueError, match="exposure was given, but"):
         model.predict(test, exposure=2)
