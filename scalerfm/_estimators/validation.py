@@ -181,8 +181,6 @@ def checked(parameters: dict[str, Any]) -> dict[str, Any]:
                 reason = "which has its own log link and distribution"
                 raise refuse(name, f"{rule.expected} under likelihood={likelihood!r}, {reason}")
     if not parameters.get("keep_rows", True):
-        if likelihood != "gaussian":
-            raise refuse("likelihood", "'gaussian' if keep_rows=False")
         if parameters.get("posterior") in ("exact", "vecchia"):
             raise refuse(
                 "posterior", "'auto' or 'nystrom' if keep_rows=False: the others hold rows"

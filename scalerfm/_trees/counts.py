@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from scalerfm._trees.bins import Bins
 from scalerfm._trees.boosting import Examples
 from scalerfm._trees.forest import Forest
 from scalerfm._trees.library import import_lightgbm
@@ -30,6 +31,8 @@ class RateTreeOptions:
     # little data, a large tree spends most of its splits on noise.
     leaves: float = 0.2
     bins: int = 1_023  # large counts place a step more finely than the usual 255 can
+    least_rows: int = 1  # this and the next are as in `TreeOptions`
+    most_nodes: int | None = None
 
 
 class Boosted(NamedTuple):
@@ -59,7 +62,14 @@ def boost_rates(
     lightgbm = import_lightgbm()
     events = min(float(examples.weight @ examples.y), len(folds))
     parameters = _parameters(events, power, options, seed)
-    whole = lightgbm.Dataset(examples.x, examples.y, weight=examples.weight, params=parameters)
+    most_rounds = options.most_rounds
+    if options.most_nodes is not None:
+        most_rounds = min(
+            most_rounds, options.most_nodes // (2 * parameters["num_leaves"] * len(starts))
+        )
+    bins = Bins.of(examples.x, options.least_rows) if options.least_rows > 1 else None
+    x = examples.x if bins is None else bins(examples.x)
+    whole = lightgbm.Dataset(x, examples.y, weight=examples.weight, params=parameters)
 
     def booster_without(fold: int) -> Any:
         inside, outside = (
@@ -77,7 +87,7 @@ def boost_rates(
     overrun = (len(starts) / (len(starts) - 1)) ** options.overrun
     least, best_round = loss(), 0
     kept_round, kept = 0, out_of_fold.copy()
-    for done in range(options.check_every, options.most_rounds + 1, options.check_every):
+    for done in range(options.check_every, most_rounds + 1, options.check_every):
         for fold, booster in enumerate(boosters):
             for _ in range(options.check_every):
                 booster.update()
@@ -90,7 +100,8 @@ def boost_rates(
             break
     for booster in boosters:
         booster.best_iteration = kept_round
-    return Boosted(list(map(Forest.of, boosters)) if kept_round else [], kept, least)
+    forests = [Forest.of(each, options.least_rows) for each in boosters] if kept_round else []
+    return Boosted(forests if bins is None else list(map(bins.restored, forests)), kept, least)
 
 
 def _parameters(events: float, power: float, options: RateTreeOptions, seed: int) -> dict[str, Any]:

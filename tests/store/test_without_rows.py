@@ -53,6 +53,8 @@ class Case(NamedTuple):
         table = planted(self.rows).drop(
             columns={"minutes": "grade", "grade": "minutes"}[self.target]
         )
+        if self.estimator.get_params().get("likelihood") == "tweedie":
+            table["minutes"] = table.minutes.where(table.minutes > 27, 0)
         return table.assign(**dict.fromkeys(self.roles.values(), 1 + table.index % 7 / 3))
 
     def fit(self, keep_rows):
@@ -64,6 +66,9 @@ CASES = {
     "long": Case(RFMGPRegressor(**WITH_TREES), 2_600, "minutes", {"sample_weight": "weight"}),
     "cross-fitted": Case(RFMGPRegressor(**QUICK), 300, "minutes"),
     "in time": Case(RFMGPRegressor(**WITH_TREES, order_by="start"), 800, "minutes"),
+    "costs": Case(
+        RFMGPRegressor(**QUICK, likelihood="tweedie"), 2_100, "minutes", {"exposure": "years"}
+    ),
     "classes": Case(RFMGPClassifier(**WITH_TREES), 2_100, "grade"),
 }
 
@@ -168,6 +173,8 @@ REVIEWED = {
     *("masses", "smearing", "unseen values", "stretch", "sharp quantiles", "symmetric quantiles"),
     *("calibration", "scores", "report", "subset", "outputs report", "class report"),
     *("class subset", "reliability bin"),
+    *("count head", "count target", "first rate", "rate folds", "log-linear model"),
+    *("working response", "rate stack", "dispersion"),
 }
 
 
@@ -184,6 +191,11 @@ def test_no_record_has_one_rows_value(fitted):
     stored += [
         array(each[end]) for each in found.get("kernel basis", []) for end in ("low", "high")
     ]
+    for each in found.get(
+        "log-linear model", []
+    ):  # whose ends lie a quarter of the range beyond its own
+        low, high = (array(each[end])[array(each["columns"]) == km] for end in ("low", "high"))
+        assert (high - low < 1.4 * np.ptp(x[:, km])).all()
     assert not np.isin(np.concatenate([each.ravel() for each in stored]), x[:, km]).any()
 
     (centres,) = (array(each["centres"]) for each in found["kernel ridge"])

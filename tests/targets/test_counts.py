@@ -220,6 +220,16 @@ def test_a_gaussian_model_takes_no_exposure_and_reports_no_deviance(model, test)
     assert "deviance" not in model.evaluate(test[:100]).to_dict()
 
 
+@pytest.mark.parametrize("rate", [0.2, 30])
+def test_a_model_without_rows_learns_the_rate_and_covers(rate):
+    model = fit(policies(4_000, 0, rate)[0], keep_rows=False)
+    test, mean = policies(2_000, 1, rate)
+    assert not model._model.holds_rows
+    assert error(model, test, mean) < (0.25 if rate < 1 else 0.05)
+    assert model.evaluate(test, coverage=0.9).coverage > 0.89
+    assert model.sample_y(test, 20).mean() == pytest.approx(model.predict(test).mean(), rel=0.05)
+
+
 def test_a_short_table_is_cross_fitted():
     model = fit(policies(400, 0, rate=2, excess=0.3)[0])
     test, mean = policies(2_000, 1, rate=2, excess=0.3)

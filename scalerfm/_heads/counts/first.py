@@ -90,7 +90,10 @@ class FirstRate:
             fold != each if (fold != each).any() else fold == each for each in range(folds.count)
         ]
         lines = [
-            LogLinear.fit(examples.at(own), rows.x.shape[1], dispersion.power) for own in others
+            LogLinear.fit(
+                examples.at(own), rows.x.shape[1], dispersion.power, options.trees.least_rows
+            )
+            for own in others
         ]
         starts = [line(rows.x).numpy().clip(-_FURTHEST, _FURTHEST) for line in lines]
         log_rate = np.choose(fold, starts)

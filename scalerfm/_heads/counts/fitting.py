@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalerfm._encoding import CountTarget, Training
+from scalerfm._encoding import CountTarget, Training, microaggregated
 from scalerfm._heads.counts.amounts import Amounts, Sample, usual_amounts
 from scalerfm._heads.counts.dispersion import Dispersion
 from scalerfm._heads.counts.first import FirstRate, Folds
@@ -24,6 +24,7 @@ from scalerfm._heads.counts.stack import Opinions, RateStack, fit_stack_and_disp
 from scalerfm._heads.counts.working import Working
 from scalerfm._metric import Metric, learn_metric
 from scalerfm._posteriors import (
+    CentroidPosterior,
     ExactPosterior,
     Moments,
     NystromPosterior,
@@ -59,6 +60,11 @@ def fit_first_rate(
     context: Context,
 ) -> tuple[FirstRate, Dispersion]:
     options = CountOptions.at(posterior.refinement.effort)
+    least_rows = 1 if posterior.centroids is None else posterior.centroids.least_rows
+    most_nodes = posterior.trees and posterior.trees.most_nodes
+    options = replace(
+        options, trees=replace(options.trees, least_rows=least_rows, most_nodes=most_nodes)
+    )
     n_rows = most_tree_rows(width, posterior.trees or TreeOptions(always=False, thorough=False))
     with context.progress.stage("Boosting", 1, delay=0.5):
         rows = Sample.of(shards, n_rows, context.seed("trees"), options.zeros_an_event).weighted
@@ -187,17 +193,18 @@ class Fitting:
         )
         with context.progress.stage("Fitting the likelihood", 1):
             kernel, embedding, hyperparameters = context.on_a_worker(lambda own: fit(own.products))
+        context = context.with_kernel(kernel)
+        if options.centroids is not None:
+            return CentroidPosterior.fit(regression, embedding, options, context, hyperparameters)
         kind = ExactPosterior if options.name == "exact" else NystromPosterior
-        return kernel, kind.fit(
-            regression.everything, embedding, hyperparameters, options, context.with_kernel(kernel)
-        )
+        return kernel, kind.fit(regression.everything, embedding, hyperparameters, options, context)
 
     @property
     def posterior_options(self) -> PosteriorOptions:
         """The trees are the first rate's. Under "auto", rare events get a GP on as many centres as pay."""
         options = replace(self.setup.posterior, trees=None)
         asked = self.setup.options.posterior
-        if not self.is_sparse or asked is None or (asked.name, options.name) != ("auto", "vecchia"):
+        if not self.is_sparse or asked is None or asked.name != "auto" or options.name == "exact":
             return options
         affordable = round((self.options.centre_work / self.training.n_rows) ** 0.5)
         n_centres = min(
@@ -211,32 +218,16 @@ class Fitting:
         """From left-out rows. The level then gives the training rows the total that they have."""
         training, working, counts = self.training, self.working, self.counts
         # The usual GP's metric has been trained on the other rows, and would flatter itself on them.
-        apart = training.can_tune and (
-            not self.is_sparse or training.grouped or training.horizon is not None
-        )
+        are_related = training.grouped or training.horizon is not None
+        apart = training.can_tune and (are_related or not self.is_sparse)
         shards = in_blocks(training.tuning) if apart else training.everything
         judged = Sample.of(
             shards, self.options.judged_rows, context.seed("stack"), self.options.zeros_an_event
         )
         rows = working_rows(working, counts, about, judged.rows)
-        if (
-            apart
-            and posterior.name != "vecchia"
-            and (training.grouped or training.horizon is not None)
-        ):
-            earlier = posterior.refit(regression.shards, self.posterior_options, context.aside())
-            moments = over_shared_queries(
-                earlier,
-                rows,
-                None,
-                lambda products, own, _: earlier.predict(products, own),
-                context,
-            )
-        else:
-            moments = over_shared_queries(
-                posterior, rows, training.horizon, posterior.leave_one_out, context
-            )
+        moments = self._left_out(regression, posterior, rows, apart and are_related, context)
         opinions = opinions_of(self.first.out_of_fold(judged.rows), moments, working)
+
         probe = self.probe
         amounts = Amounts.of(probe, counts)
         members = self.first.members(probe).numpy()
@@ -252,15 +243,36 @@ class Fitting:
         gp = context.on_a_worker(lambda own: gp_log_rates(posterior, working, own.products, probe))
         balanced = amounts.total(self.first.out_of_fold(probe).numpy())
         stacked = amounts.total(stack(first, gp.numpy()))
-        threshold = novelty_threshold_of(torch.from_numpy(opinions.novelty))
+        threshold = novelty_threshold_of(
+            microaggregated(torch.from_numpy(opinions.novelty), training.least_rows)
+        )
         return Stacked(stack.raised(float(np.log(balanced / stacked))), dispersion, threshold)
+
+    def _left_out(
+        self,
+        regression: Training,
+        posterior: Posterior,
+        rows: Rows,
+        are_related: bool,
+        context: Context,
+    ) -> Moments:
+        """A global GP leaves out one row, and not its group or its future. So it is refitted without those."""
+        if not (are_related and posterior.holds_rows and posterior.name != "vecchia"):
+            return over_shared_queries(
+                posterior, rows, regression.horizon, posterior.leave_one_out, context
+            )
+        earlier = posterior.refit(regression.shards, self.posterior_options, context.aside())
+
+        def predict(products: Products, own: Rows, _: Tensor | None) -> Moments:
+            return earlier.predict(products, own)
+
+        return over_shared_queries(earlier, rows, None, predict, context)
 
 
 def _folds(training: Training, probe: Rows, options: CountOptions, seed: int) -> Folds:
     count = options.folds if training.n_rows <= options.long_rows else options.folds_of_a_long_table
     window = None
     if training.horizon is not None:
-        window = min(
-            training.horizon.span, float(probe.time.max() - probe.time.min()) / (2 * count)
-        )
+        earliest, latest = microaggregated(probe.time, training.least_rows).aminmax()
+        window = min(training.horizon.span, float(latest - earliest) / (2 * count))
     return Folds(count, window, training.grouped, seed)

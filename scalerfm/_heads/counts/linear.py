@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalerfm._encoding import microaggregated
 from scalerfm._trees import Examples, rate_loss
 from scalerfm_solvers._machine import Array, Transient
 
@@ -36,11 +37,11 @@ class LogLinear(Transient):
     intercept: float
 
     @classmethod
-    def fit(cls, examples: Examples, width: int, power: float) -> Self:
+    def fit(cls, examples: Examples, width: int, power: float, least_rows: int) -> Self:
         """From rows in random order, as `boost_rates` takes them. Their first ``width`` features count."""
         x = torch.from_numpy(examples.x[: _MOST_VALUES // min(2 * width, _MOST_TERMS), :width])
         _, rate, weight = examples.at(slice(len(x)))
-        model = cls._flat(x)._most_telling(x, weight * (rate - 1), weight)
+        model = cls._flat(x, least_rows)._most_telling(x, weight * (rate - 1), weight)
         terms = np.c_[np.ones(len(x)), model._terms(x).numpy()]
         slopes = _newton(terms, rate, weight, power)
         return replace(model, slopes=torch.from_numpy(slopes[1:]), intercept=float(slopes[0]))
@@ -54,8 +55,8 @@ class LogLinear(Transient):
         return torch.where(self.bent, x.abs(), x).double()
 
     @classmethod
-    def _flat(cls, x: Tensor) -> Self:
-        low, high = x.aminmax(dim=0)
+    def _flat(cls, x: Tensor, least_rows: int) -> Self:
+        low, high = microaggregated(x, least_rows).aminmax(dim=0)
         can_bend = ((low < x) & (x < high)).any(0) & (low < 0) & (high > 0)
         columns = torch.cat([torch.arange(x.shape[1]), can_bend.nonzero()[:, 0]])
         bent = torch.arange(len(columns)) >= x.shape[1]

@@ -81,11 +81,22 @@ class CentroidGP(Transient):
         n_centres: int,
         options: PosteriorOptions,
         products: Products,
+        known: Hyperparameters | None = None,
     ) -> tuple[str, Self, dict[int, KernelRidge]]:
-        """The kernel, the GP, and for each fold the mean that the other folds give."""
+        """The kernel, the GP, and for each fold the mean that the other folds give.
+
+        Hyperparameters that are ``known`` are for the products' kernel, and leave nothing to choose.
+        """
         own = options.centroids
         assert own is not None
         embedding = _with_averaged_knots(embedding, sample.rows, own.least_rows)
+        if known is not None:
+            clusters = _Clusters.of(sample, embedding.scaled(1 / known.lengthscale), n_centres, own)
+            folds = _Folds.of(sample, clusters, products)
+            at_unit_length = replace(known, lengthscale=1.0)
+            gp = cls(folds.function(known.ridge), known.ridge, clusters.weights, at_unit_length)
+            return products.kernel, gp, folds.left_out_functions(known.ridge)
+
         kernels = own.kernels if options.kernel is None else (options.kernel,)
         pilot = sample.first(own.pilot_rows, own.pilot_rows)
         kernel, embedding = _shape(pilot, embedding, kernels, n_centres, own, products)

@@ -35,6 +35,7 @@ from scalerfm._trees import (
     most_tree_rows,
 )
 from scalerfm_solvers._kernels import Products
+from scalerfm_solvers._learning import Hyperparameters
 from scalerfm_solvers._machine import HOST, Transient, moved
 from scalerfm_solvers._shards import Rows, Shards, sample
 
@@ -63,7 +64,12 @@ class CentroidPosterior(Posterior):
 
     @classmethod
     def fit(
-        cls, training: Training, embedding: Embedding, options: PosteriorOptions, context: Context
+        cls,
+        training: Training,
+        embedding: Embedding,
+        options: PosteriorOptions,
+        context: Context,
+        known: Hyperparameters | None = None,
     ) -> tuple[str, Self]:
         """With the kernel's name. The work is on a sample, whose size does not grow with the table."""
         own = options.centroids
@@ -81,7 +87,7 @@ class CentroidPosterior(Posterior):
             of_gp = sampled.first(options.max_global_rows or len(rows), len(tuning))
             n_centres = options.solver.n_centres
             kernel, gp, by_fold = CentroidGP.fit(
-                of_gp, embedding, n_centres, options, context.products
+                of_gp, embedding, n_centres, options, context.products, known
             )
             products = context.with_kernel(kernel).products
             g = sampled.out_of_fold(by_fold, gp.function, products)
