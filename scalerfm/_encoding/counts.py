@@ -45,7 +45,7 @@ class CountTarget:
         def find(batch: Batch) -> tuple[int, list[tuple[int, float]]]:
             beyond_its_exposure = batch.weight * (batch.y / amount - batch.exposures / exposure)
             rules = beyond_its_exposure > _RULING_SHARE
-            return np.count_nonzero(batch.y), list(
+            return int(np.count_nonzero(batch.y)), list(
                 zip(batch.position[rules], batch.y[rules], strict=True)
             )
 

@@ -151,7 +151,9 @@ RECORDS = {
     "count target": _record(CountTarget, "likelihood", "label", "rate", "exposure"),
     "first rate": _record(FirstRate, "folds", "lines", "forests", "level"),
     "rate folds": _record(Folds, "count", "window", "grouped", "seed"),
-    "log-linear model": _record(LogLinear, "columns", "bent", "low", "high", "slopes", "intercept"),
+    "log-linear model": _record(
+        LogLinear, "columns", "bent", "knots", "low", "high", "slopes", "intercept"
+    ),
     "working response": _record(
         Working, "dispersion", "doubt", "centre", "spread", "usual_variance", "unit"
     ),

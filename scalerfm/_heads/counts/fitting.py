@@ -5,7 +5,6 @@ neighbours hold too few of them, and so would the samples that choose a metric a
 metric is then learned from the first rate, the kernel from pools of rows, and the GP is a global one.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, Self
@@ -42,8 +41,6 @@ from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._machine import HOST, moved
 from scalerfm_solvers._shards import Rows, Shards, in_blocks, sample
 
-LogRates = Callable[[Rows], Tensor]
-
 
 class Stacked(NamedTuple):
     stack: RateStack
@@ -61,7 +58,7 @@ def fit_first_rate(
 ) -> tuple[FirstRate, Dispersion]:
     options = CountOptions.at(posterior.refinement.effort)
     least_rows = 1 if posterior.centroids is None else posterior.centroids.least_rows
-    most_nodes = posterior.trees and posterior.trees.most_nodes
+    most_nodes = None if posterior.trees is None else posterior.trees.most_nodes
     options = replace(
         options, trees=replace(options.trees, least_rows=least_rows, most_nodes=most_nodes)
     )
@@ -72,8 +69,9 @@ def fit_first_rate(
         return context.on_a_worker(lambda _: fit())
 
 
-def working_rows(working: Working, counts: CountTarget, about: LogRates, rows: Rows) -> Rows:
-    return working(rows, usual_amounts(rows, counts), about(rows))
+def working_rows(working: Working, counts: CountTarget, first: FirstRate, rows: Rows) -> Rows:
+    """Training rows as the GP takes them."""
+    return working(rows, usual_amounts(rows, counts), first.out_of_fold(rows))
 
 
 def gp_log_rates(posterior: Posterior, working: Working, products: Products, rows: Rows) -> Tensor:
@@ -107,6 +105,7 @@ class Fitting:
 
     @classmethod
     def begin(cls, setup: Setup, training: Training, counts: CountTarget, context: Context) -> Self:
+        """Fit the first rate, and judge by it how much one row says."""
         options = CountOptions.at(setup.options.metric.effort)
         probe = moved(
             sample(training.everything, options.balancing_rows, context.seed("probe")), HOST
@@ -141,10 +140,10 @@ class Fitting:
         )
         return cls(setup, training, counts, options, first, working, probe, is_sparse)
 
-    def regression(self, about: LogRates) -> Training:
+    def regression(self) -> Training:
         """The rows with their working responses, which are kept, since the trees cost more than a pass."""
         training = self.training
-        convert = partial(working_rows, self.working, self.counts, about)
+        convert = partial(working_rows, self.working, self.counts, self.first)
         tuning = convert(training.tuning)
         return replace(
             training,
@@ -212,9 +211,7 @@ class Fitting:
         )
         return replace(options, name="nystrom", solver=replace(options.solver, n_centres=n_centres))
 
-    def stacked(
-        self, regression: Training, posterior: Posterior, about: LogRates, context: Context
-    ) -> Stacked:
+    def stacked(self, regression: Training, posterior: Posterior, context: Context) -> Stacked:
         """From left-out rows. The level then gives the training rows the total that they have."""
         training, working, counts = self.training, self.working, self.counts
         # The usual GP's metric has been trained on the other rows, and would flatter itself on them.
@@ -224,7 +221,7 @@ class Fitting:
         judged = Sample.of(
             shards, self.options.judged_rows, context.seed("stack"), self.options.zeros_an_event
         )
-        rows = working_rows(working, counts, about, judged.rows)
+        rows = working_rows(working, counts, self.first, judged.rows)
         moments = self._left_out(regression, posterior, rows, apart and are_related, context)
         opinions = opinions_of(self.first.out_of_fold(judged.rows), moments, working)
 

@@ -79,16 +79,13 @@ class CountHead(GPHead):
         setup, counts = output.setup, output.setup.target
         assert isinstance(counts, CountTarget)
         fitting = Fitting.begin(setup, output.training, counts, context)
-        about = fitting.first.out_of_fold
-        regression = fitting.regression(about)
+        regression = fitting.regression()
         metric = fitting.metric(regression, context)
         kernel, posterior = context.resume(
             "posterior", partial(fitting.posterior, regression, metric, context)
         )
         context = context.with_kernel(kernel)
-        stacked = context.resume(
-            "stack", partial(fitting.stacked, regression, posterior, about, context)
-        )
+        stacked = context.resume("stack", partial(fitting.stacked, regression, posterior, context))
 
         taught = in_blocks(fitting.taught)
         described = replace(output.training, everything=taught)
@@ -213,7 +210,7 @@ class CountHead(GPHead):
     def refitted(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
         width = len(self.schema.feature_matrix)
         first, _ = fit_first_rate(shards, width, self.counts, self.first.folds, options, context)
-        converted = shards.map(partial(working_rows, self.working, self.counts, first.out_of_fold))
+        converted = shards.map(partial(working_rows, self.working, self.counts, first))
         return GPHead.refitted(
             replace(self, first=first), converted.cache(), self._own(options), context
         )

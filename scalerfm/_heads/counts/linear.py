@@ -2,7 +2,7 @@
 
     η = intercept + Σ_j slope_j t_j(x)
 
-A term t is a coordinate, or its absolute value, which lets a line bend at the column's centre. The
+A term t is a coordinate, or its distance from a knot, at which the line may then bend. The
 slopes minimise the deviance by Newton's method. Each has a normal prior whose variance is learned by
 EM, and drawn towards that of the others (Tipping, 2001), so terms that explain nothing fade away.
 With n rows and k terms, a step costs n k² + k³.
@@ -19,6 +19,7 @@ from scalerfm._encoding import microaggregated
 from scalerfm._trees import Examples, rate_loss
 from scalerfm_solvers._machine import Array, Transient
 
+_KNOTS = (-0.8, 0.0, 0.8)  # in standard deviations: about a column's quartiles
 _MOST_TERMS = 300
 _MOST_VALUES = 6_000_000  # rows times terms
 _STEPS = 8
@@ -30,7 +31,8 @@ _REACH = 0.25  # of a coordinate's range: a line carries on this far past each e
 @dataclass(frozen=True)
 class LogLinear(Transient):
     columns: Tensor  # (k,) the coordinate of each term
-    bent: Tensor  # (k,) whether the term is its absolute value
+    bent: Tensor  # (k,) whether the term is its distance from
+    knots: Tensor  # (k,) this
     low: Tensor  # (k,) to which the coordinate is clipped
     high: Tensor
     slopes: Tensor
@@ -39,7 +41,7 @@ class LogLinear(Transient):
     @classmethod
     def fit(cls, examples: Examples, width: int, power: float, least_rows: int) -> Self:
         """From rows in random order, as `boost_rates` takes them. Their first ``width`` features count."""
-        x = torch.from_numpy(examples.x[: _MOST_VALUES // min(2 * width, _MOST_TERMS), :width])
+        x = torch.from_numpy(examples.x[: _MOST_VALUES // min(3 * width, _MOST_TERMS), :width])
         _, rate, weight = examples.at(slice(len(x)))
         model = cls._flat(x, least_rows)._most_telling(x, weight * (rate - 1), weight)
         terms = np.c_[np.ones(len(x)), model._terms(x).numpy()]
@@ -52,17 +54,25 @@ class LogLinear(Transient):
 
     def _terms(self, x: Tensor) -> Tensor:
         x = x.index_select(1, self.columns).clamp_(self.low, self.high)
-        return torch.where(self.bent, x.abs(), x).double()
+        return torch.where(self.bent, (x - self.knots).abs(), x).double()
 
     @classmethod
     def _flat(cls, x: Tensor, least_rows: int) -> Self:
         low, high = microaggregated(x, least_rows).aminmax(dim=0)
-        can_bend = ((low < x) & (x < high)).any(0) & (low < 0) & (high > 0)
-        columns = torch.cat([torch.arange(x.shape[1]), can_bend.nonzero()[:, 0]])
-        bent = torch.arange(len(columns)) >= x.shape[1]
+        knots = torch.tensor(_KNOTS)[:, None]
+        can_bend = ((low < x) & (x < high)).any(0) & (low < knots) & (knots < high)
+        knot, bending = can_bend.nonzero().unbind(1)
+        columns = torch.cat([torch.arange(x.shape[1]), bending])
         reach = _REACH * (high - low)
-        slopes = torch.zeros(len(columns), dtype=torch.float64)
-        return cls(columns, bent, (low - reach)[columns], (high + reach)[columns], slopes, 0.0)
+        return cls(
+            columns=columns,
+            bent=torch.arange(len(columns)) >= x.shape[1],
+            knots=torch.cat([torch.zeros_like(low), knots[knot, 0]]),
+            low=(low - reach)[columns],
+            high=(high + reach)[columns],
+            slopes=torch.zeros(len(columns), dtype=torch.float64),
+            intercept=0.0,
+        )
 
     def _most_telling(self, x: Tensor, gradient: Array, weight: Array) -> Self:
         """Of too many terms, those that would each lower the deviance most by themselves."""
@@ -71,12 +81,12 @@ class LogLinear(Transient):
 
         def gain(term: int) -> float:
             values = x[:, self.columns[term]].double().numpy()
-            values = np.abs(values) if self.bent[term] else values
+            values = np.abs(values - float(self.knots[term])) if self.bent[term] else values
             values = values - np.average(values, weights=weight)
             return float((gradient @ values) ** 2 / (weight @ values**2 + 1 / _FIRST_VARIANCE))
 
         kept = torch.tensor(list(map(gain, range(len(self.columns))))).topk(_MOST_TERMS).indices
-        by_term = "columns", "bent", "low", "high", "slopes"
+        by_term = "columns", "bent", "knots", "low", "high", "slopes"
         return replace(self, **{name: getattr(self, name)[kept] for name in by_term})
 
 
