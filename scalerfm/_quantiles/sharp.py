@@ -30,12 +30,12 @@ from scalerfm_solvers._machine import Array, compiled
 # The median, and the ends of the 50, 80, 95 and 99% intervals. Saved models depend on these.
 LEVELS = (0.005, 0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975, 0.995)
 _MEDIAN = len(LEVELS) // 2  # its place among them
-_MOST_STRETCH = 4.0  # in logarithms, either way. Arbitrary: it keeps a gap finite and above zero
+_MOST_STRETCH = 4.0  # in logarithms, either way, which keeps a gap finite and above zero
 
-# The values of these four are arbitrary.
-_NORMAL_ROWS = 200  # the normal's gaps count as this many rows in the starting gaps
-_LEAST_NORMAL_SHARE = 0.02  # however many rows there are, which keeps tied quantiles apart
-_TAIL_EMPHASIS = 0.75  # a level's loss is divided by this power of the normal density there
+# The normal's gaps count as this many rows in the starting gaps, which also keeps tied quantiles apart.
+_NORMAL_ROWS = 200  # one of which lies beyond each outermost level
+# A level's loss is divided by this power of the normal density there. With 1, the tails' noise rules.
+_TAIL_EMPHASIS = 0.75
 _LOSS_SCALE = 2.5  # sets the loss against the basis's prior
 
 
@@ -87,7 +87,7 @@ def _starting_knots(z: Tensor, levels: Tensor, grid: Tensor) -> tuple[float, Ten
     # One wild z-score would otherwise set every row's width.
     sd = torch.minimum(z.std(), quantiles[-1].float() - quantiles[0].float())
     normal_gaps = grid.diff() * (sd + 1e-6)
-    normal_share = max(_LEAST_NORMAL_SHARE, _NORMAL_ROWS / (_NORMAL_ROWS + len(z)))
+    normal_share = _NORMAL_ROWS / (_NORMAL_ROWS + len(z))
     return float(quantiles[_MEDIAN]), quantiles.diff().lerp(normal_gaps, normal_share)
 
 
