@@ -20,24 +20,12 @@ from torch import Tensor
 
 from scalerfm._encoding import microaggregated
 from scalerfm._noise import basis_cpu
+from scalerfm._noise.options import BasisOptions
 from scalerfm_solvers._learning import Adam, Schedule
 from scalerfm_solvers._machine import Array, Transient, as_array, map_rows, over_chunks
 from scalerfm_solvers._neighbours import cluster_means, equal_clusters
 
-# The model's size and its training. No measurement of these is on record: take them as arbitrary.
-_DIRECTIONS = 16  # r
-_CENTRES = 96  # m
-_EPOCHS = 20  # visits to each row
-_MOST_VISITS = 800 * 1_024  # to all the rows together, which bounds the cost on a long table
-_LEAST_BATCH = 1_024  # the batch that `_RATES` are for
-_MOST_BATCH = 4_096  # beyond which more visits become more steps
-_MOST_BATCH_ON_A_CARD = 8_192  # where a step costs its launches, whatever its size
-_LEAST_STEPS = 100  # however few the rows
-_RATES = 0.01, 0.02, 0.01, 0.01, 0.01  # of P, c, W, B and b
-_PRIOR_PRECISION = 20.0  # of W and B about zero, and of P about its start
-_CHECKS = 16  # the steps that the tuning rows choose between, besides the start
-
-# Rows in a thread's task. Arbitrary, but the second fixes the order of a sum, and so the model.
+# Rows in a thread's task. The second fixes the order of a sum, and so the model.
 _PREDICTION_TASK_ROWS = 4_096
 _STEP_TASK_ROWS = 256  # the least batch makes four tasks
 
@@ -71,7 +59,9 @@ class KernelBasis(Transient):
     bias: Tensor  # (t,) b
 
     @classmethod
-    def start(cls, inputs: Tensor, outputs: int, generator: torch.Generator) -> Self:
+    def start(
+        cls, inputs: Tensor, outputs: int, options: BasisOptions, generator: torch.Generator
+    ) -> Self:
         """A random metric, centres at random rows of the (n, d) inputs, and outputs of zero."""
         n, d = inputs.shape
         low, high = inputs.aminmax(dim=0)
@@ -79,27 +69,36 @@ class KernelBasis(Transient):
         # A rare indicator has a tiny standard deviation, and must not be blown up by it.
         spread = torch.maximum(inputs.std(0, correction=0), (high - low) / 12) + 1e-6
 
-        size = math.sqrt(3 / (d * _DIRECTIONS))  # |h P|² is then about 3, whatever the width
-        metric = torch.randn(d, _DIRECTIONS, generator=generator).to(inputs) * size
-        chosen = torch.randint(n, (_CENTRES,), generator=generator).to(inputs.device)
+        size = math.sqrt(3 / (d * options.directions))  # |h P|² is then about 3, whatever the width
+        metric = torch.randn(d, options.directions, generator=generator).to(inputs) * size
+        chosen = torch.randint(n, (options.centres,), generator=generator).to(inputs.device)
         centres = (inputs[chosen] - centre) / spread @ metric
-        return cls(low, high, centre, spread, metric, centres, *_zero_weights(metric, outputs))
+        return cls(
+            low, high, centre, spread, metric, centres, *_zero_weights(metric, centres, outputs)
+        )
 
     @classmethod
     def start_on_averages(
-        cls, inputs: Tensor, outputs: int, least_rows: int, generator: torch.Generator
+        cls,
+        inputs: Tensor,
+        outputs: int,
+        least_rows: int,
+        options: BasisOptions,
+        generator: torch.Generator,
     ) -> Self:
         """As `start`, with the means of ``least_rows`` or more in place of extremes and of rows."""
         low, high = microaggregated(inputs, least_rows).aminmax(dim=0)
         clamped = inputs.clamp(low, high)
-        start = cls.start(clamped, outputs, generator)
-        u = (start.standardise(clamped[: least_rows * _CENTRES]) @ start.metric).cpu()
+        start = cls.start(clamped, outputs, options, generator)
+        u = (start.standardise(clamped[: least_rows * options.centres]) @ start.metric).cpu()
         means, _ = cluster_means(u, equal_clusters(u, max(len(u) // least_rows, 1)))
-        return replace(start, centres=means[torch.arange(_CENTRES) % len(means)].to(inputs))
+        return replace(start, centres=means[torch.arange(options.centres) % len(means)].to(inputs))
 
     def with_outputs(self, outputs: int) -> Self:
         """The same metric and centres, with fresh weights."""
-        return self._with([self.metric, self.centres, *_zero_weights(self.metric, outputs)])
+        return self._with(
+            [self.metric, self.centres, *_zero_weights(self.metric, self.centres, outputs)]
+        )
 
     def standardise(self, inputs: Tensor) -> Tensor:
         return (inputs.clamp(self.low, self.high) - self.centre) / self.spread
@@ -114,7 +113,7 @@ class KernelBasis(Transient):
             out, _, _ = own._forward(own.standardise(inputs[rows]))
             return out.T
 
-        row_bytes = 32 * (inputs.shape[1] + _CENTRES)
+        row_bytes = 32 * (inputs.shape[1] + len(self.centres))
         return map_rows(outputs, len(inputs), inputs.device, row_bytes, _PREDICTION_TASK_ROWS)
 
     @torch.no_grad()
@@ -123,13 +122,14 @@ class KernelBasis(Transient):
         inputs: Tensor,
         n_tuning: int,
         objective: Objective,
+        options: BasisOptions,
         generator: torch.Generator,
     ) -> "KernelBasis":
         """Train on all but the first ``n_tuning`` rows, and keep the step that is best on those."""
         h = self.standardise(inputs)
         n = len(inputs) - n_tuning
-        steps, batch, pace = _schedule(n, _MOST_BATCH if h.is_cpu else _MOST_BATCH_ON_A_CARD)
-        rates = [pace * rate for rate in _RATES]
+        steps, batch, pace = _schedule(n, options, on_host=h.is_cpu)
+        rates = [pace * rate for rate in options.rates]
         optimiser = Adam(list(zip(self._parameters, rates, strict=True)), steps)
         model = self._with(optimiser.unflatten(optimiser.values))  # views, which the steps change
         gradient_of = model.gradient_on_host if h.is_cpu else model.gradient
@@ -139,7 +139,7 @@ class KernelBasis(Transient):
         decay = torch.zeros_like(start)
         metric, _, weights, linear, _ = optimiser.unflatten(decay)
         for penalised in metric, weights, linear:
-            penalised.fill_(2 * _PRIOR_PRECISION / n)
+            penalised.fill_(2 * options.prior_precision / n)
 
         snapshots = [start]
         batches = n_tuning + torch.randint(
@@ -148,7 +148,7 @@ class KernelBasis(Transient):
         for step, rows in enumerate(batches.to(h.device), 1):
             gradient = gradient_of(h, rows, objective).div_(batch)
             optimiser.descend(gradient.addcmul_(decay, optimiser.values - start))
-            if step % (steps // _CHECKS) == 0:
+            if step % (steps // options.checks) == 0:
                 snapshots.append(optimiser.values.clone())
         optimiser.require_finite()
 
@@ -224,16 +224,17 @@ class KernelBasis(Transient):
         return out, u, activations
 
 
-def _zero_weights(metric: Tensor, outputs: int) -> list[Tensor]:
+def _zero_weights(metric: Tensor, centres: Tensor, outputs: int) -> list[Tensor]:
     """W, B and b."""
-    shapes = (_CENTRES, outputs), (len(metric), outputs), (outputs,)
+    shapes = (len(centres), outputs), (len(metric), outputs), (outputs,)
     return [metric.new_zeros(shape) for shape in shapes]
 
 
-def _schedule(n_rows: int, most_batch: int) -> Schedule:
-    visits = min(_EPOCHS * n_rows, _MOST_VISITS)
-    steps = max(_LEAST_STEPS, visits // most_batch)
-    return Schedule.of(steps, visits, _LEAST_BATCH, n_rows)
+def _schedule(n_rows: int, options: BasisOptions, on_host: bool) -> Schedule:
+    most_batch = options.most_batch if on_host else options.most_batch_on_a_card
+    visits = min(options.epochs * n_rows, options.most_visits)
+    steps = max(options.least_steps, visits // most_batch)
+    return Schedule.of(steps, visits, options.least_batch, n_rows)
 
 
 def _best(candidates: list[KernelBasis], h: Tensor, objective: Objective) -> KernelBasis:

@@ -1,6 +1,6 @@
 """A prediction on its way from the posterior to its quantiles."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from scalerfm._encoding import Training, microaggregated
 from scalerfm._noise.basis import KernelBasis
+from scalerfm._noise.options import BasisOptions
 from scalerfm._posteriors import (
     ByRow,
     Moments,
@@ -67,6 +68,7 @@ class LeaveOneOut:
     before: Tensor | None  # each row's cutoff in time
     novelty_threshold: float
     least_rows: int = 1  # behind whatever is stored of them
+    options: BasisOptions = field(default_factory=BasisOptions)  # of the models fitted to them
 
     @classmethod
     def of(cls, rows: Rows, moments: Moments, training: Training, with_coordinates: bool) -> Self:
@@ -89,10 +91,12 @@ class LeaveOneOut:
     def basis(self, inputs: Tensor, outputs: int, generator: torch.Generator) -> KernelBasis:
         """An untrained model of these rows' inputs. A row that `by_weight` has repeated counts once."""
         if self.least_rows == 1:
-            return KernelBasis.start(inputs, outputs, generator)
+            return KernelBasis.start(inputs, outputs, self.options, generator)
         _, repeats = self.forecast.rows.position.unique_consecutive(return_counts=True)
         distinct = inputs[repeats.cumsum(0) - 1]
-        return KernelBasis.start_on_averages(distinct, outputs, self.least_rows, generator)
+        return KernelBasis.start_on_averages(
+            distinct, outputs, self.least_rows, self.options, generator
+        )
 
     def by_weight(self) -> Self:
         """With as many rows, each as often as its weight says, so that what follows need not weigh them."""

@@ -148,7 +148,7 @@ def _trained(
         return None
     inputs = held_out.forecast.inputs_without_moments.float()
     untrained = held_out.basis(inputs, outputs, generator)
-    return untrained.fit(inputs, held_out.n_tuning, objective, generator)
+    return untrained.fit(inputs, held_out.n_tuning, objective, held_out.options, generator)
 
 
 def _faded(basis: KernelBasis | None, forecast: Forecast) -> Tensor | float:

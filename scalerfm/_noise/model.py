@@ -47,7 +47,7 @@ class NoiseModel:
         level = max(float(forecast.z.abs().mean()), 1e-6)
         objective = StudentT(forecast.z.float() / level)
         untrained = held_out.basis(inputs, 1, generator)
-        basis = untrained.fit(inputs, held_out.n_tuning, objective, generator)
+        basis = untrained.fit(inputs, held_out.n_tuning, objective, held_out.options, generator)
 
         scale = _scale(basis, level, _LOG_CEILING, forecast)
         residual = forecast.rows.y - forecast.moments.mean

@@ -68,7 +68,9 @@ class Sharp:
         outputs = len(gaps) + 2
         if start is None:
             start = held_out.basis(inputs, outputs, generator)
-        basis = start.with_outputs(outputs).fit(inputs, held_out.n_tuning, objective, generator)
+        basis = start.with_outputs(outputs).fit(
+            inputs, held_out.n_tuning, objective, held_out.options, generator
+        )
         return cls(basis, median, gaps)
 
     def __call__(self, forecast: Forecast, posterior: Posterior, products: Products) -> Curves:

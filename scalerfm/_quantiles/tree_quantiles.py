@@ -24,10 +24,10 @@ from scalerfm_solvers._machine import HOST, Array, moved
 
 _BOUNDS = (0.025, 0.975)  # levels, which are among the sharp knots
 _MEDIAN = LEVELS.index(0.5)
-# Arbitrary.
-_STEPS = 6  # the weights are multiples of one over this
+
+_STEPS = 6  # the weights are multiples of one over this. Few rows lie beyond a bound to tell more
 _LEAST_STRETCH = 0.05  # keeps a side's knots apart
-_MOST_STRETCH = 6.0
+_MOST_STRETCH = 6.0  # beyond which a booster is ignored. Saved models depend on this and the last
 _NODES_OF_THE_MEAN = 16  # where those are limited, for each node of one forest here
 _NEAR_BEST = 0.5  # standard errors, within which weights are as good as the best, and are averaged
 

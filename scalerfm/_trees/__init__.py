@@ -3,7 +3,6 @@
 from scalerfm._trees.boosting import (
     Examples,
     Stopping,
-    TreeOptions,
     boost_quantile,
     features_of,
     side_by_side,
@@ -14,6 +13,7 @@ from scalerfm._trees.folded import FoldedTrees
 from scalerfm._trees.forest import Forest
 from scalerfm._trees.library import check_lightgbm
 from scalerfm._trees.mean import TreeMean, TreesIfPromising, TreeTraining, folds_of, most_tree_rows
+from scalerfm._trees.options import TreeOptions
 
 __all__ = [
     "Boosted",

@@ -2,17 +2,16 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from scalerfm._encoding import Training
 from scalerfm._trees.bins import Bins
 from scalerfm._trees.forest import Forest
 from scalerfm._trees.library import import_lightgbm
+from scalerfm._trees.options import TreeOptions
 from scalerfm._trees.quantile_leaves import with_averaged_leaves
 from scalerfm_solvers._machine import Array, available_threads, over_chunks
 from scalerfm_solvers._shards import Rows
@@ -29,31 +28,6 @@ _SHARED = {
     "force_col_wise": True,
     "verbose": -1,
 }
-_LONG_ROWS = 50_000  # from here on, larger trees and longer steps
-_FEW_CLASSES = 3
-_LEAST_TUNING_ROWS = 50  # to weigh trees that were not asked for
-_MOST_ROUNDS = 600
-_PATIENCE = 25  # rounds without a gain on the tuning rows
-
-
-@dataclass(frozen=True)
-class TreeOptions:
-    always: bool  # rather than only where a pilot shows promise
-    thorough: bool  # twice the rounds at half the rate, on more rows
-    least_rows: int = 1  # behind each leaf, and on each side of a threshold
-    most_nodes: int | None = None  # of all the trees together
-    least_rounds: int = 100  # that those nodes must last for, with smaller trees if need be
-
-    @property
-    def slowness(self) -> int:
-        return 2 if self.thorough else 1
-
-    def shared_by(self, count: int) -> Self:
-        """For each of so many boosters, or outputs."""
-        return replace(self, most_nodes=self.most_nodes and self.most_nodes // count)
-
-    def can_be_weighed(self, training: Training) -> bool:
-        return training.can_tune if self.always else len(training.tuning) >= _LEAST_TUNING_ROWS
 
 
 class Examples(NamedTuple):
@@ -87,7 +61,7 @@ class Stopping(NamedTuple):
 def boost_mean(
     examples: Examples, stopping: Stopping, options: TreeOptions, seed: int, threads: int
 ) -> Forest:
-    long = len(examples.y) >= _LONG_ROWS
+    long = len(examples.y) >= options.long_rows
     parameters = {
         "objective": "l2",
         "learning_rate": 0.12 if long else 0.08,
@@ -110,8 +84,8 @@ def boost_classes(
 
     A round grows a tree for each class, so a long table of many classes takes fewer, longer steps.
     """
-    long = len(examples.y) >= _LONG_ROWS
-    long_rate = 0.12 if n_classes <= _FEW_CLASSES else 0.25
+    long = len(examples.y) >= options.long_rows
+    long_rate = 0.12 if n_classes <= options.few_classes else 0.25
     objective = {"objective": "multiclass", "num_class": n_classes}
     parameters = ({"objective": "binary"} if n_classes == 2 else objective) | {
         "learning_rate": long_rate if long else 0.08,
@@ -137,7 +111,7 @@ def boost_quantile(
         "objective": "quantile",
         "alpha": level,
         "learning_rate": rate,
-        "num_leaves": 31 if len(examples.y) >= _LONG_ROWS else 12,
+        "num_leaves": 31 if len(examples.y) >= options.long_rows else 12,
         "min_data_in_leaf": 80,
         "feature_fraction": 0.5,
     }
@@ -195,8 +169,8 @@ def _booster(
     watched = []
     if (tuning := stopping.tuning) is not None:
         watched = [data.create_valid(tuning.x, tuning.y, weight=tuning.weight)]
-        callbacks.append(lightgbm.early_stopping(slowness * _PATIENCE, verbose=False))
-    rounds = stopping.rounds or slowness * _MOST_ROUNDS
+        callbacks.append(lightgbm.early_stopping(slowness * options.patience, verbose=False))
+    rounds = stopping.rounds or slowness * options.most_rounds
     if options.most_nodes is not None:
         most_leaves = options.most_nodes // (2 * parameters.get("num_class", 1))
         leaves = int(np.clip(most_leaves // options.least_rounds, 2, parameters["num_leaves"]))

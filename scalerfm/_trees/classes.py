@@ -17,23 +17,15 @@ from scalerfm._runtime import Context
 from scalerfm._trees.boosting import (
     Examples,
     Stopping,
-    TreeOptions,
     boost_classes,
     features_of,
     side_by_side,
 )
 from scalerfm._trees.forest import Forest
 from scalerfm._trees.mean import most_tree_rows
+from scalerfm._trees.options import TreeOptions
 from scalerfm_solvers._machine import HOST, moved
 from scalerfm_solvers._shards import Rows, Shards
-
-# Arbitrary.
-_MOST_CLASSES = 50  # a round grows a tree for each
-_FULL_SAMPLE_CLASSES = 3  # with more, the sample shrinks in proportion
-_BOOSTERS = 2
-_PILOT_ROWS = 15_000
-_PILOT_ROUNDS = 60
-_PROMISE = 1.6  # a pilot's log loss, over the GP's
 
 
 @dataclass(frozen=True)
@@ -50,7 +42,7 @@ class ClassTrees:
         n_classes = len(training.strata)
         if options is None or not options.can_be_weighed(training):
             return None
-        if n_classes > _MOST_CLASSES and not options.always:
+        if n_classes > options.most_classes and not options.always:
             return None
         rows = _sample(
             training.shards, training.strata, training.tuning.x.shape[1], options, context
@@ -61,10 +53,12 @@ class ClassTrees:
         def work(_: Context) -> "ClassTrees | None":
             watched = Examples.of(tuning)
             if not options.always:
-                pilot = fit(rows[:_PILOT_ROWS], Stopping(watched, _PILOT_ROUNDS), boosters=1)
-                if pilot._log_loss(tuning) > _PROMISE * gp_loss and len(rows) <= 2 * _PILOT_ROWS:
+                stopping = Stopping(watched, options.class_pilot_rounds)
+                pilot = fit(rows[: options.pilot_rows], stopping, boosters=1)
+                saw_most = len(rows) <= 2 * options.pilot_rows
+                if saw_most and pilot._log_loss(tuning) > options.promise_for_classes * gp_loss:
                     return None
-            return fit(rows, Stopping(watched), _BOOSTERS)
+            return fit(rows, Stopping(watched), options.class_boosters)
 
         return context.on_a_worker(work)
 
@@ -79,7 +73,9 @@ class ClassTrees:
         """On other rows, for as many rounds."""
         rows = _sample(shards, strata, width, options, context)
         fit = partial(self._fit, len(strata), options, context.seed("trees"), rows)
-        return context.on_a_worker(lambda _: fit(Stopping(None, self.rounds), _BOOSTERS))
+        return context.on_a_worker(
+            lambda _: fit(Stopping(None, self.rounds), options.class_boosters)
+        )
 
     @classmethod
     def _fit(
@@ -120,5 +116,5 @@ class ClassTrees:
 def _sample(
     shards: Shards[Rows], strata: Strata, width: int, options: TreeOptions, context: Context
 ) -> Rows:
-    count = most_tree_rows(width, options) * min(1, _FULL_SAMPLE_CLASSES / len(strata))
+    count = most_tree_rows(width, options) * min(1, options.few_classes / len(strata))
     return moved(strata.sample(shards, round(count), context.seed("trees")), HOST)

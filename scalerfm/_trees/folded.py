@@ -8,8 +8,9 @@ from typing import Self
 
 import numpy as np
 
-from scalerfm._trees.boosting import Examples, Stopping, TreeOptions, boost_mean, side_by_side
+from scalerfm._trees.boosting import Examples, Stopping, boost_mean, side_by_side
 from scalerfm._trees.forest import Forest
+from scalerfm._trees.options import TreeOptions
 from scalerfm_solvers._machine import Array
 
 

@@ -24,29 +24,17 @@ from scalerfm._runtime import Context
 from scalerfm._trees.boosting import (
     Examples,
     Stopping,
-    TreeOptions,
     boost_mean,
     features_of,
     rmse,
     side_by_side,
 )
 from scalerfm._trees.forest import Forest
+from scalerfm._trees.options import TreeOptions
 from scalerfm_solvers._machine import HOST, Array, Transient, moved
 from scalerfm_solvers._shards import Rows, Shards, sample, uniform
 
-# Arbitrary. The sample is what bounds the trees' time and memory.
-_MOST_ROWS = 400_000
-_MOST_VALUES = 25_000_000  # rows times coordinates
-_THOROUGH_ROWS = 3  # times as many
-_PILOT_ROWS = 15_000
-_TUNING_ROWS = 10_000
 _EARLY_TUNING_ROWS = 8_192  # that stop a pilot which starts before the GP has its errors
-_FOLDS = 4  # or two on a table that has more than
-_SHORT_ROWS = 50_000
-# A pilot whose error is at most this many times the GP's shows promise. On the benchmark tables
-# where trees helped, it was at most 1.07. One that saw only part of the rows is allowed more.
-_PROMISE = 1.1
-_PROMISE_OF_A_SAMPLE = 1.3
 
 
 @dataclass(frozen=True)
@@ -69,7 +57,7 @@ class TreeMean(Transient):
     ) -> Self:
         """On the host. The tuning rows get values too, from all the boosters."""
         examples = Examples.of(rows)
-        folds = folds_of(rows, window, seed)
+        folds = folds_of(rows, window, options, seed)
         numbers = np.unique(folds).tolist()
 
         def boost(fold: int, threads: int) -> Forest:
@@ -197,9 +185,9 @@ class TreeTraining:
         """None if the trees are wanted whatever it would show."""
         if self.options.always:
             return None
-        examples = Examples.of(self.rows[:_PILOT_ROWS])
+        examples = Examples.of(self.rows[: self.options.pilot_rows])
         quick = TreeOptions(always=False, thorough=False)
-        stopping = Stopping(Examples.of(self.tuning[:n_tuning]), 200, self.abandoned)
+        stopping = Stopping(Examples.of(self.tuning[:n_tuning]), quick.pilot_rounds, self.abandoned)
         (pilot,) = side_by_side(
             lambda _, threads: boost_mean(examples, stopping, quick, self.seed, threads), [0]
         )
@@ -215,25 +203,29 @@ class TreeTraining:
     def _shows_promise(self, pilot: Forest | None, n_tuning: int, gp_rmse: float) -> bool:
         if pilot is None:
             return True
-        allowed = _PROMISE if len(self.rows) <= 2 * _PILOT_ROWS else _PROMISE_OF_A_SAMPLE
+        options = self.options
+        saw_most = len(self.rows) <= 2 * options.pilot_rows
+        allowed = options.promise if saw_most else options.promise_of_a_sample
         return bool(rmse(pilot, Examples.of(self.tuning[:n_tuning])) < allowed * gp_rmse)
 
     def _fit(self) -> TreeMean:
-        stopping = Stopping(Examples.of(self.tuning[:_TUNING_ROWS]), abandoned=self.abandoned)
+        stopping = Stopping(
+            Examples.of(self.tuning[: self.options.stopping_rows]), abandoned=self.abandoned
+        )
         return TreeMean.fit(self.rows, self.tuning, self.window, stopping, self.options, self.seed)
 
 
 def most_tree_rows(width: int, options: TreeOptions) -> int:
-    count = min(_MOST_ROWS, _MOST_VALUES // max(width, 1))
-    return count * _THOROUGH_ROWS if options.thorough else count
+    count = min(options.most_rows, options.most_values // max(width, 1))
+    return 3 * count if options.thorough else count
 
 
 def _sample(shards: Shards[Rows], width: int, options: TreeOptions, context: Context) -> Rows:
     return moved(sample(shards, most_tree_rows(width, options), context.seed("trees")), HOST)
 
 
-def folds_of(rows: Rows, window: float | None, seed: int) -> Array:
-    count = _FOLDS if len(rows) <= _SHORT_ROWS else 2
+def folds_of(rows: Rows, window: float | None, options: TreeOptions, seed: int) -> Array:
+    count = options.folds if len(rows) <= options.long_rows else options.folds // 2
     if not window:
         return (uniform(rows.group.numpy(), seed + 1) * count).astype(np.int64)
     age = (rows.time.max() - rows.time).numpy()

@@ -15,12 +15,13 @@ from sklearn.base import clone
 
 from scalerfm import RFMGPClassifier, RFMGPRegressor, RFMRegressor
 from scalerfm._setup import FitOptions, SharingOptions
+from scalerfm._trees import TreeOptions
 from synthetic import ENGINE_OUTPUTS, assays, birds, claims, engines, policies, reviews, trips
 
 SMALL = {"n_centres": 20, "random_state": 0}
 
 
-@patch("scalerfm._trees.boosting._MOST_ROUNDS", 20)  # which keeps the files small
+@patch.dict(TreeOptions.__init__.__kwdefaults__, most_rounds=20)  # which keeps the files small
 def fitted_models():
     """Between them, they hold every kind of record."""
     train = trips(300, seed=0)
@@ -67,7 +68,7 @@ TABLES = {
 }
 
 
-@patch("scalerfm._trees.boosting._MOST_ROUNDS", 10)
+@patch.dict(TreeOptions.__init__.__kwdefaults__, most_rounds=10)
 def other_targets():
     train = {name: table(300, 1) for name, table in TABLES.items()}
     options = SMALL | {"effort": "fast", "calibration_fraction": 0.2}

@@ -13,6 +13,7 @@ from scalerfm import RFMGPClassifier, RFMGPRegressor, backtest
 from scalerfm._encoding import Detail, row_keys
 from scalerfm._store.documents import encode, rewrite
 from scalerfm._tables import Roles, read_batches
+from scalerfm._trees import TreeOptions
 from scalerfm_solvers._shards import IN_MEMORY
 from synthetic import LIGHT, QUICK, WITH_TREES, birds, claims, covered, engines, trips, wave
 
@@ -230,7 +231,7 @@ def test_the_size_stops_growing(big, test, tmp_path, monkeypatch):
     """With small caps, from a file and out of core. The longer table has ten times the levels too."""
     monkeypatch.setattr("scalerfm._estimators.parameters._WITHOUT_ROWS", Detail(10, 100, 300))
     monkeypatch.setattr("scalerfm._estimators.parameters._MOST_NODES", 2_000)
-    monkeypatch.setattr("scalerfm._trees.mean._MOST_ROWS", 8_000)
+    monkeypatch.setitem(TreeOptions.__init__.__kwdefaults__, "most_rows", 8_000)
     sizes = []
     for n in 7_500, 75_000:
         big[:n].assign(driver=(np.arange(n) // 50).astype(str)).to_parquet(

@@ -20,7 +20,7 @@ from scalerfm._posteriors.options import PosteriorOptions
 from scalerfm._posteriors.queries import QUERY_ROWS
 from scalerfm._posteriors.stacking import Stack
 from scalerfm._runtime import Context
-from scalerfm._trees import ClassTrees, folds_of
+from scalerfm._trees import ClassTrees, TreeOptions, folds_of
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._machine import HOST, Array, moved
 from scalerfm_solvers._shards import Rows, Shards
@@ -53,7 +53,8 @@ class CentroidClasses(Searched):
         priors = strata.priors
         window = None if training.horizon is None else training.horizon.span
         rows = _sampled(training.shards, strata, options, context)
-        folds = torch.from_numpy(folds_of(rows, window, context.seed("trees")))
+        of_trees = options.trees or TreeOptions(always=False, thorough=False)
+        folds = torch.from_numpy(folds_of(rows, window, of_trees, context.seed("trees")))
         tuning = moved(training.tuning[: own.most_values // len(priors)], HOST)
         trusts_tuning, grouped = own.trusts(training), training.grouped
         n_centres = min(options.solver.n_centres, own.most_coefficients // len(priors))

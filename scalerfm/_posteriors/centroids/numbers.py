@@ -232,4 +232,4 @@ def _sampled(
     if options.max_global_rows is not None:
         count = max(options.max_global_rows, 0 if options.trees is None else count)
     rows = moved(sample(shards, count, context.seed("trees")), HOST)
-    return rows, torch.from_numpy(folds_of(rows, window, context.seed("trees")))
+    return rows, torch.from_numpy(folds_of(rows, window, trees, context.seed("trees")))

@@ -1,0 +1,51 @@
+"""How much the trees may learn from, and when they are kept."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from scalerfm._encoding import Training
+
+
+@dataclass(frozen=True, kw_only=True)
+class TreeOptions:
+    always: bool  # rather than only where a pilot shows promise
+    thorough: bool  # twice the rounds at half the rate, on three times the rows
+
+    # The sample is what bounds the trees' time and memory.
+    most_rows: int = 400_000
+    most_values: int = 25_000_000  # rows times coordinates: 100 MB
+    long_rows: int = 50_000  # from here on, larger trees and longer steps, and half the folds
+    folds: int = 4  # so that a short table's out-of-fold values come from most of its rows
+    most_rounds: int = 600  # early stopping usually comes first
+    patience: int = 25  # rounds without a gain, which is two or three over the learning rate
+    stopping_rows: int = 10_000  # of the tuning rows, since every round predicts them
+    least_tuning_rows: int = 50  # fewer cannot weigh trees that were not asked for
+
+    # A pilot whose loss is at most so many times the GP's shows promise.
+    pilot_rows: int = 15_000
+    pilot_rounds: int = 200
+    promise: float = 1.1  # on the benchmark tables where trees helped, it was at most 1.07
+    promise_of_a_sample: float = 1.3  # for a pilot that saw under half of the rows
+    promise_for_classes: float = 1.6  # in log loss, after the fewer rounds below
+
+    # A round grows a tree for each class.
+    few_classes: int = 3  # with more, the steps are longer, and the sample shrinks in proportion
+    most_classes: int = 50  # with more, trees are trained only if they were asked for
+    class_pilot_rounds: int = 60
+    class_boosters: int = 2  # that are averaged
+
+    # For a model without rows.
+    least_rows: int = 1  # behind each leaf, and on each side of a threshold
+    most_nodes: int | None = None  # of all the trees together
+    least_rounds: int = 100  # that those nodes must last for, with smaller trees if need be
+
+    @property
+    def slowness(self) -> int:
+        return 2 if self.thorough else 1
+
+    def shared_by(self, count: int) -> Self:
+        """For each of so many boosters, or outputs."""
+        return replace(self, most_nodes=self.most_nodes and self.most_nodes // count)
+
+    def can_be_weighed(self, training: Training) -> bool:
+        return training.can_tune if self.always else len(training.tuning) >= self.least_tuning_rows
