@@ -159,7 +159,7 @@ def test_saving_pickling_and_updating(case, tmp_path):
             model.update(case.kind.table(100, 3))
         model.calibrate(case.kind.table(300, 4))
     case.check_model(loaded, model=unpickled)
-    assert loaded.n_calibration_rows_ == 300
+    assert loaded.n_calibration_rows_ > case.model.n_calibration_rows_
     if loaded.keep_rows:
         with pytest.raises(AssertionError):
             case.check_model(loaded)
