@@ -15,6 +15,16 @@ def kernel(name, x, z):
     return PROFILES[name]((x.double()[:, None] - z.double()[None]).norm(dim=2))
 
 
+def kernel_sum(components, x, z):
+    def scaled(points, scales):
+        return points.double()[:, : len(scales)] * scales
+
+    return sum(
+        each.share * kernel(each.kernel, scaled(x, each.scales), scaled(z, each.scales))
+        for each in components
+    )
+
+
 def gp(name, x, y, noise, queries):
     """The exact GP's mean and variance."""
     cross = kernel(name, x, queries)

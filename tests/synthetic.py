@@ -63,6 +63,17 @@ def wave(n, seed, noise=lambda x: 0.1 + 0 * x[:, 0]):
     return x, mean + sd * rng.normal(size=n), mean, sd
 
 
+def matern_field(order, lengthscale, rng):
+    """A function of two columns, drawn by random features from a Matérn GP of unit variance."""
+    count = 1_000
+    frequencies = rng.normal(size=(2, count)) / np.sqrt(
+        rng.chisquare(2 * order, count) / (2 * order)
+    )
+    phases = rng.uniform(0, 2 * np.pi, count)
+    amplitudes = rng.normal(size=count) * np.sqrt(2 / count)
+    return lambda x: np.cos(x @ frequencies / lengthscale + phases) @ amplitudes
+
+
 def rules(n, seed):
     """x, y and the true mean, which is made of steps. Two of the six columns are idle."""
     rng = np.random.default_rng(seed)

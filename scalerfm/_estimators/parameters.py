@@ -9,7 +9,7 @@ import numpy as np
 from scalerfm._encoding import LEAST_ROWS, Detail, EncodingOptions, SplitOptions
 from scalerfm._estimators.durations import seconds, span
 from scalerfm._estimators.validation import checked
-from scalerfm._metric import MetricOptions, RefinementOptions, SolverOptions
+from scalerfm._metric import MetricOptions, RefinementOptions, ScaleOptions, SolverOptions
 from scalerfm._posteriors import CentroidOptions, PosteriorOptions
 from scalerfm._runtime import parse_size
 from scalerfm._setup import CheckpointOptions, FitOptions, SpreadOptions
@@ -154,6 +154,7 @@ def _posterior(
         neighbours_follow_kernel=open_neighbours,
         trees=_trees(given),
         centroids=None if given.keep_rows else CentroidOptions(),
+        scales=ScaleOptions(metric.kernel is None, refined != "fixed").at_effort(given.effort),
     )
 
 

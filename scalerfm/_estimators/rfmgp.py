@@ -68,7 +68,7 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         tolerance: The relative residual at which an iterative solve stops. Rounds on centres stop at five times this.
         max_steps: Of an iterative solve.
         max_round_rows: Rows in each AGOP round. This and the other caps are lifted by None.
-        max_global_rows: Rows behind the global model on which "vecchia" falls back.
+        max_global_rows: Rows behind the smooth global fit in the prior mean of "vecchia".
         max_refine_rows: Rows that serve as neighbours during refinement.
         max_tuning_rows: Rows held out to choose between models.
         max_calibration_rows: Rows held out to calibrate.

@@ -4,9 +4,15 @@ from scalerfm._metric.class_errors import class_means, class_sums, log_floored
 from scalerfm._metric.effort import EFFORTS
 from scalerfm._metric.embedding import Embedding, Warps
 from scalerfm._metric.indicators import as_indicators, fit_indicators, learn_class_metric
-from scalerfm._metric.options import MetricOptions, RefinementOptions, SolverOptions, check_matrix
+from scalerfm._metric.options import (
+    MetricOptions,
+    RefinementOptions,
+    ScaleOptions,
+    SolverOptions,
+    check_matrix,
+)
 from scalerfm._metric.parameters import Refined
-from scalerfm._metric.prior import Prior, fit_prior, or_by_column, output_scales, with_known_noise
+from scalerfm._metric.prior import Prior, fit_prior, or_by_column, with_known_noise
 from scalerfm._metric.refinement import refine
 from scalerfm._metric.ridge import (
     DIRECT_ROWS,
@@ -20,20 +26,26 @@ from scalerfm._metric.ridge import (
     solve_with_gaps,
 )
 from scalerfm._metric.rounds import Metric, Round, fit_function, learn_metric
+from scalerfm._metric.scales import Cases, Conditioned, Lessons, LocalKernel, fit_scales, is_repeat
 from scalerfm._metric.solves import Solve
 
 __all__ = [
     "DIRECT_ROWS",
     "EFFORTS",
     "ON_CENTRES",
+    "Cases",
+    "Conditioned",
     "Embedding",
     "KernelRidge",
+    "Lessons",
+    "LocalKernel",
     "Metric",
     "MetricOptions",
     "Prior",
     "Refined",
     "RefinementOptions",
     "Round",
+    "ScaleOptions",
     "Solve",
     "SolverOptions",
     "Warps",
@@ -45,11 +57,12 @@ __all__ = [
     "fit_function",
     "fit_indicators",
     "fit_prior",
+    "fit_scales",
+    "is_repeat",
     "learn_class_metric",
     "learn_metric",
     "log_floored",
     "or_by_column",
-    "output_scales",
     "refine",
     "residuals",
     "ridge_solver",

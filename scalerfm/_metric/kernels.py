@@ -33,20 +33,22 @@ class Errors(NamedTuple):
     squared: Tensor
     variance: Tensor  # as predicted, up to a common factor
 
-    def losses(self) -> Tensor:
+    def losses(self, shares: Tensor | None = None) -> Tensor:
         """(n,) negative log densities under Student's t, at the best factor c on the variances.
 
         Under a normal law, the noisiest few rows would choose for all. With s = error² / variance,
-        EM finds the factor by c ← mean((ν + 1) s / (ν + s / c)).
+        EM finds the factor by c ← mean((ν + 1) s / (ν + s / c)). The rows count in that mean by their
+        ``shares``, or else alike.
         """
         nu = _DEGREES_OF_FREEDOM
         squared = self.squared / self.variance
         fixed = squared.detach() + 1e-12
         numerator = (nu + 1) * fixed
         nus = torch.full_like(fixed, nu)
-        factor = fixed.mean()
+        mean = Tensor.mean if shares is None else shares.dot
+        factor = mean(fixed)
         for _ in range(_EM_STEPS):
-            factor = (numerator / nus.addcdiv(fixed, factor)).mean()
+            factor = mean(numerator / nus.addcdiv(fixed, factor))
         tails = (squared / (nu * factor)).log1p()
         return (factor.log() + self.variance.log().add(tails, alpha=nu + 1)) / 2
 

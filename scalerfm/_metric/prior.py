@@ -92,11 +92,6 @@ def with_known_noise(products: Products, rows: Rows, prior: Prior, unit: float) 
     return prior._replace(hyperparameters=replace(fitted, ridge=unit / fitted.scale))
 
 
-def output_scales(products: Products, rows: Rows, prior: Prior) -> tuple[float, ...]:
-    """Of each of several outputs, under their shared prior."""
-    return tuple(_profiled(products, rows, prior)[1].scale.tolist())
-
-
 def _errors(products: Products, rows: Rows, prior: Prior) -> Errors:
     rows, fit = _profiled(products, rows, prior)
     residual, variance = left_out_errors(fit.precision, fit.alpha, rows)

@@ -194,9 +194,9 @@ class Model(Transient, Generic[H]):
         )
         heads: list[Any] = list(model.heads)
         for place in self.sharing:  # whose trees are each output's own
-            posterior = heads[place].posterior
-            trees = posterior.refitted_trees(self._having(shards, place), options, context)
-            heads[place] = replace(heads[place], posterior=replace(posterior, trees=trees))
+            own = self._having(shards, place)
+            posterior = heads[place].posterior.with_trees_of(own, options, context)
+            heads[place] = replace(heads[place], posterior=posterior)
         return model.with_heads(heads)
 
     def _with_own_gps(

@@ -2,7 +2,7 @@
 
 from scalerfm._noise.basis import KernelBasis
 from scalerfm._noise.forecast import Forecast, LeaveOneOut
-from scalerfm._noise.global_noise import GlobalNoise
+from scalerfm._noise.gaps import GapNoise
 from scalerfm._noise.masses import Masses
 from scalerfm._noise.model import NoiseModel
 from scalerfm._noise.smearing import Smearing
@@ -10,7 +10,7 @@ from scalerfm._noise.unseen import Trial, UnseenValues
 
 __all__ = [
     "Forecast",
-    "GlobalNoise",
+    "GapNoise",
     "KernelBasis",
     "LeaveOneOut",
     "Masses",

@@ -7,6 +7,7 @@ from scalerfm._posteriors.base import (
     Posterior,
     Searched,
     novelty_threshold_of,
+    remoteness,
     trust,
 )
 from scalerfm._posteriors.centroids.classes import CentroidClasses
@@ -17,7 +18,10 @@ from scalerfm._posteriors.cholesky import Cholesky
 from scalerfm._posteriors.classes import ClassPosterior
 from scalerfm._posteriors.draws import DrawOptions, ErrorDraws
 from scalerfm._posteriors.exact import ExactPosterior, exact_solver
+from scalerfm._posteriors.handover import HandoverPosterior
 from scalerfm._posteriors.iterative import BLOCK_ENTRIES, Iterative, VarianceSolver
+from scalerfm._posteriors.joint import Conditioning
+from scalerfm._posteriors.mean import GlobalFit, PriorMean
 from scalerfm._posteriors.nearest import check_nearest, nearest_rows
 from scalerfm._posteriors.nystrom import NystromPosterior
 from scalerfm._posteriors.options import CentroidOptions, PosteriorOptions
@@ -30,7 +34,8 @@ from scalerfm._posteriors.queries import (
 from scalerfm._posteriors.shared import EachOutput, SharedGP
 from scalerfm._posteriors.stacking import Stack
 from scalerfm._posteriors.tree_blend import TreeBlend
-from scalerfm._posteriors.vecchia import FitNoise, VecchiaPosterior
+from scalerfm._posteriors.tuning import tuned
+from scalerfm._posteriors.vecchia import VecchiaPosterior
 
 __all__ = [
     "BLOCK_ENTRIES",
@@ -42,18 +47,21 @@ __all__ = [
     "CentroidPosterior",
     "Cholesky",
     "ClassPosterior",
+    "Conditioning",
     "DrawOptions",
     "EachOutput",
     "ErrorDraws",
     "ExactGP",
     "ExactPosterior",
-    "FitNoise",
+    "GlobalFit",
+    "HandoverPosterior",
     "Iterative",
     "Moments",
     "NystromPosterior",
     "OutOfFold",
     "Posterior",
     "PosteriorOptions",
+    "PriorMean",
     "Searched",
     "SharedGP",
     "Stack",
@@ -70,5 +78,7 @@ __all__ = [
     "novelty_threshold_of",
     "over_queries",
     "over_shared_queries",
+    "remoteness",
     "trust",
+    "tuned",
 ]

@@ -47,6 +47,10 @@ class Moments(ByRow):
     def total(self) -> Tensor:
         return self.variance + self.noise
 
+    def scaled(self, factor: Tensor) -> Self:
+        """With both variances multiplied."""
+        return replace(self, variance=factor * self.variance, noise=factor * self.noise)
+
     def weighed(self, weight: Tensor) -> Self:
         """For rows whose weights state their noise."""
         return replace(self, noise=self.noise / weight)
@@ -156,6 +160,15 @@ class Posterior(Searched, ABC):
         """Whether trees showed promise. Their mean is then the last of the error features."""
         return False
 
+    @property
+    def prior_mean_variance(self) -> float:
+        """Over the rows, if a mean was fitted to them before the GP was."""
+        return 0.0
+
+    def function_share(self, moments: Moments, variance: Tensor) -> Tensor:
+        """The function's share of a ``variance`` that a noise model has put in the total's place."""
+        return moments.variance / moments.total
+
     def mean(self, products: Products, rows: Rows) -> Tensor:
         """That of `predict`, without the cost of a variance."""
         return self.for_means().predict(products, rows).mean
@@ -167,6 +180,10 @@ class Posterior(Searched, ABC):
     def rolling(self, shards: Shards[Rows], context: Context) -> Self | None:
         """Over these rows, if `leave_one_out` can then predict each of them from its past alone."""
         return None
+
+    def thinner(self) -> list[Self]:
+        """Conditioned on ever fewer of its rows, if that is cheap, so that the others lie in gaps."""
+        return []
 
     def jackknifed(
         self, shards: Shards[Rows], options: PosteriorOptions, context: Context
@@ -182,6 +199,11 @@ def novelty_threshold_of(novelty: Tensor) -> float:
     """The novelty that 99% of held-out rows stay within."""
     rank = len(novelty) - len(novelty) // 100
     return max(float(novelty.kthvalue(rank).values), 1e-12)
+
+
+def remoteness(novelty: Tensor, threshold: float) -> Tensor:
+    """From 0 where the novelty is within its threshold, to 1 far from all rows."""
+    return (novelty - threshold).clamp_min(0) / max(1 - threshold, 1e-12)
 
 
 def trust(novelty: Tensor, threshold: float) -> Tensor:

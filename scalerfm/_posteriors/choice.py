@@ -12,7 +12,6 @@ from scalerfm._metric import (
     fit_indicators,
     fit_prior,
     or_by_column,
-    output_scales,
     refine,
     with_known_noise,
 )
@@ -21,20 +20,20 @@ from scalerfm._posteriors.centroids.classes import CentroidClasses
 from scalerfm._posteriors.centroids.numbers import CentroidPosterior
 from scalerfm._posteriors.classes import ClassPosterior
 from scalerfm._posteriors.exact import ExactPosterior, exact_solver
+from scalerfm._posteriors.mean import GlobalFit
 from scalerfm._posteriors.nystrom import NystromPosterior
 from scalerfm._posteriors.options import PosteriorOptions
 from scalerfm._posteriors.queries import over_shared_queries
 from scalerfm._posteriors.shared import SharedGP
 from scalerfm._posteriors.tree_blend import TreeBlend
-from scalerfm._posteriors.vecchia import FitNoise, VecchiaPosterior
+from scalerfm._posteriors.tuning import tuned
+from scalerfm._posteriors.vecchia import VecchiaPosterior
 from scalerfm._runtime import Context
 from scalerfm._trees import TreesIfPromising, TreeTraining
-from scalerfm_solvers._learning import Hyperparameters
-from scalerfm_solvers._shards import capped, sample
+from scalerfm_solvers._shards import sample
 
 # Arbitrary. Each step costs their cube, so a posterior that leans less on the result gets fewer.
 _LIKELIHOOD_ROWS = {"exact": 2_000, "nystrom": 1_500, "vecchia": 1_000}
-_GRAM_ROWS_PER_CENTRE = 5  # arbitrary: the global model's variance serves only beyond the data
 # Arbitrary: beyond these, a lengthscale for each column is dear, and the learned metric has rows enough.
 _BY_COLUMN_ROWS = 400
 _BY_COLUMN_WIDTH = 32
@@ -48,12 +47,10 @@ def fit_posterior(
     embedding: Embedding,
     options: PosteriorOptions,
     context: Context,
-    fit_noise: FitNoise | None,
     first_rmse: float = 0.0,
 ) -> tuple[str, Posterior]:
     """The kernel's name, and the posterior. Refinement chooses the kernel wherever it runs.
 
-    ``fit_noise`` gives a global model its own varying noise, where the posterior has one.
     ``first_rmse`` is the rounds' error, by which trees may start early beside a card.
     """
     if options.centroids is not None:
@@ -61,7 +58,7 @@ def fit_posterior(
         return CentroidPosterior.fit(training, refined.embedding, options, context)
     with TreeTraining.begin(training, options.trees, context, first_rmse) as trees:
         if options.name == "vecchia":
-            return _vecchia(training, embedding, trees, options, context, fit_noise)
+            return _vecchia(training, embedding, trees, options, context)
         if options.name == "exact":
             return _exact(training, embedding, trees, options, context)
     kernel, embedding, hyperparameters = _prior(training, embedding, True, options, context)
@@ -112,34 +109,17 @@ def _vecchia(
     trees: TreesIfPromising,
     options: PosteriorOptions,
     context: Context,
-    fit_noise: FitNoise | None,
 ) -> tuple[str, Posterior]:
-    kernel, refined = _refined(training, embedding, options, context)
-    context = context.with_kernel(kernel)
-    fit_global_model = partial(_global_model, training, embedding, options, context)
-    global_model = context.resume("global model", fit_global_model)
-    gp = VecchiaPosterior.untuned(
-        training, refined, global_model, _n_neighbours(options, kernel), context
-    )
-    return kernel, gp.tuned(training, trees, context, fit_noise)
+    kernel, gp = _untuned(training, training, embedding, options, context)
+    return kernel, tuned(gp, training, trees, options.scales, context.with_kernel(kernel))
 
 
 def fit_shared_gp(
     training: Training, embedding: Embedding, options: PosteriorOptions, context: Context
 ) -> tuple[str, SharedGP]:
     """Only rows with every output choose the hyperparameters. All the rows are conditioned on."""
-    complete = training.complete()
-    kernel, refined = _refined(complete, embedding, options, context)
-    context = context.with_kernel(kernel)
-    hyperparameters = _prior(complete, embedding, False, options, context).hyperparameters
-    global_model = _nystrom_on_a_sample(training, embedding, hyperparameters, options, context)
-    rows = sample(complete.everything, _LIKELIHOOD_ROWS["vecchia"], context.seed("likelihood"))
-    prior = Prior(kernel, embedding, hyperparameters)
-    scales = context.on_a_worker(lambda own: output_scales(own.products, rows, prior))
-    gp = VecchiaPosterior.untuned(
-        training, refined, global_model, _n_neighbours(options, kernel), context
-    )
-    return kernel, SharedGP(gp, scales)
+    kernel, gp = _untuned(training, training.complete(), embedding, options, context)
+    return kernel, SharedGP(gp)
 
 
 def _n_neighbours(options: PosteriorOptions, kernel: str) -> int:
@@ -205,29 +185,24 @@ def _is_small_and_free(training: Training, options: PosteriorOptions, context: C
     )
 
 
-def _global_model(
-    training: Training, embedding: Embedding, options: PosteriorOptions, context: Context
-) -> NystromPosterior:
-    hyperparameters = _prior(training, embedding, False, options, context).hyperparameters
-    return _nystrom_on_a_sample(training, embedding, hyperparameters, options, context)
-
-
-def _nystrom_on_a_sample(
+def _untuned(
     training: Training,
+    choosing: Training,
     embedding: Embedding,
-    hyperparameters: Hyperparameters,
     options: PosteriorOptions,
     context: Context,
-) -> NystromPosterior:
-    rows = capped(training.shards, options.max_global_rows, context.seed("global"))
-    gram_rows = _GRAM_ROWS_PER_CENTRE * options.solver.n_centres
-    fit = partial(
-        NystromPosterior.fit,
-        rows,
-        embedding,
-        hyperparameters,
-        options,
-        gram_rows=gram_rows,
-        several=training.tuning.several,
+) -> tuple[str, VecchiaPosterior]:
+    """A local GP on the training rows. Those of ``choosing`` give it its hyperparameters."""
+    kernel, refined = _refined(choosing, embedding, options, context)
+    context = context.with_kernel(kernel)
+
+    def fit_globally() -> GlobalFit:
+        hyperparameters = _prior(choosing, embedding, False, options, context).hyperparameters
+        several = training.tuning.several
+        return GlobalFit.fit(training.shards, embedding, hyperparameters, several, options, context)
+
+    smooth = context.resume("global model", fit_globally)
+    k = _n_neighbours(options, kernel)
+    return kernel, VecchiaPosterior.untuned(
+        training.everything, refined, smooth, k, options, context
     )
-    return fit(context) if options.max_global_rows is None else context.on_a_worker(fit)

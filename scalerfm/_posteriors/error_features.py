@@ -38,9 +38,3 @@ def tree_error_features(trees: Tensor, residuals: Tensor, local: Tensor) -> Tens
     return torch.stack(
         [(5 * gap).asinh(), (gap.abs() + 0.01).log(), (residuals.abs() + 0.01).log(), trees], 1
     )
-
-
-def error_size(features: Tensor) -> Tensor:
-    """(n,) of the errors around each query, over the typical one's, and never far below that."""
-    sizes = features[:, 1].exp()
-    return (sizes / sizes.median()).clamp_min(1)

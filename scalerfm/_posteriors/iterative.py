@@ -17,7 +17,7 @@ from torch import Tensor
 from scalerfm._metric import Embedding, Solve, solve_in_full
 from scalerfm._posteriors.base import ExactGP, Moments, Support
 from scalerfm._posteriors.draws import GlobalRule, LocalRule, Predict, Prior
-from scalerfm._posteriors.joint import local_covariance
+from scalerfm._posteriors.joint import Conditioning, local_covariance
 from scalerfm._posteriors.options import PosteriorOptions
 from scalerfm._runtime import Context
 from scalerfm_solvers._kernels import ON_HOST, Products, device_rates
@@ -111,7 +111,8 @@ class Iterative(Transient):
         scale = self.hyperparameters.scale
         if self.variance_solver is None:
             near = self._index.query(products, z, self.n_neighbours)
-            return scale * local_covariance(products, z, near, self.hyperparameters.ridge)
+            own = Conditioning.of(products, z, near, self.hyperparameters.ridge)
+            return scale * local_covariance(products, own)
         blocks = self._solve(products, z, self.variance_solver)
         k, w, r = (torch.cat(parts, 1) for parts in zip(*blocks, strict=True))
         return scale * (products.matrix(z.double(), z.double()) - k.T @ w - w.T @ r)

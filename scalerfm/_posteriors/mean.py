@@ -1,98 +1,119 @@
-"""The mean of the local GP, whole, and the fit of its weights on the tuning rows.
+"""The local GP's prior mean, from a smooth global fit g and from trees h:
 
-A query has local weights w on its neighbours. Then l = w'y is the local GP's mean, g the global
-model's and h the trees', which are out of fold at the neighbours. y₀ is the target of a row that the
-query repeats, and a is the share of w on rows that were added after g and h were fitted.
+    m(x) = c + γ (g(x) - c) + α (h(x) - c)
 
-    near = l + γ (g - w'g) + τ (y₀ - l) + (1 - a) [ρ (g - l) + α (h - l) + β (h + w'(y - h) - l)]
-
-Beyond the data, the refined metric is no guide. So as the trust t falls from 1, the mean goes to
-
-    far  = lerp(lerp(g, l + g - w'g, t), l + (1 - a) (h - l + t w'(y - h)), s)
-    mean = lerp(far, near, t)
-
-where s is the trees' share. The neighbours' residuals stay useful for longer than their own values
-do, which is why the far mean has them too. Without trees, α, β and s are 0.
+Each is there only if held-out rows gain by it. Any trend has already left y. At a query's
+neighbours, g comes from the index and h is out of fold.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Self
 
-import numpy as np
 import torch
-from scipy.optimize import lsq_linear
 from torch import Tensor
 
-_EVIDENCE = 1.5  # standard errors, by which a share must exceed 0. Arbitrary
-_ONLY_TREES = np.array([0.0, 0.0, 0.0, 1.0, 0.0])  # the blend under which the mean is h
+from scalerfm._metric import Embedding, KernelRidge
+from scalerfm._posteriors.nystrom import NystromPosterior
+from scalerfm._posteriors.options import PosteriorOptions
+from scalerfm._runtime import Context
+from scalerfm._trees import TreeMean
+from scalerfm_solvers._kernels import Products
+from scalerfm_solvers._learning import Hyperparameters
+from scalerfm_solvers._shards import Rows, Shards, capped
+
+_GRAM_ROWS_PER_CENTRE = 5  # behind the preconditioner of g's solve
 
 
-class Terms(NamedTuple):
-    """Of n queries' means, each (n,). After the first two come the corrections, in a blend's order."""
+@dataclass(frozen=True)
+class GlobalFit:
+    """The mean of a Nyström GP in the AGOP metric. It needs the centres, and none of their factors."""
 
-    local: Tensor  # l
-    global_mean: Tensor  # g
-    unexplained: Tensor  # g - w'g, for γ
-    to_global: Tensor  # (1 - a) (g - l), for ρ
-    to_repeat: Tensor  # y₀ - l, or 0 for a query that repeats no row, for τ
-    to_trees: Tensor | None = None  # (1 - a) (h - l), for α
-    to_corrected_trees: Tensor | None = None  # (1 - a) (h + w'(y - h) - l), for β
-
-    def table(self) -> Tensor:
-        """(n, 5), or with trees (n, 7). As one tensor they cost a card one copy."""
-        return torch.stack([term for term in self if term is not None], 1)
+    function: KernelRidge
+    ridge: float
 
     @classmethod
-    def of(cls, table: Tensor) -> "Terms":
-        return cls(*table.unbind(1))
+    def fit(
+        cls,
+        shards: Shards[Rows],
+        embedding: Embedding,
+        hyperparameters: Hyperparameters,
+        several: bool,
+        options: PosteriorOptions,
+        context: Context,
+    ) -> Self:
+        """To at most `max_global_rows` of the rows."""
+        rows = capped(shards, options.max_global_rows, context.seed("global"))
+        gram_rows = _GRAM_ROWS_PER_CENTRE * options.solver.n_centres
 
-    def corrections(self) -> Tensor:
-        """(n, 3), or with trees (n, 5)."""
-        _, _, *corrections = self
-        return torch.stack([term for term in corrections if term is not None], 1)
+        def fit(own: Context) -> KernelRidge:
+            return NystromPosterior.fit(
+                rows, embedding, hyperparameters, options, own, gram_rows, several
+            ).function
 
-    def correction(self, blend: tuple[float, ...]) -> Tensor:
-        """(n,) what the mean among the data adds to the local GP's."""
-        return self.corrections() @ self.local.new_tensor(blend)
+        function = fit(context) if options.max_global_rows is None else context.on_a_worker(fit)
+        return cls(function, hyperparameters.ridge)
 
-    def mean(self, blend: tuple[float, ...], trees_share: float, trust: Tensor) -> Tensor:
-        local = self.local
-        near = local + self.correction(blend)
-        far = self.global_mean.lerp(local + self.unexplained, trust)
-        if self.to_trees is not None and self.to_corrected_trees is not None:
-            trees = (local + self.to_trees).lerp(local + self.to_corrected_trees, trust)
-            far = far.lerp(trees, trees_share)
-        return far.lerp(near, trust)
+    def refit(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
+        function = self.function
+        same = Hyperparameters(function.mean, scale=1.0, lengthscale=1.0, ridge=self.ridge)
+        return self.fit(
+            shards, function.embedding, same, function.alpha.ndim == 2, options, context
+        )
 
-
-def fit_blend(terms: Terms, error: Tensor, size: Tensor, weight: Tensor) -> tuple[float, ...]:
-    """The weights, from 0 to 1, with which the corrections explain the local mean's errors.
-
-    Each row counts by the ``size`` of its neighbours' own errors, or the noisiest few would choose
-    for all. But beside a step those errors are large too, and there the trees are right. So the
-    blend then moves towards the trees, if that clearly lowers the plain squared error.
-    """
-    design = (terms.corrections() / size[:, None]).numpy()
-    blend = lsq_linear(design, (error / size).numpy(), bounds=(0, 1), method="bvls").x
-    if terms.to_trees is not None:
-        towards_trees = _ONLY_TREES - blend
-        remaining = error - terms.correction(tuple(blend))
-        share, is_clear = share_of(terms.correction(tuple(towards_trees)), remaining, weight)
-        if is_clear:
-            blend = blend + share * towards_trees
-    return tuple(blend.tolist())
+    def output(self, place: int) -> Self:
+        alpha = self.function.alpha[:, place].contiguous()
+        return replace(self, function=replace(self.function, alpha=alpha))
 
 
-def fit_trees_share(terms: Terms, error: Tensor, weight: Tensor) -> float:
-    """The s from 0 to 1 for which g + s (h - g) has the least squared error."""
-    if terms.to_trees is None:
-        return 0.0
-    return share_of(terms.to_trees - terms.to_global, error - terms.to_global, weight)[0]
+@dataclass(frozen=True)
+class PriorMean:
+    constant: float = 0.0  # c
+    smooth: GlobalFit | None = None  # g
+    trees: TreeMean | None = None  # h
+    coefficients: tuple[float, ...] = ()  # γ and α, of those that are there
+    variance: float = 0.0  # of m over the rows, which is what it may be wrong by far from them
 
+    def parts_at(self, products: Products, rows: Rows, identity: Tensor) -> Tensor:
+        """(q, j) g - c and h - c at queries. One with a training row's ``identity`` is out of fold.
 
-def share_of(gap: Tensor, errors: Tensor, weight: Tensor) -> tuple[float, bool]:
-    """The s from 0 to 1 with the least squares of errors - s gap, and whether it is clearly above 0."""
-    weighted = weight * gap
-    size = weighted @ gap + 1e-300
-    share = float((weighted @ errors / size).clamp(0, 1))
-    standard_error = float((weighted * (errors - share * gap)).norm() / size)
-    return share, share > _EVIDENCE * standard_error
+        That row's residual is measured from the same value. Added to trees that have learned the
+        row, it would count twice.
+        """
+        parts = []
+        if self.smooth is not None:
+            parts.append(self.smooth.function.predict(products, rows))
+        if self.trees is not None:
+            parts.append(self.trees.leave_one_out(replace(rows, identity=identity)))
+        return self.centred(parts, rows.weight)
+
+    def parts_near(self, near: Rows) -> Tensor:
+        """(q, k, j) the same at their neighbours. For h, a row outside the trees' sample takes its own y."""
+        parts = [] if self.smooth is None else [near.baseline]
+        if self.trees is not None:
+            parts.append(self.trees.out_of_fold_at(near.identity, otherwise=near.y))
+        return self.centred(parts, near.weight)
+
+    def __call__(self, parts: Tensor) -> Tensor:
+        """m, from its parts."""
+        mean = parts.new_full(parts.shape[:-1], self.constant)
+        for part, coefficient in zip(parts.unbind(-1), self.coefficients, strict=True):
+            mean.add_(part, alpha=coefficient)
+        return mean
+
+    def centred(self, parts: list[Tensor], like: Tensor) -> Tensor:
+        """Less c, along a new last axis. Each part has the shape of ``like``."""
+        return torch.stack(parts, -1) - self.constant if parts else like.new_empty(*like.shape, 0)
+
+    def refit(
+        self, shards: Shards[Rows], width: int, options: PosteriorOptions, context: Context
+    ) -> Self:
+        """To other rows of ``width`` coordinates, with the same coefficients."""
+        smooth = self.smooth and self.smooth.refit(shards, options, context)
+        return replace(self.with_trees_of(shards, width, options, context), smooth=smooth)
+
+    def with_trees_of(
+        self, shards: Shards[Rows], width: int, options: PosteriorOptions, context: Context
+    ) -> Self:
+        if self.trees is None or options.trees is None:
+            return self
+        return replace(self, trees=self.trees.refit(shards, width, options.trees, context))

@@ -9,10 +9,11 @@ from scalerfm._posteriors.base import Searched
 from scalerfm._posteriors.cholesky import Cholesky
 from scalerfm._posteriors.classes import ClassPosterior
 from scalerfm._posteriors.exact import ExactPosterior
+from scalerfm._posteriors.handover import HandoverPosterior
 from scalerfm._posteriors.iterative import Iterative
+from scalerfm._posteriors.joint import Conditioning
 from scalerfm._posteriors.vecchia import VecchiaPosterior
 from scalerfm_solvers._kernels import Products, distances
-from scalerfm_solvers._neighbours import neighbour_noise, solve_local
 from scalerfm_solvers._shards import Rows
 
 
@@ -43,21 +44,23 @@ def nearest_rows(posterior: Searched, products: Products, rows: Rows, k: int) ->
         weights = holder.weights(products, z).gather(1, places[:, :k])
         return Nearest(held[places[:, :k]], weights, ordered[:, :k].clone())
 
-    support = holder.support
-    near = support.neighbours.query(products, z, holder.n_neighbours)
+    if isinstance(holder, VecchiaPosterior | HandoverPosterior):
+        _, near, _, weights, _ = holder.conditioning(products, rows)
+    else:
+        support = holder.support
+        near = support.neighbours.query(products, z, holder.n_neighbours)
+        weights = Conditioning.of(products, z, near, support.ridge).weights
     offsets = near.x - z[:, None]
-    noise = neighbour_noise(support.ridge, near.weight)
-    weights = solve_local(products, offsets, noise, near.y).weights
     places = torch.arange(near.y.numel(), device=rows.device).view_as(near.y)[:, :k]
     return Nearest(near.flatten()[places], weights[:, :k], offsets[:, :k].double().norm(dim=2))
 
 
 def _holder(
     posterior: Searched,
-) -> VecchiaPosterior | ClassPosterior | Cholesky | Iterative:
+) -> VecchiaPosterior | HandoverPosterior | ClassPosterior | Cholesky | Iterative:
     if isinstance(posterior, ExactPosterior):
         return posterior.engine
-    if isinstance(posterior, VecchiaPosterior | ClassPosterior):
+    if isinstance(posterior, VecchiaPosterior | HandoverPosterior | ClassPosterior):
         return posterior
     raise ValueError(
         "A model with posterior='nystrom' holds no training rows but its centres, so it has no "

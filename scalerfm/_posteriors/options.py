@@ -1,9 +1,9 @@
 """What the user says of the posterior."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from scalerfm._encoding import LEAST_ROWS, Training
-from scalerfm._metric import RefinementOptions, SolverOptions
+from scalerfm._metric import RefinementOptions, ScaleOptions, SolverOptions
 from scalerfm._trees import TreeOptions
 
 
@@ -46,3 +46,4 @@ class PosteriorOptions:
     neighbours_follow_kernel: bool = False  # whether the user left their number open
     trees: TreeOptions | None = None
     centroids: CentroidOptions | None = None  # in place of any row
+    scales: ScaleOptions = field(default_factory=ScaleOptions)

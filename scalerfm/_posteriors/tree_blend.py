@@ -14,11 +14,12 @@ from torch import Tensor
 from scalerfm._encoding import Training
 from scalerfm._posteriors.base import Moments, novelty_threshold_of, trust
 from scalerfm._posteriors.error_features import tree_error_features
-from scalerfm._posteriors.mean import share_of
 from scalerfm._runtime import Context
 from scalerfm._trees import TreeMean, TreeOptions, TreesIfPromising
 from scalerfm_solvers._machine import HOST, moved
 from scalerfm_solvers._shards import Rows, Shards, gather, in_blocks
+
+_EVIDENCE = 1.5  # standard errors, by which a share must exceed 0. Arbitrary
 
 
 @dataclass(frozen=True)
@@ -80,3 +81,12 @@ class TreeBlend:
         options = options or TreeOptions(always=True, thorough=False)
         trees = self.trees.refit(in_blocks(rows), rows.x.shape[1], options, context)
         return replace(self, trees=trees, rows=rows)
+
+
+def share_of(gap: Tensor, errors: Tensor, weight: Tensor) -> tuple[float, bool]:
+    """The s from 0 to 1 with the least squares of errors - s gap, and whether it is clearly above 0."""
+    weighted = weight * gap
+    size = weighted @ gap + 1e-300
+    share = float((weighted @ errors / size).clamp(0, 1))
+    standard_error = float((weighted * (errors - share * gap)).norm() / size)
+    return share, share > _EVIDENCE * standard_error

@@ -1,75 +1,107 @@
-"""A local GP on each query's nearest rows, which hands over to a global model beyond the data.
+"""One local GP, valid at every distance (Vecchia, 1988).
 
-The refined metric learns to interpolate, so on its own it fails on next month's rows. The global
-model is a Nyström GP in the AGOP metric. As the novelty passes its threshold, the mean and the
-variance become its own, with its own varying noise. `mean.py` has the whole formula, with the trees.
-A query costs a search, and k³ / 3 (Vecchia, 1988).
+With a prior mean m, and the GP's weights w on a query's neighbours,
 
-Rows that `extend` adds are unknown to the global model and the trees. As far as a query rests on
-them, there is no handover.
+    mean = m(x) + w'(y - m)
+
+The kernel is a sum with a term for each scale. The neighbours are the k nearest rows. A query that
+is more novel than held-out rows were also gets k / 2 from each of some nested samples, so that in a
+gap they lie on every side. A query costs a search, and k³ / 3.
+
+The variance is this GP's. Held-out rows show how wrong m is among the data, but not beyond them. So
+m's own variance is added as the novelty goes from its threshold to 1.
+
+Rows that `extend` adds are unknown to m, and the kernel describes only what m leaves of the others.
+As far as a query rests on added rows, its mean is that of the refined kernel's GP of y itself.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self, TypeAlias
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
 
-from scalerfm._encoding import Training
-from scalerfm._metric import Embedding, Refined, Solve
-from scalerfm._posteriors.base import (
-    ByRow,
-    Moments,
-    Posterior,
-    Support,
-    novelty_threshold_of,
-    trust,
-)
+from scalerfm._metric import Conditioned, Embedding, LocalKernel, Refined, Solve, is_repeat
+from scalerfm._posteriors.base import Moments, Posterior, Support, remoteness
 from scalerfm._posteriors.draws import LocalRule
-from scalerfm._posteriors.error_features import (
-    error_size,
-    local_error_features,
-    tree_error_features,
-)
-from scalerfm._posteriors.joint import local_covariance
-from scalerfm._posteriors.mean import Terms, fit_blend, fit_trees_share
-from scalerfm._posteriors.nystrom import NystromPosterior
+from scalerfm._posteriors.error_features import local_error_features, tree_error_features
+from scalerfm._posteriors.joint import Conditioning, local_covariance, with_diagonal
+from scalerfm._posteriors.mean import GlobalFit, PriorMean
 from scalerfm._posteriors.options import PosteriorOptions
-from scalerfm._posteriors.queries import QUERY_ROWS, over_shared_queries
 from scalerfm._runtime import Context
-from scalerfm._trees import TreeMean, TreesIfPromising
 from scalerfm_solvers._kernels import Products
-from scalerfm_solvers._machine import HOST, moved
 from scalerfm_solvers._neighbours import (
     Local,
     Neighbours,
+    NestedSamples,
     OneOutput,
     build_index,
     extend_index,
     neighbour_noise,
+    side_by_side,
     solve_local,
+    with_rows_at,
 )
-from scalerfm_solvers._shards import Rows, Shards, capped, sample
+from scalerfm_solvers._shards import Rows, Shards
 
-_TUNING_ROWS = 8_192  # arbitrary, and plenty for a few numbers
-
-# The model of varying noise is built on the posteriors, so it is handed in.
-VaryNoise: TypeAlias = Callable[[Rows, Moments], Moments]
-FitNoise: TypeAlias = Callable[[Posterior, Rows, Context], VaryNoise]
+# Saved thresholds and noise models were fitted with these: a change is a new format.
+_NOVELTY_NEIGHBOURS = 16
+_FAR_DIVISOR = 2
 
 
-@dataclass(frozen=True)
-class _Evidence(ByRow):
-    """What the neighbours of n queries say."""
+class Queries(NamedTuple):
+    """q rows to predict."""
 
-    terms: Tensor  # of the mean, as `Terms.table`
+    rows: Rows
+    z: Tensor  # (q, r)
+    held_out: bool = False  # whether the index holds them, so that each must be left out
+    before: Tensor | None = None  # (q,) a time, which each one's neighbours must precede
+    by_group: bool = False  # whether each one's whole group is left out with it
+
+    @classmethod
+    def left_out(cls, rows: Rows, z: Tensor, before: Tensor | None) -> "Queries":
+        """As `query_others` leaves them out. Asking for the groups once spares a card a wait for each search."""
+        return cls(rows, z, True, before, before is not None or rows.grouped)
+
+    def at(self, places: Tensor) -> "Queries":
+        before = None if self.before is None else self.before[places]
+        return self._replace(rows=self.rows[places], z=self.z[places], before=before)
+
+    def nearest(self, products: Products, index: Neighbours | OneOutput, k: int) -> Rows:
+        if self.by_group:
+            return index.query(products, self.z, k, self.rows.group, self.before)
+        if self.held_out:
+            return index.query_without_own(products, self.rows.at(self.z), k)
+        return index.query(products, self.z, k)
+
+
+class Solved(NamedTuple):
+    """q queries given one set of k neighbours each."""
+
+    near: Rows
+    repeats: Tensor  # (q,)
+    own_parts: Tensor  # (q, j) of the prior mean, as `PriorMean.parts_at`
+    near_parts: Tensor  # (q, k, j)
+    gp: Conditioned  # of y - m
+    mean: Tensor
+
+
+class _Answer(NamedTuple):
+    nearest: Solved
+    plain_mean: Tensor  # of y itself, as `_plain`
     novelty: Tensor
-    added: Tensor  # the share of the weights that is on added rows
-    error_features: Tensor
+    novel: Tensor  # the places of the queries that have far neighbours too
+    with_far: Solved | None  # of those
+
+    def merged(self, of_nearest: Tensor, of_novel: Tensor) -> Tensor:
+        return of_nearest.index_copy(0, self.novel, of_novel)
+
+    @property
+    def mean(self) -> Tensor:
+        own = self.nearest.mean
+        return own if self.with_far is None else self.merged(own, self.with_far.mean)
 
 
 @dataclass(frozen=True)
@@ -79,126 +111,133 @@ class VecchiaPosterior(Posterior):
     embedding: Embedding
     neighbours: Neighbours | OneOutput
     n_neighbours: int
-    ridge: float
-    global_model: NystromPosterior
+    ridge: float  # of the products' kernel at unit scales, whose variance is the novelty
+    kernel: LocalKernel
+    prior_mean: PriorMean
     scale: float = 1.0
-    blend: tuple[float, ...] = (0.0, 0.0, 0.0)
+    samples: NestedSamples = field(default_factory=NestedSamples)
     novelty_threshold: float = 1.0
-    global_noise: VaryNoise | None = None
     first_added: int | None = None  # the position at which added rows begin
-    trees: TreeMean | None = None
-    trees_share: float = 0.0  # of the mean beyond the data
-    repeats_out_of_fold: bool = True  # False before format 6, whose calibrations were made without
 
     @classmethod
     def untuned(
         cls,
-        training: Training,
+        shards: Shards[Rows],
         refined: Refined,
-        global_model: NystromPosterior,
+        smooth: GlobalFit,
         n_neighbours: int,
+        options: PosteriorOptions,
         context: Context,
     ) -> Self:
-        neighbours = _index(training.everything, refined.embedding, global_model, context)
-        return cls(refined.embedding, neighbours, n_neighbours, float(refined.ridge), global_model)
-
-    def tuned(
-        self,
-        training: Training,
-        trees: TreesIfPromising,
-        context: Context,
-        fit_noise: FitNoise | None,
-    ) -> Self:
-        posterior = self
-        with context.progress.stage("Tuning", 2) as advance:
-            if fit_noise is not None and training.can_tune:
-                noise = context.on_a_worker(partial(fit_noise, self.global_model, training.tuning))
-                posterior = replace(posterior, global_noise=noise)
-            advance(1)
-            rows = _tuning_rows(training, context)
-            posterior, errors = posterior._tuned(rows, training, context)
-        with context.progress.stage("Boosting", 1, delay=0.5):
-            tree_mean = trees(errors)
-            if tree_mean is None:
-                return posterior
-            return replace(posterior, trees=tree_mean)._tuned(rows, training, context)[0]
+        """With the refined kernel, and a prior mean of zero."""
+        neighbours = index_of(shards, refined.embedding, smooth, context)
+        sizes = options.scales.sample_sizes(len(neighbours))
+        samples = NestedSamples.of(neighbours.shards(context.runner), sizes, context.seed("nested"))
+        ridge = float(refined.ridge)
+        kernel = LocalKernel(torch.tensor(ridge, dtype=torch.float64))
+        prior_mean = PriorMean(smooth=smooth, coefficients=(0.0,))
+        return cls(
+            refined.embedding, neighbours, n_neighbours, ridge, kernel, prior_mean, samples=samples
+        )
 
     def refit(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
-        global_rows = capped(shards, options.max_global_rows, context.seed("global"))
-        global_model = self.global_model.refit(global_rows, options, context)
-        neighbours = _index(shards, self.embedding, global_model, context)
-        trees = self.refitted_trees(shards, options, context)
-        return replace(self, global_model=global_model, neighbours=neighbours, trees=trees)
+        prior_mean = self.prior_mean.refit(shards, len(self.embedding.factor), options, context)
+        return replace(self, prior_mean=prior_mean).rolling(shards, context)
 
-    def refitted_trees(
+    def with_trees_of(
         self, shards: Shards[Rows], options: PosteriorOptions, context: Context
-    ) -> TreeMean | None:
-        if self.trees is None or options.trees is None:
-            return self.trees
-        return self.trees.refit(shards, len(self.embedding.factor), options.trees, context)
+    ) -> Self:
+        """With only the trees trained again, on these rows."""
+        width = len(self.embedding.factor)
+        prior_mean = self.prior_mean.with_trees_of(shards, width, options, context)
+        return replace(self, prior_mean=prior_mean)
 
     def rolling(self, shards: Shards[Rows], context: Context) -> Self:
-        return replace(self, neighbours=_index(shards, self.embedding, self.global_model, context))
+        neighbours = index_of(shards, self.embedding, self.prior_mean.smooth, context)
+        samples = self.samples.drawn_from(neighbours.shards(context.runner))
+        return replace(self, neighbours=neighbours, samples=samples)
 
     def extend(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
-        """The global model stays as it is, since the index holds its value at every row."""
-        added = _embedded(shards, self.embedding, self.global_model, context.products).cache()
-        first = added.reduce(lambda rows: int(rows.position.min()) if len(rows) else math.inf, min)
-        seed = context.seed("cells")
-        if isinstance(self.neighbours, OneOutput):  # which takes leave of the other outputs
-            everything = added.then(self.neighbours.shards(added.runner))
-            neighbours = build_index(context.products, everything, seed)
-        else:
-            neighbours = extend_index(context.products, self.neighbours, added, seed)
-        return replace(self, neighbours=neighbours, first_added=self.first_added or int(first))
+        """The prior mean stays as it is, since the index holds g at every row."""
+        added = embedded(shards, self.embedding, self.prior_mean.smooth, context.products).cache()
+        neighbours, first = extended(self.neighbours, added, context)
+        return replace(
+            self,
+            neighbours=neighbours,
+            samples=self.samples.extended(added),
+            first_added=self.first_added or first,
+        )
+
+    def thinner(self) -> list[Self]:
+        pairs = self.samples.with_the_thinner()
+        return [replace(self, neighbours=index, samples=rest) for index, rest in pairs]
+
+    def attached(self, whole: Self, place: int) -> Self:
+        """One output's numbers, with the parts that it shares with the others."""
+        assert isinstance(whole.neighbours, Neighbours)
+        shared = whole.prior_mean.smooth
+        smooth = self.prior_mean.smooth and shared and shared.output(place)
+        return replace(
+            self,
+            embedding=whole.embedding,
+            neighbours=OneOutput(whole.neighbours, place),
+            samples=whole.samples.output(place),
+            prior_mean=replace(self.prior_mean, smooth=smooth),
+            first_added=whole.first_added,
+        )
+
+    def detached(self) -> Self:
+        """Without those parts, so that they are stored and moved once."""
+        absent = cast(Any, None)
+        smooth = self.prior_mean.smooth and replace(self.prior_mean.smooth, function=absent)
+        prior_mean = replace(self.prior_mean, smooth=smooth)
+        return replace(
+            self, embedding=absent, neighbours=absent, samples=absent, prior_mean=prior_mean
+        )
 
     def predict(self, products: Products, rows: Rows) -> Moments:
-        z = self.embedding(rows).x
-        near = self.neighbours.query(products, z, self.n_neighbours)
-        return self.moments(products, rows, self._evidence(products, rows, z, near))
+        return self._moments(self._search(products, Queries(rows, self.embedding(rows).x)))
 
     def mean(self, products: Products, rows: Rows) -> Tensor:
-        z = self.embedding(rows).x
-        near = self.neighbours.query(products, z, self.n_neighbours)
-        return self._mean(self._evidence(products, rows, z, near))
+        return self._search(products, Queries(rows, self.embedding(rows).x)).mean
 
     def leave_one_out(self, products: Products, rows: Rows, before: Tensor | None) -> Moments:
-        return self.moments(products, rows, self._held_out(products, rows, before))
+        queries = Queries.left_out(rows, self.embedding(rows).x, before)
+        return self._moments(self._search(products, queries))
+
+    def given(self, products: Products, queries: Queries, near: Rows) -> Moments:
+        """As `predict`, for queries whose nearest rows have been found already."""
+        return self._moments(self._answer(products, queries, near))
+
+    def conditioning(self, products: Products, rows: Rows) -> Conditioning:
+        return self._condition(products, rows)[1]
 
     def covariance(self, products: Products, rows: Rows) -> Tensor:
-        """The local and the global model each take their share of a row, as in `moments`."""
-        z = self.embedding(rows).x
-        near = self.neighbours.query(products, z, self.n_neighbours)
-        t = self._trust(self._evidence(products, rows, z, near))
-        local = local_covariance(products, z, near, self.ridge)
-        local.mul_(self.scale).mul_(t.sqrt()).mul_(t.sqrt()[:, None])
-        beyond = self.global_model.covariance(products, rows)
-        beyond.mul_((1 - t).sqrt()).mul_((1 - t).sqrt()[:, None])
-        return local.add_(beyond)
+        moments, conditioning = self._condition(products, rows)
+        local = local_covariance(products, conditioning, self.kernel.components)
+        return with_diagonal(local, moments.variance)
 
     @property
     def rule(self) -> LocalRule:
-        return LocalRule((), self.ridge, self._condition)
+        return LocalRule(self.kernel.components, float(self.kernel.ridge), self._condition)
 
-    def _condition(
-        self, products: Products, rows: Rows
-    ) -> tuple[Moments, tuple[Tensor, Rows, Tensor, Tensor, Tensor]]:
-        z = self.embedding(rows).x
-        near = self.neighbours.query(products, z, self.n_neighbours)
-        offsets = near.x - z[:, None]
-        local = self.solve(products, offsets, near)
-        g = self.global_model.function.predict(products, rows)
-        moments = self.moments(products, rows, self.evidence(rows, offsets, near, local, g, False))
-        noise = neighbour_noise(self.ridge, near.weight)
-        return moments, (z, near, noise, local.weights, local.variance)
+    def function_share(self, moments: Moments, variance: Tensor) -> Tensor:
+        """The mean averages the noise of a wider region, so its error follows a row's own only halfway."""
+        growth = (variance / moments.total).sqrt()
+        return moments.variance / (moments.variance + growth * moments.noise)
+
+    @property
+    def prior_mean_variance(self) -> float:
+        return self.prior_mean.variance
 
     @property
     def rank(self) -> int:
-        return self.global_model.rank
+        return self.n_neighbours
 
     @property
     def solves(self) -> tuple[Solve, ...]:
-        return self.global_model.solves
+        smooth = self.prior_mean.smooth
+        return () if smooth is None else (smooth.function.solve,)
 
     @property
     def support(self) -> Support:
@@ -210,145 +249,132 @@ class VecchiaPosterior(Posterior):
 
     @property
     def has_trees(self) -> bool:
-        return self.trees is not None
+        return self.prior_mean.trees is not None
 
     def locality(self, rows: Rows) -> Tensor:
         return self.neighbours.nearest_leaves(self.embedding(rows).x)
 
-    def _held_out(self, products: Products, rows: Rows, before: Tensor | None) -> _Evidence:
-        z = self.embedding(rows).x
-        near = self.neighbours.query_others(products, rows.at(z), self.n_neighbours, before)
-        return self._evidence(products, rows, z, near, held_out=True)
+    def _search(self, products: Products, queries: Queries) -> _Answer:
+        near = queries.nearest(products, self.neighbours, self.n_neighbours)
+        return self._answer(products, queries, near)
 
-    def _evidence(
-        self, products: Products, rows: Rows, z: Tensor, near: Rows, held_out: bool = False
-    ) -> _Evidence:
-        offsets = near.x - z[:, None]
-        local = self.solve(products, offsets, near)
-        g = self.global_model.function.predict(products, rows)
-        return self.evidence(rows, offsets, near, local, g, held_out)
-
-    def solve(self, products: Products, offsets: Tensor, near: Rows) -> Local:
-        noise = neighbour_noise(self.ridge, near.weight)
-        return solve_local(
-            products, offsets, noise, near.y - self.global_model.hyperparameters.mean
+    def _answer(self, products: Products, queries: Queries, near: Rows) -> _Answer:
+        nearest = self.solve(products, queries, near)
+        plain = self._plain(products, queries.z, near, _NOVELTY_NEIGHBOURS)
+        plain_mean, novelty = self.prior_mean.constant + plain.mean, plain.variance.clamp(0, 1)
+        novel = (novelty > self.novelty_threshold).nonzero()[:, 0]
+        if not len(novel) or not self.samples.indexes:
+            return _Answer(nearest, plain_mean, novelty, novel, None)
+        own = queries.at(novel)
+        count = math.ceil(self.n_neighbours / _FAR_DIVISOR)
+        far = [own.nearest(products, index, count) for index in self.samples.indexes]
+        both = side_by_side([near[novel], *far])
+        return _Answer(
+            nearest,
+            plain_mean,
+            novelty,
+            novel,
+            self.solve(products, own, both, nearest.own_parts[novel]),
         )
 
-    def evidence(
-        self, rows: Rows, offsets: Tensor, near: Rows, local: Local, g: Tensor, held_out: bool
-    ) -> _Evidence:
-        """From the local solve, and the global model's mean g."""
-        prior_mean = self.global_model.hyperparameters.mean
-        mean = prior_mean + local.mean
-        unexplained = g - prior_mean - (local.weights * (near.baseline - prior_mean)).sum(1)
-        repeats = (offsets[:, 0] == 0).all(1) & (near.weight[:, 0] > 0)
-        shares = local.weights.abs()
-        is_added = near.position >= (self.first_added or math.inf)
-        added = (shares * is_added).sum(1) / (shares.sum(1) + 1e-300)
-        terms = Terms(
-            local=mean,
-            global_mean=g,
-            unexplained=unexplained,
-            to_global=(1 - added) * (g - mean),
-            to_repeat=repeats * (near.y[:, 0] - mean),
-        )
-        error_features = [local_error_features(local, near, mean), repeats[:, None]]
+    def solve(
+        self, products: Products, queries: Queries, near: Rows, own_parts: Tensor | None = None
+    ) -> Solved:
+        """The line at the top. ``own_parts`` spares finding the prior mean's parts again."""
+        m = self.prior_mean
+        offsets = near.x - queries.z[:, None]
+        repeats = is_repeat(offsets, near.weight)
+        if own_parts is None:
+            own_parts = m.parts_at(products, queries.rows, twins(queries, near, repeats))
+        near_parts = m.parts_near(near)
+        kernel = self.kernel.on(offsets.device)
+        gp = kernel.condition(products, offsets, near.y - m(near_parts), near.weight)
+        mean = m(own_parts) + gp.mean
+        if self.first_added is not None and any(m.coefficients):
+            plain = self._plain(products, queries.z, near)
+            shares = plain.weights.abs()
+            added = (shares * (near.position >= self.first_added)).sum(1) / (shares.sum(1) + 1e-300)
+            mean = mean.lerp(m.constant + plain.mean, added)
+        return Solved(near, repeats, own_parts, near_parts, gp, mean)
 
-        if self.trees is not None:
-            h = self._trees_mean(rows, near, repeats, held_out)
-            tree_residuals = (local.weights * self.trees.residuals(near)).sum(1)
-            terms = terms._replace(
-                to_trees=(1 - added) * (h - mean),
-                to_corrected_trees=(1 - added) * (h + tree_residuals - mean),
-            )
-            error_features.append(tree_error_features(h, tree_residuals, mean))
-        novelty = local.variance.clamp(0, 1)
-        return _Evidence(terms.table(), novelty, added, torch.cat(error_features, 1))
+    def _plain(self, products: Products, z: Tensor, near: Rows, k: int | None = None) -> Local:
+        """The refined kernel's GP of y - c itself, on the k nearest.
 
-    def _trees_mean(self, rows: Rows, near: Rows, repeats: Tensor, held_out: bool) -> Tensor:
-        """h(x). A query that repeats a row takes that row's out-of-fold value, as held-out rows do.
-
-        The row's residual is measured from that value. Added to the trees that have learned the
-        row, it would count twice.
+        Its variance is the novelty, since what m leaves may look alike at every distance.
         """
-        assert self.trees is not None
-        if held_out:
-            return self.trees.leave_one_out(rows)
-        if not self.repeats_out_of_fold:
-            return self.trees.predict(rows)
-        identity = torch.where(repeats, near.identity[:, 0], rows.identity)
-        return self.trees.leave_one_out(replace(rows, identity=identity))
+        noise = neighbour_noise(self.ridge, near.weight[:, :k])
+        y = near.y[:, :k] - self.prior_mean.constant
+        return solve_local(products, near.x[:, :k] - z[:, None], noise, y)
 
-    def _trust(self, evidence: _Evidence) -> Tensor:
-        return torch.maximum(trust(evidence.novelty, self.novelty_threshold), evidence.added)
+    def _moments(self, answer: _Answer) -> Moments:
+        variance = answer.nearest.gp.variance
+        if answer.with_far is not None:
+            variance = answer.merged(variance, answer.with_far.gp.variance)
+        beyond = remoteness(answer.novelty, self.novelty_threshold)
+        variance = self.scale * variance + self.prior_mean.variance * beyond
+        noise = self.scale * answer.nearest.gp.noise
+        features = self._error_features(answer.nearest, answer.plain_mean)
+        return Moments(answer.mean, variance, noise, answer.novelty, features)
 
-    def _mean(self, evidence: _Evidence) -> Tensor:
-        return Terms.of(evidence.terms).mean(self.blend, self.trees_share, self._trust(evidence))
+    def _error_features(self, solved: Solved, plain_mean: Tensor) -> Tensor:
+        near, repeats, own_parts, near_parts, gp, mean = solved
+        features = [local_error_features(gp.local, near, mean), repeats[:, None]]
+        if self.has_trees:
+            c = self.prior_mean.constant
+            residuals = (gp.weights * (near.y - c - near_parts[..., -1])).sum(1)
+            features.append(tree_error_features(c + own_parts[:, -1], residuals, plain_mean))
+        return torch.cat(features, 1)
 
-    def moments(self, products: Products, rows: Rows, evidence: _Evidence) -> Moments:
-        mean = self._mean(evidence)
-        variance = self.scale * evidence.novelty
-        noise = torch.full_like(mean, self.scale * self.ridge)
-
-        trusted = self._trust(evidence)
-        far = (trusted < 1).nonzero()[:, 0]
-        if len(far):
-            t = trusted[far]
-            beyond = self._global_moments(products, rows[far])
-            variance[far] = beyond.variance.lerp(variance[far], t)
-            noise[far] = beyond.noise.lerp(noise[far], t)
-        return Moments(mean, variance, noise, evidence.novelty, evidence.error_features)
-
-    def _global_moments(self, products: Products, rows: Rows) -> Moments:
-        moments = self.global_model.predict(products, rows)
-        return moments if self.global_noise is None else self.global_noise(rows, moments)
-
-    def _tuned(self, rows: Rows, training: Training, context: Context) -> tuple[Self, Tensor]:
-        """Fit the blend, the output scale and the novelty threshold. With the errors that remain."""
-        evidence = over_shared_queries(self, rows, training.horizon, self._held_out, context)
-        table, novelty, y, weight = moved(
-            (evidence.terms, evidence.novelty, rows.y, rows.weight), HOST
-        )
-        terms = Terms.of(table)
-        error = y - terms.local
-        sd = (novelty + self.ridge / weight).sqrt()
-
-        blend = (0.0,) * terms.corrections().shape[1]
-        if training.can_tune:  # g has seen the other rows, and would flatter itself on them
-            size = sd * error_size(evidence.error_features).to(HOST)
-            blend = fit_blend(terms, error, size, weight)
-        remaining = error - terms.correction(blend)
-        tuned = replace(
-            self,
-            scale=max(float((remaining / sd).square().mean()), 1e-12),
-            blend=blend,
-            novelty_threshold=novelty_threshold_of(novelty),
-            trees_share=fit_trees_share(terms, error, weight),
-        )
-        return tuned, remaining
+    def _condition(self, products: Products, rows: Rows) -> tuple[Moments, Conditioning]:
+        """Queries without far neighbours get empty places, so that all have as many."""
+        z = self.embedding(rows).x
+        answer = self._search(products, Queries(rows, z))
+        near, gp = answer.nearest.near, answer.nearest.gp
+        weights, variance = gp.weights, gp.error_variance
+        if (with_far := answer.with_far) is not None:
+            near = with_rows_at(near, answer.novel, with_far.near)
+            padded = torch.nn.functional.pad(weights, (0, near.y.shape[1] - weights.shape[1]))
+            weights = answer.merged(padded, with_far.gp.weights)
+            variance = answer.merged(variance, with_far.gp.error_variance)
+        noise = self.kernel.on(z.device).noise(near.weight)
+        return self._moments(answer), Conditioning(z, near, noise, weights, variance)
 
 
-def _tuning_rows(training: Training, context: Context) -> Rows:
-    if training.can_tune:
-        return training.tuning[:_TUNING_ROWS]
-    return sample(training.shards, QUERY_ROWS, context.seed("probe"))
+def twins(queries: Queries, near: Rows, repeats: Tensor) -> Tensor:
+    """(q,) the identity of the training row that each query is or repeats, or else its own."""
+    own = queries.rows.identity
+    return own if queries.held_out else torch.where(repeats, near.identity[:, 0], own)
 
 
-def _index(
-    shards: Shards[Rows], embedding: Embedding, global_model: NystromPosterior, context: Context
-) -> Neighbours:
-    with context.progress.over("Indexing", shards, passes=1.5) as watched:
-        embedded = _embedded(watched, embedding, global_model, context.products)
-        return build_index(context.products, embedded, context.seed("cells"))
-
-
-def _embedded(
-    shards: Shards[Rows], embedding: Embedding, global_model: NystromPosterior, products: Products
+def embedded(
+    shards: Shards[Rows], embedding: Embedding, smooth: GlobalFit | None, products: Products
 ) -> Shards[Rows]:
-    """The rows as the index holds them, with the global model's value at each."""
-    g = global_model.function
+    """The rows as the index holds them, with g as their baseline."""
+    if smooth is None:
+        return shards.map(embedding)
+    g = smooth.function
 
     def embed(rows: Rows) -> Rows:
         return replace(embedding(rows), baseline=g.predict(products, rows, rough=True))
 
     return shards.map(embed)
+
+
+def extended(
+    index: Neighbours | OneOutput, added: Shards[Rows], context: Context
+) -> tuple[Neighbours, int]:
+    """The index with these embedded rows too, and the position at which they begin."""
+    first = added.reduce(lambda rows: int(rows.position.min()) if len(rows) else math.inf, min)
+    seed = context.seed("cells")
+    if isinstance(index, OneOutput):  # which takes leave of the other outputs
+        everything = added.then(index.shards(added.runner))
+        return build_index(context.products, everything, seed), int(first)
+    return extend_index(context.products, index, added, seed), int(first)
+
+
+def index_of(
+    shards: Shards[Rows], embedding: Embedding, smooth: GlobalFit | None, context: Context
+) -> Neighbours:
+    with context.progress.over("Indexing", shards, passes=1.5) as watched:
+        rows = embedded(watched, embedding, smooth, context.products)
+        return build_index(context.products, rows, context.seed("cells"))

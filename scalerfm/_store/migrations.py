@@ -75,6 +75,7 @@ _ADDED_IN_FORMAT_5: dict[str, dict[str, Node]] = {
 }
 _ADDED_IN_FORMAT_6: dict[str, dict[str, Node]] = {
     "adaptation": {"two_sided": True},
+    "global noise": {"mean_variance": 0.0, "margin": 1.0},
     "classifier": {
         "adaptation": None,
         "running_coverage": None,
@@ -89,9 +90,9 @@ _ADDED_IN_FORMAT_6: dict[str, dict[str, Node]] = {
         "new_levels": {"tuple": []},
         "masses": None,
         "stretches": {"tuple": []},
+        "gap_noise": None,
     },
     "target": {"masses": {"tuple": [None, None]}, "placeholders": {"tuple": []}},
-    "vecchia posterior": {"repeats_out_of_fold": False},
     "schema": {"weight_name": None, "exposure": False},
     "held-out errors": {"reliability": None},
 }

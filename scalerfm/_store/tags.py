@@ -48,9 +48,18 @@ from scalerfm._heads import (
     RegressionHead,
     Working,
 )
-from scalerfm._metric import Embedding, KernelRidge, Metric, Refined, Round, Solve, Warps
+from scalerfm._metric import (
+    Embedding,
+    KernelRidge,
+    LocalKernel,
+    Metric,
+    Refined,
+    Round,
+    Solve,
+    Warps,
+)
 from scalerfm._models import Model
-from scalerfm._noise import GlobalNoise, KernelBasis, Masses, NoiseModel, Smearing, UnseenValues
+from scalerfm._noise import GapNoise, KernelBasis, Masses, NoiseModel, Smearing, UnseenValues
 from scalerfm._posteriors import (
     CentroidClasses,
     CentroidGP,
@@ -58,9 +67,12 @@ from scalerfm._posteriors import (
     Cholesky,
     ClassPosterior,
     ExactPosterior,
+    GlobalFit,
+    HandoverPosterior,
     Iterative,
     NystromPosterior,
     OutOfFold,
+    PriorMean,
     SharedGP,
     Stack,
     TreeBlend,
@@ -79,9 +91,10 @@ from scalerfm._reports import (
 from scalerfm._setup import Schema
 from scalerfm._tables import Classes
 from scalerfm._trees import ClassTrees, FoldedTrees, Forest, TreeMean
+from scalerfm_solvers._kernels import Component
 from scalerfm_solvers._learning import Hyperparameters
 from scalerfm_solvers._linear import NystromFactors
-from scalerfm_solvers._neighbours import Layer, Neighbours, OneOutput
+from scalerfm_solvers._neighbours import Layer, Neighbours, NestedSamples, OneOutput
 from scalerfm_solvers._shards import Rows
 
 
@@ -106,6 +119,7 @@ RECORDS = {
     "regression head": _record(
         RegressionHead,
         *_OF_A_GP_HEAD,
+        "gap_noise",
         *("novelty_threshold", "noise", "quantiles", "spread_sees_coordinates"),
         *("smearing", "masses", "stretches", "unseen", "offset"),
     ),
@@ -183,12 +197,22 @@ RECORDS = {
         NystromPosterior, "function", "factors", "hyperparameters", "gram_rows"
     ),
     "nystrom factors": _record(NystromFactors, "centres", "ridge", "prior", "precision"),
-    "vecchia posterior": _record(
-        VecchiaPosterior,
+    "vecchia posterior": _record(  # only from before format 6
+        HandoverPosterior,
         *("embedding", "neighbours", "n_neighbours", "ridge", "global_model"),
         *("scale", "blend", "novelty_threshold", "global_noise", "first_added"),
-        *("trees", "trees_share", "repeats_out_of_fold"),
+        *("trees", "trees_share"),
     ),
+    "local posterior": _record(
+        VecchiaPosterior,
+        *("embedding", "neighbours", "n_neighbours", "ridge", "kernel", "prior_mean"),
+        *("scale", "samples", "novelty_threshold", "first_added"),
+    ),
+    "local kernel": _record(LocalKernel, "ridge", "components", "nugget"),
+    "kernel component": _record(Component, "kernel", "scales", "share"),
+    "prior mean": _record(PriorMean, "constant", "smooth", "trees", "coefficients", "variance"),
+    "global fit": _record(GlobalFit, "function", "ridge"),
+    "nested samples": _record(NestedSamples, "indexes", "seed"),
     "shared gp": _record(SharedGP, "gp", "global_scales"),
     "class posterior": _record(
         ClassPosterior,
@@ -229,7 +253,7 @@ RECORDS = {
         "bias",
     ),
     "noise model": _record(NoiseModel, "basis", "level", "mixture", "caution", "log_ceiling"),
-    "global noise": _record(GlobalNoise, "model", "novelty_threshold"),
+    "global noise": _record(GapNoise, "model", "novelty_threshold", "mean_variance", "margin"),
     "masses": _record(
         Masses,
         *("values", "shares", "mean_distances", "logit_slopes", "logit_basis"),

@@ -93,19 +93,14 @@ class TreeMean(Transient):
         return self.forest.at(features_of(rows))
 
     def leave_one_out(self, rows: Rows) -> Tensor:
-        values, sampled = self._look_up(rows)
-        return torch.where(sampled, values, self.predict(rows))
+        return self.out_of_fold_at(rows.identity, otherwise=self.predict(rows))
 
-    def residuals(self, near: Rows) -> Tensor:
-        """A row outside the sample says nothing."""
-        values, sampled = self._look_up(near)
-        return (near.y - values) * sampled
-
-    def _look_up(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        own = self.on(rows.device)
-        places = torch.searchsorted(own.identities, rows.identity.contiguous())
+    def out_of_fold_at(self, identity: Tensor, otherwise: Tensor) -> Tensor:
+        """The value at each row of the sample, and ``otherwise`` at any other."""
+        own = self.on(identity.device)
+        places = torch.searchsorted(own.identities, identity.contiguous())
         places = places.clamp_max_(len(own.identities) - 1)
-        return own.out_of_fold[places], own.identities[places] == rows.identity
+        return torch.where(own.identities[places] == identity, own.out_of_fold[places], otherwise)
 
 
 # From the errors of the GP alone on the first tuning rows, on the host.

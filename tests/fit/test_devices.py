@@ -178,7 +178,7 @@ def ties_for_its_last_neighbour(model, queries):
 @pytest.mark.filterwarnings("ignore:Falling back")
 def test_a_default_model_predicts_on_a_device_what_it_has_on_the_host(device, model, test):
     normal_scores.cache_clear()
-    # Most of them are far out, where the global model serves.
+    # Most of them are far out, where far neighbours serve.
     queries = test[:200].assign(km=np.linspace(0, 30, 200))
     queries = queries[~ties_for_its_last_neighbour(model, queries)]
     assert len(queries) >= 198
@@ -312,14 +312,14 @@ def test_one_thread_alone_makes_the_first_call_into_each_cards_linear_algebra(mo
 def test_two_devices_both_get_work_at_the_same_time(model, test, monkeypatch):
     meeting = threading.Barrier(2, timeout=60)
     shares = []
-    multiply = TorchProducts.matmul
+    over_rows = TorchProducts.over_rows
 
-    def after_meeting(self, x, z, v):
+    def after_meeting(self, work, n, pairs_per_row):
         meeting.wait()  # which only returns once the other device is here too
-        shares.append(len(x))
-        return multiply(self, x, z, v)
+        shares.append(n)
+        return over_rows(self, work, n, pairs_per_row)
 
-    monkeypatch.setattr(TorchProducts, "matmul", after_meeting)
+    monkeypatch.setattr(TorchProducts, "over_rows", after_meeting)
     both = copy.copy(model).set_params(backend="torch", device=["cpu:0", "cpu:1"])
     np.testing.assert_allclose(
         both.predict_interval(test[:1_000]), model.predict_interval(test[:1_000]), rtol=1e-6

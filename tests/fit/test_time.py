@@ -29,7 +29,7 @@ def past_and_future():
     return table[:9_000].sample(frac=1, random_state=0), table[9_000:]
 
 
-def test_without_order_by_the_local_gp_hands_over_to_the_global_model(past_and_future):
+def test_without_order_by_the_local_gp_is_about_as_good_ahead_as_a_global_one(past_and_future):
     past, future = past_and_future
     local, nystrom = (
         RFMGPRegressor(**QUICK, posterior=kind).fit(past, "y") for kind in ("vecchia", "nystrom")

@@ -7,15 +7,16 @@ import torch
 import oracles
 from oracles import normal
 from scalerfm import ExtrapolationWarning, RFMGPRegressor
-from scalerfm._metric import Embedding
+from scalerfm._metric import Embedding, LocalKernel
 from scalerfm._posteriors import (
     DrawOptions,
     ErrorDraws,
     ExactPosterior,
     NystromPosterior,
+    PriorMean,
     VecchiaPosterior,
 )
-from scalerfm._posteriors.vecchia import _index
+from scalerfm._posteriors.vecchia import index_of
 from scalerfm_solvers._kernels import KERNELS
 from scalerfm_solvers._learning import Hyperparameters
 from scalerfm_solvers._shards import Rows, in_blocks
@@ -48,11 +49,14 @@ def lossless(kind, rows, kernel, backend):
     options, context = estimator._configuration()
     shards = in_blocks(rows, 33)
     embedding = Embedding(torch.eye(3).double())
-    fit = NystromPosterior.fit if kind in ("nystrom", "vecchia") else ExactPosterior.fit
-    posterior = fit(shards, embedding, FITTED, options.posterior, context)
     if kind == "vecchia":
-        index = _index(shards, embedding, posterior, context)
-        posterior = VecchiaPosterior(embedding, index, 80, FITTED.ridge, posterior, FITTED.scale)
+        index = index_of(shards, embedding, None, context)
+        own = LocalKernel(torch.tensor(FITTED.ridge, dtype=torch.float64))
+        mean = PriorMean(FITTED.mean)
+        posterior = VecchiaPosterior(embedding, index, 80, FITTED.ridge, own, mean, FITTED.scale)
+    else:
+        fit = NystromPosterior.fit if kind == "nystrom" else ExactPosterior.fit
+        posterior = fit(shards, embedding, FITTED, options.posterior, context)
     return posterior, options.posterior, context
 
 
@@ -199,10 +203,13 @@ def test_away_from_the_data_the_std_rises_to_the_priors(kind):
     ).fit(x, y)
     _, std = model.predict(np.outer([0, 3, 6, 20, 1e5], [1, 1, 0]), return_std=True)
     posterior = model._head.posterior
-    stationary = getattr(posterior, "global_model", getattr(posterior, "engine", posterior))
-    prior = stationary.hyperparameters
+    if kind == "vecchia":
+        variance = posterior.scale * (1 + posterior.kernel.ridge) + posterior.prior_mean.variance
+    else:
+        prior = getattr(posterior, "engine", posterior).hyperparameters
+        variance = prior.scale * (1 + prior.ridge)
     assert (np.diff(std) > 0).all()
-    assert std[-1] == pytest.approx(y.std() * np.sqrt(prior.scale * (1 + prior.ridge)))
+    assert std[-1] == pytest.approx(y.std() * np.sqrt(float(variance)))
     with pytest.warns(ExtrapolationWarning, match="calibrate.*order_by") as caught:
         model.predict(x + 5)
     assert len(caught) == 1

@@ -104,11 +104,11 @@ def test_quantile_trees_find_noise_that_follows_a_rule():
 
 
 def test_trees_on_a_capped_sample_still_help(monkeypatch):
-    monkeypatch.setattr(tree_mean, "_MOST_ROWS", 1_500)
+    monkeypatch.setattr(tree_mean, "most_tree_rows", lambda *_: 1_500)
     model = RFMGPRegressor(**SMALL, noise="constant", calibration="scaled")
     x, y, _ = rules(5_000, seed=0)
     with_trees = rmse(model.fit(x, y).predict(X), TRUTH)
-    assert len(model._head.posterior.trees.identities) < 2_500
+    assert len(model._head.posterior.prior_mean.trees.identities) < 2_500
     assert with_trees < 0.8 * rmse(model.set_params(trees=False).fit(x, y).predict(X), TRUTH)
 
 

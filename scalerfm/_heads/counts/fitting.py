@@ -173,8 +173,7 @@ class Fitting:
     ) -> tuple[str, Posterior]:
         options = self.posterior_options
         if not self.is_sparse or options.name == "vecchia":
-            kernel, posterior = fit_posterior(regression, metric.embedding, options, context, None)
-            return kernel, posterior
+            return fit_posterior(regression, metric.embedding, options, context)
 
         rows = moved(
             sample(regression.everything, self.options.pooled_rows, context.seed("pools")), HOST

@@ -22,11 +22,11 @@ from scalerfm._heads.regression.hiding import fit_unseen_values
 from scalerfm._heads.regression.hurdle import Hurdle, untied
 from scalerfm._heads.regression.known_noise import with_unexplained_noise
 from scalerfm._heads.regression.prediction import Prediction
-from scalerfm._heads.regression.spread import Spread, fit_spread, global_noise_of
+from scalerfm._heads.regression.spread import Spread, fit_spread
 from scalerfm._heads.regression.standardised import Standardised
 from scalerfm._heads.regression.together import fit_on_one_gp
 from scalerfm._heads.traits import traits_of
-from scalerfm._noise import Forecast, Masses, NoiseModel, Smearing, UnseenValues
+from scalerfm._noise import Forecast, GapNoise, Masses, NoiseModel, Smearing, UnseenValues
 from scalerfm._posteriors import (
     Moments,
     Posterior,
@@ -59,6 +59,7 @@ class RegressionHead(GPHead):
     smearing: Smearing | None = None  # under a transform
     masses: Masses | None = None  # `noise`, `quantiles` and `smearing` are then the interior's
     stretches: tuple[Stretch, ...] = ()  # of the sd and of the quantiles, if it was cross-fitted
+    gap_noise: GapNoise | None = None
     unseen: UnseenValues | None = None
     offset: Offset | None = None  # from added rows
 
@@ -72,7 +73,6 @@ class RegressionHead(GPHead):
             metric.embedding,
             setup.posterior,
             context,
-            global_noise_of(setup),
             metric.rmse,
         )
         kernel, posterior = context.resume("posterior", posterior_stage)
@@ -283,6 +283,8 @@ class RegressionHead(GPHead):
         """The curves' grid, and a table for `Standardised.of`, with any interior's mean and chances after it."""
         if self.encoder.known_noise is not None:
             moments = moments.weighed(rows.weight)
+        if self.gap_noise is not None:
+            moments = self.gap_noise.beyond(self.novelty_threshold, rows, moments)
         forecast = Forecast.of(rows, moments, self.novelty_threshold, self.spread_sees_coordinates)
         of_masses = []
         if self.masses is not None:
@@ -291,7 +293,8 @@ class RegressionHead(GPHead):
         if self.noise is not None:
             forecast = self.noise(forecast)
         curves = self.quantiles(forecast, self.posterior, products)
-        summary = [moments.mean, moments.novelty, forecast.sd, moments.variance / moments.total]
+        share = self.posterior.function_share(moments, forecast.sd.square())
+        summary = [moments.mean, moments.novelty, forecast.sd, share]
         return curves.grid, torch.cat([torch.stack(summary, 1), curves.knots, *of_masses], 1)
 
     def _mean_and_std(

@@ -5,10 +5,17 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from scalerfm._encoding import LEAST_TUNING_ROWS, Training, microaggregated
-from scalerfm._noise import Forecast, GlobalNoise, LeaveOneOut, Masses, NoiseModel, Smearing
-from scalerfm._posteriors import QUERY_ROWS, FitNoise, Moments, Posterior, over_shared_queries
+from scalerfm._noise import Forecast, GapNoise, LeaveOneOut, Masses, NoiseModel, Smearing
+from scalerfm._posteriors import (
+    QUERY_ROWS,
+    Moments,
+    Posterior,
+    over_shared_queries,
+)
 from scalerfm._quantiles import Shape, Sharp, SharpGP, Stretch, Symmetric, TreeQuantiles, spread_of
 from scalerfm._runtime import Context
 from scalerfm._setup import Setup, SpreadOptions
@@ -32,11 +39,7 @@ class Spread(NamedTuple):
     smearing: Smearing | None
     masses: Masses | None
     stretches: tuple[Stretch, ...]
-
-
-def global_noise_of(setup: Setup) -> FitNoise | None:
-    stated = setup.table.roles.noise_variance is not None
-    return GlobalNoise.fit if setup.options.spread.varying_noise and not stated else None
+    gap_noise: GapNoise | None
 
 
 def left_out_rows(training: Training, setup: Setup, context: Context) -> Rows:
@@ -61,6 +64,7 @@ def fit_spread(
     target = setup.one_target
     # For the future, the neighbours' own errors say more than the row's coordinates do.
     with_coordinates = training.horizon is None or setup.posterior.name != "vecchia"
+    gap_noise = _fit_gap_noise(training, posterior, options, context)
     with context.progress.stage("Learning the spread", 2) as advance:
         if left_out is None:
             rows = left_out_rows(training, setup, context)
@@ -94,8 +98,46 @@ def fit_spread(
         least = training.least_rows
         stretches = tuple(Stretch.of(microaggregated(each.own, least)) for each in stretches)
     return Spread(
-        held_out.novelty_threshold, noise, quantiles, with_coordinates, smearing, masses, stretches
+        held_out.novelty_threshold,
+        noise,
+        quantiles,
+        with_coordinates,
+        smearing,
+        masses,
+        stretches,
+        gap_noise,
     )
+
+
+def _fit_gap_noise(
+    training: Training, posterior: Posterior, options: SpreadOptions, context: Context
+) -> GapNoise | None:
+    """From the tuning rows, and on a short table some others, each left out of every thinner posterior."""
+    learns = options.varying_noise and training.noise_unit is None and training.can_tune
+    if not learns or not (thinner := posterior.thinner()):
+        return None
+    with context.progress.stage("Learning the gaps", 1):
+        others = sample(training.shards, options.gap_rows, context.seed("rehearsal"))
+        rows = Rows.concatenate([training.tuning[: options.gap_rows], others])[: options.gap_rows]
+
+        def forecasts(own: Posterior) -> Tensor:
+            found = over_shared_queries(own, rows, training.horizon, own.leave_one_out, context)
+            columns = rows.y, rows.weight, found.mean, found.variance, found.noise, found.novelty
+            return torch.stack(columns, 1)
+
+        # A row's forecasts go together, so that none is on both sides of the split that stops
+        # training. The table is small, and comes back from a card in one copy.
+        table = torch.stack(list(map(forecasts, thinner)), 1).flatten(0, 1).to(HOST)
+        y, weight, mean, variance, noise, novelty = table.T.contiguous()
+        nothing = table[:, :0]
+        moments = Moments(mean, variance, noise, novelty, nothing)
+        return GapNoise.fit(
+            Rows.of(nothing, y, weight),
+            moments,
+            posterior.prior_mean_variance,
+            options.gap_margin,
+            context,
+        )
 
 
 def _own_stretches(

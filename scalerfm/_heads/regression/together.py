@@ -6,13 +6,14 @@ from typing import TypeVar
 
 from scalerfm._encoding import Training
 from scalerfm._heads.base import Output
-from scalerfm._heads.regression.spread import Spread, fit_spread, global_noise_of, left_out_rows
+from scalerfm._heads.regression.spread import Spread, fit_spread, left_out_rows
 from scalerfm._posteriors import (
     Posterior,
     SharedGP,
     VecchiaPosterior,
     fit_shared_gp,
     over_shared_queries,
+    tuned,
 )
 from scalerfm._runtime import Context, small_fits
 from scalerfm._trees import TreeTraining
@@ -38,7 +39,7 @@ def fit_on_one_gp(
     def tune(number: int) -> VecchiaPosterior:
         own = outputs[number].training
         with TreeTraining.begin(own, setup.posterior.trees, aside) as trees:
-            return shared.output(number).tuned(own, trees, aside, global_noise_of(setup))
+            return tuned(shared.output(number), own, trees, setup.posterior.scales, aside)
 
     def fit_each() -> list[H]:
         posteriors = small_fits("Tuning", tune, numbers, context, setup.is_short)

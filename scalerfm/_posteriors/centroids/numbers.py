@@ -21,9 +21,9 @@ from scalerfm._posteriors.base import Moments, Posterior, Support, novelty_thres
 from scalerfm._posteriors.centroids.gp import CentroidGP, Sample
 from scalerfm._posteriors.draws import Rule
 from scalerfm._posteriors.error_features import tree_error_features
-from scalerfm._posteriors.mean import share_of
 from scalerfm._posteriors.options import PosteriorOptions
 from scalerfm._posteriors.queries import QUERY_ROWS
+from scalerfm._posteriors.tree_blend import share_of
 from scalerfm._runtime import Context
 from scalerfm._trees import (
     Examples,

@@ -22,7 +22,7 @@ from scalerfm_solvers._kernels.profiles import (
     vector_value,
 )
 from scalerfm_solvers._kernels.rates import HOST_RATES, SMALL_ROWS, Rates, device_rates
-from scalerfm_solvers._kernels.sums import Component
+from scalerfm_solvers._kernels.sums import Component, KernelSum
 from scalerfm_solvers._kernels.torch_distances import distances, distances_from_gram
 from scalerfm_solvers._kernels.torch_products import TorchProducts
 from scalerfm_solvers._kernels.triton.launching import TritonError, launch
@@ -38,6 +38,7 @@ __all__ = [
     "SMALL_ROWS",
     "Component",
     "CpuProducts",
+    "KernelSum",
     "Points",
     "Products",
     "RandomFunctions",

@@ -10,6 +10,7 @@ from scalerfm_solvers._neighbours.building import build_index, build_search, ext
 from scalerfm_solvers._neighbours.index import Neighbours
 from scalerfm_solvers._neighbours.k_means import assign, cluster_means
 from scalerfm_solvers._neighbours.local import Local, neighbour_noise, solve_local
+from scalerfm_solvers._neighbours.nested import NestedSamples, side_by_side, with_rows_at
 from scalerfm_solvers._neighbours.one_output import OneOutput
 from scalerfm_solvers._neighbours.records import RecordFile, StoredRecords, sharing_files
 from scalerfm_solvers._neighbours.sharded import SHARD_BYTES, SMALL_BYTES, ShardedRecords, rows_in
@@ -21,6 +22,7 @@ __all__ = [
     "Layer",
     "Local",
     "Neighbours",
+    "NestedSamples",
     "OneOutput",
     "RecordFile",
     "ShardedRecords",
@@ -35,5 +37,7 @@ __all__ = [
     "neighbour_noise",
     "rows_in",
     "sharing_files",
+    "side_by_side",
     "solve_local",
+    "with_rows_at",
 ]

@@ -4,12 +4,14 @@ A back end gives two steps, `LocalSteps`. The gradient is written by hand around
 fraction of the operations that autograd would spend on a Cholesky factorisation.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._kernels import CpuProducts, Products, TorchProducts
+from scalerfm_solvers._kernels import Component, CpuProducts, KernelSum, Products, TorchProducts
 from scalerfm_solvers._machine import moved
 from scalerfm_solvers._neighbours.local_cpu import SimdSteps
 from scalerfm_solvers._neighbours.local_torch import TorchSteps
@@ -46,8 +48,8 @@ class LocalSteps(Protocol):
     def solve(self, noise: Tensor, y: Tensor) -> Tensor:
         """(q, k, t) -> (q, k, 2 + 2t): L⁻¹k, L⁻¹y, w = A⁻¹k and α = A⁻¹y. NaN if A is not definite."""
 
-    def pull(self, terms: Tensor) -> Tensor:
-        """(q, k, 3 + 2t) -> (q, k, d): pull gradients in k and in A back to the offsets.
+    def pull(self, terms: Tensor) -> tuple[Tensor, Tensor | None]:
+        """(q, k, 3 + 2t) -> (q, k, d), (c,): pull gradients in k and A to the offsets and shares.
 
         The terms are the gradient in k, and then u, p, w and α, where u w' + p α' is that in A.
         """
@@ -61,7 +63,13 @@ def neighbour_noise(ridge: Tensor | float, weight: Tensor) -> Tensor:
     return (ridge / weight.clamp_min(_LEAST_WEIGHT)).clamp_min(_LEAST_NOISE)
 
 
-def solve_local(products: Products, offsets: Tensor, noise: Tensor, y: Tensor) -> Local:
+def solve_local(
+    products: Products,
+    offsets: Tensor,
+    noise: Tensor,
+    y: Tensor,
+    components: tuple[Component, ...] = (),
+) -> Local:
     """Condition each of q queries on its k neighbours, at a cost of k²d + k³/3 each.
 
     Args:
@@ -69,34 +77,46 @@ def solve_local(products: Products, offsets: Tensor, noise: Tensor, y: Tensor) -
         offsets: (q, k, d) the neighbours minus their query, at unit lengthscale.
         noise: (q, k) the neighbours' noise variances.
         y: (q, k) their targets, less the prior mean, or (q, k, t). Each output adds k².
+        components: A sum of kernels, in place of the products' own. Each adds k²d. The answers
+            are differentiable in their scales, and in their shares so long as those sum to 1.
     """
-    return _joined(products.share_rows(_solve_share, offsets, noise, y))
+    return _joined(products.share_rows(partial(_solve_share, components), offsets, noise, y))
 
 
 def _solve_share(
+    components: tuple[Component, ...],
     backend: CpuProducts | TorchProducts,
     offsets: Tensor,
     noise: Tensor,
     y: Tensor,
 ) -> Local:
     if isinstance(backend, CpuProducts):
-        return _solved(SimdSteps(backend.kernel, offsets), offsets, noise, y)
+        return _solved(SimdSteps, backend.kernel, components, offsets, noise, y)
     q, k, d = offsets.shape
 
     def solve(rows: slice) -> Local:
         inputs = [offsets, noise, y]
         if rows != slice(0, q):  # even a whole slice would add operations to the backward pass
             inputs = [each[rows] for each in inputs]
-        inputs = moved(inputs, backend.device)
-        steps = TorchSteps(backend.kernel, offsets=inputs[0])
-        return moved(_solved(steps, *inputs), y.device)
+        terms, inputs = moved((components, inputs), backend.device)
+        return moved(_solved(TorchSteps, backend.kernel, terms, *inputs), y.device)
 
-    return _joined(list(backend.over_rows(solve, q, k * (k + d))))
+    return _joined(list(backend.over_rows(solve, q, k * (k + d) * max(len(components), 1))))
 
 
-def _solved(steps: LocalSteps, offsets: Tensor, noise: Tensor, y: Tensor) -> Local:
+def _solved(
+    steps_of: Callable[[KernelSum, Tensor], LocalSteps],
+    name: str,
+    components: tuple[Component, ...],
+    offsets: Tensor,
+    noise: Tensor,
+    y: Tensor,
+) -> Local:
+    kernel, offsets = KernelSum.of(name, components, offsets)
+    steps = steps_of(kernel, offsets)
+    shares = kernel.shares if kernel.is_sum else None
     solve = _Solve if y.ndim == 2 else _SolveSeveral
-    return Local(*solve.apply(steps, offsets, noise, y))  # type: ignore[no-untyped-call]
+    return Local(*solve.apply(steps, offsets, shares, noise, y))  # type: ignore[no-untyped-call]
 
 
 def _joined(parts: list[Local]) -> Local:
@@ -109,10 +129,11 @@ class _Solve(torch.autograd.Function):
         context: Any,
         steps: LocalSteps,
         offsets: Tensor,
+        shares: Tensor | None,
         noise: Tensor,
         y: Tensor,
     ) -> tuple[Tensor, ...]:
-        """The steps hold the offsets already. They are passed so that autograd tracks them."""
+        """The steps hold the offsets and shares already. They are passed so that autograd tracks them."""
         whitened, innovations, weights, alpha = steps.solve(noise, y[..., None]).unbind(2)
         context.saved = steps, weights, alpha
         weights = weights.clone()
@@ -135,9 +156,9 @@ class _Solve(torch.autograd.Function):
         u = along_w.addcmul(at_mean, alpha, value=-1)
         p = -at_energy * alpha
         at_k = -(u + along_w)
-        at_offsets = steps.pull(torch.stack([at_k, u, p, w, alpha], 2))
+        at_offsets, at_shares = steps.pull(torch.stack([at_k, u, p, w, alpha], 2))
         at_noise = (u * w).addcmul_(p, alpha)
-        return None, at_offsets, at_noise, None
+        return None, at_offsets, at_shares if context.needs_input_grad[2] else None, at_noise, None
 
 
 class _SolveSeveral(torch.autograd.Function):
@@ -145,7 +166,12 @@ class _SolveSeveral(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, steps: LocalSteps, offsets: Tensor, noise: Tensor, y: Tensor
+        context: Any,
+        steps: LocalSteps,
+        offsets: Tensor,
+        shares: Tensor | None,
+        noise: Tensor,
+        y: Tensor,
     ) -> tuple[Tensor, ...]:
         whitened, innovations, w, alpha = steps.solve(noise, y).split([1, y.shape[2]] * 2, 2)
         context.saved = steps, w, alpha
@@ -163,6 +189,6 @@ class _SolveSeveral(torch.autograd.Function):
         along_w = at_variance[:, None, None] * w
         u = along_w - alpha @ at_mean[..., None]
         p = -at_energy[:, None] * alpha
-        at_offsets = steps.pull(torch.cat([-(u + along_w), u, p, w, alpha], 2))
+        at_offsets, at_shares = steps.pull(torch.cat([-(u + along_w), u, p, w, alpha], 2))
         at_noise = (u * w)[..., 0] + (p * alpha).sum(2)
-        return None, at_offsets, at_noise, None
+        return None, at_offsets, at_shares if context.needs_input_grad[2] else None, at_noise, None

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._kernels import kernel_code, vector_slope, vector_value
+from scalerfm_solvers._kernels import KernelSum, kernel_code, vector_slope, vector_value
 from scalerfm_solvers._machine import (
     BYTES,
     Array,
@@ -33,24 +33,32 @@ _QUERIES_PER_TASK = 24  # a batch of refinement then has a task for each of 16 t
 class SimdSteps:
     """`LocalSteps` on the host."""
 
-    def __init__(self, kernel: str, offsets: Tensor) -> None:
-        self._kernel = kernel_code(kernel)
+    def __init__(self, kernel: KernelSum, offsets: Tensor) -> None:
+        self._kernel = (
+            np.array([kernel_code(name) for name in kernel.names]),
+            np.cumsum([0, *kernel.widths]),
+            as_array(kernel.shares),
+        )
         self._offsets = as_array(offsets)
 
     def solve(self, noise: Tensor, y: Tensor) -> Tensor:
         sides = np.concatenate([as_array(noise)[..., None], as_array(y)], 2)
-        return self._run(_solve, sides, np.empty((*noise.shape, 2 * sides.shape[2])))
-
-    def pull(self, terms: Tensor) -> Tensor:
-        return self._run(_pull, as_array(terms), np.empty_like(self._offsets))
-
-    def _run(self, loop: Callable[..., None], inputs: Array, out: Array) -> Tensor:
-        def task(rows: slice) -> None:
-            loop(self._kernel, self._offsets[rows], inputs[rows], out[rows])
-
-        task_queries = _QUERIES_PER_TASK if available_threads() > 1 else max(len(out), 1)
-        over_chunks(task, len(out), task_queries)
+        out = np.empty((*noise.shape, 2 * sides.shape[2]))
+        self._run(_solve, sides, out)
         return torch.from_numpy(out)
+
+    def pull(self, terms: Tensor) -> tuple[Tensor, Tensor]:
+        at_offsets = np.empty_like(self._offsets)
+        at_shares = np.empty((len(terms), 1, len(self._kernel[0])))
+        self._run(_pull, as_array(terms), at_offsets, at_shares)
+        return torch.from_numpy(at_offsets), torch.from_numpy(at_shares.sum((0, 1)))
+
+    def _run(self, loop: Callable[..., None], *arrays: Array) -> None:
+        def task(rows: slice) -> None:
+            loop(*self._kernel, self._offsets[rows], *(each[rows] for each in arrays))
+
+        q = len(self._offsets)
+        over_chunks(task, q, _QUERIES_PER_TASK if available_threads() > 1 else max(q, 1))
 
 
 @inlined
@@ -73,11 +81,14 @@ def _deinterleave(lanes: Array, first: int, batch: Array) -> None:
 
 
 @inlined
-def _squared_distances(points: Array, i: int, out: Array) -> None:
-    """From point i to each earlier one, four at a time. Up to three more places are written."""
+def _squared_distances(points: Array, i: int, low: int, high: int, out: Array) -> None:
+    """From point i to each earlier one, in the columns from low to high.
+
+    They go four at a time, so up to three more places are written.
+    """
     for j in range(0, i, 4):
         s0 = s1 = s2 = s3 = zeros(points)
-        for c in range(points.shape[1]):
+        for c in range(low, high):
             own = load(points, (i, c, 0))
             d0 = own - load(points, (j, c, 0))
             d1 = own - load(points, (j + 1, c, 0))
@@ -92,8 +103,13 @@ def _squared_distances(points: Array, i: int, out: Array) -> None:
 
 
 @compiled
-def _solve(kernel: int, offsets: Array, sides: Array, out: Array) -> None:
-    """From sides = (noise, y), write out = (L⁻¹k, L⁻¹y, A⁻¹k, A⁻¹y). y has t columns."""
+def _solve(
+    codes: Array, edges: Array, shares: Array, offsets: Array, sides: Array, out: Array
+) -> None:
+    """From sides = (noise, y), write out = (L⁻¹k, L⁻¹y, A⁻¹k, A⁻¹y). y has t columns.
+
+    Each kernel of the sum has a code and a share, and reads the columns between two edges.
+    """
     k, d = offsets.shape[1:]
     n_sides = sides.shape[2]  # k, and each column of y
     points = np.zeros((k + 4, d, _LANES))  # number k is the query, at the origin
@@ -102,13 +118,19 @@ def _solve(kernel: int, offsets: Array, sides: Array, out: Array) -> None:
     # The rows from k on hold k' and y', so the factorisation does their forward substitution too.
     # The odd width keeps a column from falling into one cache set.
     a = np.zeros((k + n_sides + 3, (k + 3) | 1, _LANES))
+    squared = np.empty((k + 3, _LANES))
     for first in range(0, len(offsets), _LANES):
         _interleave(offsets, first, points)
         _interleave(sides, first, given)
         for i in range(k + 1):
-            _squared_distances(points, i, a[i])
-            for j in range(i):
-                store(a, (i, j, 0), vector_value(kernel, load(a, (i, j, 0))))
+            for term, kernel in enumerate(codes):
+                _squared_distances(points, i, edges[term], edges[term + 1], squared)
+                share = shares[term]
+                for j in range(i):
+                    entry = share * vector_value(kernel, load(squared, (j, 0)))
+                    if term:
+                        entry += load(a, (i, j, 0))
+                    store(a, (i, j, 0), entry)
         for j in range(k):
             store(a, (j, j, 0), 1.0 + load(given, (j, 0, 0)))
             for side in range(1, n_sides):
@@ -171,36 +193,66 @@ def _symmetric_entry(terms: Array, left: int, right: int, i: int, j: int) -> Vec
 
 
 @compiled
-def _pull(kernel: int, offsets: Array, terms: Array, out: Array) -> None:
-    """The gradient in the offsets, from terms = (the gradient in k, u, p, w, α).
+def _pull(
+    codes: Array,
+    edges: Array,
+    shares: Array,
+    offsets: Array,
+    terms: Array,
+    at_offsets: Array,
+    at_shares: Array,
+) -> None:
+    """The gradients in the offsets and the shares, from terms = (the gradient in k, u, p, w, α).
 
-    Each pair of points adds its entry's gradient · slope · (xᵢ - xⱼ) to i, and takes it from j.
+    Each pair of points adds its entry's gradient · slope · (xᵢ - xⱼ) to i, and takes it from j. It
+    adds its entry's gradient · value to each share, unless a lone kernel has it all.
     """
     k, d = offsets.shape[1:]
     points = np.zeros((k + 4, d, _LANES))  # number k is the query, at the origin
     pulls = np.empty((k + 1, d, _LANES))
+    sums = np.empty((1, len(codes), _LANES))
     given = np.empty((k, terms.shape[2], _LANES))
-    n_sides = terms.shape[2] // 2
+    at_entries = np.empty((k, _LANES))
     force = np.empty((k + 3, _LANES))
     for first in range(0, len(offsets), _LANES):
         _interleave(offsets, first, points)
         _interleave(terms, first, given)
         pulls[:] = 0
+        sums[:] = 0
         for i in range(k + 1):
-            _squared_distances(points, i, force)
-            for j in range(i):
-                if i == k:
-                    pair = load(given, (j, 0, 0))
-                else:
-                    pair = _symmetric_entry(given, 1, n_sides + 1, i, j)  # u and w
-                    pair += _symmetric_entry(given, 2, n_sides + 2, i, j)  # p and α
-                    for side in range(3, n_sides + 1):  # those of any further outputs
-                        pair += _symmetric_entry(given, side, n_sides + side, i, j)
-                store(force, (j, 0), pair * vector_slope(kernel, load(force, (j, 0))))
-            for j in range(i):
-                strength = load(force, (j, 0))
-                for c in range(d):
-                    step = strength * (load(points, (i, c, 0)) - load(points, (j, c, 0)))
-                    store(pulls, (i, c, 0), load(pulls, (i, c, 0)) + step)
-                    store(pulls, (j, c, 0), load(pulls, (j, c, 0)) - step)
-        _deinterleave(pulls, first, out)
+            _entry_gradients(given, i, at_entries)
+            for term, kernel in enumerate(codes):
+                low, high = edges[term], edges[term + 1]
+                _squared_distances(points, i, low, high, force)
+                if len(codes) > 1:
+                    at_share = load(sums, (0, term, 0))
+                    for j in range(i):
+                        value = vector_value(kernel, load(force, (j, 0)))
+                        at_share += load(at_entries, (j, 0)) * value
+                    store(sums, (0, term, 0), at_share)
+                for j in range(i):
+                    slope = shares[term] * vector_slope(kernel, load(force, (j, 0)))
+                    store(force, (j, 0), load(at_entries, (j, 0)) * slope)
+                for j in range(i):
+                    strength = load(force, (j, 0))
+                    for c in range(low, high):
+                        step = strength * (load(points, (i, c, 0)) - load(points, (j, c, 0)))
+                        store(pulls, (i, c, 0), load(pulls, (i, c, 0)) + step)
+                        store(pulls, (j, c, 0), load(pulls, (j, c, 0)) - step)
+        _deinterleave(pulls, first, at_offsets)
+        _deinterleave(sums, first, at_shares)
+
+
+@inlined
+def _entry_gradients(terms: Array, i: int, out: Array) -> None:
+    """The gradient in the kernel's entry between point i and each earlier one."""
+    n_sides = terms.shape[1] // 2
+    for j in range(i):
+        if i == len(terms):
+            pair = load(terms, (j, 0, 0))
+        else:
+            pair = _symmetric_entry(terms, 1, n_sides + 1, i, j)  # u and w
+            pair += _symmetric_entry(terms, 2, n_sides + 2, i, j)  # p and α
+            for side in range(3, n_sides + 1):  # those of any further outputs
+                pair += _symmetric_entry(terms, side, n_sides + side, i, j)
+        store(out, (j, 0), pair)

@@ -5,7 +5,7 @@ import torch
 
 import oracles
 from oracles import normal
-from scalerfm_solvers._kernels import KERNELS, Products
+from scalerfm_solvers._kernels import KERNELS, Component, Products
 from scalerfm_solvers._neighbours import solve_local
 
 every_backend = pytest.mark.parametrize("backend", ["cpu", "torch"])
@@ -70,4 +70,38 @@ def test_several_outputs_match_one_at_a_time_in_values_and_gradients(backend, ke
     torch.testing.assert_close(actual, expected)
     upstream = normal(33, 3, seed=3)
     gradients = [torch.autograd.grad(each, free, upstream) for each in (actual, expected)]
+    torch.testing.assert_close(*gradients)
+
+
+@every_backend
+@pytest.mark.parametrize("names", [("matern32",), ("laplace", "rbf", "matern52")])
+def test_a_sum_of_kernels_and_its_gradients_match_autograd(backend, names):
+    offsets = normal(11, 7, 4, seed=0).requires_grad_()
+    noise = (0.1 * normal(11, 7, seed=2).exp()).requires_grad_()
+    y = normal(11, 7, seed=1)
+    scales = normal(len(names), 4, seed=4).exp().requires_grad_()
+    logits = normal(len(names), seed=5).requires_grad_()
+    components = tuple(
+        Component(name, scales[c, : 4 - c], logits.softmax(0)[c]) for c, name in enumerate(names)
+    )
+
+    def dense(q):
+        points = torch.nn.functional.pad(offsets[q], (0, 0, 0, 1))
+        k = oracles.kernel_sum(components, points, points)
+        inverse = torch.linalg.inv(k[:-1, :-1] + noise[q].diag())
+        cross = k[-1, :-1]
+        return torch.stack(
+            [cross @ inverse @ y[q], 1 - cross @ inverse @ cross, y[q] @ inverse @ y[q]]
+        )
+
+    expected = torch.stack([dense(q) for q in range(11)])
+    local = solve_local(Products("laplace", backend), offsets, noise, y, components)
+    actual = torch.stack([local.mean, local.variance, local.energy], 1)
+
+    torch.testing.assert_close(actual, expected)
+    free, upstream = (offsets, noise, scales, logits), normal(11, 3, seed=3)
+    gradients = [
+        torch.autograd.grad(each, free, upstream, retain_graph=True, materialize_grads=True)
+        for each in (actual, expected)
+    ]
     torch.testing.assert_close(*gradients)
