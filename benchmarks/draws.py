@@ -1,5 +1,6 @@
 """The time and memory of 100 draws at many rows, beside those of `predict_interval`."""
 
+import argparse
 import tempfile
 import time
 import warnings
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from harness import header, in_new_process, parser_of, peak_gigabytes, row
+from harness import header, in_new_process, peak_gigabytes, row
 from scalerfm import RFMGPRegressor, load
 
 DRAWS = 100
@@ -24,21 +25,9 @@ def satellite(folder, n_rows):
     return train, pd.DataFrame(grid, columns=inputs.columns)
 
 
-def friedman(_, n_rows):
-    """Rows in no order, in five dimensions, so that few in a row share a neighbour."""
-    rng = np.random.default_rng(0)
-    x = rng.random((50_000 + n_rows, 5))
-    mean = 10 * np.sin(np.pi * x[:, 0] * x[:, 1]) + 20 * (x[:, 2] - 0.5) ** 2 + x[:, 3:] @ [10, 5]
-    table = pd.DataFrame(x).add_prefix("x")
-    return table.assign(target=mean + rng.normal(size=len(x)))[:50_000], table[50_000:]
-
-
 CALLS = {
-    "predict_interval": lambda model, rows, _: model.predict_interval(rows),
-    "sample_y": lambda model, rows, _: model.sample_y(rows, DRAWS),
-    "sample_parquet, without noise": lambda model, rows, out: model.sample_parquet(
-        rows, out, DRAWS, include_noise=False
-    ),
+    "predict_interval": lambda model, rows: model.predict_interval(rows),
+    "sample_y": lambda model, rows: model.sample_y(rows, DRAWS),
 }
 
 
@@ -48,26 +37,24 @@ def measure(call, folder):
     rows = folder / "rows.parquet"
     model.sample_y(pd.read_parquet(rows)[:10])  # loads the compiled loops
     start = time.process_time()
-    CALLS[call](model, rows, folder / "draws.parquet")
+    CALLS[call](model, rows)
     return time.process_time() - start, peak_gigabytes()
 
 
 def main():
-    tables = {each.__name__: each for each in (satellite, friedman)}
-    parser = parser_of(__doc__, tables)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of tables")
     parser.add_argument("--rows", type=int, default=1_000_000)
     options = parser.parse_args()
-    header("", "call", "CPU seconds", "over predict_interval's", "peak GB")
-    for name in options.only:
-        train, rows = tables[name](options.data, options.rows)
-        with tempfile.TemporaryDirectory() as path:
-            folder = Path(path)
-            RFMGPRegressor(random_state=0).fit(train, "target").save(folder / "model")
-            rows.to_parquet(folder / "rows.parquet")
-            results = {call: in_new_process(measure, call, folder) for call in CALLS}
-        for call, (seconds, peak) in results.items():
-            ratio = seconds / results["predict_interval"][0]
-            row(name, call, f"{seconds:.0f}", f"{ratio:.1f}", f"{peak:.2f}")
+    train, rows = satellite(options.data, options.rows)
+    header("", "CPU seconds", "peak GB")
+    with tempfile.TemporaryDirectory() as path:
+        folder = Path(path)
+        RFMGPRegressor(random_state=0).fit(train, "target").save(folder / "model")
+        rows.to_parquet(folder / "rows.parquet")
+        for call in CALLS:
+            seconds, peak = in_new_process(measure, call, folder)
+            row(call, f"{seconds:.0f}", f"{peak:.2f}")
 
 
 if __name__ == "__main__":

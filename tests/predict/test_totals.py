@@ -186,7 +186,7 @@ def test_a_total_in_a_gap_has_the_variance_of_the_gps_covariance(posterior):
     x, y, *_ = wave(1_500, seed=0)
     seen = np.hypot(x[:, 0], x[:, 1]) > 0.7
     model = RFMGPRegressor(**PLAIN | {"posterior": posterior}).fit(x[seen], y[seen])
-    gap = np.random.default_rng(1).uniform(-0.45, 0.45, (300, 3))
+    gap = np.random.default_rng(1).uniform(-0.45, 0.45, (450, 3))
     halves = gap[:, 0] > 0
     weights = 1 + gap[:, 1]
     covariance = model.predict(gap, return_cov=True)[1]
