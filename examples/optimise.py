@@ -5,7 +5,6 @@ import argparse
 import torch
 from botorch.acquisition import qLogExpectedImprovement
 from botorch.optim import optimize_acqf
-from botorch.sampling import SobolQMCNormalSampler
 from botorch.test_functions import Hartmann
 
 from scalerfm import RFMGPRegressor
@@ -13,7 +12,6 @@ from scalerfm import RFMGPRegressor
 OBJECTIVE = Hartmann(dim=6, negate=True)
 FIRST_POINTS = 10
 BATCH = 5
-SEARCH = {"num_restarts": 4, "raw_samples": 256, "options": {"maxiter": 40}}
 
 
 def surrogate(x, y):
@@ -28,10 +26,9 @@ def regret(fit, objective, evaluations, seed):
     x = low + (high - low) * sobol.draw(FIRST_POINTS, dtype=torch.float64)
     y = objective(x)
     while len(x) < evaluations:
-        sampler = SobolQMCNormalSampler(torch.Size([128]))
-        acquisition = qLogExpectedImprovement(fit(x, y), y.max(), sampler)
+        acquisition = qLogExpectedImprovement(fit(x, y), best_f=y.max())
         q = min(BATCH, evaluations - len(x))
-        new, _ = optimize_acqf(acquisition, objective.bounds, q, **SEARCH)
+        new, _ = optimize_acqf(acquisition, objective.bounds, q, num_restarts=4, raw_samples=256)
         x = torch.cat([x, new])
         y = torch.cat([y, objective(new)])
     return objective.optimal_value - float(y.max())
