@@ -140,18 +140,22 @@ def test_bayesian_optimisation_finds_the_optimum_as_the_data_grows(posterior):
     def objective(x):
         return -np.square(x - 0.6).sum(1)
 
-    model, tried = (
-        RFMGPRegressor(posterior=posterior, calibration=None, random_state=0).fit(x, objective(x)),
-        [],
-    )
-    for step in range(40):
-        best = candidates[
-            [model.sample_y(candidates, random_state=step, include_noise=False).argmax()]
-        ]
-        model.update(best, objective(best))
-        tried.append(objective(best)[0])
+    fitted = RFMGPRegressor(posterior=posterior, calibration=None, random_state=0)
+    fitted.fit(x, objective(x))
+
+    def finds_it(run):
+        model = copy.copy(fitted)
+        for step in range(25):
+            draw = model.sample_y(candidates, random_state=100 * run + step, include_noise=False)
+            best = candidates[[draw.argmax()]]
+            if objective(best)[0] > -0.02:
+                return True
+            model.update(best, objective(best))
+        return False
+
     assert objective(x).max() < -0.3
-    assert max(tried) > -0.02
+    # Thompson sampling is random, so one run would pass or fail by its seed.
+    assert sum(map(finds_it, range(5))) >= 4
 
 
 @pytest.mark.filterwarnings("ignore::gpytorch.utils.warnings.GPInputWarning")
