@@ -4,37 +4,36 @@ import datetime
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, Self, overload
 
 import numpy as np
 import pyarrow as pa
-from sklearn.utils import check_random_state
 
 from scalerfm._estimators.explaining import NeighboursMixin
-from scalerfm._estimators.labelled import check_coverage
+from scalerfm._estimators.exports import ExportMixin
+from scalerfm._estimators.joint import JointMixin
 from scalerfm._estimators.outcomes import OutcomesMixin
 from scalerfm._estimators.outputs import Regressor
 from scalerfm._fit import Estimate, estimate
-from scalerfm._heads import CountHead, Joint, Predicted, Prediction, RegressionHead, check_joint
-from scalerfm._models import Doubts, Model, Query, Sampler, SeveralPredictions, draw_options
+from scalerfm._heads import CountHead, Prediction, RegressionHead
+from scalerfm._models import Model, Query, SeveralPredictions
 from scalerfm._outputs import (
-    by_output,
     check_output,
-    draw_columns,
-    draw_table,
     prediction_columns,
     prediction_table,
     write_tables,
 )
 from scalerfm._tables import Batch, Outputs, Roles, attach_lazy_values, is_dask
-from scalerfm._totals import totals_table
 from scalerfm_solvers._machine import Array
 
-_Draw = Callable[[Batch], tuple[Predicted, Array]]
 
-
-class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead], OutcomesMixin):
+class RFMGPRegressor(
+    Regressor[RegressionHead],
+    NeighboursMixin[RegressionHead],
+    OutcomesMixin,
+    JointMixin,
+    ExportMixin,
+):
     """A Gaussian process in a learned metric, with calibrated quantiles.
 
     Args:
@@ -270,67 +269,6 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
 
         return self._collect(X, means, self._output_shape)
 
-    def sample_y(
-        self,
-        X: Any,
-        n_samples: int = 1,
-        random_state: int | np.random.RandomState | None = 0,
-        *,
-        include_noise: bool = True,
-        noise_variance: Any = None,
-        exposure: Any = None,
-    ) -> Array:
-        """(n, n_samples) joint draws of any number of rows, or (n, t, n_samples) of several outputs.
-
-        They have the correlations of ``return_cov``, and each row's follow its calibrated quantiles.
-        Without the noise, they have the mean and the std of `predict`, and each is one function: a row
-        and a seed give the same value in any call.
-        """
-        sampler = self._sampler(n_samples, random_state, include_noise)
-        stated = self._noise(noise_variance, include_noise)
-        X, given = attach_lazy_values(X, noise_variance=stated, exposure=exposure)
-
-        def blocks(model: Model[RegressionHead], query: Query) -> Iterator[Array]:
-            draw = sampler(model, query, query.source.n_rows)
-            roles = Roles.resolve(query.source, **given)
-            return query.predict(model, lambda _, draws: draws, roles, predict=draw)
-
-        return self._collect(X, blocks, (*self._output_shape, int(n_samples)))
-
-    def sample_parquet(
-        self,
-        data: Any,
-        out: str | os.PathLike[str],
-        n_samples: int = 1,
-        random_state: int | np.random.RandomState | None = 0,
-        keep: Sequence[str] = (),
-        overwrite: bool = False,
-        *,
-        include_noise: bool = True,
-        noise_variance: Any = None,
-        exposure: Any = None,
-    ) -> None:
-        """Stream the draws of `sample_y` to a file or a folder, as `predict_parquet` does.
-
-        The columns are those in ``keep``, then "draw 0", "draw 1" and so on, or such as "draw 0 of co".
-        """
-        check_output(out, overwrite, data)
-        sampler = self._sampler(n_samples, random_state, include_noise)
-        kept = [keep] if isinstance(keep, str) else list(keep)
-        names = draw_columns(kept, n_samples, self._output_names)
-
-        def table(batch: Batch, draws: Array) -> pa.Table:
-            return draw_table(batch.columns.select(kept), draws, names)
-
-        model = self._fitted()
-        stated = self._noise(noise_variance, include_noise)
-        data, given = attach_lazy_values(data, noise_variance=stated, exposure=exposure)
-        with self._querying(data) as query:
-            query.source.require(kept, "keep")
-            roles = Roles.resolve(query.source, **given)
-            tables = query.predict(model, table, roles, kept, sampler(model, query, 0))
-            write_tables(tables, out, overwrite, query.source.files, query.workspace)
-
     def predict_interval(
         self,
         X: Any,
@@ -426,92 +364,9 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
         ):
             write_tables(tables, out, overwrite, query.source.files, query.workspace)
 
-    def predict_total(
-        self,
-        X: Any,
-        by: Any = None,
-        weights: Any = None,
-        coverage: float = 0.95,
-        *,
-        exposure: Any = None,
-    ) -> pa.Table:
-        """The sum of the rows' targets, with an interval that allows for the errors that they share.
-
-        The columns are the key, rows, total, lower and upper. Coverage is measured, not guaranteed.
-
-        Args:
-            X: Any number of rows: they are streamed.
-            by: A column's name, a list of names, or one value a row. By default, there is one total.
-            weights: What multiplies each row's target: a column's name, or one value a row.
-            coverage: Of each total's interval.
-            exposure: As in `predict`.
-        """
-        self._require_rows("predict_total", "the held-out rows, to learn which errors they share")
-        check_coverage(coverage)
-        if names := self._output_names:
-            return by_output(
-                [
-                    self.output(name).predict_total(X, by, weights, coverage, exposure=exposure)
-                    for name in names
-                ],
-                names,
-            )
-        X, given = attach_lazy_values(X, by=by, weights=weights, exposure=exposure)
-        with self._querying(X) as query:
-            return totals_table(self._head, query, coverage=coverage, **given)
-
-    def to_gpytorch(self) -> Any:
-        """The exact posterior as a GPyTorch `ExactGP`: call it on ``gp.inputs(X)``.
-
-        It is the GP itself, in the units of the (transformed) target, without varying noise or calibration.
-        """
-        from scalerfm.gpytorch import _export
-
-        self._require_rows("to_gpytorch", "the rows of an exact GP")
-        return _export(self._gaussian("to_gpytorch"))
-
-    def to_botorch(self) -> Any:
-        """The exact posterior as a BoTorch model, whose inputs are the raw numeric columns in order.
-
-        It is the GP itself, in the units of the (transformed) target, without varying noise or calibration.
-        """
-        from scalerfm.botorch import _export
-
-        self._require_rows("to_botorch", "the rows of an exact GP")
-        return _export(self._gaussian("to_botorch"))
-
     @property
     def _kind_to_fit(self) -> type[Any]:
         return RegressionHead if self.likelihood == "gaussian" else CountHead
-
-    def _gaussian(self, what: str) -> RegressionHead:
-        if self._head.takes_exposure:
-            raise ValueError(
-                f"{what} needs likelihood='gaussian'. A model of counts is no GP on the target itself."
-            )
-        return self._one_output(what)
-
-    def _sampler(
-        self, n_samples: int, random_state: Any, include_noise: bool
-    ) -> Callable[[Model[RegressionHead], Query, int], _Draw]:
-        """Takes a query and the rows whose draws are kept, and gives what draws each block."""
-        if not isinstance(n_samples, int | np.integer) or n_samples < 1:
-            raise ValueError(
-                f"n_samples={n_samples!r} is not valid. It must be a whole number, 1 or more."
-            )
-        seed = int(check_random_state(random_state).randint(2**62, dtype=np.int64))
-
-        def sampler(model: Model[RegressionHead], query: Query, held_rows: int) -> _Draw:
-            count = int(n_samples) * len(model.heads)
-            options = draw_options(count, seed, query.source.n_rows, held_rows, query.workspace)
-            return partial(Sampler(model, options, include_noise), model, query.products)
-
-        return sampler
-
-    def _noise(self, given: Any, needed: bool) -> Any:
-        """The function's own mean and variance need no row to state its noise."""
-        known = self._fitted().encoder.known_noise
-        return known.mean if given is None and not needed and known is not None else given
 
     def _each(
         self,
@@ -556,20 +411,3 @@ class RFMGPRegressor(Regressor[RegressionHead], NeighboursMixin[RegressionHead],
             query.source.require(kept, "keep")
             roles = Roles.resolve(query.source, **given)
             yield query.predict(self._fitted(), table, roles, kept), query
-
-    def _joint(self, data: Any, include_noise: bool, noise_variance: Any, exposure: Any) -> Joint:
-        model = self._one_output("return_cov")
-        products = self._products
-        with self._querying(data) as query:
-            check_joint(model, query.source.n_rows, query.workspace)
-            roles = Roles.resolve(
-                query.source,
-                noise_variance=self._noise(noise_variance, include_noise),
-                exposure=exposure,
-            )
-            work = partial(Joint.of, model, products=products, with_noise=include_noise)
-            (joint,) = query.map(
-                "Predicting", model.columns, query.with_noise(self._fitted(), roles), work
-            )
-        Doubts.of(joint.prediction).warn()
-        return joint
