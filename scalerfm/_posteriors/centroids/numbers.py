@@ -4,8 +4,7 @@
 
 g is the GP on centroids, and h boosted trees that also see the learned embedding z. Their share s has
 the least held-out error. Among the data, the GP's variances are scaled to that error. Beyond the data
-they are its own,
- and the mean's distance from the prior's counts as doubt too, since g carries slopes on.
+they are its own, and the mean's distance from the prior's counts as doubt too, since g carries slopes on.
 """
 
 from dataclasses import dataclass, replace
