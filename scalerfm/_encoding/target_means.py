@@ -87,7 +87,8 @@ class TargetMeans:
         spread = np.sqrt(weight[-1] @ means[-1] ** 2 / total)
         return cls(members, keys, (means / max(spread, _LEAST_SPREAD)).astype(np.float32))
 
-    def encode(self, codes: Array, fold: Array) -> Array:
+    def encode(self, codes: Array, fold: Array | int = FOLDS) -> Array:
+        """A new row reads the last row of the table, which a model without rows keeps alone."""
         keys = joint_keys(codes, self.members)
         place = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
         column = np.where(self.keys[place] == keys, place, len(self.keys))

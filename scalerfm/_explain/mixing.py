@@ -10,8 +10,6 @@ from scalerfm._encoding import Encoder
 from scalerfm_solvers._machine import Array
 from scalerfm_solvers._shards import Rows
 
-_NO_FOLD = -1  # the last row of a table of target means, which every new row reads
-
 
 @dataclass(frozen=True)
 class Mixer:
@@ -32,9 +30,8 @@ class Mixer:
     def completed(self, rows: Rows) -> Rows:
         """With what follows from the columns' own coordinates: the target means, and the trend."""
         x = rows.x.numpy().copy()
-        fold = np.full(len(rows), _NO_FOLD)
         for place, means in enumerate(self.encoder.target_means, len(self._owners)):
-            x[:, place] = means.encode(rows.levels.numpy(), fold)
+            x[:, place] = means.encode(rows.levels.numpy())
         trend = self.encoder.trend
         baseline = np.zeros(len(rows)) if trend is None else trend(x)
         return replace(rows, x=torch.from_numpy(x), baseline=torch.from_numpy(baseline))

@@ -13,6 +13,7 @@ from scalerfm._posteriors.options import PosteriorOptions
 from scalerfm._runtime import Context
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._learning import Hyperparameters
+from scalerfm_solvers._machine import moved
 from scalerfm_solvers._neighbours import Neighbours, OneOutput
 from scalerfm_solvers._shards import Rows, Shards
 
@@ -25,7 +26,9 @@ class ByRow:
     """A record whose fields each have an entry for every row."""
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
-        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+        columns = [getattr(self, field.name) for field in fields(self)]
+        places = moved(rows, columns[0].device)
+        return type(self)(*(column[places] for column in columns))
 
     @classmethod
     def concatenate(cls, parts: list[Self]) -> Self:

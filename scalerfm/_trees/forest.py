@@ -1,7 +1,7 @@
 """Trees as arrays, so that a saved model needs no booster to predict.
 
-Rows descend each tree in lockstep and without branches, for as many steps as it is deep. A leaf is
-its own child, so a row that arrives early waits there.
+On a card, rows descend in lockstep for as many steps as the trees are deep. A leaf is its own child,
+so a row that arrives early waits there. `sweep.py` has the host's way.
 """
 
 from dataclasses import dataclass
@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._machine import HOST, Array, Transient, compiled, map_rows, moved, over_chunks
+from scalerfm._trees.sweep import Sweep
+from scalerfm_solvers._machine import HOST, Array, Transient, map_rows, moved, over_chunks
 
-_LOCKSTEP_ROWS = 64  # arbitrary: they and a tree stay in the first cache together
 _THREAD_ROWS = 4_096  # arbitrary
 _BYTES_A_DESCENT = 40  # of one row down one tree on a card: its node, and a step's temporaries
 
@@ -117,12 +117,13 @@ class Forest(Transient):
     def __call__(self, x: Array) -> Array:
         """(n, d) -> (n,)."""
         x = np.ascontiguousarray(x, np.float32)
-        nodes = self.features, self.thresholds, self.children, self.values
+        sweep = self._sweep
+        parts = over_chunks(lambda rows: sweep(x[rows]), len(x), _THREAD_ROWS)
+        return np.concatenate([np.empty(0), *parts])
 
-        def descend(rows: slice) -> Array:
-            return _descend(x[rows], *nodes, self.roots, self.depths)
-
-        return np.concatenate([np.empty(0), *over_chunks(descend, len(x), _THREAD_ROWS)])
+    @cached_property
+    def _sweep(self) -> Sweep:
+        return Sweep.of(self.features, self.thresholds, self.children, self.values, self.roots)
 
     def at(self, x: Tensor) -> Tensor:
         """The same for a tensor, on its own device."""
@@ -152,30 +153,3 @@ class Forest(Transient):
     @cached_property
     def _uploaded(self) -> dict[torch.device, _Nodes]:
         return {}
-
-
-@compiled
-def _descend(
-    x: Array,
-    features: Array,
-    thresholds: Array,
-    children: Array,
-    values: Array,
-    roots: Array,
-    depths: Array,
-) -> Array:
-    out = np.zeros(len(x))
-    places = np.empty(_LOCKSTEP_ROWS, np.uint32)
-    for start in range(0, len(x), _LOCKSTEP_ROWS):
-        rows = x[start : start + _LOCKSTEP_ROWS]
-        for tree in range(len(roots)):
-            places[:] = roots[tree]
-            for _ in range(depths[tree]):
-                for i in range(len(rows)):
-                    node = places[i]
-                    places[i] = children[
-                        node, np.uint32(rows[i, features[node]] > thresholds[node])
-                    ]
-            for i in range(len(rows)):
-                out[start + i] += values[places[i]]
-    return out

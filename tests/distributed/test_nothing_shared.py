@@ -173,7 +173,7 @@ def test_a_local_models_index_is_sent_once_and_a_frame_is_predicted_lazily(
     # By partition, since BLAS rounds a row according to the size of its batch.
     parts = [local.predict_interval(test[start : start + 100]) for start in range(0, 500, 100)]
     np.testing.assert_array_equal(lazy.compute(scheduler=workers.client), np.concatenate(parts))
-    records, leaves, _ = sent  # and the rest of the model
+    records, leaves, *_ = sent  # and then the nested samples, and the rest of the model
     np.testing.assert_array_equal(model.predict_interval(f"{store.url}/test.parquet"), expected)
     assert records == index_of(local).records.nbytes
     assert sent.count(records) == sent.count(leaves) == 1

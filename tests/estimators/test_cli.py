@@ -160,6 +160,7 @@ def test_every_command_takes_an_encoding_and_no_model_keeps_it(folder, train, ca
     assert run(f"fit train.csv --target minutes --out a {quick} --encoding shift_jis") == 0
     assert run("calibrate a test.csv --out a --encoding shift_jis") == 0
     assert run("predict a test.csv --out out.parquet --encoding shift_jis") == 0
+    capsys.readouterr()
     assert run("evaluate a test.csv --by vehicle --json --encoding shift_jis") == 0
     assert set(json.loads(capsys.readouterr().out)["by_group"]) == {"車", "自転車", "van"}
     assert load("a").encoding is None

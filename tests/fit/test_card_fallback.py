@@ -27,7 +27,7 @@ STAGES = [
     "Fitting the centres",
     "Indexing",
     "Tuning",
-    "Boosting",
+    "Learning the scales",
     "Learning the spread",
     "Calibrating",
 ]

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*seldom or never seen")  # one 
 SAVED = Path(__file__).parents[1] / "saved"
 # Each with the first format that has it.
 GPS = {"exact": 1, "iterative": 1, "nystrom": 1, "vecchia": 1, "blend": 4, "forecast": 4}
+SINCE_6 = "masses", "counts", "without rows", "classes without rows"
 
 every_format = pytest.mark.parametrize("version", range(1, FORMAT + 1))
 saved_or_pickled = pytest.mark.parametrize("pickled", [False, True], ids=["saved", "pickled"])
@@ -55,10 +56,15 @@ def test_nothing_has_left_the_interface():
 
 
 def test_the_models_of_todays_format_hold_every_kind_of_record():
-    documents = "".join(file.read_text() for file in SAVED.glob(f"format-{FORMAT}/*/model.json"))
+    def kept_in(version):
+        files = SAVED.glob(f"format-{version}/*/model.json")
+        return set(re.findall(r'"record": "(.+?)"', "".join(file.read_text() for file in files)))
+
+    no_longer_fitted = {"vecchia posterior", "global noise"}
+    assert no_longer_fitted <= kept_in(5)
     only_in_checkpoints = {"metric", "round", "refined metric", "several targets", "class target"}
     only_in_checkpoints |= {"out of fold"}
-    assert set(RECORDS) - set(re.findall(r'"record": "(.+?)"', documents)) == only_in_checkpoints
+    assert set(RECORDS) - kept_in(FORMAT) == only_in_checkpoints | no_longer_fitted
 
 
 @saved_or_pickled
@@ -94,7 +100,7 @@ def test_models_from_every_format_can_be_updated_calibrated_and_kept_again(
 
 
 @saved_or_pickled
-@in_every_format(dict.fromkeys(TABLES, 5) | {"masses": 6, "counts": 6})
+@in_every_format(dict.fromkeys(TABLES, 5) | dict.fromkeys(SINCE_6, 6))
 def test_models_of_other_targets_from_every_format_still_predict_the_same(version, pickled, name):
     model, _ = fixture(version, pickled, name)
     table = pd.read_parquet(SAVED / f"format-{version}" / f"{name}.parquet")

@@ -91,11 +91,11 @@ def test_a_large_index_stays_in_the_store_until_it_is_searched(model, store, tmp
     monkeypatch.setattr(folders, "SMALL_BYTES", 0)
     monkeypatch.setattr("scalerfm._store.index_files.SHARD_BYTES", 100_000)
     model.save(url := f"{store.url}/model")
-    shards = store.files.glob(f"{url}/*/index-*")
+    shards = store.files.glob(f"{url}/*/index-0-*")  # the others are the small nested samples
     assert len(shards) > 2
     store.requests.clear()
     lazy = load(url, memory_limit="500MB", storage_options=store.options)
-    assert not any("index-" in path for _, path, _ in store.requests)
+    assert not any("index-0-" in path for _, path, _ in store.requests)
     for _ in range(2):  # over the very files that it has yet to read
         lazy.save(url)
     assert_same(lazy, model)

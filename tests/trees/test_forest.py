@@ -54,6 +54,23 @@ def test_joined_forests_add_up():
     np.testing.assert_allclose(joined(x), sum(each.predict(x) for each in boosters) / 2, atol=1e-12)
 
 
+def test_a_feature_may_have_more_thresholds_than_a_byte_can_count():
+    x = np.random.default_rng(0).normal(size=(3_000, 2)).astype(np.float32)
+    boosters = [booster(own, np.sin(9 * own[:, 0]), num_leaves=200) for own in np.split(x, 2)]
+    forest = Forest.joined([Forest.of(each) for each in boosters])
+    assert len(np.unique(forest.thresholds[forest.features == 0])) > 256
+    np.testing.assert_allclose(forest(x), sum(each.predict(x) for each in boosters), atol=1e-12)
+
+
+def test_splits_that_were_undone_are_passed_through_as_on_a_card(device):
+    x = np.random.default_rng(0).normal(size=(700, 3)).astype(np.float32)
+    trained = booster(x, x[:, 0] ** 3 + x[:, 1])
+    forest = Forest.of(trained, least_rows=15)
+    assert not np.allclose(forest(x), trained.predict(x))
+    on_card = forest.at(torch.from_numpy(x).to(device)).cpu().numpy()
+    np.testing.assert_allclose(forest(x), on_card, atol=1e-12)
+
+
 def test_trees_see_the_levels_of_a_large_category():
     levels = torch.arange(30).repeat(60)[:, None]
     y = (levels[:, 0] % 10 == 3).double()

@@ -48,6 +48,8 @@ from scalerfm_solvers._machine.simd import (
     sqrt,
     store,
     total,
+    where_equal,
+    where_greater,
     where_positive,
     zeros,
 )
@@ -117,6 +119,8 @@ __all__ = [
     "try_cholesky",
     "warn",
     "watching_compiler",
+    "where_equal",
+    "where_greater",
     "where_positive",
     "zeros",
 ]

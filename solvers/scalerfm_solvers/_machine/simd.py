@@ -1,8 +1,8 @@
-"""A 64-byte vector type for Numba: 16 float32 or 8 float64 lanes that live in registers.
+"""A 64-byte vector type for Numba: 8 float64, 16 float32 or 64 int8 lanes that live in registers.
 
 LLVM lowers it to whatever the processor has (one AVX-512 register, two AVX2, four NEON), so a loop
-written with it is vectorised by construction and not at the optimiser's discretion. Vectors take
-``+ - * /`` with each other and with scalars. Indices are never checked.
+written with it is vectorised by construction and not at the optimiser's discretion. Vectors of
+floats take ``+ - * /`` with each other and with scalars. Indices are never checked.
 """
 
 import math
@@ -147,6 +147,23 @@ def where_positive(typer: Any, test: Any, then: Any, otherwise: Any) -> Any:
         return builder.select(builder.fcmp_ordered(">", args[0], args[0].type(None)), *choices)
 
     return test(test, then, otherwise), emit
+
+
+def _where_integers(comparison: str) -> Callable[..., Any]:
+    def where(typer: Any, vector: Any, other: Any, then: Any, otherwise: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            pairs = zip(args, signature.args, strict=True)
+            left, right, *choices = (_broadcast(context, builder, *pair, vector) for pair in pairs)
+            return builder.select(builder.icmp_signed(comparison, left, right), *choices)
+
+        return vector(vector, other, then, otherwise), emit
+
+    return _intrinsic(where)
+
+
+# As `where_positive`, for lanes of signed integers: ``where_equal(vector, other, then, otherwise)``.
+where_equal = _where_integers("==")
+where_greater = _where_integers(">")
 
 
 @_intrinsic
