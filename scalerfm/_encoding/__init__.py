@@ -1,7 +1,14 @@
 """From blocks of named columns to numeric rows that train, tune or calibrate."""
 
 from scalerfm._encoding.aggregation import LEAST_ROWS, microaggregated
-from scalerfm._encoding.columns import TAME_FROM, Category, Number, Scaling, Timestamp
+from scalerfm._encoding.columns import (
+    ONE_HOT_LEVELS,
+    TAME_FROM,
+    Category,
+    Number,
+    Scaling,
+    Timestamp,
+)
 from scalerfm._encoding.copies import without_copies
 from scalerfm._encoding.counts import LIKELIHOODS, CountTarget
 from scalerfm._encoding.encoder import AnyColumn, Encoder, with_identities
@@ -27,6 +34,7 @@ from scalerfm._encoding.vector import Vector
 __all__ = [
     "LEAST_ROWS",
     "LEAST_TUNING_ROWS",
+    "ONE_HOT_LEVELS",
     "LEAST_UNEXPLAINED",
     "LIKELIHOODS",
     "MASS_TOLERANCE",

@@ -11,7 +11,7 @@ _BY_EFFORT: dict[str, tuple[Any, Any, Any]] = {
     "n_neighbours": (32, 64, 96),
     "max_round_rows": (8_000, 20_000, 50_000),
     "max_global_rows": (30_000, 100_000, 300_000),
-    "max_refine_rows": (300_000, 2_000_000, 5_000_000),
+    "max_refine_rows": (100_000, 250_000, 5_000_000),
     "max_tuning_rows": (8_000, 20_000, 40_000),
     "max_calibration_rows": (20_000, 50_000, 100_000),
 }
@@ -19,7 +19,10 @@ _BY_EFFORT: dict[str, tuple[Any, Any, Any]] = {
 
 def with_effort(parameters: dict[str, Any]) -> dict[str, Any]:
     column = EFFORTS.index(parameters["effort"])
-    left = [
-        name for name, value in parameters.items() if isinstance(value, str) and value == "auto"
-    ]
-    return parameters | {name: _BY_EFFORT[name][column] for name in left if name in _BY_EFFORT}
+    return parameters | {name: _BY_EFFORT[name][column] for name in left_at_auto(parameters)}
+
+
+def left_at_auto(parameters: dict[str, Any]) -> frozenset[str]:
+    """Of those that `effort` sets."""
+    given = ((name, parameters.get(name)) for name in _BY_EFFORT)
+    return frozenset(name for name, value in given if isinstance(value, str) and value == "auto")

@@ -8,6 +8,7 @@ import numpy as np
 
 from scalerfm._encoding import LEAST_ROWS, Detail, EncodingOptions, SplitOptions
 from scalerfm._estimators.durations import seconds, span
+from scalerfm._estimators.effort import left_at_auto
 from scalerfm._estimators.validation import checked
 from scalerfm._metric import MetricOptions, RefinementOptions, ScaleOptions, SolverOptions
 from scalerfm._posteriors import CentroidOptions, PosteriorOptions
@@ -60,13 +61,13 @@ _MOST_NODES = 160_000  # for the mean, and a quarter as many again for the quant
 
 def fit_options(parameters: dict[str, Any], estimator: str) -> FitOptions:
     """From `get_params`, with a number for `random_state`."""
-    open_neighbours = parameters.get("n_neighbours") == "auto"
+    left_open = left_at_auto(parameters)
     parameters = checked(parameters)
     classifies = "class_weight" in parameters
     given = SimpleNamespace(**(_OF_A_CLASSIFIER if classifies else _OF_A_POINT_MODEL) | parameters)
     if classifies and not given.keep_rows:
         given.posterior = "auto"
-    metric = _metric(given)
+    metric = _metric(given, left_open)
     low, high = given.target_bounds or (None, None)
     bounds = _float_or_none(low), _float_or_none(high)
 
@@ -89,9 +90,7 @@ def fit_options(parameters: dict[str, Any], estimator: str) -> FitOptions:
         ),
         split=replace(_split(given), spares_classes=classifies),
         metric=metric,
-        posterior=_posterior(given, metric, open_neighbours)
-        if "posterior" in vars(given)
-        else None,
+        posterior=_posterior(given, metric, left_open) if "posterior" in vars(given) else None,
         spread=SpreadOptions(
             given.noise == "varying", quantiles=given.calibration or "scaled", effort=given.effort
         ),
@@ -113,7 +112,7 @@ def _split(given: SimpleNamespace) -> SplitOptions:
     )
 
 
-def _metric(given: SimpleNamespace) -> MetricOptions:
+def _metric(given: SimpleNamespace, left_open: frozenset[str]) -> MetricOptions:
     named = isinstance(given.feature_matrix, str)
     return MetricOptions(
         kernel=None if given.kernel == "auto" else given.kernel,
@@ -122,6 +121,7 @@ def _metric(given: SimpleNamespace) -> MetricOptions:
         matrix=None if named else np.asarray(given.feature_matrix, np.float64),
         n_rounds=int(given.n_rounds),
         select_round=bool(given.select_round),
+        stops_early="n_rounds" in left_open,
         lengthscale=_float_or_none(given.lengthscale),
         ridge=_float_or_none(given.ridge),
         metric_ridge=float(given.metric_ridge),
@@ -138,7 +138,7 @@ def _metric(given: SimpleNamespace) -> MetricOptions:
 
 
 def _posterior(
-    given: SimpleNamespace, metric: MetricOptions, open_neighbours: bool
+    given: SimpleNamespace, metric: MetricOptions, left_open: frozenset[str]
 ) -> PosteriorOptions:
     n_neighbours = int(given.n_neighbours)
     refined = metric.form if given.refine else "fixed"
@@ -151,7 +151,7 @@ def _posterior(
         memory_limit=parse_size(given.memory_limit),
         solver=metric.solver,
         refinement=RefinementOptions(refined, n_neighbours, given.max_refine_rows, given.effort),
-        neighbours_follow_kernel=open_neighbours,
+        left_open=left_open,
         trees=_trees(given),
         centroids=None if given.keep_rows else CentroidOptions(),
         scales=ScaleOptions(metric.kernel is None, refined != "fixed").at_effort(given.effort),

@@ -61,6 +61,10 @@ class Round:
     outer: Tensor  # the AGOP, of each output if there are several
     errors: tuple[float, ...]  # of each, on the tuning rows
 
+    @property
+    def error(self) -> float:
+        return math.hypot(*self.errors)
+
 
 def learn_metric(training: Training, options: MetricOptions, context: Context) -> Metric:
     """The metric of the round with the least error on the tuning rows, or else of the last."""
@@ -76,6 +80,7 @@ def learn_metric(training: Training, options: MetricOptions, context: Context) -
         )
 
     rounds: list[Round] = []
+    selects = options.select_round and len(rows.tuning) >= LEAST_TUNING_ROWS
     n_fits = 1 if options.form == "fixed" else options.n_rounds + 1
     with context.progress.stage("Learning the metric", n_fits) as advance:
         for number in range(n_fits):
@@ -83,18 +88,25 @@ def learn_metric(training: Training, options: MetricOptions, context: Context) -
             fit = partial(_fit_round, stage, rows, rounds[-1] if rounds else None, options)
             rounds.append(run(stage, fit))
             advance(1)
+            if selects and options.stops_early and _has_settled(rounds, options.least_gain):
+                advance(n_fits - len(rounds))
+                break
 
-    kept = rounds[-1]
-    if options.select_round and len(rows.tuning) >= LEAST_TUNING_ROWS:
-        kept = min(rounds, key=lambda each: math.hypot(*each.errors))
+    kept = min(rounds, key=lambda each: each.error) if selects else rounds[-1]
     solves = tuple(solve for each in rounds for solve in each.metric.solves)
-    metric = replace(kept.metric, solves=solves, rmse=math.hypot(*kept.errors))
+    metric = replace(kept.metric, solves=solves, rmse=kept.error)
     learns = options.form != "fixed" and options.n_rounds and len(rows.tuning) >= LEAST_TUNING_ROWS
     if training.strata is None and rows.tuning.several and learns:
         metric = replace(
             metric, own_errors=run("own metrics", partial(_own_errors, rows, kept, options))
         )
     return metric
+
+
+def _has_settled(rounds: list[Round], least_gain: float) -> bool:
+    """The first update is never the last, since a weak signal may take two to show."""
+    *earlier, last = (each.error for each in rounds)
+    return len(earlier) > 1 and last > (1 - least_gain) * min(earlier)
 
 
 def _own_errors(

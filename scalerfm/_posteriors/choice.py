@@ -33,7 +33,7 @@ from scalerfm._trees import TreesIfPromising, TreeTraining
 from scalerfm_solvers._shards import sample
 
 # Arbitrary. Each step costs their cube, so a posterior that leans less on the result gets fewer.
-_LIKELIHOOD_ROWS = {"exact": 2_000, "nystrom": 1_500, "vecchia": 1_000}
+_LIKELIHOOD_ROWS = {"exact": 2_000, "nystrom": 1_500, "vecchia": 700}
 # Arbitrary: beyond these, a lengthscale for each column is dear, and the learned metric has rows enough.
 _BY_COLUMN_ROWS = 400
 _BY_COLUMN_WIDTH = 32
@@ -111,7 +111,9 @@ def _vecchia(
     context: Context,
 ) -> tuple[str, Posterior]:
     kernel, gp = _untuned(training, training, embedding, options, context)
-    return kernel, tuned(gp, training, trees, options.scales, context.with_kernel(kernel))
+    context = context.with_kernel(kernel)
+    is_open = "n_neighbours" in options.left_open
+    return kernel, tuned(gp, training, trees, options.scales, context, chooses_neighbours=is_open)
 
 
 def fit_shared_gp(
@@ -123,7 +125,7 @@ def fit_shared_gp(
 
 
 def _n_neighbours(options: PosteriorOptions, kernel: str) -> int:
-    reaches_far = options.neighbours_follow_kernel and kernel in _FAR_REACHING
+    reaches_far = "n_neighbours" in options.left_open and kernel in _FAR_REACHING
     return options.n_neighbours * (2 if reaches_far else 1)
 
 

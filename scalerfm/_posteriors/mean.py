@@ -6,6 +6,7 @@ Each is there only if held-out rows gain by it. Any trend has already left y. At
 neighbours, g comes from the index and h is out of fold.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -22,6 +23,9 @@ from scalerfm_solvers._learning import Hyperparameters
 from scalerfm_solvers._shards import Rows, Shards, capped
 
 _GRAM_ROWS_PER_CENTRE = 5  # behind the preconditioner of g's solve
+# Of a long table's rows, by effort. g averages the noise of all of them, where the local GP has only k.
+_SHARES = {"fast": 0.01, "balanced": 0.1, "best": 1.0}
+_LEAST_CENTRES = 1_000  # whose factorisations take a third of a second
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,16 @@ class GlobalFit:
         options: PosteriorOptions,
         context: Context,
     ) -> Self:
-        """To at most `max_global_rows` of the rows."""
-        rows = capped(shards, options.max_global_rows, context.seed("global"))
+        """To `max_global_rows` of the rows on `n_centres`, each of which may follow the table's length."""
+        n_rows = shards.reduce(len)
+        options = _with_centres_for(n_rows, options)
+        seed, most = context.seed("global"), options.max_global_rows
+        share = _SHARES[options.refinement.effort] if "max_global_rows" in options.left_open else 0
+        is_sampled = most is not None and most >= share * n_rows
+        if is_sampled or most is None:
+            rows = capped(shards, most, seed)
+        else:  # too many for one process, so they stay in their blocks
+            rows = shards.map(lambda own: own[own.draws(seed) < share])
         gram_rows = _GRAM_ROWS_PER_CENTRE * options.solver.n_centres
 
         def fit(own: Context) -> KernelRidge:
@@ -50,7 +62,7 @@ class GlobalFit:
                 rows, embedding, hyperparameters, options, own, gram_rows, several
             ).function
 
-        function = fit(context) if options.max_global_rows is None else context.on_a_worker(fit)
+        function = context.on_a_worker(fit) if is_sampled else fit(context)
         return cls(function, hyperparameters.ridge)
 
     def refit(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
@@ -63,6 +75,15 @@ class GlobalFit:
     def output(self, place: int) -> Self:
         alpha = self.function.alpha[:, place].contiguous()
         return replace(self, function=replace(self.function, alpha=alpha))
+
+
+def _with_centres_for(n_rows: int, options: PosteriorOptions) -> PosteriorOptions:
+    """√n centres are enough for n rows (Rudi, Carratino and Rosasco, 2017)."""
+    if "n_centres" not in options.left_open:
+        return options
+    most = options.solver.n_centres
+    n_centres = min(most, max(most // 2, _LEAST_CENTRES, math.isqrt(n_rows)))
+    return replace(options, solver=replace(options.solver, n_centres=n_centres))
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class PosteriorOptions:
     memory_limit: float | None  # as stated, so that the model does not depend on what is free
     solver: SolverOptions
     refinement: RefinementOptions
-    neighbours_follow_kernel: bool = False  # whether the user left their number open
+    left_open: frozenset[str] = frozenset()  # parameters at "auto", which may follow the table
     trees: TreeOptions | None = None
     centroids: CentroidOptions | None = None  # in place of any row
     scales: ScaleOptions = field(default_factory=ScaleOptions)

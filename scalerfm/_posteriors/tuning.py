@@ -1,6 +1,7 @@
-"""Fitting the local GP's prior on held-out rows: its mean's parts, its kernel, and its output scale."""
+"""Fitting the local GP's prior on held-out rows: its mean's parts, its kernel, its neighbours and its scale."""
 
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from scipy.optimize import lsq_linear
@@ -28,12 +29,13 @@ def tuned(
     trees: TreesIfPromising,
     options: ScaleOptions,
     context: Context,
+    chooses_neighbours: bool = False,
 ) -> VecchiaPosterior:
     """From an untuned posterior. Without tuning rows it keeps its kernel, and has a constant mean."""
     others = sample(training.shards, QUERY_ROWS, context.seed("probe"))
     if not training.can_tune:
         constant = replace(gp, prior_mean=PriorMean(_mean_of(others)))
-        return _scaled(constant, others, training, context)
+        return _LeftOut.of(constant, others, training, context).scaled(constant)
 
     tuning = training.tuning[: options.tuning_rows]
     rows = Rows.concatenate([tuning, others])[: max(len(tuning), QUERY_ROWS)]
@@ -76,7 +78,14 @@ def tuned(
         )
         variance = float((cases.means[:, 0] @ fitted).square().mean())
         prior_mean = _weighed(candidate, dict(zip(parts, fitted.tolist(), strict=True)), variance)
-        return _scaled(replace(gp, kernel=kernel, prior_mean=prior_mean), tuning, training, context)
+        gp = replace(gp, kernel=kernel, prior_mean=prior_mean)
+        left_out = _LeftOut.of(gp, tuning, training, context)
+        if chooses_neighbours and len(tuning) >= options.neighbour_judges:
+            fewer = gp.with_half_the_nearest()
+            of_fewer = _LeftOut.of(fewer, tuning, training, context)
+            if of_fewer.is_within(options.least_neighbours_gain, left_out):
+                gp, left_out = fewer, of_fewer
+        return left_out.scaled(gp)
 
 
 def _weighed(candidate: PriorMean, coefficients: dict[int, float], variance: float) -> PriorMean:
@@ -218,21 +227,28 @@ class _Screen:
 
 @dataclass(frozen=True)
 class _LeftOut(ByRow):
-    errors: Tensor
+    """Rows that are each predicted from all the others."""
+
+    weight: Tensor
+    squares: Tensor  # of the errors
     variance: Tensor  # with the noise, at unit output scale
     novelty: Tensor
 
+    @classmethod
+    def of(cls, gp: VecchiaPosterior, rows: Rows, training: Training, context: Context) -> Self:
+        def leave_out(products: Products, own: Rows, before: Tensor | None) -> Self:
+            moments = gp.leave_one_out(products, own, before).weighed(own.weight)
+            return cls(own.weight, (own.y - moments.mean).square(), moments.total, moments.novelty)
 
-def _scaled(
-    gp: VecchiaPosterior, rows: Rows, training: Training, context: Context
-) -> VecchiaPosterior:
-    """With the output scale and the novelty threshold that these rows give when left out."""
+        return over_shared_queries(gp, rows, training.horizon, leave_out, context)
 
-    def leave_out(products: Products, own: Rows, before: Tensor | None) -> _LeftOut:
-        moments = gp.leave_one_out(products, own, before).weighed(own.weight)
-        return _LeftOut(own.y - moments.mean, moments.total, moments.novelty)
+    def scaled(self, gp: VecchiaPosterior) -> VecchiaPosterior:
+        """With the output scale and the novelty threshold that these rows give."""
+        scale = self.weight @ self.squares / (self.weight @ self.variance)
+        threshold = novelty_threshold_of(self.novelty)
+        return replace(gp, scale=max(float(scale), 1e-12), novelty_threshold=threshold)
 
-    left_out = over_shared_queries(gp, rows, training.horizon, leave_out, context)
-    scale = rows.weight @ left_out.errors.square() / (rows.weight @ left_out.variance)
-    threshold = novelty_threshold_of(left_out.novelty)
-    return replace(gp, scale=max(float(scale), 1e-12), novelty_threshold=threshold)
+    def is_within(self, share: float, other: Self) -> bool:
+        """Whether the squared error is at most this share above the other's, even a standard error on."""
+        excess = self.weight * (self.squares - other.squares)
+        return bool(excess.sum() + excess.norm() <= share * (self.weight @ other.squares))

@@ -46,9 +46,8 @@ from scalerfm_solvers._neighbours import (
 )
 from scalerfm_solvers._shards import Rows, Shards
 
-# Saved thresholds and noise models were fitted with these: a change is a new format.
+# Saved thresholds and noise models were fitted with this: a change is a new format.
 _NOVELTY_NEIGHBOURS = 16
-_FAR_DIVISOR = 2
 
 
 class Queries(NamedTuple):
@@ -118,6 +117,7 @@ class VecchiaPosterior(Posterior):
     samples: NestedSamples = field(default_factory=NestedSamples)
     novelty_threshold: float = 1.0
     first_added: int | None = None  # the position at which added rows begin
+    n_far: int | None = None  # from each nested sample, if not half of `n_neighbours`
 
     @classmethod
     def untuned(
@@ -167,6 +167,13 @@ class VecchiaPosterior(Posterior):
             samples=self.samples.extended(added),
             first_added=self.first_added or first,
         )
+
+    def with_half_the_nearest(self) -> Self:
+        return replace(self, n_neighbours=math.ceil(self.n_neighbours / 2), n_far=self._n_far)
+
+    @property
+    def _n_far(self) -> int:
+        return self.n_far or math.ceil(self.n_neighbours / 2)
 
     def thinner(self) -> list[Self]:
         pairs = self.samples.with_the_thinner()
@@ -266,8 +273,7 @@ class VecchiaPosterior(Posterior):
         if not len(novel) or not self.samples.indexes:
             return _Answer(nearest, plain_mean, novelty, novel, None)
         own = queries.at(novel)
-        count = math.ceil(self.n_neighbours / _FAR_DIVISOR)
-        far = [own.nearest(products, index, count) for index in self.samples.indexes]
+        far = [own.nearest(products, index, self._n_far) for index in self.samples.indexes]
         both = side_by_side([near[novel], *far])
         return _Answer(
             nearest,

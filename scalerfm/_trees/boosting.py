@@ -1,7 +1,9 @@
 """Gradient boosting, by LightGBM (Ke et al., 2017), on the host."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -23,6 +25,7 @@ A = TypeVar("A")
 _SHARED = {
     "bagging_fraction": 0.8,
     "bagging_freq": 1,
+    "bin_construct_sample_cnt": 50_000,  # 200 rows a bin
     "max_depth": 10,  # which bounds the steps of a prediction
     "deterministic": True,  # with the next, whatever the number of threads
     "force_col_wise": True,
@@ -49,7 +52,8 @@ def features_of(rows: Rows) -> Tensor:
     A tree can then single out any level. On taxi trips that lowers the trees' RMSE by 2.2%, against
     2.6% for LightGBM's own splits on sets of levels.
     """
-    return torch.cat([rows.x.float(), rows.levels.float()], 1)
+    x = rows.x.float()
+    return torch.cat([x, rows.levels.float()], 1) if rows.levels.shape[1] else x
 
 
 class Stopping(NamedTuple):
@@ -61,14 +65,19 @@ class Stopping(NamedTuple):
 def boost_mean(
     examples: Examples, stopping: Stopping, options: TreeOptions, seed: int, threads: int
 ) -> Forest:
-    long = len(examples.y) >= options.long_rows
-    parameters = {
-        "objective": "l2",
-        "learning_rate": 0.12 if long else 0.08,
-        "num_leaves": 96 if long else 24,
-        "feature_fraction_bynode": 0.7,
-        "lambda_l2": 2,
-    }
+    """More rows make each tree surer, so a long table takes fewer, longer steps on all its rows."""
+    parameters: dict[str, Any] = {"objective": "l2", "lambda_l2": 2}
+    if (length := len(examples.y) / options.long_rows) < 1:
+        parameters |= {"learning_rate": 0.08, "num_leaves": 24, "feature_fraction_bynode": 0.7}
+    else:
+        stride = min(length ** (1 / 3), options.longest_stride)
+        parameters |= {
+            "learning_rate": 0.12 * stride,
+            "num_leaves": 96,
+            "feature_fraction": 0.6,
+            "bagging_freq": 0,
+        }
+        options = replace(options, most_rounds=math.ceil(options.most_rounds / stride))
     return _boost(parameters, examples, stopping, options, seed, threads)[0]
 
 
@@ -105,8 +114,10 @@ def boost_quantile(
     seed: int,
     threads: int,
 ) -> Forest:
-    """A leaf needs a few rows beyond the quantile, so leaves are large."""
-    rate = 0.08
+    """A leaf needs a few rows beyond the quantile, so leaves are large. Only a share of the
+    result is used, so the steps are twice as long as the mean's, and half as many.
+    """
+    rate = 0.16
     parameters = {
         "objective": "quantile",
         "alpha": level,
@@ -115,6 +126,7 @@ def boost_quantile(
         "min_data_in_leaf": 80,
         "feature_fraction": 0.5,
     }
+    options = replace(options, most_rounds=options.most_rounds // 2, patience=options.patience // 2)
     (forest,) = _boost(parameters, examples, Stopping(tuning), options, seed, threads)
     if options.least_rows == 1:
         return forest

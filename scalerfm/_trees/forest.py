@@ -4,6 +4,7 @@ On a card, rows descend in lockstep for as many steps as the trees are deep. A l
 so a row that arrives early waits there. `sweep.py` has the host's way.
 """
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -56,9 +57,8 @@ class Forest(Transient):
         rows' curvatures, and so lets through a few rows that are heavy or surprising.
         """
         texts = booster.model_to_string().split("end of trees")[0].split("\nTree=")[1:]
-        trees = [cls._of_tree(text, least_rows) for text in texts]
         outputs = booster.num_model_per_iteration()
-        return [cls.joined(trees[place::outputs]) for place in range(outputs)]
+        return [cls._of_trees(texts[place::outputs], least_rows) for place in range(outputs)]
 
     @classmethod
     def of(cls, booster: Any, least_rows: int = 1) -> Self:
@@ -67,34 +67,46 @@ class Forest(Transient):
         return forest
 
     @classmethod
-    def _of_tree(cls, text: str, least_rows: int) -> Self:
-        """LightGBM numbers the splits from 0, with each parent first, and writes leaf i as ~i."""
-        lines = dict(line.split("=") for line in text.splitlines() if "=" in line)
-        features, thresholds, left, right, values = (
-            np.array(lines[name].split(), np.float64)
-            for name in ("split_feature", "threshold", "left_child", "right_child", "leaf_value")
-        )
-        n_splits = len(features)
-        children = np.c_[left, right].astype(np.int64)
-        children = np.where(children < 0, n_splits + ~children, children)
-        depths = np.zeros(n_splits + len(values), np.int64)
-        for parent, pair in enumerate(children):
-            depths[pair] = depths[parent] + 1
-        if least_rows > 1 and n_splits:
-            counts = np.array(f"{lines['internal_count']} {lines['leaf_count']}".split(), np.int64)
-            values[counts[n_splits:] < least_rows] = 0
-            undone = (counts[children] < least_rows).any(1)
+    def _of_trees(cls, texts: list[str], least_rows: int) -> Self:
+        """LightGBM numbers a tree's splits from 0, and writes leaf i as ~i. Here its leaves follow its splits."""
+        text = "".join(texts)
+
+        def listed(name: str, dtype: type = np.int64) -> Array:
+            return np.array(" ".join(re.findall(f"\n{name}=(.*)", text)).split(), dtype)
+
+        n_splits = listed("num_leaves") - 1
+        sizes = 2 * n_splits + 1
+        roots = sizes.cumsum() - sizes
+        nodes = np.arange(sizes.sum())
+        first_nodes, first_leaves = roots.repeat(sizes), (roots + n_splits).repeat(sizes)
+        is_split = nodes < first_leaves
+
+        features, thresholds, values = np.zeros((3, len(nodes)))
+        features[is_split] = listed("split_feature")
+        thresholds[is_split] = listed("threshold", np.float64)
+        values[~is_split] = listed("leaf_value", np.float64)
+        children = np.c_[nodes, nodes]
+        for side, name in enumerate(("left_child", "right_child")):
+            own = listed(name)
+            of_leaves, of_splits = first_leaves[is_split] + ~own, first_nodes[is_split] + own
+            children[is_split, side] = np.where(own < 0, of_leaves, of_splits)
+        depths = _depths(children, is_split, roots)
+
+        if least_rows > 1:
+            counts = np.zeros_like(nodes)
+            counts[is_split], counts[~is_split] = listed("internal_count"), listed("leaf_count")
+            values[(counts < least_rows) & (nodes != first_nodes)] = 0
+            undone = is_split & (counts[children] < least_rows).any(1)
             larger = np.take_along_axis(children, counts[children].argmax(1)[:, None], 1)
             children[undone] = larger[undone]
             features[undone] = thresholds[undone] = 0
-        leaves = n_splits + np.arange(len(values))
         return cls(
-            features=np.pad(features, (0, len(values))).astype(np.uint32),
-            thresholds=np.pad(thresholds, (0, len(values))),
-            children=np.r_[children, np.c_[leaves, leaves]].astype(np.uint32),
-            values=np.pad(values, (n_splits, 0)),
-            roots=np.zeros(1, np.uint32),
-            depths=depths.max(keepdims=True),
+            features=features.astype(np.uint32),
+            thresholds=thresholds.copy(),
+            children=children.astype(np.uint32),
+            values=values.copy(),
+            roots=roots.astype(np.uint32),
+            depths=depths,
         )
 
     @classmethod
@@ -153,3 +165,13 @@ class Forest(Transient):
     @cached_property
     def _uploaded(self) -> dict[torch.device, _Nodes]:
         return {}
+
+
+def _depths(children: Array, is_split: Array, roots: Array) -> Array:
+    """Of each tree's deepest leaf."""
+    depths = np.zeros(len(children), np.int64)
+    nodes = roots
+    while len(parents := nodes[is_split[nodes]]):
+        nodes = children[parents].ravel()
+        depths[nodes] = depths[parents].repeat(2) + 1
+    return np.maximum.reduceat(depths, roots)

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -30,8 +30,10 @@ from scalerfm._trees.boosting import (
     side_by_side,
 )
 from scalerfm._trees.forest import Forest
+from scalerfm._trees.lookup import Lookup
 from scalerfm._trees.options import TreeOptions
-from scalerfm_solvers._machine import HOST, Array, Transient, moved
+from scalerfm._trees.redundant import redundant_indicators
+from scalerfm_solvers._machine import HOST, Array, Transient, as_array, moved
 from scalerfm_solvers._shards import Rows, Shards, sample, uniform
 
 _EARLY_TUNING_ROWS = 8_192  # that stop a pilot which starts before the GP has its errors
@@ -98,9 +100,17 @@ class TreeMean(Transient):
     def out_of_fold_at(self, identity: Tensor, otherwise: Tensor) -> Tensor:
         """The value at each row of the sample, and ``otherwise`` at any other."""
         own = self.on(identity.device)
-        places = torch.searchsorted(own.identities, identity.contiguous())
-        places = places.clamp_max_(len(own.identities) - 1)
-        return torch.where(own.identities[places] == identity, own.out_of_fold[places], otherwise)
+        if identity.is_cpu:
+            places = torch.from_numpy(own._lookup.places(as_array(identity)))
+        else:
+            places = torch.searchsorted(own.identities, identity.contiguous())
+            places = places.clamp_max_(len(own.identities) - 1)
+        is_sampled = own.identities.take(places) == identity
+        return torch.where(is_sampled, own.out_of_fold.take(places), otherwise)
+
+    @cached_property
+    def _lookup(self) -> Lookup:
+        return Lookup.of(self.identities.numpy())
 
 
 # From the errors of the GP alone on the first tuning rows, on the host.
@@ -216,7 +226,14 @@ def most_tree_rows(width: int, options: TreeOptions) -> int:
 
 
 def _sample(shards: Shards[Rows], width: int, options: TreeOptions, context: Context) -> Rows:
-    return moved(sample(shards, most_tree_rows(width, options), context.seed("trees")), HOST)
+    """With the trees' features for x. On a long table, redundant ones are zeroed, and then cost nothing."""
+    rows = moved(sample(shards, most_tree_rows(width, options), context.seed("trees")), HOST)
+    redundant = []
+    if len(rows) > options.long_rows:
+        redundant = redundant_indicators(rows.x.numpy(), rows.levels.numpy())
+    features = features_of(rows)
+    features[:, redundant] = 0
+    return rows.at(features)
 
 
 def folds_of(rows: Rows, window: float | None, options: TreeOptions, seed: int) -> Array:

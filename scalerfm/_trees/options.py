@@ -12,9 +12,10 @@ class TreeOptions:
     thorough: bool  # twice the rounds at half the rate, on three times the rows
 
     # The sample is what bounds the trees' time and memory.
-    most_rows: int = 400_000
-    most_values: int = 25_000_000  # rows times coordinates: 100 MB
+    most_rows: int = 1_000_000
+    most_values: int = 55_000_000  # rows times coordinates: 220 MB
     long_rows: int = 50_000  # from here on, larger trees and longer steps, and half the folds
+    longest_stride: float = 2.5  # over the step at `long_rows`, which grows as the rows' cube root
     folds: int = 4  # so that a short table's out-of-fold values come from most of its rows
     most_rounds: int = 600  # early stopping usually comes first
     patience: int = 25  # rounds without a gain, which is two or three over the learning rate
@@ -24,7 +25,7 @@ class TreeOptions:
     # A pilot whose loss is at most so many times the GP's shows promise.
     pilot_rows: int = 15_000
     pilot_rounds: int = 200
-    promise: float = 1.1  # on the benchmark tables where trees helped, it was at most 1.07
+    promise: float = 1.13  # on the benchmark tables where trees helped, it was at most 1.10
     promise_of_a_sample: float = 1.3  # for a pilot that saw under half of the rows
     promise_for_classes: float = 1.6  # in log loss, after the fewer rounds below
 

@@ -33,6 +33,7 @@ _SCALES = (1e-6, 1e2)  # arbitrary, for a target of unit variance
 _START = (2.0, 0.01)  # a lengthscale and a ridge. Arbitrary
 _SHORT_START = (0.2, 0.1)  # for a function that looks like noise from the first. Arbitrary
 _STOPPING = {"ftol": 1e-4, "gtol": 2e-3, "maxfun": 40}  # arbitrary, and loose since a trial is dear
+_PILOT_ROWS = 400  # show a longer sample where to start, for an eighth of the cost or less
 _STEP = 1e-3  # in the log lengthscale. A central difference errs by about its square
 
 
@@ -103,7 +104,11 @@ def fit_likelihood(products: Products, rows: Rows) -> Hyperparameters:
         bounds = np.log([_LENGTHSCALES, RIDGES])
         minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=_STOPPING)
 
-    search(np.log(_START))
+    start = _START
+    if len(rows) > 2 * _PILOT_ROWS:
+        pilot = fit_likelihood(products, rows[:: len(rows) // _PILOT_ROWS][:_PILOT_ROWS])
+        start = pilot.lengthscale / unit, pilot.ridge
+    search(np.log(start).clip(*np.log([_LENGTHSCALES, RIDGES]).T))
     first_peak = min(loss for loss, _ in trials)
     short_loss, _ = objective(np.log(_SHORT_START))
     if short_loss < first_peak:
