@@ -160,13 +160,14 @@ def _posterior(
 
 def _trees(given: SimpleNamespace) -> TreeOptions | None:
     left_open = isinstance(given.trees, str)
-    # For counts they are the cheapest stage, and do the most.
-    are_worth_it = given.effort != "fast" or given.likelihood != "gaussian"
-    wanted = are_worth_it if left_open else bool(given.trees)
+    if not (left_open or given.trees):
+        return None
     options = TreeOptions(always=not left_open, thorough=given.effort == "best")
     if not given.keep_rows:
         options = replace(options, least_rows=LEAST_ROWS, most_nodes=_MOST_NODES)
-    return options if wanted else None
+    # For counts they are the cheapest stage, and do the most.
+    hurries = left_open and given.effort == "fast" and given.likelihood == "gaussian"
+    return options.in_a_hurry() if hurries else options
 
 
 def _float_or_none(value: Any) -> float | None:

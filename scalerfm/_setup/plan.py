@@ -21,6 +21,8 @@ class Plan:
     def of(cls, table: TrainingTable, options: FitOptions) -> Self:
         small = table.n_rows <= options.split.cross_fitted_rows
         posterior = options.posterior
+        if posterior and posterior.trees and table.n_rows < posterior.trees.least_table_rows:
+            posterior = replace(posterior, trees=None)
         if posterior is not None and posterior.centroids is not None:
             posterior = _without_rows(posterior, table)
         elif posterior is not None and posterior.name == "auto":

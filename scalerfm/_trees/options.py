@@ -20,6 +20,7 @@ class TreeOptions:
     most_rounds: int = 600  # early stopping usually comes first
     patience: int = 25  # rounds without a gain, which is two or three over the learning rate
     stopping_rows: int = 10_000  # of the tuning rows, since every round predicts them
+    least_table_rows: int = 0  # below which none are tried
     least_tuning_rows: int = 50  # fewer cannot weigh trees that were not asked for
 
     # A pilot whose loss is at most so many times the GP's shows promise.
@@ -43,6 +44,10 @@ class TreeOptions:
     @property
     def slowness(self) -> int:
         return 2 if self.thorough else 1
+
+    def in_a_hurry(self) -> Self:
+        """A few trees, and only on a table so long that they add about a quarter to a "fast" fit."""
+        return replace(self, least_table_rows=250_000, most_rows=150_000, most_rounds=120)
 
     def shared_by(self, count: int) -> Self:
         """For each of so many boosters, or outputs."""
