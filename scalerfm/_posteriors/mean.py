@@ -34,6 +34,9 @@ class GlobalFit:
 
     function: KernelRidge
     ridge: float
+    noise_share: float = (
+        0.0  # g's variance from the noise of its rows, over that of one row's noise
+    )
 
     @classmethod
     def fit(
@@ -57,13 +60,15 @@ class GlobalFit:
             rows = shards.map(lambda own: own[own.draws(seed) < share])
         gram_rows = _GRAM_ROWS_PER_CENTRE * options.solver.n_centres
 
-        def fit(own: Context) -> KernelRidge:
-            return NystromPosterior.fit(
+        def fit(own: Context) -> Self:
+            gp = NystromPosterior.fit(
                 rows, embedding, hyperparameters, options, own, gram_rows, several
-            ).function
+            )
+            weight = rows.reduce(lambda block: block.weight.sum())
+            noise_share = gp.factors.degrees_of_freedom() / weight.to(gp.factors.prior)
+            return cls(gp.function, hyperparameters.ridge, float(noise_share))
 
-        function = context.on_a_worker(fit) if is_sampled else fit(context)
-        return cls(function, hyperparameters.ridge)
+        return context.on_a_worker(fit) if is_sampled else fit(context)
 
     def refit(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
         function = self.function
@@ -93,6 +98,11 @@ class PriorMean:
     trees: TreeMean | None = None  # h
     coefficients: tuple[float, ...] = ()  # γ and α, of those that are there
     variance: float = 0.0  # of m over the rows, which is what it may be wrong by far from them
+
+    @property
+    def noise_share(self) -> float:
+        """As `GlobalFit.noise_share`. No residual shows it, since g has fitted the neighbours' noise too."""
+        return 0.0 if self.smooth is None else self.coefficients[0] ** 2 * self.smooth.noise_share
 
     def parts_at(self, products: Products, rows: Rows, identity: Tensor) -> Tensor:
         """(q, j) g - c and h - c at queries. One with a training row's ``identity`` is out of fold.

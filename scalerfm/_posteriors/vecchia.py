@@ -8,8 +8,9 @@ The kernel is a sum with a term for each scale. The neighbours are the k nearest
 is more novel than held-out rows were also gets k / 2 from each of some nested samples, so that in a
 gap they lie on every side. A query costs a search, and k³ / 3.
 
-The variance is this GP's. Held-out rows show how wrong m is among the data, but not beyond them. So
-m's own variance is added as the novelty goes from its threshold to 1.
+The variance is this GP's, plus that of the noise which m has fitted. Held-out rows show how wrong m
+is among the data, but not beyond them. So m's own variance is added as the novelty goes from its
+threshold to 1.
 
 Rows that `extend` adds are unknown to m, and the kernel describes only what m leaves of the others.
 As far as a query rests on added rows, its mean is that of the refined kernel's GP of y itself.
@@ -317,10 +318,16 @@ class VecchiaPosterior(Posterior):
         if answer.with_far is not None:
             variance = answer.merged(variance, answer.with_far.gp.variance)
         beyond = remoteness(answer.novelty, self.novelty_threshold)
+        variance = variance + self._fitted_noise
         variance = self.scale * variance + self.prior_mean.variance * beyond
         noise = self.scale * answer.nearest.gp.noise
         features = self._error_features(answer.nearest, answer.plain_mean)
         return Moments(answer.mean, variance, noise, answer.novelty, features)
+
+    @property
+    def _fitted_noise(self) -> float:
+        """The variance of m from its rows' noise, at unit output scale. The ridge lies on the host."""
+        return self.prior_mean.noise_share * float(self.kernel.ridge)
 
     def _error_features(self, solved: Solved, plain_mean: Tensor) -> Tensor:
         near, repeats, own_parts, near_parts, gp, mean = solved

@@ -211,7 +211,7 @@ RECORDS = {
     "local kernel": _record(LocalKernel, "ridge", "components", "nugget"),
     "kernel component": _record(Component, "kernel", "scales", "share"),
     "prior mean": _record(PriorMean, "constant", "smooth", "trees", "coefficients", "variance"),
-    "global fit": _record(GlobalFit, "function", "ridge"),
+    "global fit": _record(GlobalFit, "function", "ridge", "noise_share"),
     "nested samples": _record(NestedSamples, "indexes", "seed"),
     "shared gp": _record(SharedGP, "gp", "global_scales"),
     "class posterior": _record(

@@ -140,6 +140,17 @@ def test_a_field_with_one_scale_gets_its_true_error_and_a_small_model(tmp_path):
     assert sum(path.stat().st_size for path in tmp_path.rglob("*.npy")) < one_factor / 2
 
 
+def test_the_std_counts_the_noise_that_the_global_fit_has_learned():
+    rng = np.random.default_rng(0)
+    x = rng.random((23_000, 6))
+    truth = 10 * np.sin(np.pi * x[:, 0] * x[:, 1]) + 20 * (x[:, 2] - 0.5) ** 2 + 10 * x[:, 3]
+    y = truth + rng.normal(size=len(x))
+    model = RFMGPRegressor(random_state=0).fit(x[:20_000], y[:20_000])
+    assert model._head.posterior.prior_mean.noise_share > 0.01
+    mean, std = model.predict(x[20_000:], return_std=True, include_noise=False)
+    assert 0.8 < np.sqrt(np.mean(std**2)) / rmse(mean, truth[20_000:]) < 1.25
+
+
 def test_new_entities_are_covered_without_groups():
     rng = np.random.default_rng(0)
 

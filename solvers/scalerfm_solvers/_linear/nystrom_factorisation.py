@@ -81,6 +81,14 @@ class NystromFactors(Transient):
         change = self.ridge * whitened.T @ whitened - features.T @ features
         return products.matrix(z.double(), z.double()) + change.to(z.device)
 
+    def degrees_of_freedom(self) -> Tensor:
+        """tr H², for the hat matrix H of the fit, whose eigenvalues are those of I - ridge · C⁻ᵀC⁻¹.
+
+        Noise of variance σ² in n rows moves the fit by σ² tr H² / n in mean square. Costs 2 m³ / 3.
+        """
+        shrinkage = cholesky_inverse(self.precision).mul_(self.ridge)
+        return len(shrinkage) - 2 * shrinkage.diagonal().sum() + shrinkage.square().sum()
+
     def error_coefficients(self, at_centres: Tensor, normal: Tensor) -> Tensor:
         """(m, s) α for which p(z) - k(z, centres) α has that covariance.
 
