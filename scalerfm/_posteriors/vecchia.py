@@ -4,9 +4,10 @@ With a prior mean m, and the GP's weights w on a query's neighbours,
 
     mean = m(x) + w'(y - m)
 
-The kernel is a sum with a term for each scale. The neighbours are the k nearest rows. A query that
-is more novel than held-out rows were also gets k / 2 from each of some nested samples, so that in a
-gap they lie on every side. A query costs a search, and k³ / 3.
+The kernel is a sum with a term for each scale. The neighbours are the k nearest rows, or half of
+those where held-out rows need no more. A query that is more novel than they were gets all k, and
+k / 2 from each of some nested samples, so that in a gap they lie on every side.
+A query costs a search, and k³ / 3.
 
 The variance is this GP's, plus that of the noise which m has fitted. Held-out rows show how wrong m
 is among the data, but not beyond them. So m's own variance is added as the novelty goes from its
@@ -47,8 +48,9 @@ from scalerfm_solvers._neighbours import (
 )
 from scalerfm_solvers._shards import Rows, Shards
 
-# Saved thresholds and noise models were fitted with this: a change is a new format.
+# Saved thresholds and noise models were fitted with these: a change is a new format.
 _NOVELTY_NEIGHBOURS = 16
+_FAR_DIVISOR = 2
 
 
 class Queries(NamedTuple):
@@ -118,7 +120,7 @@ class VecchiaPosterior(Posterior):
     samples: NestedSamples = field(default_factory=NestedSamples)
     novelty_threshold: float = 1.0
     first_added: int | None = None  # the position at which added rows begin
-    n_far: int | None = None  # from each nested sample, if not half of `n_neighbours`
+    n_usual: int | None = None  # of a query that is not novel, if fewer than `n_neighbours`
 
     @classmethod
     def untuned(
@@ -170,11 +172,8 @@ class VecchiaPosterior(Posterior):
         )
 
     def with_half_the_nearest(self) -> Self:
-        return replace(self, n_neighbours=math.ceil(self.n_neighbours / 2), n_far=self._n_far)
-
-    @property
-    def _n_far(self) -> int:
-        return self.n_far or math.ceil(self.n_neighbours / 2)
+        """For queries among the data. In a gap, the other half still lowers the error by 3%."""
+        return replace(self, n_usual=math.ceil(self.n_neighbours / 2))
 
     def thinner(self) -> list[Self]:
         pairs = self.samples.with_the_thinner()
@@ -263,7 +262,7 @@ class VecchiaPosterior(Posterior):
         return self.neighbours.nearest_leaves(self.embedding(rows).x)
 
     def _search(self, products: Products, queries: Queries) -> _Answer:
-        near = queries.nearest(products, self.neighbours, self.n_neighbours)
+        near = queries.nearest(products, self.neighbours, self.n_usual or self.n_neighbours)
         return self._answer(products, queries, near)
 
     def _answer(self, products: Products, queries: Queries, near: Rows) -> _Answer:
@@ -274,8 +273,11 @@ class VecchiaPosterior(Posterior):
         if not len(novel) or not self.samples.indexes:
             return _Answer(nearest, plain_mean, novelty, novel, None)
         own = queries.at(novel)
-        far = [own.nearest(products, index, self._n_far) for index in self.samples.indexes]
-        both = side_by_side([near[novel], *far])
+        k = self.n_neighbours
+        near = near[novel] if self.n_usual is None else own.nearest(products, self.neighbours, k)
+        count = math.ceil(k / _FAR_DIVISOR)
+        far = [own.nearest(products, index, count) for index in self.samples.indexes]
+        both = side_by_side([near, *far])
         return _Answer(
             nearest,
             plain_mean,

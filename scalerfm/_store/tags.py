@@ -206,7 +206,7 @@ RECORDS = {
     "local posterior": _record(
         VecchiaPosterior,
         *("embedding", "neighbours", "n_neighbours", "ridge", "kernel", "prior_mean"),
-        *("scale", "samples", "novelty_threshold", "first_added", "n_far"),
+        *("scale", "samples", "novelty_threshold", "first_added", "n_usual"),
     ),
     "local kernel": _record(LocalKernel, "ridge", "components", "nugget"),
     "kernel component": _record(Component, "kernel", "scales", "share"),

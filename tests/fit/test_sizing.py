@@ -43,7 +43,8 @@ def test_neighbours_are_halved_only_where_the_farther_ones_add_nothing():
     x, y, truth = noisy_wave(45_000)
 
     def neighbours(y, **parameters):
-        return RFMGPRegressor(**options | parameters).fit(x, y)._head.posterior.n_neighbours
+        posterior = RFMGPRegressor(**options | parameters).fit(x, y)._head.posterior
+        return posterior.n_usual or posterior.n_neighbours
 
     assert neighbours(y) == 32  # the global fit has the whole function
     assert neighbours(y, n_neighbours=64) == 64

@@ -76,6 +76,17 @@ def test_novel_queries_get_far_neighbours_and_the_covariance_is_that_of_their_er
     torch.testing.assert_close(actual, (weights @ rows.y, SCALE * covariance), atol=1e-5, rtol=0)
 
 
+def test_halving_the_neighbours_changes_nothing_for_a_novel_query():
+    rows = table(300)
+    queries = Rows.of(torch.cat([0.1 * table(4, seed=3).x, 4 + table(4, seed=7).x]), torch.zeros(8))
+    whole, half = (local_gp(rows, k, sizes=(100, 20), threshold=0.5) for k in (32, 16))
+    halved = whole.with_half_the_nearest()
+    expected = torch.cat([half.mean(ON_HOST, queries[:4]), whole.mean(ON_HOST, queries[4:])])
+    torch.testing.assert_close(halved.mean(ON_HOST, queries), expected)
+    moments = halved.predict(ON_HOST, queries)
+    torch.testing.assert_close(halved.covariance(ON_HOST, queries).diagonal(), moments.variance)
+
+
 def test_nested_samples_that_are_extended_are_those_of_all_the_rows():
     rows = table(2_000)
     whole = NestedSamples.of(in_blocks(rows, 300), [200, 25], seed=1)
