@@ -34,10 +34,10 @@ from scalerfm._encoding.vector import Vector
 __all__ = [
     "LEAST_ROWS",
     "LEAST_TUNING_ROWS",
-    "ONE_HOT_LEVELS",
     "LEAST_UNEXPLAINED",
     "LIKELIHOODS",
     "MASS_TOLERANCE",
+    "ONE_HOT_LEVELS",
     "TAME_FROM",
     "TRANSFORMS",
     "AnyColumn",

@@ -60,15 +60,16 @@ class GlobalFit:
             rows = shards.map(lambda own: own[own.draws(seed) < share])
         gram_rows = _GRAM_ROWS_PER_CENTRE * options.solver.n_centres
 
-        def fit(own: Context) -> Self:
+        def fit(own: Context) -> tuple[KernelRidge, float]:
             gp = NystromPosterior.fit(
                 rows, embedding, hyperparameters, options, own, gram_rows, several
             )
             weight = rows.reduce(lambda block: block.weight.sum())
             noise_share = gp.factors.degrees_of_freedom() / weight.to(gp.factors.prior)
-            return cls(gp.function, hyperparameters.ridge, float(noise_share))
+            return gp.function, float(noise_share)
 
-        return context.on_a_worker(fit) if is_sampled else fit(context)
+        function, noise_share = context.on_a_worker(fit) if is_sampled else fit(context)
+        return cls(function, hyperparameters.ridge, noise_share)
 
     def refit(self, shards: Shards[Rows], options: PosteriorOptions, context: Context) -> Self:
         function = self.function

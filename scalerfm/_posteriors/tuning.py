@@ -236,8 +236,10 @@ class _LeftOut(ByRow):
     novelty: Tensor
 
     @classmethod
-    def of(cls, gp: VecchiaPosterior, rows: Rows, training: Training, context: Context) -> Self:
-        def leave_out(products: Products, own: Rows, before: Tensor | None) -> Self:
+    def of(
+        cls, gp: VecchiaPosterior, rows: Rows, training: Training, context: Context
+    ) -> "_LeftOut":
+        def leave_out(products: Products, own: Rows, before: Tensor | None) -> "_LeftOut":
             moments = gp.leave_one_out(products, own, before).weighed(own.weight)
             return cls(own.weight, (own.y - moments.mean).square(), moments.total, moments.novelty)
 
