@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import mean_tweedie_deviance
 
-from harness import header, parser_of, row
+import results
+from harness import parser_of
 from scalerfm import RFMGPRegressor
 
 # Events a row, the variance of each row's own gamma factor, and Tweedie's power.
@@ -94,25 +95,33 @@ def generated_table(n, law, is_smooth, seed):
 
 
 def generated(_):
-    header("Law", "Rate", "Deviance over the truth's, ×100", "LightGBM's", "90% coverage", "Power")
-    for law, (*_, power) in LAWS.items():
-        for is_smooth in True, False:
-            train, _ = generated_table(20_000, law, is_smooth, seed=10)
-            test, truth = generated_table(20_000, law, is_smooth, seed=11)
-            model = ours(train, power)
-            predicted = model.predict_table(test, 0.9).to_pandas()
-            peer = tuned_lightgbm(train, power).predict(features(test)) * test.exposure
-            least = deviance(test, truth, power)
-            row(
-                law,
-                "smooth" if is_smooth else "steps",
-                *(
-                    f"{100 * (deviance(test, each, power) - least):.2f}"
-                    for each in (predicted["mean"], peer)
-                ),
-                f"{test.target.between(predicted.lower, predicted.upper).mean():.3f}",
-                f"{model.report_.power:.2f}",
-            )
+    with results.table(
+        "counts-generated",
+        "Law",
+        "Rate",
+        "Deviance over the truth's, ×100",
+        "LightGBM's",
+        "90% coverage",
+        "Power",
+    ) as add:
+        for law, (*_, power) in LAWS.items():
+            for is_smooth in True, False:
+                train, _ = generated_table(20_000, law, is_smooth, seed=10)
+                test, truth = generated_table(20_000, law, is_smooth, seed=11)
+                model = ours(train, power)
+                predicted = model.predict_table(test, 0.9).to_pandas()
+                peer = tuned_lightgbm(train, power).predict(features(test)) * test.exposure
+                least = deviance(test, truth, power)
+                add(
+                    law,
+                    "smooth" if is_smooth else "steps",
+                    *(
+                        f"{100 * (deviance(test, each, power) - least):.2f}"
+                        for each in (predicted["mean"], peer)
+                    ),
+                    f"{test.target.between(predicted.lower, predicted.upper).mean():.3f}",
+                    f"{model.report_.power:.2f}",
+                )
 
 
 def motor(folder):
@@ -126,20 +135,26 @@ def motor(folder):
     peer = booster.predict(features(test)) * test.exposure
     (total,) = model.predict_total(test).to_pylist()
 
-    header("", "Deviance, ×100", "Seconds", f"Total, where the truth is {test.target.sum():,}")
-    interval = f"{total['total']:,.0f}, from {total['lower']:,.0f} to {total['upper']:,.0f}"
-    row(
-        "scalerfm",
-        f"{100 * deviance(test, model.predict(test), 1):.3f}",
-        f"{seconds:.1f}",
-        interval,
-    )
-    row(
-        "LightGBM",
-        f"{100 * deviance(test, peer, 1):.3f}",
-        f"{peer_seconds:.1f}",
-        f"{peer.sum():,.0f}",
-    )
+    with results.table(
+        "counts-motor",
+        "",
+        "Deviance, ×100",
+        "Seconds",
+        f"Total, where the truth is {test.target.sum():,}",
+    ) as add:
+        interval = f"{total['total']:,.0f}, from {total['lower']:,.0f} to {total['upper']:,.0f}"
+        add(
+            "scalerfm",
+            f"{100 * deviance(test, model.predict(test), 1):.3f}",
+            f"{seconds:.1f}",
+            interval,
+        )
+        add(
+            "LightGBM",
+            f"{100 * deviance(test, peer, 1):.3f}",
+            f"{peer_seconds:.1f}",
+            f"{peer.sum():,.0f}",
+        )
 
 
 def main():

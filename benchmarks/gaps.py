@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 import datasets
-from harness import header, parser_of, row
+import results
+from harness import parser_of
 from scalerfm import ExtrapolationWarning, RFMGPRegressor
 
 TEST_ROWS = 3_000
@@ -51,16 +52,16 @@ def variances(_):
         "Matérn 3/2": (matern(1.5, 0.1, rng), 2, 0.3),
         "Matérn 1/2": (matern(0.5, 0.2, rng), 2, 0.3),
     }
-    header("Function", *(f"{n:,} rows" for n in SIZES))
-    for name, (function, width, sd) in functions.items():
-        cells = []
-        for n in SIZES:
-            x = rng.random((n + TEST_ROWS, width))
-            truth = function(x)
-            model = fitted(x[:n], truth[:n] + sd * rng.normal(size=n))
-            own, true = own_and_true(model, x[n:], truth[n:])
-            cells.append(f"{own:.3f}; {own / true:.2f}")
-        row(name, *cells)
+    with results.table("variances", "Function", *(f"{n:,} rows" for n in SIZES)) as add:
+        for name, (function, width, sd) in functions.items():
+            cells = []
+            for n in SIZES:
+                x = rng.random((n + TEST_ROWS, width))
+                truth = function(x)
+                model = fitted(x[:n], truth[:n] + sd * rng.normal(size=n))
+                own, true = own_and_true(model, x[n:], truth[n:])
+                cells.append(f"{own:.3f}; {own / true:.2f}")
+            add(name, *cells)
 
 
 def clouded_field(rng):
@@ -88,14 +89,16 @@ def satellite(folder):
 
 def gaps(folder):
     rng = np.random.default_rng(0)
-    header("Test rows", "RMSE", "Interval score", "Coverage")
-    for name, (x, y, *test) in {
-        "heaton-satellite's clouds": satellite(folder),
-        "A generated field's clouds": clouded_field(rng),
-        "New shops, without `groups`": (*shops(400, rng), *shops(1_000, rng)),
-    }.items():
-        report = fitted(x, y).evaluate(*test)
-        row(name, f"{report.rmse:.3f}", f"{report.interval_score:.2f}", f"{report.coverage:.3f}")
+    with results.table("gaps", "Test rows", "RMSE", "Interval score", "Coverage") as add:
+        for name, (x, y, *test) in {
+            "heaton-satellite's clouds": satellite(folder),
+            "A generated field's clouds": clouded_field(rng),
+            "New shops, without `groups`": (*shops(400, rng), *shops(1_000, rng)),
+        }.items():
+            report = fitted(x, y).evaluate(*test)
+            add(
+                name, f"{report.rmse:.3f}", f"{report.interval_score:.2f}", f"{report.coverage:.3f}"
+            )
 
 
 def size(folder):

@@ -6,19 +6,23 @@ interval. Both sides get the same rows, the same categories and the same threads
 """
 
 import time
+import warnings
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
+import joblib
 import lightgbm
 import numpy as np
-import torch
 
 import datasets
-from harness import header, parser_of, row
+from harness import parser_of, warm_up
+from results import table
 from rivals import TAILS, conformal, frames
 from scalerfm import RFMGPRegressor
 from scalerfm._reports.scoring import interval_score
 
-TABLES = (datasets.TAXI, "houses", "concrete")
+TABLES = {datasets.TAXI: "taxi", "houses": "houses", "concrete": "concrete"}
 FOLDS = 4
 BAGGED_ROWS = 500_000  # beyond which one booster is as good as four, and one fold is held out
 MOST_FOLD_ROWS = 100_000  # of that fold
@@ -87,52 +91,92 @@ class ScaledLightGBM:
         return lightgbm.train(shared | settings, data, 1_000, [watched], callbacks=[patience])
 
 
-def timed(fit):
-    """The result, and the seconds on the clock and of the processors."""
-    start = np.array([time.perf_counter(), time.process_time()])
-    result = fit()
-    return result, np.array([time.perf_counter(), time.process_time()]) - start
+class Run(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    rmse: float
+    interval_score: float
+    coverage: float
+
+    @classmethod
+    def of(cls, fit, predict, y):
+        """``predict`` takes what ``fit`` returns, and gives the mean and the interval's ends."""
+        start, cpu_start = time.perf_counter(), time.process_time()
+        model = fit()
+        seconds = time.perf_counter() - start, time.process_time() - cpu_start
+        mean, lower, upper = predict(model)
+        rmse = np.sqrt(np.mean((y - mean) ** 2))
+        score = interval_score(y, lower, upper, 0.95).mean()
+        return cls(*seconds, rmse, score, np.mean((lower <= y) & (y <= upper)))
 
 
-def scores(y, mean, lower, upper):
-    return np.array(
-        [np.sqrt(np.mean((y - mean) ** 2)), interval_score(y, lower, upper, 0.95).mean()]
-    )
-
-
-def compare(data, name, seed, efforts):
-    """For each effort, its two times, RMSE and interval score over the peer's."""
+def runs_on_split(data, name, seed, efforts, threads):
+    """The peer's, and then one for each effort."""
     train, test = datasets.load(data, name, seed=seed)
     codes = datasets.CODES.get(name, [])
     y, y_test = train["target"].to_numpy(), test["target"].to_numpy()
     x, x_test = frames(train, test, codes)
     x.columns = x_test.columns = range(x.shape[1])  # LightGBM refuses some characters in a name
-    peer, seconds = timed(lambda: ScaledLightGBM(torch.get_num_threads(), seed).fit(x, y))
-    theirs = np.r_[seconds, scores(y_test, *peer.predict(x_test))]
+    fit_peer = partial(ScaledLightGBM(threads, seed).fit, x, y)
+
+    def predict(model):
+        predicted = model.predict_table(test)
+        return (predicted[column].to_numpy() for column in ("mean", "lower", "upper"))
 
     def ours(effort):
-        model = RFMGPRegressor(categorical_features=codes, effort=effort, random_state=seed)
-        _, seconds = timed(lambda: model.fit(train, "target"))
-        table = model.predict_table(test)
-        predicted = (table[column].to_numpy() for column in ("mean", "lower", "upper"))
-        return np.r_[seconds, scores(y_test, *predicted)]
+        options = {"effort": effort, "n_jobs": threads, "random_state": seed}
+        model = RFMGPRegressor(categorical_features=codes, **options)
+        return Run.of(partial(model.fit, train, "target"), predict, y_test)
 
-    return [ours(effort) / theirs for effort in efforts]
+    return [Run.of(fit_peer, lambda peer: peer.predict(x_test), y_test), *map(ours, efforts)]
+
+
+def mean_runs(data, name, efforts, threads):
+    """Over three splits, or one of a large table."""
+    seeds = range(1 if datasets.sizes(data)[name] > datasets.LARGE_ROWS else 3)
+    with warnings.catch_warnings(action="ignore"):
+        by_seed = [runs_on_split(data, name, seed, efforts, threads) for seed in seeds]
+    return [Run(*means) for means in np.mean(by_seed, 0)]
+
+
+def speed(data):
+    """On every core."""
+    columns = "Fit, s", "Over the peer's", "RMSE", "Interval score", "Coverage"
+    labels = "scaled LightGBM", "scalerfm", 'scalerfm, `effort="fast"`'
+    with table("peer-speed", "", *columns) as add:
+        for name, shown in TABLES.items():
+            runs = mean_runs(data, name, ["balanced", "fast"], joblib.cpu_count())
+            for label, run in zip(labels, runs, strict=True):
+                times = f"{run.seconds:.1f}", f"{run.seconds / runs[0].seconds:.2f}"
+                scores = f"{run.rmse:#.3g}", f"{run.interval_score:#.3g}", f"{run.coverage:.3f}"
+                add(f"{shown}: {label}", *times, *scores)
+
+
+def tables(data):
+    """On one thread each."""
+    columns = (
+        "Interval score",
+        "Over the peer's",
+        "RMSE over the peer's",
+        "CPU time over the peer's",
+    )
+    all_ratios = []
+    with table("peer-tables", "", "Rows", *columns, "Coverage") as add:
+        for name, n_rows in reversed(datasets.sizes(data).items()):
+            peer, own = mean_runs(data, name, ["balanced"], threads=1)
+            over = Run(*np.divide(own, peer))
+            all_ratios.append(ratios := [over.interval_score, over.rmse, over.cpu_seconds])
+            cells = f"{own.interval_score:.4g}", *(f"{each:.2f}" for each in ratios)
+            add(name, f"{n_rows:,}", *cells, f"{own.coverage:.3f}")
+        add("Median", "", "", *(f"{each:.2f}" for each in np.median(all_ratios, 0)), "")
 
 
 def main():
-    parser = parser_of(__doc__, None)
-    parser.add_argument("--seeds", type=int, default=1, help="splits, whose ratios are averaged")
-    parser.add_argument("--efforts", nargs="+", default=["balanced", "fast"])
-    options = parser.parse_args()
-    compare(options.data, "wine-quality", 0, options.efforts)  # which loads the compiled loops
-    header("Over the scaled LightGBM", "Time", "Processor time", "RMSE", "Interval score")
-    for name in options.only or TABLES:
-        ratios = [
-            compare(options.data, name, seed, options.efforts) for seed in range(options.seeds)
-        ]
-        for effort, own in zip(options.efforts, np.exp(np.log(ratios).mean(0)), strict=True):
-            row(f"{name}, {effort}", *(f"{ratio:.2f}" for ratio in own))
+    parts = {part.__name__: part for part in (speed, tables)}
+    options = parser_of(__doc__, list(parts)).parse_args()
+    warm_up()
+    for name in options.only:
+        parts[name](options.data)
 
 
 if __name__ == "__main__":

@@ -6,10 +6,12 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
+import results
 from harness import header, parser_of, row
 from scalerfm import RFMGPRegressor
 
 COVERAGE = 0.9
+COLUMNS = "", "Fits", "Totals", "Covered", "Range over fits", "If independent", "Times as wide"
 
 
 def scored(model, test, by):
@@ -26,10 +28,10 @@ def scored(model, test, by):
     ]
 
 
-def report(name, fits):
+def report(name, fits, add=row):
     covered, if_independent, ratios = np.concatenate(fits).T
     by_fit = [each[:, 0].mean() for each in fits]
-    row(
+    add(
         name,
         len(fits),
         f"{len(covered):,}",
@@ -108,7 +110,7 @@ def regions(test, whole, columns, cells):
     return test[test.groupby("region").region.transform("size") >= 20]
 
 
-def field(_):
+def field(add):
     """A Matérn field with noise of sd 0.1. Another field's peaks hide a third of it, as clouds do."""
     side = 120
     for order in 0.5, 1.5:
@@ -123,23 +125,30 @@ def field(_):
             hidden = clouds > np.quantile(clouds, 2 / 3)
             model = RFMGPRegressor(random_state=seed).fit(table[~hidden], "target")
             fits.append(scored(model, regions(table[hidden], table, ["a", "b"], 12), "region"))
-        report(f"regions in the gaps of a Matérn {order} field", fits)
+        report(f"Regions in the gaps of a Matérn {order} field", fits, add)
 
 
-def satellite(folder):
+def satellite(folder, add):
     table = pd.read_parquet(folder / "published/heaton-satellite.parquet")
     columns = ["Lon", "Lat"]
     train, test = (table[table.split == part] for part in ("train", "test"))
     model = RFMGPRegressor(features=columns, random_state=0).fit(train, "target")
     cells = regions(test, table, columns, 20)
-    report("heaton-satellite's gaps, by cells of a 20 x 20 grid", [scored(model, cells, "region")])
+    fits = [scored(model, cells, "region")]
+    report("heaton-satellite's gaps, by cells of a 20 x 20 grid", fits, add)
+
+
+def gaps(folder):
+    with results.table("totals-in-gaps", *COLUMNS) as add:
+        field(add)
+        satellite(folder, add)
 
 
 def main():
-    parts = {each.__name__: each for each in (generated, field, satellite, chem97, nycflights13)}
+    parts = {each.__name__: each for each in (generated, chem97, nycflights13, gaps)}
     options = parser_of(__doc__, parts).parse_args()
     warnings.simplefilter("once", UserWarning)
-    header("", "fits", "totals", "covered", "by fit", "if independent", "times as wide")
+    header(*COLUMNS)
     for name in options.only:
         parts[name](options.data)
 

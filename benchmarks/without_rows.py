@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 import datasets
-from harness import header, row, warm_up
+import results
+from harness import warm_up
 from scalerfm import RFMGPRegressor
 
 
@@ -35,21 +36,31 @@ def main():
     warnings.simplefilter("ignore")
     warm_up()
 
-    header("", "rows", "interval score", "RMSE", "fit time", "coverage", "MB", "the default's MB")
-    ratios = []
-    for name in options.only or reversed(names):
-        train, test = datasets.load(options.data, name, "random", options.seed)
-        shared = {
-            "categorical_features": datasets.CODES.get(name, []),
-            "random_state": options.seed,
-        }
-        default, default_size, default_seconds = measured(train, test, **shared)
-        small, size, seconds = measured(train, test, **shared, keep_rows=False)
-        scores = small.interval_score / default.interval_score
-        ratios.append([scores, small.rmse / default.rmse, seconds / default_seconds])
-        cells = f"{small.coverage:.3f}", f"{size:.1f}", f"{default_size:.1f}"
-        row(name, f"{len(train):,}", *(f"{each:.2f}" for each in ratios[-1]), *cells)
-    row("median", "", *(f"{each:.3f}" for each in np.median(ratios, 0)), "", "", "")
+    with results.table(
+        None if options.only else "without-rows",
+        "Table",
+        "Rows",
+        "Interval score",
+        "RMSE",
+        "Fit time",
+        "Coverage",
+        "MB",
+        "The default's MB",
+    ) as add:
+        ratios = []
+        for name in options.only or reversed(names):
+            train, test = datasets.load(options.data, name, "random", options.seed)
+            shared = {
+                "categorical_features": datasets.CODES.get(name, []),
+                "random_state": options.seed,
+            }
+            default, default_size, default_seconds = measured(train, test, **shared)
+            small, size, seconds = measured(train, test, **shared, keep_rows=False)
+            scores = small.interval_score / default.interval_score
+            ratios.append([scores, small.rmse / default.rmse, seconds / default_seconds])
+            cells = f"{small.coverage:.3f}", f"{size:.1f}", f"{default_size:.1f}"
+            add(name, f"{len(train):,}", *(f"{each:.2f}" for each in ratios[-1]), *cells)
+        add("Median", "", *(f"{each:.3f}" for each in np.median(ratios, 0)), "", "", "")
 
 
 if __name__ == "__main__":

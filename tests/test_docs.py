@@ -1,6 +1,7 @@
 """The documentation's code and the examples run, and the reference lists the real defaults."""
 
 import ast
+import importlib
 import os
 import re
 import runpy
@@ -72,6 +73,15 @@ def test_the_code_in_the_docs_runs(page, hurried):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})
+
+
+def test_every_table_of_results_is_shown_as_its_file_has_it(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    results = importlib.import_module("results")
+    pages = [page.read_text("utf-8") for page in results.PAGES]
+    assert [results.with_results(page) for page in pages] == pages
+    shown = {name for page in pages for name in results.shown_in(page)}
+    assert shown == {path.stem for path in results.FOLDER.glob("*.json")}
 
 
 def test_the_reference_lists_every_parameter_with_its_default():

@@ -116,5 +116,6 @@ class ClassTrees:
 def _sample(
     shards: Shards[Rows], strata: Strata, width: int, options: TreeOptions, context: Context
 ) -> Rows:
-    count = most_tree_rows(width, options) * min(1, options.few_classes / len(strata))
+    share = options.class_share * min(1, options.few_classes / len(strata))
+    count = share * most_tree_rows(width, options)
     return moved(strata.sample(shards, round(count), context.seed("trees")), HOST)

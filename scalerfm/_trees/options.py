@@ -32,6 +32,7 @@ class TreeOptions:
 
     # A round grows a tree for each class.
     few_classes: int = 3  # with more, the steps are longer, and the sample shrinks in proportion
+    class_share: float = 0.4  # of the sample, since the steps for classes do not grow with the rows
     most_classes: int = 50  # with more, trees are trained only if they were asked for
     class_pilot_rounds: int = 60
     class_boosters: int = 2  # that are averaged
