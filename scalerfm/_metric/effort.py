@@ -18,6 +18,6 @@ class Effort(NamedTuple):
 # keep a card within 100,000 operations a fit.
 EFFORTS = {
     "fast": Effort(2, 3, 9_600, 25, 12, 1_024, 256, 0.55),
-    "balanced": Effort(4, 5, 11_520, 30, 20, 4_096, 768, 1.0),
+    "balanced": Effort(4, 5, 19_200, 34, 20, 4_096, 768, 1.0),
     "best": Effort(8, 5, 76_800, 100, 20, 16_384, 2_048, 1.5),
 }

@@ -75,9 +75,9 @@ class ScaleOptions:
     thinning: int = 8  # at least, from one to the next
 
     def at_effort(self, effort: str) -> "ScaleOptions":
-        """Smaller batches and fewer steps when it is "fast", and larger batches when it is "best"."""
+        """Smaller batches when it is "fast", and larger ones when it is "best"."""
         if effort == "fast":
-            return replace(self, steps=40, batch=self.batch // 2, judges=self.judges // 4)
+            return replace(self, batch=self.batch // 2, judges=self.judges // 4)
         return replace(self, batch=4 * self.batch) if effort == "best" else self
 
     def sample_sizes(self, n_rows: int) -> list[int]:

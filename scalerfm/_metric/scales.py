@@ -1,8 +1,8 @@
 """The local GP's kernel: a sum with a term for each scale, trained on rows at every distance.
 
 Refinement sees each row among its nearest, so its kernel knows only short distances. Here some
-examples lack their nearest rows, or see only a thin sample of the table. The likelihood then covers gaps
-of every size, as Vecchia's does under a random order. The GP is that of what a prior mean leaves:
+examples see only a thin sample of the table, and the likelihood then covers gaps of every size, as
+Vecchia's does under a random order. The GP is that of what a prior mean leaves:
 
     y = Σ_j a_j m_j(x) + f(z) + u(z) + ε,    f ~ GP(0, Σ_c share_c κ_c),    var u = nugget,    var ε = ridge / weight
 
@@ -123,20 +123,6 @@ class Cases(NamedTuple):
         weight[:, 1] *= ~is_repeat(self.offsets, self.weight[:, 1:])
         return Cases(self.offsets, self.y, weight, self.means)
 
-    def in_holes(self) -> "Cases":
-        """Each row without its nearest neighbours: from an eighth of them to a half, by its place."""
-        k = self.offsets.shape[1]
-        sizes = k // 8 + 1 + torch.arange(len(self)) % max(3 * k // 8, 1)
-        weight = self.weight.clone()
-        weight[:, 1:] *= torch.arange(k) >= sizes[:, None]
-        return Cases(self.offsets, self.y, weight, self.means)
-
-    def mixed_with(self, other: "Cases") -> "Cases":
-        """So that every prefix has its share of each."""
-        places = torch.cat([torch.linspace(0, 1, len(each)) for each in (self, other)])
-        both = Cases(*map(torch.cat, zip(self, other, strict=True)))
-        return both.at(places.argsort(stable=True))
-
     def predicted(
         self, products: Products, kernel: LocalKernel, coefficients: Tensor
     ) -> "Predicted":
@@ -178,7 +164,7 @@ class Lessons(NamedTuple):
     """What the kernel is trained on."""
 
     near: Cases  # rows among their nearest
-    in_gaps: Cases  # rows in holes, or among those of a thin sample
+    in_gaps: Cases  # rows among those of a thin sample
     spreads: Tensor  # (r,) the standard deviation of each coordinate
     # Whether the m_j mend the largest errors, as trees do beside a step. Those then count in full.
     mends_large_errors: bool = False

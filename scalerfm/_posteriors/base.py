@@ -26,9 +26,7 @@ class ByRow:
     """A record whose fields each have an entry for every row."""
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
-        columns = [getattr(self, field.name) for field in fields(self)]
-        places = moved(rows, columns[0].device)
-        return type(self)(*(column[places] for column in columns))
+        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
 
     @classmethod
     def concatenate(cls, parts: list[Self]) -> Self:
@@ -45,6 +43,9 @@ class Moments(ByRow):
     noise: Tensor  # the variance that a new observation adds
     novelty: Tensor  # from 0 on a training row to 1 far from all of them
     error_features: Tensor  # (n, c) what else the posterior knows of its error's size and skew
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        return super().__getitem__(moved(rows, self.mean.device))
 
     @property
     def total(self) -> Tensor:

@@ -66,7 +66,6 @@ def tuned(
             some = slice(min(count, options.gap_rows))
             in_gaps = _in_gaps(thinner, rows[some], near.rows[some], training, options, context)
             gaps = in_gaps.cases(candidate).with_means(parts)
-            gaps = gaps.mixed_with(cases.at(slice(len(gaps))).in_holes())
         spreads = gp.embedding(rows).x.double().std(0).to(HOST)
         if training.noise_unit is None:  # so the weights count observations, and state no noise
             cases, gaps = cases.as_observations(), gaps.as_observations()

@@ -16,9 +16,8 @@ class SpreadOptions:
     quantiles: str  # "sharp", "sharp-gp", "scaled" or "residual"
     effort: str = "balanced"
     gap_rows: int = 1_536  # that are predicted from each thin sample: enough for four inputs
-    gap_margin: float = (
-        1.5  # a variance in a gap narrows only to this many times what those rows need
-    )
+    # A variance in a gap narrows only to this many times what those rows need.
+    gap_margin: float = 1.5
 
     @property
     def learns(self) -> bool:

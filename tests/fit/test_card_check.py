@@ -39,7 +39,7 @@ def test_the_whole_check_passes_on_the_emulated_card_without_dask_or_keops(train
         r"on meta \| seconds",
         r"on cpu \| seconds",
         rf"RMSE \| 95% coverage \| interval score.*\| meta{scores}\n\| the cores{scores}",
-        r"3 passed",
+        r"4 passed",
         r"\| triton \|.*\| torch \|.*Skipped keops: KeOps cannot run",
         r"queries a second \| [\d,]+ \|",
         r"## XGBoost\s+(Skipped: xgboost must be installed|\| XGBoost)",

@@ -219,7 +219,7 @@ def test_a_default_fit_keeps_within_its_budget_of_operations_waits_and_uploads()
     assert total["uploaded bytes"] < 50e6 * len(table) / 25_000
     # The rows go up once, a field at a time. Each stage runs there, and waits for each of its parts but not each step.
     assert stages["Encoding"]["uploads"] == 9
-    rounds = 6
+    rounds = sum(solve.stage.startswith("round") for solve in model.solves_)
     phases = 5
     models = 2
     for stage, most in {
@@ -227,7 +227,7 @@ def test_a_default_fit_keeps_within_its_budget_of_operations_waits_and_uploads()
         "Refining": 16 * phases,
         "Learning the spread": 16 * models,
     }.items():
-        assert stages[stage]["operations"] > 5_000
+        assert stages[stage]["operations"] > (900 * rounds if "metric" in stage else 5_000)
         assert stages[stage]["waits"] + stages[stage]["uploads"] <= most
     assert stages["Calibrating"]["waits"] <= 2  # and none for the trees
 

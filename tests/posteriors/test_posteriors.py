@@ -204,7 +204,8 @@ def test_away_from_the_data_the_std_rises_to_the_priors(kind):
     _, std = model.predict(np.outer([0, 3, 6, 20, 1e5], [1, 1, 0]), return_std=True)
     posterior = model._head.posterior
     if kind == "vecchia":
-        variance = posterior.scale * (1 + posterior.kernel.ridge) + posterior.prior_mean.variance
+        noise = posterior.kernel.ridge * (1 + posterior.prior_mean.noise_share)
+        variance = posterior.scale * (1 + noise) + posterior.prior_mean.variance
     else:
         prior = getattr(posterior, "engine", posterior).hyperparameters
         variance = prior.scale * (1 + prior.ridge)

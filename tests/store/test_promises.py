@@ -116,6 +116,8 @@ def test_other_pickled_results_open(version):
     results, table = fixture(version, True, "results")
     model, _ = fixture(version, True, "exact")
     then, now = results["unfitted"], RFMGPRegressor(kernel="rbf")
+    if version < 4:  # whose defaults were numbers, of which this one has changed since
+        now.set_params(max_refine_rows=2_000_000)
     assert with_effort(then.get_params()) == with_effort(now.get_params())
     assert isinstance(results["report"], Report)
     assert results["report"].rmse == pytest.approx(model.evaluate(table).rmse)

@@ -33,7 +33,7 @@ _SCALES = (1e-6, 1e2)  # arbitrary, for a target of unit variance
 _START = (2.0, 0.01)  # a lengthscale and a ridge. Arbitrary
 _SHORT_START = (0.2, 0.1)  # for a function that looks like noise from the first. Arbitrary
 _STOPPING = {"ftol": 1e-4, "gtol": 2e-3, "maxfun": 40}  # arbitrary, and loose since a trial is dear
-_PILOT_ROWS = 400  # show a longer sample where to start, for an eighth of the cost or less
+_PILOT_ROWS = 500  # show a longer sample where to start, for an eighth of the cost or less
 _STEP = 1e-3  # in the log lengthscale. A central difference errs by about its square
 
 
