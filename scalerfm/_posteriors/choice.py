@@ -33,7 +33,7 @@ from scalerfm._trees import TreesIfPromising, TreeTraining
 from scalerfm_solvers._shards import sample
 
 # Arbitrary. Each step costs their cube, so a posterior that leans less on the result gets fewer.
-_LIKELIHOOD_ROWS = {"exact": 2_000, "nystrom": 1_500, "vecchia": 700}
+_LIKELIHOOD_ROWS = {"exact": 2_000, "nystrom": 1_500, "vecchia": 1_000}
 # Arbitrary: beyond these, a lengthscale for each column is dear, and the learned metric has rows enough.
 _BY_COLUMN_ROWS = 400
 _BY_COLUMN_WIDTH = 32
