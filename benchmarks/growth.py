@@ -13,8 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-import results
-from harness import in_new_process, peak_gigabytes
+from harness import header, in_new_process, peak_gigabytes, row
 from scalerfm import RFMGPRegressor
 
 FILE_ROWS = 1_000_000
@@ -47,11 +46,9 @@ def measure(millions):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--millions", nargs="+", type=int, default=[3, 30], help="of rows")
-    with results.table(
-        "growth", "Rows", "Fit, s", "Peak GB", "RMSE from the truth", "95% coverage"
-    ) as add:
-        for millions in parser.parse_args().millions:
-            add(f"{millions} million", *in_new_process(measure, millions))
+    header("Rows", "Fit, s", "Peak GB", "RMSE from the truth", "95% coverage")
+    for millions in parser.parse_args().millions:
+        row(f"{millions} million", *in_new_process(measure, millions))
 
 
 if __name__ == "__main__":

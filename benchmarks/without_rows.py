@@ -1,9 +1,12 @@
 """`keep_rows=False` against the default, on the tables of 5,000 rows or more that are not mostly noise."""
 
 import argparse
+import multiprocessing
 import tempfile
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +28,22 @@ def measured(train, test, **options):
     return model.set_params(tame_outliers=False).evaluate(test), size / 1e6, seconds
 
 
+def compared(data, seed, name):
+    """The ratios of the interval score, the RMSE and the time, and then the table's other cells."""
+    warnings.simplefilter("ignore")
+    train, test = datasets.load(data, name, "random", seed)
+    shared = {
+        "categorical_features": datasets.CODES.get(name, []),
+        "random_state": seed,
+        "n_jobs": 1,
+    }
+    default, default_size, default_seconds = measured(train, test, **shared)
+    small, size, seconds = measured(train, test, **shared, keep_rows=False)
+    scores = small.interval_score / default.interval_score
+    ratios = scores, small.rmse / default.rmse, seconds / default_seconds
+    return ratios, (f"{small.coverage:.3f}", f"{size:.1f}", f"{default_size:.1f}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of tables")
@@ -33,34 +52,19 @@ def main():
     options = parser.parse_args()
     sizes = datasets.sizes(options.data)
     names = [name for name, rows in sizes.items() if rows >= 5_000 and name not in datasets.NOISY]
-    warnings.simplefilter("ignore")
+    names = options.only or names
     warm_up()
 
-    with results.table(
-        None if options.only else "without-rows",
-        "Table",
-        "Rows",
-        "Interval score",
-        "RMSE",
-        "Fit time",
-        "Coverage",
-        "MB",
-        "The default's MB",
-    ) as add:
-        ratios = []
-        for name in options.only or reversed(names):
-            train, test = datasets.load(options.data, name, "random", options.seed)
-            shared = {
-                "categorical_features": datasets.CODES.get(name, []),
-                "random_state": options.seed,
-            }
-            default, default_size, default_seconds = measured(train, test, **shared)
-            small, size, seconds = measured(train, test, **shared, keep_rows=False)
-            scores = small.interval_score / default.interval_score
-            ratios.append([scores, small.rmse / default.rmse, seconds / default_seconds])
-            cells = f"{small.coverage:.3f}", f"{size:.1f}", f"{default_size:.1f}"
-            add(name, f"{len(train):,}", *(f"{each:.2f}" for each in ratios[-1]), *cells)
-        add("Median", "", *(f"{each:.3f}" for each in np.median(ratios, 0)), "", "", "")
+    columns = "Interval score", "RMSE", "Fit time", "Coverage", "MB", "The default's MB"
+    with (
+        results.table(None if options.only else "without-rows", "Table", *columns) as add,
+        ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool,
+    ):
+        runs = list(pool.map(partial(compared, options.data, options.seed), names))
+        for name, (ratios, cells) in zip(names, runs, strict=True):
+            add(name, *(f"{each:.2f}" for each in ratios), *cells)
+        medians = np.median([ratios for ratios, _ in runs], 0)
+        add("Median", *(f"{each:.3f}" for each in medians), "", "", "")
 
 
 if __name__ == "__main__":
