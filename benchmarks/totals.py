@@ -148,7 +148,8 @@ def main():
     parts = {each.__name__: each for each in (generated, chem97, nycflights13, gaps)}
     options = parser_of(__doc__, parts).parse_args()
     warnings.simplefilter("once", UserWarning)
-    header(*COLUMNS)
+    if options.only != ["gaps"]:
+        header(*COLUMNS)
     for name in options.only:
         parts[name](options.data)
 

@@ -33,6 +33,7 @@ class MetricOptions:
     solver: SolverOptions
     stops_early: bool = False  # once a round lowers the tuning rows' error by less than this share:
     least_gain: float = 0.01
+    least_judges: int = 250  # fewer tuning rows would stop by chance, and their rounds are cheap
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,7 @@ def learn_metric(training: Training, options: MetricOptions, context: Context) -
 
     rounds: list[Round] = []
     selects = options.select_round and len(rows.tuning) >= LEAST_TUNING_ROWS
+    may_stop = selects and options.stops_early and len(rows.tuning) >= options.least_judges
     n_fits = 1 if options.form == "fixed" else options.n_rounds + 1
     with context.progress.stage("Learning the metric", n_fits) as advance:
         for number in range(n_fits):
@@ -88,7 +89,7 @@ def learn_metric(training: Training, options: MetricOptions, context: Context) -
             fit = partial(_fit_round, stage, rows, rounds[-1] if rounds else None, options)
             rounds.append(run(stage, fit))
             advance(1)
-            if selects and options.stops_early and _has_settled(rounds, options.least_gain):
+            if may_stop and _has_settled(rounds, options.least_gain):
                 advance(n_fits - len(rounds))
                 break
 

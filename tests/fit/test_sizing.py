@@ -28,14 +28,15 @@ def noisy_wave(n_rows, seed=0):
     return x, truth + rng.normal(size=n_rows), truth
 
 
-def test_rounds_stop_once_they_settle_unless_their_number_is_given():
+def test_rounds_stop_once_they_settle_unless_their_number_is_given_or_the_rows_are_few():
     x, y, _ = noisy_wave(3_000)
 
-    def rounds(**parameters):
-        model = RFMGPRegressor(**CHEAP, refine=False, trees=False, **parameters).fit(x, y)
+    def rounds(n_rows=3_000, **parameters):
+        model = RFMGPRegressor(**CHEAP, refine=False, trees=False, **parameters)
+        model.fit(x[:n_rows], y[:n_rows])
         return sum(solve.stage.startswith("round") for solve in model.solves_)
 
-    assert (rounds(), rounds(n_rounds=5)) == (3, 6)
+    assert (rounds(), rounds(n_rounds=5), rounds(n_rows=300)) == (3, 6, 6)
 
 
 def test_neighbours_are_halved_only_where_the_farther_ones_add_nothing():
