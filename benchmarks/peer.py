@@ -143,7 +143,7 @@ def speed(data):
     """On every core."""
     columns = "Fit, s", "Over the peer's", "RMSE", "Interval score", "Coverage"
     labels = "scaled LightGBM", "scalerfm", 'scalerfm, `effort="fast"`'
-    with table("peer-speed", "", *columns) as add:
+    with table(None, "", *columns) as add:
         for name, shown in TABLES.items():
             runs = mean_runs(data, name, ["balanced", "fast"], joblib.cpu_count())
             for label, run in zip(labels, runs, strict=True):
