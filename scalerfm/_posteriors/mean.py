@@ -34,9 +34,8 @@ class GlobalFit:
 
     function: KernelRidge
     ridge: float
-    noise_share: float = (
-        0.0  # g's variance from the noise of its rows, over that of one row's noise
-    )
+    # g's variance from the noise of its rows, over that of one row's noise.
+    noise_share: float = 0.0
 
     @classmethod
     def fit(

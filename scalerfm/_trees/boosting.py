@@ -114,8 +114,10 @@ def boost_quantile(
     seed: int,
     threads: int,
 ) -> Forest:
-    """A leaf needs a few rows beyond the quantile, so leaves are large. Only a share of the
-    result is used, so the steps are twice as long as the mean's, and half as many.
+    """A leaf needs a few rows beyond the quantile, so leaves are large.
+
+    Only a share of the result is used, so the steps are twice as long as a short table's for the
+    mean, and half as many.
     """
     rate = 0.16
     parameters = {
