@@ -17,7 +17,15 @@ from scalerfm._encoding import TrainingTable
 from scalerfm._estimators.credentials import masked, withholding_credentials
 from scalerfm._estimators.parameters import fit_options
 from scalerfm._estimators.validation import worker_seconds
-from scalerfm._fit import Estimate, TotalsOf, begin, estimate, fit_model, saved_seed
+from scalerfm._fit import (
+    Estimate,
+    TotalsOf,
+    begin,
+    compiling_aside,
+    estimate,
+    fit_model,
+    saved_seed,
+)
 from scalerfm._heads import Head
 from scalerfm._metric import Solve
 from scalerfm._models import Model, Query
@@ -175,7 +183,8 @@ class Estimator(BaseEstimator, Generic[H]):  # type: ignore[misc]
                 model = self._fit(*begin(table, options, context, workspace), workspace)
                 return moved(model, HOST)  # at rest, a model is the same wherever it was fitted
 
-            model = workspace.bring_home(context.with_fallback(fit))
+            with compiling_aside(context, workspace):
+                model = workspace.bring_home(context.with_fallback(fit))
             workspace.kept = model.index_files
             self._model = model
             self._lineage = Lineage()

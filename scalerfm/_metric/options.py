@@ -66,7 +66,7 @@ class ScaleOptions:
     judges: int = 2_048  # rows of each kind, that choose the terms
     least_gain: float = 0.003  # in log density a row, for which a term is worth its time
     least_mean_gain: float = 0.005  # of the squared error, likewise for a part of the mean
-    least_neighbours_gain: float = 0.004  # and for the farther half of the neighbours,
+    least_neighbours_gain: float = 0.015  # and for the farther half of the neighbours,
     neighbour_judges: int = 4_096  # which it takes this many rows to see
     least_repeats: int = 10  # among the rows, to tell a nugget from the noise
     nugget_shares: tuple[float, ...] = (0.1, 0.3, 0.6, 0.9, 0.99)  # of the noise, that are tried

@@ -101,8 +101,8 @@ def labels(column: Column, name: str) -> tuple[list[str | None], Array]:
         )
     if column.null_count == len(column):
         return [None] if len(column) else [], np.zeros(len(column), np.int64)
-    if len(column) == 1 and (pa.types.is_integer(column.type) or is_text(column.type)):
-        return [_text(column[0].as_py())], np.zeros(1, np.int64)  # Arrow's calls would cost more
+    if len(column) == 1 and _is_plain(value := column[0].as_py()):
+        return [_text(value)], np.zeros(1, np.int64)  # Arrow's calls would cost more
     if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
         column = pa.array(numbers(column, name) + 0.0, from_pandas=True)  # NaN is null, and -0 is 0
     distinct = pc.unique(column)
@@ -132,6 +132,11 @@ def _holding(column: Column) -> str:
     if is_text(column.type):
         return f"it holds text, which starts with {column.drop_null()[0].as_py()!r}"
     return f"its type is {column.type}"
+
+
+def _is_plain(value: object) -> bool:
+    """Text, or a whole number."""
+    return isinstance(value, str | int) or (isinstance(value, float) and value.is_integer())
 
 
 def _text(value: object) -> str | None:

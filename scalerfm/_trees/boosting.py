@@ -65,19 +65,27 @@ class Stopping(NamedTuple):
 def boost_mean(
     examples: Examples, stopping: Stopping, options: TreeOptions, seed: int, threads: int
 ) -> Forest:
-    """More rows make each tree surer, so a long table takes fewer, longer steps on all its rows."""
+    """More rows make each tree surer, so a long table takes fewer, longer steps on all its rows.
+
+    Its trees also grow with the rows, and are fewer in proportion. A round passes over the rows once
+    for each level of its tree, so the same leaves cost less in large trees.
+    """
     parameters: dict[str, Any] = {"objective": "l2", "lambda_l2": 2}
     if (length := len(examples.y) / options.long_rows) < 1:
         parameters |= {"learning_rate": 0.08, "num_leaves": 24, "feature_fraction_bynode": 0.7}
     else:
         stride = min(length ** (1 / 3), options.longest_stride)
+        leaves = np.clip(len(examples.y) // options.leaf_rows, *options.long_leaves)
+        growth = leaves / options.long_leaves[0]
         parameters |= {
             "learning_rate": 0.12 * stride,
-            "num_leaves": 96,
+            "num_leaves": int(leaves),
+            "max_depth": 10 + round(3 * math.log2(growth)),
+            "lambda_l2": 2 * growth**3,  # since a deep tree has some leaves of few rows
             "feature_fraction": 0.6,
             "bagging_freq": 0,
         }
-        options = replace(options, most_rounds=math.ceil(options.most_rounds / stride))
+        options = replace(options, most_rounds=math.ceil(options.most_rounds / stride / growth))
     return _boost(parameters, examples, stopping, options, seed, threads)[0]
 
 
@@ -117,18 +125,22 @@ def boost_quantile(
     """A leaf needs a few rows beyond the quantile, so leaves are large.
 
     Only a share of the result is used, so the steps are twice as long as a short table's for the
-    mean, and half as many.
+    mean, and half as many. On a long table they are longer and fewer again.
     """
-    rate = 0.16
+    is_long = len(examples.y) >= options.long_rows
+    stride = 4 if is_long else 2
+    rate = 0.08 * stride
     parameters = {
         "objective": "quantile",
         "alpha": level,
         "learning_rate": rate,
-        "num_leaves": 31 if len(examples.y) >= options.long_rows else 12,
+        "num_leaves": 31 if is_long else 12,
         "min_data_in_leaf": 80,
         "feature_fraction": 0.5,
     }
-    options = replace(options, most_rounds=options.most_rounds // 2, patience=options.patience // 2)
+    options = replace(
+        options, most_rounds=options.most_rounds // stride, patience=options.patience // 2
+    )
     (forest,) = _boost(parameters, examples, Stopping(tuning), options, seed, threads)
     if options.least_rows == 1:
         return forest
@@ -190,7 +202,10 @@ def _booster(
         leaves = int(np.clip(most_leaves // options.least_rounds, 2, parameters["num_leaves"]))
         parameters["num_leaves"] = leaves
         rounds = max(min(rounds, most_leaves // leaves), 1)
-    return lightgbm.train(parameters, data, rounds, watched, callbacks=callbacks)
+    # Otherwise LightGBM would write the trees as text and read them back, only to free its data.
+    return lightgbm.train(
+        parameters, data, rounds, watched, callbacks=callbacks, keep_training_booster=True
+    )
 
 
 def rmse(forest: Forest, examples: Examples) -> float:

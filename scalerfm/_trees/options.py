@@ -16,6 +16,8 @@ class TreeOptions:
     most_values: int = 55_000_000  # rows times coordinates: 220 MB
     long_rows: int = 50_000  # from here on, larger trees and longer steps, and half the folds
     longest_stride: float = 2.5  # over the step at `long_rows`, which grows as the rows' cube root
+    long_leaves: tuple[int, int] = 96, 255  # the least and the most of such a tree
+    leaf_rows: int = 1_500  # for each leaf, between those
     folds: int = 4  # so that a short table's out-of-fold values come from most of its rows
     most_rounds: int = 600  # early stopping usually comes first
     patience: int = 25  # rounds without a gain, which is two or three over the learning rate

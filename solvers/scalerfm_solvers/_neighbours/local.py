@@ -114,6 +114,8 @@ def _solved(
 ) -> Local:
     kernel, offsets = KernelSum.of(name, components, offsets)
     steps = steps_of(kernel, offsets)
+    if y.ndim == 2 and not torch.is_grad_enabled():  # autograd would double one query's time
+        return _of_one_output(steps, noise, y)[0]
     shares = kernel.shares if kernel.is_sum else None
     solve = _Solve if y.ndim == 2 else _SolveSeveral
     return Local(*solve.apply(steps, offsets, shares, noise, y))  # type: ignore[no-untyped-call]
@@ -121,6 +123,16 @@ def _solved(
 
 def _joined(parts: list[Local]) -> Local:
     return parts[0] if len(parts) == 1 else Local(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _of_one_output(steps: LocalSteps, noise: Tensor, y: Tensor) -> tuple[Local, Tensor]:
+    """With α = A⁻¹y, which the gradient needs."""
+    whitened, innovations, weights, alpha = steps.solve(noise, y[..., None]).unbind(2)
+    innovations = innovations.clone()
+    mean = (whitened * innovations).sum(1)
+    variance = 1 - whitened.square().sum(1)
+    energy = innovations.square().sum(1)
+    return Local(mean, variance, energy, weights.clone(), innovations), alpha
 
 
 class _Solve(torch.autograd.Function):
@@ -134,15 +146,10 @@ class _Solve(torch.autograd.Function):
         y: Tensor,
     ) -> tuple[Tensor, ...]:
         """The steps hold the offsets and shares already. They are passed so that autograd tracks them."""
-        whitened, innovations, weights, alpha = steps.solve(noise, y[..., None]).unbind(2)
-        context.saved = steps, weights, alpha
-        weights = weights.clone()
-        innovations = innovations.clone()
-        context.mark_non_differentiable(weights, innovations)
-        mean = (whitened * innovations).sum(1)
-        variance = 1 - whitened.square().sum(1)
-        energy = innovations.square().sum(1)
-        return mean, variance, energy, weights, innovations
+        local, alpha = _of_one_output(steps, noise, y)
+        context.saved = steps, local.weights, alpha
+        context.mark_non_differentiable(local.weights, local.innovations)
+        return tuple(local)
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:

@@ -4,6 +4,7 @@ One k × k factorisation is too small to vectorise well, so each lane takes a qu
 loops then read as the scalar algorithm, and a query's answer does not depend on its batch.
 """
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -34,11 +35,7 @@ class SimdSteps:
     """`LocalSteps` on the host."""
 
     def __init__(self, kernel: KernelSum, offsets: Tensor) -> None:
-        self._kernel = (
-            np.array([kernel_code(name) for name in kernel.names]),
-            np.cumsum([0, *kernel.widths]),
-            as_array(kernel.shares),
-        )
+        self._kernel = *_codes_and_edges(kernel.names, kernel.widths), as_array(kernel.shares)
         self._offsets = as_array(offsets)
 
     def solve(self, noise: Tensor, y: Tensor) -> Tensor:
@@ -59,6 +56,11 @@ class SimdSteps:
 
         q = len(self._offsets)
         over_chunks(task, q, _QUERIES_PER_TASK if available_threads() > 1 else max(q, 1))
+
+
+@functools.cache
+def _codes_and_edges(names: tuple[str, ...], widths: tuple[int, ...]) -> tuple[Array, Array]:
+    return np.array([kernel_code(name) for name in names]), np.cumsum([0, *widths])
 
 
 @inlined

@@ -36,6 +36,8 @@ _MANY_SIDES = 12  # from this many columns of v on, blocks of K go through BLAS:
 _BLAS_ROWS = 256  # of such a block: arbitrary
 _BLAS_COLUMNS = 512  # likewise, but it must be whole tiles
 _CACHED_ROWS = 48  # whole rows of K that stay in cache between two products: arbitrary
+# What `_fill` writes. For Python's own True and False, Numba would compile it once each.
+_VALUES, _SLOPES = np.False_, np.True_
 
 
 @dataclass(frozen=True)
@@ -152,7 +154,7 @@ def _task_rows(pairs_per_row: int) -> int:
 
 
 @compiled
-def _fill(kernel: int, slopes: bool, x: Array, i: int, tiles: Array, k: Array) -> None:
+def _fill(kernel: int, slopes: np.bool_, x: Array, i: int, tiles: Array, k: Array) -> None:
     """Put the kernel's values, or its slopes, for rows i to i + 3 into k (tiles, 4, lanes)."""
     fill_squared_distances(x, i, tiles, k)
     for t in range(len(tiles)):
@@ -181,7 +183,7 @@ def _matrix(kernel: int, x: Array, tiles: Array, out: Array) -> None:
     whole = out.shape[1] // lanes
     k = np.empty((len(tiles), 4, lanes), x.dtype)
     for i in range(0, len(x), 4):
-        _fill(kernel, False, x, i, tiles, k)
+        _fill(kernel, _VALUES, x, i, tiles, k)
         for row in range(min(4, len(x) - i)):
             for t in range(whole):
                 store(out, (i + row, t * lanes), load(k, (t, row, 0)))
@@ -197,7 +199,7 @@ def _matmul(kernel: int, x: Array, tiles: Array, v: Array, out: Array) -> None:
         panel = tiles[first : first + _PANEL]
         values = v[first : first + _PANEL]
         for i in range(0, len(x), 4):
-            _fill(kernel, False, x, i, panel, k)
+            _fill(kernel, _VALUES, x, i, panel, k)
             for column in range(v.shape[1]):
                 sums = _dots(k, values, column)
                 for row in range(min(4, len(x) - i)):
@@ -214,7 +216,7 @@ def _normal(kernel: int, x: Array, tiles: Array, v: Array, y: Array, weight: Arr
     for first in range(0, len(x), _FLUSH):
         partial = np.zeros(len(out), x.dtype)
         for i in range(first, min(first + _FLUSH, len(x)), 4):
-            _fill(kernel, False, x, i, tiles, k)
+            _fill(kernel, _VALUES, x, i, tiles, k)
             fitted = _dots(k, v, 0)
             for row in range(4):
                 u[row] = weight[i + row] * (fitted[row] - y[i + row]) if i + row < len(x) else 0.0
@@ -238,7 +240,7 @@ def _gradient(kernel: int, x: Array, tiles: Array, v: Array, out: Array) -> None
     for first in range(0, len(tiles), _PANEL):
         panel = tiles[first : first + _PANEL]
         for i in range(0, len(x), 4):
-            _fill(kernel, True, x, i, panel, k)
+            _fill(kernel, _SLOPES, x, i, panel, k)
             for row in range(min(4, len(x) - i)):
                 pull[:] = 0
                 for t in range(len(panel)):
