@@ -3,6 +3,7 @@
 from scalerfm._metric.class_errors import class_means, class_sums, log_floored
 from scalerfm._metric.effort import EFFORTS
 from scalerfm._metric.embedding import Embedding, Warps
+from scalerfm._metric.entities import Entities
 from scalerfm._metric.indicators import as_indicators, fit_indicators, learn_class_metric
 from scalerfm._metric.options import (
     MetricOptions,
@@ -26,7 +27,15 @@ from scalerfm._metric.ridge import (
     solve_with_gaps,
 )
 from scalerfm._metric.rounds import Metric, Round, fit_function, learn_metric
-from scalerfm._metric.scales import Cases, Conditioned, Lessons, LocalKernel, fit_scales, is_repeat
+from scalerfm._metric.scales import (
+    Cases,
+    Conditioned,
+    Lessons,
+    LocalKernel,
+    fit_scales,
+    is_repeat,
+    new_entity_variance,
+)
 from scalerfm._metric.solves import Solve
 
 __all__ = [
@@ -36,6 +45,7 @@ __all__ = [
     "Cases",
     "Conditioned",
     "Embedding",
+    "Entities",
     "KernelRidge",
     "Lessons",
     "LocalKernel",
@@ -62,6 +72,7 @@ __all__ = [
     "learn_class_metric",
     "learn_metric",
     "log_floored",
+    "new_entity_variance",
     "or_by_column",
     "refine",
     "residuals",

@@ -60,6 +60,7 @@ class Embedding(Transient):
     factor: Tensor  # (d, r) A
     warps: Warps | None = None
     offsets: tuple[Tensor, ...] = ()  # (levels + 1, r) for each many-level category
+    has_key: bool = False  # as its last coordinate: see `entities`
 
     def coordinates(self, x: Tensor, levels: Tensor) -> Tensor:
         """z, in x's precision and on its device."""

@@ -63,7 +63,7 @@ class Examples(NamedTuple):
 
 
 def local_kernel(
-    products: Products, start: Refined, examples: Examples, n_fitted: int
+    products: Products, start: Refined, examples: Examples, n_fitted: int, leans_smooth: bool
 ) -> tuple[str, Refined]:
     """The kernel that predicts the examples best, with its own lengthscale and ridge.
 
@@ -104,7 +104,7 @@ def local_kernel(
         ).x
         return Candidate(kernel, found, errors(kernel, on_device(found), len(offsets)))
 
-    best = choose_kernel(roughest, fit)
+    best = choose_kernel(roughest, fit, leans_smooth)
     if best is roughest:
         return best.kernel, start
     size, ridge = np.exp(best.fitted).tolist()

@@ -71,10 +71,14 @@ class Gain(NamedTuple):
         return cls(*torch.stack([gains.mean(), standard_error, ratio]).tolist())
 
     @property
-    def is_clear(self) -> bool:
+    def is_positive(self) -> bool:
         """A smooth kernel may gain on most rows and overshoot at a jump, which the ratio shows."""
+        return self.mean > 0 and self.squared_error_ratio < 1
+
+    @property
+    def is_clear(self) -> bool:
         significant = self.mean > max(_LEAST_GAIN, _STANDARD_ERRORS * self.standard_error)
-        return significant and self.squared_error_ratio < 1
+        return significant and self.is_positive
 
 
 @dataclass(frozen=True)
@@ -85,17 +89,23 @@ class Candidate(Generic[T]):
 
 
 def choose_kernel(
-    roughest: Candidate[T], fit: Callable[[str, Candidate[T]], Candidate[T]]
+    roughest: Candidate[T],
+    fit: Callable[[str, Candidate[T]], Candidate[T]],
+    leans_smooth: bool = False,
 ) -> Candidate[T]:
-    """``fit`` takes a kernel, and the candidate before it as a place to start."""
+    """``fit`` takes a kernel, and the candidate before it as a place to start.
+
+    With ``leans_smooth``, any gain is enough for the first step. Under noise the Laplace kernel predicts
+    a smooth function nearly as well as the next does, but overstates its std by a third or more.
+    """
     best = roughest
     last = roughest
     for kernel in _SMOOTHER:
         candidate = fit(kernel, last)
         gain = Gain.of(candidate.errors, over=best.errors)
-        if gain.is_clear:
+        if gain.is_clear or (leans_smooth and last is roughest and gain.is_positive):
             best = candidate
-        elif not gain.mean > _LEAST_GAIN / 2:
+        if not gain.is_clear and not gain.mean > _LEAST_GAIN / 2:
             break
         last = candidate
     return best

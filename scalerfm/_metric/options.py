@@ -42,6 +42,8 @@ class RefinementOptions:
     n_neighbours: int
     max_rows: int | None
     effort: str
+    finds_entities: bool = False  # for a GP that can give them a term
+    leans_smooth: bool = False  # for a GP of one kernel: see `choose_kernel`
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class ScaleOptions:
     least_mean_gain: float = 0.005  # of the squared error, likewise for a part of the mean
     least_neighbours_gain: float = 0.015  # and for the farther half of the neighbours,
     neighbour_judges: int = 4_096  # which it takes this many rows to see
+    entity_rows: int = 250_000  # whose keys are kept
+    most_new_entities: float = 0.005  # of the rows. With more, the spread learns from those rows
     least_repeats: int = 10  # among the rows, to tell a nugget from the noise
     nugget_shares: tuple[float, ...] = (0.1, 0.3, 0.6, 0.9, 0.99)  # of the noise, that are tried
     # The nested samples. The largest bounds their memory, and the smallest spans the whole table.

@@ -15,6 +15,7 @@ from torch import Tensor
 from scalerfm._encoding import Training
 from scalerfm._metric.effort import EFFORTS, Effort
 from scalerfm._metric.embedding import Embedding
+from scalerfm._metric.entities import with_key
 from scalerfm._metric.examples import Examples, local_kernel
 from scalerfm._metric.options import RefinementOptions
 from scalerfm._metric.parameters import Refined, ShapeParameters, SizeParameters
@@ -57,7 +58,7 @@ def refine(
             # Two numbers cannot overfit, so training rows make up for a short table's few tuning rows.
             judges = Rows.concatenate([tuning_rows, probe])[: effort.tuning_rows]
             kernel, best = local_kernel(
-                pool.products, best, pool.examples(judges), effort.kernel_rows
+                pool.products, best, pool.examples(judges), effort.kernel_rows, options.leans_smooth
             )
             pool.products = replace(pool.products, kernel=kernel)
         advance(1)
@@ -85,6 +86,9 @@ def refine(
                 best = current
                 best_loss = loss
             advance(1)
+    if options.finds_entities:
+        keyed = with_key(best.embedding, tuning_examples, context.generator("key"))
+        best = replace(best, embedding=keyed)
     return pool.products.kernel, best
 
 

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from scalerfm._metric.entities import entity_term, is_of_entities
 from scalerfm._metric.kernels import ROUGHEST, Errors
 from scalerfm._metric.options import ScaleOptions
 from scalerfm_solvers._kernels import Component, Products
@@ -166,23 +167,24 @@ class Lessons(NamedTuple):
     near: Cases  # rows among their nearest
     in_gaps: Cases  # rows among those of a thin sample
     spreads: Tensor  # (r,) the standard deviation of each coordinate
+    ridge: Tensor  # as refinement left it
     # Whether the m_j mend the largest errors, as trees do beside a step. Those then count in full.
     mends_large_errors: bool = False
+    has_key: bool = False  # as the embedding has
 
 
 def fit_scales(
     products: Products,
     lessons: Lessons,
-    ridge: Tensor,
     may_have_nugget: bool,
     options: ScaleOptions,
     generator: torch.Generator,
 ) -> tuple[LocalKernel, Tensor]:
     """The kernel, and the (j,) coefficients of the prior mean.
 
-    Training starts from the products' kernel with this ridge, as refinement left them.
+    Training starts from the products' kernel with the lessons' ridge.
     """
-    near = lessons.near
+    near, ridge = lessons.near, lessons.ridge
     apart = lessons._replace(near=near.without_repeats(), in_gaps=lessons.in_gaps.without_repeats())
     trainer = _Trainer(products, apart, options, generator)
     n_means = near.means.shape[2]
@@ -194,6 +196,38 @@ def fit_scales(
     if may_have_nugget and is_repeat(near.offsets, near.weight[:, 1:]).any():
         kernel = _with_nugget(products, near, kernel, coefficients, options)
     return kernel, coefficients
+
+
+def new_entity_variance(
+    products: Products,
+    lessons: Lessons,
+    kernel: LocalKernel,
+    coefficients: Tensor,
+    options: ScaleOptions,
+    generator: torch.Generator,
+) -> float | None:
+    """What a new entity's error has beyond the fitted kernel's variance. None if entities have no effects.
+
+    The prior mean learns a part of the known entities' effects by heart, which the kernel then lacks.
+    A GP of y itself shows how much. That part counts twice: a new entity has its own, and the prior
+    mean may give it another's.
+    """
+    whole = left = _entity_variance(products, lessons.near, kernel, coefficients)
+    if len(coefficients):
+        near, in_gaps = lessons.near.with_means([]), lessons.in_gaps.with_means([])
+        of_y = lessons._replace(near=near, in_gaps=in_gaps, mends_large_errors=False)
+        fitted = fit_scales(products, of_y, False, options, generator)
+        whole = max(_entity_variance(products, near, *fitted), left)
+    return 2 * (whole - left) if whole else None
+
+
+def _entity_variance(
+    products: Products, cases: Cases, kernel: LocalKernel, coefficients: Tensor
+) -> float:
+    """Of the entities' own effects, at the output scale that these cases give."""
+    predicted = cases.predicted(products, kernel, coefficients)
+    scale = predicted.errors.square().mean() / predicted.variances.mean()
+    return float(scale * sum(each.share for each in kernel.components if is_of_entities(each)))
 
 
 def _with_nugget(
@@ -256,7 +290,10 @@ def _start(trainer: "_Trainer", refined: LocalKernel, coefficients: Tensor) -> L
     spreads = spreads + 1e-3 * width
     shape = spreads.rsqrt() if options.free_shape else ones
     long = Component(smooth, shape / (shape * spreads).norm(), ones.new_tensor(0.3 * total))
-    return _normalised([own, other, long], ones.new_tensor(max(noise, 0.05 * error)))
+    terms = [own, other, long]
+    if trainer.lessons.has_key:
+        terms.append(entity_term(ones, 0.1 * total))
+    return _normalised(terms, ones.new_tensor(max(noise, 0.05 * error)))
 
 
 def _power(kernel: str) -> int:
@@ -325,9 +362,11 @@ class _Trainer:
             (coefficients, options.coefficient_rate),
         ]
         optimiser = Adam([(value, pace * rate) for value, rate in starts], steps)
+        has_length = start.ridge.new_tensor([not is_of_entities(each) for each in start.components])
 
         def current() -> tuple[LocalKernel, Tensor]:
             sizes, variances, shapes, noise, coefficients = optimiser.parameters
+            sizes, shapes = sizes * has_length, shapes * has_length[:, None]
             terms = [
                 Component(
                     each.kernel,
@@ -340,7 +379,8 @@ class _Trainer:
             ]
             return _normalised(terms, start.ridge * noise.exp()), coefficients
 
-        near, in_gaps, _, in_full = self.lessons
+        near, in_gaps = self.lessons.near, self.lessons.in_gaps
+        in_full = self.lessons.mends_large_errors
         for _ in range(steps):
             places = self._batch(near, self.options.batch)
             gaps = in_gaps.at(self._batch(in_gaps, self.options.batch // 3))

@@ -9,6 +9,7 @@ from scalerfm._metric import (
     Embedding,
     Prior,
     Refined,
+    RefinementOptions,
     fit_indicators,
     fit_prior,
     or_by_column,
@@ -54,7 +55,7 @@ def fit_posterior(
     ``first_rmse`` is the rounds' error, by which trees may start early beside a card.
     """
     if options.centroids is not None:
-        _, refined = _refined(training, embedding, options, context)
+        _, refined = _refined(training, embedding, options.refinement, options.kernel, context)
         return CentroidPosterior.fit(training, refined.embedding, options, context)
     with TreeTraining.begin(training, options.trees, context, first_rmse) as trees:
         if options.name == "vecchia":
@@ -71,7 +72,7 @@ def fit_posterior(
 def fit_class_posterior(
     training: Training, embedding: Embedding, options: PosteriorOptions, context: Context
 ) -> tuple[str, ClassPosterior | CentroidClasses]:
-    kernel, refined = _refined(training, embedding, options, context)
+    kernel, refined = _refined(training, embedding, options.refinement, options.kernel, context)
     if options.centroids is not None:
         return CentroidClasses.fit(training, refined.embedding, options, context)
     context = context.with_kernel(kernel)
@@ -91,7 +92,8 @@ def _exact(
 ) -> tuple[str, Posterior]:
     refines = options.refinement.form != "fixed" and training.can_tune
     if refines:
-        kernel, refined = _refined(training, embedding, options, context)
+        refinement = replace(options.refinement, leans_smooth=True)
+        kernel, refined = _refined(training, embedding, refinement, options.kernel, context)
         context = context.with_kernel(kernel)
         embedding = refined.embedding
     kernel, embedding, hyperparameters = _prior(training, embedding, not refines, options, context)
@@ -130,15 +132,19 @@ def _n_neighbours(options: PosteriorOptions, kernel: str) -> int:
 
 
 def _refined(
-    training: Training, embedding: Embedding, options: PosteriorOptions, context: Context
+    training: Training,
+    embedding: Embedding,
+    options: RefinementOptions,
+    kernel: str | None,
+    context: Context,
 ) -> tuple[str, Refined]:
     stage = partial(
         refine,
         training,
         embedding,
-        options.refinement,
+        options,
         context,
-        chooses_kernel=options.kernel is None,
+        chooses_kernel=kernel is None,
     )
     return context.resume("refinement", stage)
 
@@ -195,7 +201,8 @@ def _untuned(
     context: Context,
 ) -> tuple[str, VecchiaPosterior]:
     """A local GP on the training rows. Those of ``choosing`` give it its hyperparameters."""
-    kernel, refined = _refined(choosing, embedding, options, context)
+    refinement = replace(options.refinement, finds_entities=True)
+    kernel, refined = _refined(choosing, embedding, refinement, options.kernel, context)
     context = context.with_kernel(kernel)
 
     def fit_globally() -> GlobalFit:

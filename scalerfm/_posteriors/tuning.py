@@ -8,7 +8,15 @@ from scipy.optimize import lsq_linear
 from torch import Tensor
 
 from scalerfm._encoding import Training
-from scalerfm._metric import Cases, Lessons, LocalKernel, ScaleOptions, fit_scales
+from scalerfm._metric import (
+    Cases,
+    Entities,
+    Lessons,
+    LocalKernel,
+    ScaleOptions,
+    fit_scales,
+    new_entity_variance,
+)
 from scalerfm._posteriors.base import ByRow, novelty_threshold_of
 from scalerfm._posteriors.mean import PriorMean
 from scalerfm._posteriors.queries import QUERY_ROWS, over_shared_queries
@@ -69,16 +77,20 @@ def tuned(
         spreads = gp.embedding(rows).x.double().std(0).to(HOST)
         if training.noise_unit is None:  # so the weights count observations, and state no noise
             cases, gaps = cases.as_observations(), gaps.as_observations()
-        lessons = Lessons(cases, gaps, spreads, has_steps)
+        lessons = Lessons(cases, gaps, spreads, gp.kernel.ridge, has_steps, gp.embedding.has_key)
 
         may_have_nugget = training.noise_unit is None
         generator = context.generator("scales")
-        kernel, fitted = fit_scales(
-            on_host, lessons, gp.kernel.ridge, may_have_nugget, options, generator
-        )
+        kernel, fitted = fit_scales(on_host, lessons, may_have_nugget, options, generator)
         variance = float((cases.means[:, 0] @ fitted).square().mean())
         prior_mean = _weighed(candidate, dict(zip(parts, fitted.tolist(), strict=True)), variance)
         gp = replace(gp, kernel=kernel, prior_mean=prior_mean)
+        if (
+            gp.embedding.has_key
+            and (doubt := new_entity_variance(on_host, lessons, kernel, fitted, options, generator))
+            is not None
+        ):
+            gp = replace(gp, entities=_entities(gp, near, doubt, training, options, context))
         left_out = _LeftOut.of(gp, tuning, training, context)
         if chooses_neighbours and len(tuning) >= options.neighbour_judges:
             fewer = gp.with_half_the_nearest()
@@ -86,6 +98,22 @@ def tuned(
             if of_fewer.is_within(options.least_neighbours_gain, left_out):
                 gp, left_out = fewer, of_fewer
         return left_out.scaled(gp)
+
+
+def _entities(
+    gp: VecchiaPosterior,
+    found: "_Found",
+    variance: float,
+    training: Training,
+    options: ScaleOptions,
+    context: Context,
+) -> Entities:
+    share = options.entity_rows / training.n_rows
+    entities = Entities.of(training.everything, gp.embedding, share, context.seed("entities"))
+    near = found.near
+    are_new = entities.are_new(gp.embedding(found.rows).x, near.offsets, near.weight[:, 1:])
+    are_rare = float(are_new.double().mean()) <= options.most_new_entities
+    return replace(entities, variance=variance, new_is_novel=are_rare)
 
 
 def _weighed(candidate: PriorMean, coefficients: dict[int, float], variance: float) -> PriorMean:

@@ -13,6 +13,9 @@ The variance is this GP's, plus that of the noise which m has fitted. Held-out r
 is among the data, but not beyond them. So m's own variance is added as the novelty goes from its
 threshold to 1.
 
+Where the rows form entities, the kernel has a term for their effects. A query of a new entity gets
+the variance of what m has learned of those too. It is wholly novel, unless held-out rows were like it.
+
 Rows that `extend` adds are unknown to m, and the kernel describes only what m leaves of the others.
 As far as a query rests on added rows, its mean is that of the refined kernel's GP of y itself.
 """
@@ -25,7 +28,15 @@ from typing import Any, NamedTuple, Self, cast
 import torch
 from torch import Tensor
 
-from scalerfm._metric import Conditioned, Embedding, LocalKernel, Refined, Solve, is_repeat
+from scalerfm._metric import (
+    Conditioned,
+    Embedding,
+    Entities,
+    LocalKernel,
+    Refined,
+    Solve,
+    is_repeat,
+)
 from scalerfm._posteriors.base import Moments, Posterior, Support, remoteness
 from scalerfm._posteriors.draws import LocalRule
 from scalerfm._posteriors.error_features import local_error_features, tree_error_features
@@ -94,6 +105,7 @@ class _Answer(NamedTuple):
     nearest: Solved
     plain_mean: Tensor  # of y itself, as `_plain`
     novelty: Tensor
+    is_new: Tensor | None  # whether each is of a new entity, if there are entities
     novel: Tensor  # the places of the queries that have far neighbours too
     with_far: Solved | None  # of those
 
@@ -121,6 +133,7 @@ class VecchiaPosterior(Posterior):
     novelty_threshold: float = 1.0
     first_added: int | None = None  # the position at which added rows begin
     n_usual: int | None = None  # of a query that is not novel, if fewer than `n_neighbours`
+    entities: Entities | None = None
 
     @classmethod
     def untuned(
@@ -269,9 +282,12 @@ class VecchiaPosterior(Posterior):
         nearest = self.solve(products, queries, near)
         plain = self._plain(products, queries.z, near, _NOVELTY_NEIGHBOURS)
         plain_mean, novelty = self.prior_mean.constant + plain.mean, plain.variance.clamp(0, 1)
-        novel = (novelty > self.novelty_threshold).nonzero()[:, 0]
+        is_new = None
+        if self.entities is not None:
+            is_new = self.entities.are_new(queries.z, near.x - queries.z[:, None], near.weight)
+        novel = (self._novelty(novelty, is_new) > self.novelty_threshold).nonzero()[:, 0]
         if not len(novel) or not self.samples.indexes:
-            return _Answer(nearest, plain_mean, novelty, novel, None)
+            return _Answer(nearest, plain_mean, novelty, is_new, novel, None)
         own = queries.at(novel)
         k = self.n_neighbours
         near = near[novel] if self.n_usual is None else own.nearest(products, self.neighbours, k)
@@ -282,6 +298,7 @@ class VecchiaPosterior(Posterior):
             nearest,
             plain_mean,
             novelty,
+            is_new,
             novel,
             self.solve(products, own, both, nearest.own_parts[novel]),
         )
@@ -324,7 +341,15 @@ class VecchiaPosterior(Posterior):
         variance = self.scale * variance + self.prior_mean.variance * beyond
         noise = self.scale * answer.nearest.gp.noise
         features = self._error_features(answer.nearest, answer.plain_mean)
-        return Moments(answer.mean, variance, noise, answer.novelty, features)
+        if self.entities is not None and answer.is_new is not None:
+            variance = variance.add(answer.is_new, alpha=self.entities.variance)
+        novelty = self._novelty(answer.novelty, answer.is_new)
+        return Moments(answer.mean, variance, noise, novelty, features)
+
+    def _novelty(self, by_distance: Tensor, is_new: Tensor | None) -> Tensor:
+        if self.entities is None or is_new is None or not self.entities.new_is_novel:
+            return by_distance
+        return by_distance.masked_fill(is_new, 1)
 
     @property
     def _fitted_noise(self) -> float:

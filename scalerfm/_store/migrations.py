@@ -74,6 +74,7 @@ _ADDED_IN_FORMAT_5: dict[str, dict[str, Node]] = {
     "encoder": {"responses": {"tuple": ["target"]}, "known_noise": None},
 }
 _ADDED_IN_FORMAT_6: dict[str, dict[str, Node]] = {
+    "embedding": {"has_key": False},
     "adaptation": {"two_sided": True},
     "global noise": {"mean_variance": 0.0, "margin": 1.0},
     "classifier": {

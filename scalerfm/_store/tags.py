@@ -50,6 +50,7 @@ from scalerfm._heads import (
 )
 from scalerfm._metric import (
     Embedding,
+    Entities,
     KernelRidge,
     LocalKernel,
     Metric,
@@ -174,7 +175,7 @@ RECORDS = {
     "rate stack": _record(RateStack, "level", "of_first", "of_gp"),
     "dispersion": _record(Dispersion, "power", "scale", "excess", "caution"),
     # The metric
-    "embedding": _record(Embedding, "factor", "warps", "offsets"),
+    "embedding": _record(Embedding, "factor", "warps", "offsets", "has_key"),
     "warps": _record(Warps, "columns", "knots", "slopes"),
     "kernel ridge": _record(KernelRidge, "embedding", "centres", "alpha", "mean", "solve"),
     "solve": _record(Solve, "stage", "solver", "status", "steps", "residual", "history"),
@@ -206,9 +207,10 @@ RECORDS = {
     "local posterior": _record(
         VecchiaPosterior,
         *("embedding", "neighbours", "n_neighbours", "ridge", "kernel", "prior_mean"),
-        *("scale", "samples", "novelty_threshold", "first_added", "n_usual"),
+        *("scale", "samples", "novelty_threshold", "first_added", "n_usual", "entities"),
     ),
     "local kernel": _record(LocalKernel, "ridge", "components", "nugget"),
+    "entities": _record(Entities, "known", "variance", "new_is_novel"),
     "kernel component": _record(Component, "kernel", "scales", "share"),
     "prior mean": _record(PriorMean, "constant", "smooth", "trees", "coefficients", "variance"),
     "global fit": _record(GlobalFit, "function", "ridge", "noise_share"),

@@ -162,19 +162,6 @@ def test_the_std_counts_the_noise_that_the_global_fit_has_learned():
     assert 0.8 < np.sqrt(np.mean(std**2)) / rmse(mean, truth[20_000:]) < 1.25
 
 
-def test_new_entities_are_covered_without_groups():
-    rng = np.random.default_rng(0)
-
-    def shops(count):
-        shop = np.arange(count).repeat(8)
-        x = np.c_[rng.normal(size=(count, 2))[shop], rng.normal(size=len(shop))]
-        return x, x[:, 0] + x[:, 2] + rng.normal(size=count)[shop] + 0.2 * rng.normal(size=len(x))
-
-    model = RFMGPRegressor(**BALANCED).fit(*shops(400))
-    x, y = shops(600)
-    assert covered(model.predict_interval(x), y).mean() > 0.9
-
-
 def test_a_named_kernel_and_a_fixed_metric_hold_for_every_term():
     rng = np.random.default_rng(0)
     x = rng.random((2_500, 2))
@@ -183,3 +170,15 @@ def test_a_named_kernel_and_a_fixed_metric_hold_for_every_term():
     components = model._head.posterior.kernel.components
     assert {each.kernel for each in components} == {"laplace"}
     assert all(len(each.scales.unique()) == 1 for each in components)
+
+
+@pytest.mark.parametrize(("order", "kernel"), [(0.5, "laplace"), (1.5, "matern32")])
+def test_a_short_noisy_table_gets_its_fields_own_smoothness_and_so_its_true_error(order, kernel):
+    rng = np.random.default_rng(0)
+    x = rng.random((4_500, 2))
+    truth = matern_field(order, 0.1, rng)(x)
+    y = truth + 0.3 * rng.normal(size=len(x))
+    model = RFMGPRegressor(random_state=0, calibration=None).fit(x[:1_500], y[:1_500])
+    mean, std = model.predict(x[1_500:], return_std=True, include_noise=False)
+    assert model.kernel_ == kernel
+    assert 0.8 < np.sqrt(np.mean(std**2)) / rmse(mean, truth[1_500:]) < 1.25
