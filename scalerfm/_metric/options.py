@@ -80,10 +80,13 @@ class ScaleOptions:
     thinning: int = 8  # at least, from one to the next
 
     def at_effort(self, effort: str) -> "ScaleOptions":
-        """Smaller batches when it is "fast", and larger ones when it is "best"."""
+        """Smaller batches when it is "fast". Larger ones when it is "best", which gives up less for time."""
         if effort == "fast":
             return replace(self, batch=self.batch // 2, judges=self.judges // 4)
-        return replace(self, batch=4 * self.batch) if effort == "best" else self
+        if effort == "best":
+            gain = self.least_neighbours_gain / 4
+            return replace(self, batch=4 * self.batch, least_neighbours_gain=gain)
+        return self
 
     def sample_sizes(self, n_rows: int) -> list[int]:
         """Of up to three nested samples."""

@@ -72,7 +72,7 @@ def refine(
             best, probe, training.n_levels, full, phases * schedule.steps, schedule.pace
         )
         # The late, small steps hardly move the neighbours, and a long table's index is dear.
-        phases_that_reindex = phases - (2 if len(pool) > _LONG_ROWS else 1)
+        phases_that_reindex = phases - (2 if training.n_rows > _LONG_ROWS else 1)
 
         for phase in range(phases):
             pool.train(parameters, schedule)

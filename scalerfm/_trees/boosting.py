@@ -67,7 +67,7 @@ def boost_mean(
 ) -> Forest:
     """More rows make each tree surer, so a long table takes fewer, longer steps on all its rows.
 
-    Its trees also grow with the rows, and are fewer in proportion. A round passes over the rows once
+    Its trees also grow with the rows, and are fewer again. A round passes over the rows once
     for each level of its tree, so the same leaves cost less in large trees.
     """
     parameters: dict[str, Any] = {"objective": "l2", "lambda_l2": 2}
@@ -85,7 +85,8 @@ def boost_mean(
             "feature_fraction": 0.6,
             "bagging_freq": 0,
         }
-        options = replace(options, most_rounds=math.ceil(options.most_rounds / stride / growth))
+        rounds = options.most_rounds / stride / growth**0.8  # the error is then no higher
+        options = replace(options, most_rounds=math.ceil(rounds))
     return _boost(parameters, examples, stopping, options, seed, threads)[0]
 
 
@@ -137,6 +138,7 @@ def boost_quantile(
         "num_leaves": 31 if is_long else 12,
         "min_data_in_leaf": 80,
         "feature_fraction": 0.5,
+        "bin_construct_sample_cnt": 10_000,  # or finding the bins would take as long as the trees
     }
     options = replace(
         options, most_rounds=options.most_rounds // stride, patience=options.patience // 2

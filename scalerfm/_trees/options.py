@@ -50,7 +50,7 @@ class TreeOptions:
 
     def in_a_hurry(self) -> Self:
         """A few trees, and only on a table so long that they add about a quarter to a "fast" fit."""
-        return replace(self, least_table_rows=250_000, most_rows=150_000, most_rounds=120)
+        return replace(self, least_table_rows=250_000, most_rows=200_000, most_rounds=150)
 
     def shared_by(self, count: int) -> Self:
         """For each of so many boosters, or outputs."""

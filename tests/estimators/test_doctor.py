@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numba
@@ -13,6 +14,8 @@ import torch
 import scalerfm
 from scalerfm._cli import main
 from scalerfm._cli.doctor import examine
+from scalerfm._estimators import base
+from scalerfm._fit import compiling, fit_model
 from scalerfm._runtime import Progress
 from scalerfm_dask import local_client
 
@@ -20,9 +23,8 @@ dask_noise = pytest.mark.filterwarnings(
     "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
 )
 
-# Prints the loops that fits load or compile, beyond those that the command did.
-AFTER_COMPILING = """
-import gc, warnings
+VERSIONS = """
+import gc, runpy, warnings
 from numba.core.dispatcher import Dispatcher
 from scalerfm import RFMGPClassifier, RFMGPRegressor
 from scalerfm._cli import main
@@ -34,12 +36,22 @@ def versions():
     return {(loop.__name__, types) for loop in cached for types in loop.signatures}
 
 warnings.simplefilter("ignore")
+"""
+# Prints the loops that fits load or compile, beyond those that the command did.
+AFTER_COMPILING = f"""{VERSIONS}
 main(["compile"])
 before = versions()
 RFMGPRegressor(**WITH_TREES).fit(trips(2_500, 0), "minutes").predict_table(trips(9, 1))
 RFMGPRegressor(**WITH_TREES).fit(trips(100, 0), "minutes").predict_table(trips(9, 1))
 RFMGPClassifier(**WITH_TREES).fit(trips(2_500, 0), "vehicle").predict_table(trips(9, 1))
 print(len(before), "versions, and then", versions() - before)
+"""
+LATE_LOOPS = f"""{VERSIONS}
+runpy.run_module("scalerfm._late_loops", run_name="__main__")
+before = versions()
+RFMGPRegressor(**WITH_TREES).fit(trips(2_500, 0), "minutes")
+names = sorted(name for name, _ in before)
+print(names, "and the fit added", [name for name, _ in versions() - before if name in names])
 """
 
 
@@ -106,3 +118,35 @@ def test_a_bar_says_when_it_waits_for_the_compiler(capsys):
     assert "compiling" in shown[0]
     assert "compiling" not in shown[0].split("\r")[-1]
     assert "compiling" not in shown[1]
+
+
+def test_the_second_process_of_a_first_fit_compiles_only_versions_that_a_fit_uses():
+    command = [sys.executable, "-c", LATE_LOOPS]
+    out = subprocess.check_output(command, cwd=Path(__file__).parent.parent, text=True)
+    assert re.search(r"'_pull'.*'_solve'.*'_sweep'.*'backward'.*and the fit added \[\]", out), out
+
+
+@pytest.mark.parametrize(
+    ("options", "helped"),
+    [({}, True), ({"n_jobs": 1}, False), ({"memory_limit": "2GB"}, False)],
+)
+def test_a_fit_that_compiles_starts_one_helper_if_there_is_room_and_ends_it(
+    options, helped, train, monkeypatch
+):
+    helpers = []
+
+    def endless_helper():
+        helpers.append(subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"]))
+        return helpers[-1]
+
+    def compiling_twice(*arguments):
+        for _ in range(2):
+            numba.njit(lambda x: 2 * x)(1)
+        return fit_model(*arguments)
+
+    monkeypatch.setattr(compiling, "_helper", endless_helper)
+    monkeypatch.setattr(compiling, "_first_in_this_process", threading.Lock())
+    monkeypatch.setattr(base, "fit_model", compiling_twice)
+    model = scalerfm.RFMRegressor(**{"n_jobs": 2, "n_rounds": 0, "device": "cpu"} | options)
+    model.fit(train[:100], "minutes")
+    assert [helper.returncode is not None for helper in helpers] == [True] * helped

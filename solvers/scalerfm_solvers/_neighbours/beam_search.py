@@ -63,7 +63,7 @@ def children(
     work = np.empty((2, room), np.float32)
     for q in range(len(queries)):
         bound = np.float32(np.inf)
-        count = np.int64(0)  # for a literal, Numba would compile `_cut` a second time
+        count = int(np.int64(0))  # not a literal, for which Numba would compile `_cut` again
         query = queries[q]
         restricted = cutoff[q] < np.inf or len(groups) > 0
         for parent in parents[q]:
