@@ -10,7 +10,7 @@ from scalerfm import _legacy_pickles
 
 _legacy_pickles.install()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Backtest",
     "ClassBacktest",

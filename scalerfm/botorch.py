@@ -30,7 +30,7 @@ def _export(model: RegressionHead) -> "_Surrogate":
     if gp is None:
         raise ValueError(
             f"to_botorch needs posterior='exact', and this model's is {model.posterior_name!r}. "
-            "Fit with that."
+            "Fit with posterior='exact'."
         )
     columns = model.schema.encoder.columns
     if others := [column.name for column in columns if not isinstance(column, Number)]:

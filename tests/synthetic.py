@@ -164,3 +164,12 @@ def rmse(a, b):
 
 def covered(intervals, y):
     return (intervals[:, 0] <= y) & (y <= intervals[:, 1])
+
+
+def shops(count, rng, rows=8, step=0):
+    """The table and each row's shop. A shop's rows share its size, its age and an effect of sd 1."""
+    shop = np.arange(count).repeat(rows)
+    size, age = rng.normal(size=(count, 2))[shop].T
+    price, noise = rng.normal(size=(2, len(shop)))
+    y = size + price + step * (price > 0.3) + rng.normal(size=count)[shop] + 0.2 * noise
+    return pd.DataFrame({"size": size, "age": age, "price": price, "y": y}), shop

@@ -132,7 +132,7 @@ class Workers:
             return arrival.result()
         except KilledWorker as error:
             raise ChildProcessError(
-                "A task ended every worker that tried it, most likely for want of memory. "
+                "A task killed every worker that tried it, most likely by running out of memory. "
                 "Give the workers more memory or fewer threads, or lower `memory_limit`."
             ) from error
         except NotRecomputedError as error:

@@ -172,7 +172,7 @@ class Calibration:
             raise ValueError(
                 f"{asked} needs at least {needed:,} calibration rows, "
                 f"but the model has {self.pooled.count:,}. "
-                "Ask for less, call calibrate() on more rows, or raise calibration_fraction."
+                "Ask for a less extreme level, call calibrate() on more rows, or raise calibration_fraction."
             )
 
     def place(self, labels: Labels) -> Array:

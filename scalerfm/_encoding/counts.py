@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
+from scalerfm._encoding.unscaled import UnscaledTarget
 from scalerfm._tables import Batch
 from scalerfm_solvers._machine import Array, warn
 from scalerfm_solvers._shards import Shards
@@ -16,7 +17,7 @@ _MANY_EVENTS = 100  # among at least this many that have any
 
 
 @dataclass(frozen=True)
-class CountTarget:
+class CountTarget(UnscaledTarget):
     """Encoded rows keep the amount as their y, and have the log of their exposure as their baseline."""
 
     likelihood: str
@@ -54,12 +55,12 @@ class CountTarget:
             position, y = rows[0]
             warn(
                 f"In row {position}, {self.label} is {y:g}, which is over {_RULING_SHARE:.0%} of the "
-                "table's total, and raises every prediction. If it is a typo, mend it. If it is real, "
+                "table's total, and raises every prediction. If it is a typo, correct it. If it is real, "
                 "consider capping it."
             )
 
     def check(self, batch: Batch) -> Batch:
-        rules = {"needs 0 or more. Mend or remove the row": batch.y < 0}
+        rules = {"needs 0 or more. Correct or remove the row": batch.y < 0}
         if self.likelihood == "poisson":
             remedy = "Give the count and its exposure in place of a rate, or use 'tweedie'"
             rules[f"needs whole numbers. {remedy}"] = batch.y % 1 > 0
@@ -71,16 +72,6 @@ class CountTarget:
                     f"but likelihood={self.likelihood!r} {rule}."
                 )
         return batch
-
-    def blanked(self, batch: Batch) -> Batch:
-        return batch
-
-    def plausible(self, batch: Batch) -> Batch:
-        """All the rows: a total needs its largest amounts."""
-        return batch
-
-    def standardise(self, y: Array) -> Array:
-        return y
 
     @property
     def response_names(self) -> tuple[str, ...]:

@@ -216,7 +216,8 @@ def _without_ids(summary: Summary, features: Sequence[str], kept: Collection[str
     ids = [name for name in features if name not in kept and summary.identifies_rows(name)]
     if len(ids) == len(features):
         raise ValueError(
-            f"Every feature looks like an ID or free text: {listed(ids)}. Give others, or name these in `features`."
+            f"Every feature looks like an ID or free text: {listed(ids)}. "
+            "Give other features, or name these in `features`."
         )
     if ids:
         warn(

@@ -107,7 +107,7 @@ def _added(name: str, some: Counter[Label], others: Counter[Label]) -> Counter[L
     if len(counts) > _MOST_LEVELS and sum(count > 1 for count in counts.values()) > _MOST_LEVELS:
         raise ValueError(
             f"Column {name!r} has over {_MOST_LEVELS:,} levels, which is the limit. "
-            "Coarsen it, or leave it out with `features`."
+            "Merge some levels, or leave it out with `features`."
         )
     if len(counts) > 3 * _MOST_LEVELS:  # only levels that were seen once are forgotten
         return Counter(dict(counts.most_common(2 * _MOST_LEVELS)))

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from scalerfm._encoding.counts import CountTarget
 from scalerfm._encoding.target import Target
+from scalerfm._encoding.unscaled import UnscaledTarget
 from scalerfm._tables import Batch, Classes
 from scalerfm_solvers._machine import Array
 
@@ -48,22 +49,13 @@ class SeveralTargets:
 
 
 @dataclass(frozen=True)
-class ClassTarget:
+class ClassTarget(UnscaledTarget):
     """y is the place of each row's class."""
 
     classes: Classes
 
     def check(self, batch: Batch) -> Batch:
         return batch
-
-    def blanked(self, batch: Batch) -> Batch:
-        return batch
-
-    def plausible(self, batch: Batch) -> Batch:
-        return batch
-
-    def standardise(self, y: Array) -> Array:
-        return y
 
     @property
     def response_names(self) -> tuple[str, ...]:

@@ -40,7 +40,7 @@ class Vector:
         if size > MOST_NUMBERS:
             raise ValueError(
                 f"Column {name!r} has lists of {size:,} numbers, and the limit is {MOST_NUMBERS:,}. "
-                "Reduce them first, or leave it out with `features`."
+                "Reduce their dimension first, or leave it out with `features`."
             )
         values, known = vectors(sample, size, f"column {name!r}", positions)
         centre = values.mean(0, dtype=np.float64)

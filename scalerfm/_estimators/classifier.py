@@ -258,7 +258,8 @@ class RFMGPClassifier(
         if math.isinf(calibration.pooled.threshold(coverage)):
             raise ValueError(
                 f"coverage={coverage} needs at least {math.ceil(coverage / (1 - coverage) - 1e-7):,} calibration rows, "
-                f"but the model has {calibration.pooled.count:,}. Ask for less, or call calibrate() on more rows."
+                f"but the model has {calibration.pooled.count:,}. "
+                "Ask for a lower coverage, or call calibrate() on more rows."
             )
         if within_classes:
             _warn_of_rare_classes(head, coverage)

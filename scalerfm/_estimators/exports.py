@@ -30,6 +30,6 @@ class ExportMixin(LevelsMixin):
     def _gaussian(self, what: str) -> RegressionHead:
         if self._head.takes_exposure:
             raise ValueError(
-                f"{what} needs likelihood='gaussian'. A model of counts is no GP on the target itself."
+                f"{what} needs likelihood='gaussian'. A model of counts is not a GP on the target itself."
             )
         return self._one_output(what)

@@ -49,7 +49,7 @@ class Checkpoint:
         elif changed := [name for name in identity if saved.get(name) != identity[name]]:
             raise ValueError(
                 f"The checkpoint in {folder} was made with different {', '.join(changed)}. "
-                "Restore those, give another checkpoint_dir, or delete that one."
+                "Restore those settings, give another checkpoint_dir, or delete that one."
             )
         if isinstance(folder, Path):
             for unfinished in folder.glob(".*.partial"):

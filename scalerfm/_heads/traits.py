@@ -1,11 +1,12 @@
 """The raw values by which rows may share an error. Unlike coordinates, they are the same for any fit."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
-from scalerfm._conformal import Traits
+from scalerfm._conformal import Calibration, Errors, Traits
 from scalerfm._encoding import Category, Number, Timestamp
 from scalerfm._setup import Schema
 from scalerfm._tables import Batch, Column, content, instants, labels, meaning, numbers
@@ -33,6 +34,16 @@ def traits_of(schema: Schema, batch: Batch, names: Collection[str] | None = None
         elif isinstance(column, Number) and column.outputs:
             numeric[column.name] = _compact(numbers(values, name))
     return Traits(batch.position, batch.group, batch.time, numeric, labelled)
+
+
+def with_held_out_traits(
+    errors: Errors, calibration: Calibration, schema: Schema, batch: Batch
+) -> Errors:
+    """The errors of later rows, with the same columns as the calibration's own have."""
+    if (held_out := calibration.errors) is None:
+        return errors
+    names = {*held_out.traits.numbers, *held_out.traits.labels}
+    return replace(errors, traits=traits_of(schema, batch, names))
 
 
 def label_hashes(values: Column, name: str) -> Array:

@@ -49,7 +49,7 @@ def draw_options(
         raise MemoryError(
             f"{count:,} draws of {n_rows:,} rows need about {needed / 1e9:,.2f} GB, but "
             f"{room / 1e9:,.2f} GB is available{f' under memory_limit={limit!r}' if limit else ''}. "
-            f"Take fewer at a time, {to_file}or give more memory."
+            f"Take fewer draws at a time, {to_file}or give more memory."
         )
     return DrawOptions(count, seed, min((room - needed) / 4, _MOST_CACHE_BYTES))
 

@@ -13,7 +13,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from scalerfm._metric import Embedding, KernelRidge
+from scalerfm._metric import EFFORTS, Embedding, KernelRidge
 from scalerfm._posteriors.nystrom import NystromPosterior
 from scalerfm._posteriors.options import PosteriorOptions
 from scalerfm._runtime import Context
@@ -23,8 +23,6 @@ from scalerfm_solvers._learning import Hyperparameters
 from scalerfm_solvers._shards import Rows, Shards, capped
 
 _GRAM_ROWS_PER_CENTRE = 5  # behind the preconditioner of g's solve
-# Of a long table's rows, by effort. g averages the noise of all of them, where the local GP has only k.
-_SHARES = {"fast": 0.01, "balanced": 0.1, "best": 1.0}
 _LEAST_CENTRES = 1_000  # whose factorisations take a third of a second
 
 
@@ -50,13 +48,7 @@ class GlobalFit:
         """To `max_global_rows` of the rows on `n_centres`, each of which may follow the table's length."""
         n_rows = shards.reduce(len)
         options = _with_centres_for(n_rows, options)
-        seed, most = context.seed("global"), options.max_global_rows
-        share = _SHARES[options.refinement.effort] if "max_global_rows" in options.left_open else 0
-        is_sampled = most is not None and most >= share * n_rows
-        if is_sampled or most is None:
-            rows = capped(shards, most, seed)
-        else:  # too many for one process, so they stay in their blocks
-            rows = shards.map(lambda own: own[own.draws(seed) < share])
+        rows, is_sampled = _rows_to_fit(shards, n_rows, options, context.seed("global"))
         gram_rows = _GRAM_ROWS_PER_CENTRE * options.solver.n_centres
 
         def fit(own: Context) -> tuple[KernelRidge, float]:
@@ -80,6 +72,18 @@ class GlobalFit:
     def output(self, place: int) -> Self:
         alpha = self.function.alpha[:, place].contiguous()
         return replace(self, function=replace(self.function, alpha=alpha))
+
+
+def _rows_to_fit(
+    shards: Shards[Rows], n_rows: int, options: PosteriorOptions, seed: int
+) -> tuple[Shards[Rows], bool]:
+    """With whether they are a sample in one process. More than `max_global_rows` stay in their blocks."""
+    if (most := options.max_global_rows) is None:
+        return shards, False
+    share = EFFORTS[options.refinement.effort].global_share
+    if "max_global_rows" in options.left_open and share * n_rows > most:
+        return shards.map(lambda rows: rows[rows.draws(seed) < share]), False
+    return capped(shards, most, seed), True
 
 
 def _with_centres_for(n_rows: int, options: PosteriorOptions) -> PosteriorOptions:

@@ -54,7 +54,7 @@ def _without_rows(posterior: PosteriorOptions, table: TrainingTable) -> Posterio
     if table.n_rows < _LEAST_ROWS_TO_AVERAGE:
         raise ValueError(
             f"keep_rows=False needs {_LEAST_ROWS_TO_AVERAGE} rows or more, since it stores only averages "
-            f"of {LEAST_ROWS}, and the table has {table.n_rows}. Give more rows, or keep them."
+            f"of {LEAST_ROWS}, and the table has {table.n_rows}. Give more rows, or set keep_rows=True."
         )
     trees = posterior.trees if posterior.name == "auto" else None
     n_outputs = len(table.target.names) if isinstance(table.target, SeveralTargets) else 1

@@ -105,7 +105,7 @@ class Schema:
         known = self.encoder.known_noise
         if known is None and roles.noise_variance is not None:
             raise ValueError(
-                "noise_variance was given, but the model was fitted without it. Give it to fit too."
+                "noise_variance was given, but the model was fitted without it. Pass it to fit() too."
             )
         if known is None or roles.noise_variance is not None or known.name not in source.names:
             return roles

@@ -194,14 +194,16 @@ def _exposures(column: Column, batch: Batch, roles: Roles) -> Array:
         row = wrong.argmax()
         raise ValueError(
             f"In row {batch.position[row]}, {name} is 0, but {target_label(roles.y)} is positive. "
-            "Nothing can happen in no exposure: mend or remove the row."
+            "No event can happen at zero exposure: correct or remove the row."
         )
     return np.asarray(np.nan_to_num(exposure).clip(min=0))
 
 
 def _groups(column: Column) -> Array:
     if column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False).any():
-        raise ValueError("groups has a missing value. Give every row a group, its own if need be.")
+        raise ValueError(
+            "groups has a missing value. Give every row a group. A group may have a single row."
+        )
     distinct, index = labels(column, "groups")
     # By meaning, so that the split is the same whether a code comes as "007" or as 7.
     return fingerprints([label and meaning(label) for label in distinct], index)

@@ -102,7 +102,7 @@ def _warn_of_lookalikes(written: Iterable[str], name: str) -> None:
     if doubtful := [label for group in alike.values() if len(group) > 1 for label in group]:
         warn(
             f"The labels {listed(doubtful)} in {name} differ only in case, width or a full stop. "
-            "Each is a class of its own. Spell alike any that mean the same."
+            "Each is a class of its own. If some mean the same, spell them the same way."
         )
 
 

@@ -98,7 +98,7 @@ def _from_objects(values: Any, name: str) -> Column:
     times = [value if known else None for value, known in zip(values, valid, strict=True)]
     if len({getattr(time, "tzinfo", None) is None for time in times if time is not None}) > 1:
         raise ValueError(
-            f"The times in {name} mix some with a time zone and some without. Give all one, or none."
+            f"The times in {name} mix some with a time zone and some without. Give a zone to all of them, or to none."
         )
     if pa.types.is_date(column.type) and any(isinstance(time, datetime.datetime) for time in times):
         return pa.array(np.array(times, "datetime64[us]"), from_pandas=True)

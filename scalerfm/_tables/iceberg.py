@@ -51,7 +51,9 @@ def _current_rows(table: Any, locate: Locate) -> StoredTable:
     def data_file(task: Any) -> DataFile:
         location = task.file.file_path
         if task.file.file_format != "PARQUET":
-            raise ValueError(f"{without_secrets(location)} is not Parquet. Rewrite the table so.")
+            raise ValueError(
+                f"{without_secrets(location)} is not Parquet. Rewrite the table's files as Parquet."
+            )
         found = (positions(file).get(location) for file in task.delete_files)
         deleted = [each.to_numpy() for each in found if each is not None]
         return DataFile(

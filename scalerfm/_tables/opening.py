@@ -88,7 +88,7 @@ def _format(listing: Listing) -> Format:
     if len(examples) > 1:
         one, other, *_ = map(listing.shown, examples.values())
         raise ValueError(
-            f"{one} and {other} are of different formats. Give files of one, as with a glob."
+            f"{one} and {other} are of different formats. Give files of one format, for example with a glob."
         )
     return next(iter(examples))
 

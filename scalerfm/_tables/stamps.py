@@ -58,7 +58,9 @@ class Stamp:
                 f"{self} has been removed, or a worker cannot see it. "
                 "Keep the data in place, where every worker can read it."
             )
-        raise OSError(f"{self} changed while it was in use. Run again once it is left alone.")
+        raise OSError(
+            f"{self} changed while it was in use. Run again when nothing is writing to it."
+        )
 
     @contextmanager
     def blamed(self) -> Iterator[None]:

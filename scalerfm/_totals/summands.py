@@ -66,7 +66,9 @@ class Summands:
         else:
             weights = numbers(pa.array(self.weight[batch.position]), "weights")
         if np.isnan(weights).any():
-            raise ValueError("weights has a missing value. Give every row a weight, 0 if need be.")
+            raise ValueError(
+                "weights has a missing value. Give every row a weight. A weight of 0 leaves a row out."
+            )
         return weights
 
 

@@ -181,7 +181,7 @@ class _Sums:
                 f"The held-out rows cannot support {np.count_nonzero(lacking):,} of {len(sizes):,} "
                 f"totals: coverage={calibration.coverage} needs {calibration.needed:,} {kind}, and "
                 f"they have {lacking.max():,}. Those intervals are cautious estimates, and are not "
-                "calibrated. Ask for less, or call calibrate() on more."
+                "calibrated. Ask for a lower coverage, or call calibrate() on more."
             )
         return half_widths
 

@@ -1,21 +1,12 @@
 """Entities that nobody has named in `groups`: shops whose rows share two columns and an effect of sd 1."""
 
 import numpy as np
-import pandas as pd
 import pytest
 
 from scalerfm import RFMGPRegressor, load
-from synthetic import BALANCED, QUICK, covered
+from synthetic import BALANCED, QUICK, covered, shops
 
 pytestmark = pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")
-
-
-def shops(count, rng, rows=8, step=0):
-    shop = np.arange(count).repeat(rows)
-    size, age = rng.normal(size=(count, 2))[shop].T
-    price, noise = rng.normal(size=(2, len(shop)))
-    y = size + price + step * (price > 0.3) + rng.normal(size=count)[shop] + 0.2 * noise
-    return pd.DataFrame({"size": size, "age": age, "price": price, "y": y}), shop
 
 
 @pytest.fixture(scope="module")

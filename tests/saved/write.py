@@ -10,13 +10,24 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
 from scalerfm import RFMGPClassifier, RFMGPRegressor, RFMRegressor
 from scalerfm._setup import FitOptions, SharingOptions
 from scalerfm._trees import TreeOptions
-from synthetic import ENGINE_OUTPUTS, assays, birds, claims, engines, policies, reviews, trips
+from synthetic import (
+    ENGINE_OUTPUTS,
+    assays,
+    birds,
+    claims,
+    engines,
+    policies,
+    reviews,
+    shops,
+    trips,
+)
 
 SMALL = {"n_centres": 20, "random_state": 0}
 
@@ -63,6 +74,7 @@ TABLES = {
     "known noise": lambda *size: assays(*size)[0],
     "counts": lambda *size: policies(*size, rate=3)[0],
     "masses": lambda *size: claims(*size, base=0.5)[0],
+    "entities": lambda n, seed: shops(n // 5, np.random.default_rng(seed), rows=5)[0],
     "without rows": trips,
     "classes without rows": lambda *size: birds(*size)[0],
 }
@@ -92,6 +104,7 @@ def other_targets():
         .fit(train["counts"], "claims", exposure="years")
         .update(policies(20, seed=3, rate=3)[0]),
         "masses": logged.fit(train["masses"], "cost"),
+        "entities": clone(local).fit(TABLES["entities"](1_000, 1), "y"),
         "without rows": RFMGPRegressor(**rowless).fit(train["without rows"], "minutes"),
         "classes without rows": RFMGPClassifier(**rowless).fit(train["classes"], "bird"),
     }

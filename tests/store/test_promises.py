@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*seldom or never seen")  # one 
 SAVED = Path(__file__).parents[1] / "saved"
 # Each with the first format that has it.
 GPS = {"exact": 1, "iterative": 1, "nystrom": 1, "vecchia": 1, "blend": 4, "forecast": 4}
-SINCE_6 = "masses", "counts", "without rows", "classes without rows"
+SINCE_6 = "masses", "counts", "entities", "without rows", "classes without rows"
 
 every_format = pytest.mark.parametrize("version", range(1, FORMAT + 1))
 saved_or_pickled = pytest.mark.parametrize("pickled", [False, True], ids=["saved", "pickled"])

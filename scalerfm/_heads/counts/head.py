@@ -31,7 +31,7 @@ from scalerfm._heads.held_out import HeldOut
 from scalerfm._heads.level_gp import LevelRows
 from scalerfm._heads.new_levels import Departure, NewLevels, still_lacking
 from scalerfm._heads.regression.following import are_spread, compared_coordinates
-from scalerfm._heads.traits import traits_of
+from scalerfm._heads.traits import traits_of, with_held_out_traits
 from scalerfm._metric import Embedding, Metric, MetricOptions
 from scalerfm._posteriors import Posterior, PosteriorOptions, map_queries
 from scalerfm._runtime import Context
@@ -161,10 +161,6 @@ class CountHead(GPHead):
         prediction, novelty = self._predicted(batch, products, Evidence(rows))
         scored = self._scored(batch, prediction, novelty)
         assert scored.errors is not None and self.calibration is not None
-        errors = scored.errors
-        if (held_out := self.calibration.errors) is not None:
-            names = {*held_out.traits.numbers, *held_out.traits.labels}
-            errors = replace(errors, traits=traits_of(self.schema, batch, names))
         recent = Recent(
             call=np.full(len(batch), call),
             group=batch.group,
@@ -175,7 +171,7 @@ class CountHead(GPHead):
             sd=np.sqrt(prediction.law.relative_variance),
             absurd=np.full(len(batch), np.nan),
             x=rows.x.numpy()[:, compared_coordinates(self.schema)],
-            errors=errors,
+            errors=with_held_out_traits(scored.errors, self.calibration, self.schema, batch),
         )
         return recent, prediction.far_out
 

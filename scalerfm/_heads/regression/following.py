@@ -8,7 +8,7 @@ import numpy as np
 from scalerfm._conformal import Offset, Recent
 from scalerfm._encoding import Target, Timestamp
 from scalerfm._heads.base import Evidence
-from scalerfm._heads.traits import traits_of
+from scalerfm._heads.traits import with_held_out_traits
 from scalerfm._setup import Schema
 from scalerfm._tables import Batch
 from scalerfm_solvers._kernels import Products
@@ -35,9 +35,6 @@ def recent_of(
     # A row that lacks a value was predicted with a wider spread than its score allows for.
     widening = prediction.std / (errors.std * head.calibration.std_scale(prediction.place))
     errors = replace(errors, z=errors.z / widening, std=errors.std * widening)
-    if (held_out := head.calibration.errors) is not None:
-        names = {*held_out.traits.numbers, *held_out.traits.labels}
-        errors = replace(errors, traits=traits_of(head.schema, batch, names))
     recent = Recent(
         call=np.full(len(batch), call),
         group=batch.group,
@@ -48,7 +45,7 @@ def recent_of(
         sd=forecast.sd * widening,
         absurd=np.where(head.target.absurd(batch.y), batch.y, np.nan),
         x=rows.x.numpy()[:, compared_coordinates(head.schema)],
-        errors=errors,
+        errors=with_held_out_traits(errors, head.calibration, head.schema, batch),
     )
     return recent, prediction.far_out
 

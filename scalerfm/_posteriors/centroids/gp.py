@@ -150,7 +150,7 @@ class _Clusters(NamedTuple):
         if len(rows) < options.least_rows:
             raise ValueError(
                 f"keep_rows=False stores averages of {options.least_rows} rows or more, and only "
-                f"{len(rows)} rows are left to learn from. Give more rows, or hold fewer out."
+                f"{len(rows)} rows are left to learn from. Give more rows, or lower calibration_fraction."
             )
         z = embedding(rows).x
         labels = equal_clusters(z, min(most, len(rows) // options.least_rows))

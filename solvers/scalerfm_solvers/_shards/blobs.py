@@ -94,7 +94,7 @@ class InFile(Blob):
         except FileNotFoundError:
             raise FileNotFoundError(
                 f"{self.path} has been removed, or a worker cannot see it. Keep `scratch_dir` and a "
-                "loaded model in place. If some workers share them, all must."
+                "loaded model in place. If some workers can see those folders, all of them must."
             ) from None
 
 

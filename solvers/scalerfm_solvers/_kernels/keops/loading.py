@@ -57,7 +57,7 @@ def load_keops(device: torch.device) -> Any:
             raise KeopsError(
                 f"KeOps cannot run on {device}: {fault}. It needs the pykeops package, "
                 "a C++ compiler, Python's headers and, for a GPU, the CUDA toolkit. "
-                "Install those, or use backend='torch'."
+                "Install what is missing, or use backend='torch'."
             )
         return _import()
 

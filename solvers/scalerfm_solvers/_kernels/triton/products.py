@@ -144,7 +144,7 @@ def require_triton(device: torch.device) -> None:
     if (fault := _fault(device)) is not None:
         raise TritonError(
             f"Triton cannot run on {device}: {fault}. It comes with CUDA builds of torch on Linux, "
-            "and needs a C compiler and Python's headers. Install those, or use backend='auto'."
+            "and needs a C compiler and Python's headers. Install what is missing, or use backend='auto'."
         )
 
 
