@@ -68,7 +68,8 @@ class ScaleOptions:
     judges: int = 2_048  # rows of each kind, that choose the terms
     least_gain: float = 0.003  # in log density a row, for which a term is worth its time
     least_mean_gain: float = 0.005  # of the squared error, likewise for a part of the mean
-    least_neighbours_gain: float = 0.015  # and for the farther half of the neighbours,
+    least_neighbours_gain: float = 0.004  # and for the farther half of the neighbours,
+    least_function_gain: float = 0.02  # plus this share of the part that is not noise,
     neighbour_judges: int = 4_096  # which it takes this many rows to see
     entity_rows: int = 250_000  # whose keys are kept
     most_new_entities: float = 0.005  # of the rows. With more, the spread learns from those rows
@@ -84,8 +85,7 @@ class ScaleOptions:
         if effort == "fast":
             return replace(self, batch=self.batch // 2, judges=self.judges // 4)
         if effort == "best":
-            gain = self.least_neighbours_gain / 4
-            return replace(self, batch=4 * self.batch, least_neighbours_gain=gain)
+            return replace(self, batch=4 * self.batch, least_function_gain=0.0)
         return self
 
     def sample_sizes(self, n_rows: int) -> list[int]:

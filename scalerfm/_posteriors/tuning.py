@@ -95,7 +95,8 @@ def tuned(
         if chooses_neighbours and len(tuning) >= options.neighbour_judges:
             fewer = gp.with_half_the_nearest()
             of_fewer = _LeftOut.of(fewer, tuning, training, context)
-            if of_fewer.is_within(options.least_neighbours_gain, left_out):
+            of_function = options.least_function_gain * left_out.function_share
+            if of_fewer.is_within(options.least_neighbours_gain + of_function, left_out):
                 gp, left_out = fewer, of_fewer
         return left_out.scaled(gp)
 
@@ -260,6 +261,7 @@ class _LeftOut(ByRow):
     weight: Tensor
     squares: Tensor  # of the errors
     variance: Tensor  # with the noise, at unit output scale
+    noise: Tensor
     novelty: Tensor
 
     @classmethod
@@ -268,9 +270,15 @@ class _LeftOut(ByRow):
     ) -> "_LeftOut":
         def leave_out(products: Products, own: Rows, before: Tensor | None) -> "_LeftOut":
             moments = gp.leave_one_out(products, own, before).weighed(own.weight)
-            return cls(own.weight, (own.y - moments.mean).square(), moments.total, moments.novelty)
+            squares = (own.y - moments.mean).square()
+            return cls(own.weight, squares, moments.total, moments.noise, moments.novelty)
 
         return over_shared_queries(gp, rows, training.horizon, leave_out, context)
+
+    @property
+    def function_share(self) -> float:
+        """Of the variance, the part that is not noise."""
+        return 1 - float(self.weight @ self.noise / (self.weight @ self.variance))
 
     def scaled(self, gp: VecchiaPosterior) -> VecchiaPosterior:
         """With the output scale and the novelty threshold that these rows give."""

@@ -60,7 +60,7 @@ def test_the_models_of_todays_format_hold_every_kind_of_record():
         files = SAVED.glob(f"format-{version}/*/model.json")
         return set(re.findall(r'"record": "(.+?)"', "".join(file.read_text() for file in files)))
 
-    no_longer_fitted = {"vecchia posterior", "global noise"}
+    no_longer_fitted = {"vecchia posterior"}
     assert no_longer_fitted <= kept_in(5)
     only_in_checkpoints = {"metric", "round", "refined metric", "several targets", "class target"}
     only_in_checkpoints |= {"out of fold"}
