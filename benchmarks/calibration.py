@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+import results
 from harness import in_new_process, peak_gigabytes
 from scalerfm import RFMGPRegressor, load
 
@@ -23,39 +24,44 @@ def table(n, seed):
 
 def widths():
     """Returns the last model: varying noise, with sharp quantiles."""
-    print("| noise | calibration | 95% coverage | width | interval score |\n|---|---|--:|--:|--:|")
-    for noise in "constant", "varying":
-        for calibration in "scaled", "sharp-gp", "sharp":
-            model = RFMGPRegressor(
-                noise=noise,
-                calibration=calibration,
-                calibration_fraction=0,
-                random_state=0,
-            )
-            model.fit(table(10_000, seed=0), "y")
-            model.calibrate(table(50_000, seed=1))
-            report = model.evaluate(table(50_000, seed=2))
-            scores = (f"{report[name]:.3f} |" for name in ("coverage", "width", "interval_score"))
-            print(f"| {noise} | {calibration} |", *scores)
+    with results.table(
+        "calibration-kinds", "Noise", "Calibration", "95% coverage", "Width", "Interval score"
+    ) as add:
+        for noise in "constant", "varying":
+            for calibration in "scaled", "sharp-gp", "sharp":
+                model = RFMGPRegressor(
+                    noise=noise,
+                    calibration=calibration,
+                    calibration_fraction=0,
+                    random_state=0,
+                )
+                model.fit(table(10_000, seed=0), "y")
+                model.calibrate(table(50_000, seed=1))
+                report = model.evaluate(table(50_000, seed=2))
+                scores = (f"{report[name]:.3f}" for name in ("coverage", "width", "interval_score"))
+                add(noise, calibration, *scores)
     return model
 
 
 def calibrate(folder):
     start = time.perf_counter()
     rows = load(folder / "model").calibrate(folder / "rows").n_calibration_rows_
-    return f"| {rows:,} | {time.perf_counter() - start:.0f} | {peak_gigabytes():.3f} |"
+    return f"{rows:,}", f"{time.perf_counter() - start:.0f}", f"{peak_gigabytes():.3f}"
+
+
+def memory(folder):
+    (folder / "rows").mkdir()
+    with results.table("calibration-memory", "Rows", "Seconds", "Peak GB") as add:
+        for part in range(10):
+            pq.write_table(table(500_000, 10 + part), folder / "rows" / f"{part}.parquet")
+            if part in (0, 9):
+                add(*in_new_process(calibrate, folder))
 
 
 def main():
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        widths().save(folder / "model")
-        (folder / "rows").mkdir()
-        print("\n| rows | seconds | peak GB |\n|--:|--:|--:|")
-        for part in range(10):
-            pq.write_table(table(500_000, 10 + part), folder / "rows" / f"{part}.parquet")
-            if part in (0, 9):
-                print(in_new_process(calibrate, folder), flush=True)
+        widths().save(Path(name, "model"))
+        memory(Path(name))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow.parquet as pq
 import torch
 
-from harness import header, parser_of, row
+import results
+from harness import if_unchanged, parser_of
 from rivals import QUICK_CATEGORIES, frames
 from scalerfm import RFMGPClassifier
 from scalerfm._setup import Plan
@@ -98,7 +99,8 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     warnings.simplefilter("ignore")  # of the rare classes, which are meant
-    header(
+    with results.table(
+        if_unchanged("classes", parser, options),
         "",
         "log loss",
         "LightGBM",
@@ -109,25 +111,25 @@ def main():
         "set size",
         "better booster's",
         "seconds",
-    )
-    ratios = []
-    for name in options.only:
-        tables = load(options.data, name, options.seed)
-        loss, coverage, size, seconds, least, most = of_scalerfm(*tables, options.seed)
-        peers = [of_booster(fit, *tables, options.seed) for fit in (lightgbm, catboost)]
-        best_loss, best_coverage, best_size, _ = min(peers)
-        ratios.append(loss / best_loss)
-        row(
-            name,
-            *(f"{each:.4f}" for each in (loss, peers[0][0], peers[1][0])),
-            f"{ratios[-1]:.3f}",
-            f"{coverage:.3f}",
-            f"{least:.2f} to {most:.2f}",
-            f"{size:.3f}",
-            f"{best_size:.3f} at {best_coverage:.3f}",
-            ", ".join(f"{each:.0f}" for each in (seconds, peers[0][3], peers[1][3])),
-        )
-    print(f"\nGeometric mean {np.exp(np.log(ratios).mean()):.3f}, worst {max(ratios):.3f}")
+    ) as add:
+        ratios = []
+        for name in options.only:
+            tables = load(options.data, name, options.seed)
+            loss, coverage, size, seconds, least, most = of_scalerfm(*tables, options.seed)
+            peers = [of_booster(fit, *tables, options.seed) for fit in (lightgbm, catboost)]
+            best_loss, best_coverage, best_size, _ = min(peers)
+            ratios.append(loss / best_loss)
+            add(
+                name,
+                *(f"{each:.4f}" for each in (loss, peers[0][0], peers[1][0])),
+                f"{ratios[-1]:.3f}",
+                f"{coverage:.3f}",
+                f"{least:.2f} to {most:.2f}",
+                f"{size:.3f}",
+                f"{best_size:.3f} at {best_coverage:.3f}",
+                ", ".join(f"{each:.0f}" for each in (seconds, peers[0][3], peers[1][3])),
+            )
+        add("Geometric mean", "", "", "", f"{np.exp(np.log(ratios).mean()):.3f}", *[""] * 5)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,8 @@ from pathlib import Path
 import psutil
 import pyarrow.parquet as pq
 
-from harness import header, in_new_process, peak_gigabytes, row, stage_times, warm_up
+import results
+from harness import if_unchanged, in_new_process, peak_gigabytes, stage_times, warm_up
 from scaling import FILE_ROWS, files, table
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -183,19 +184,19 @@ def fit_save_predict(urls, options, n_workers, effort):
     return cells, f"{rounded}. Peak after predicting alone: {later_peak:.2f} GB"
 
 
-def nothing_shared(options):
+def nothing_shared(options, name):
     costs = "fit, s", "save, s", "predict, s", "total, s", "driver's peak GB", "driver's traffic GB"
-    header("where", "rows", *costs, "RMSE")
-    notes = []
-    with object_store() as store:
-        for millions in options.millions:
-            urls = upload(store, millions)
-            for n_workers in options.workers:
-                where = f"{n_workers} workers" if n_workers else "1 process"
-                arguments = urls, store, n_workers, options.effort
-                cells, stages = in_new_process(fit_save_predict, *arguments)
-                row(where, f"{len(urls) * OBJECT_ROWS:,}", *cells)
-                notes.append(f"{where}, {millions:g} million: {stages}")
+    with results.table(name, "where", "rows", *costs, "RMSE") as add:
+        notes = []
+        with object_store() as store:
+            for millions in options.millions:
+                urls = upload(store, millions)
+                for n_workers in options.workers:
+                    where = f"{n_workers} workers" if n_workers else "1 process"
+                    arguments = urls, store, n_workers, options.effort
+                    cells, stages = in_new_process(fit_save_predict, *arguments)
+                    add(where, f"{len(urls) * OBJECT_ROWS:,}", *cells)
+                    notes.append(f"{where}, {millions:g} million: {stages}")
     print("\nSeconds by stage:", *notes, sep="\n")
 
 
@@ -214,14 +215,16 @@ def update_seconds(data, effort):
     return seconds
 
 
-def update(options):
-    header("rows", "first update, ms", "median of 20", "mean of 20")
-    with tempfile.TemporaryDirectory() as folder:
+def update(options, name):
+    with (
+        results.table(name, "rows", "first update, ms", "median of 20", "mean of 20") as add,
+        tempfile.TemporaryDirectory() as folder,
+    ):
         for n_rows in 100_000, 10 * FILE_ROWS:
             data = files(Path(folder), 0, n_rows // FILE_ROWS) or table(n_rows, seed=0)[0]
             seconds = in_new_process(update_seconds, data, options.effort)
             summary = seconds[0], statistics.median(seconds), statistics.mean(seconds)
-            row(f"{n_rows:,}", *(f"{1e3 * each:.0f}" for each in summary))
+            add(f"{n_rows:,}", *(f"{1e3 * each:.0f}" for each in summary))
 
 
 def main():
@@ -233,8 +236,8 @@ def main():
     parser.add_argument("--effort", default="balanced")
     options = parser.parse_args()
     in_new_process(warm_up)
-    for name in options.only:
-        parts[name](options)
+    for part in options.only:
+        parts[part](options, if_unchanged(part.replace("_", "-"), parser, options, but="only"))
 
 
 if __name__ == "__main__":

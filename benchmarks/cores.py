@@ -12,8 +12,9 @@ from functools import partial
 from pathlib import Path
 
 import datasets
+import results
 import speed
-from harness import header, row, stage_times, warm_up
+from harness import if_unchanged, stage_times, warm_up
 from scalerfm import RFMGPRegressor
 
 PROJECTED_CORES = 16  # arbitrary
@@ -47,7 +48,7 @@ def main():
     parser.add_argument(
         "--tries",
         type=int,
-        default=3,
+        default=2,
         help="of each number of threads, in turn. The quickest counts",
     )
     options = parser.parse_args()
@@ -63,11 +64,19 @@ def main():
     times["Predicting"] = [min(predicting for _, predicting in runs) for runs in by_threads]
 
     projection = f"{PROJECTED_CORES} cores, projected s"
-    header("", "1 thread, s", "2 threads, s", "ratio", "serial share", projection)
-    for stage, (alone, together) in times.items():
-        serial, many = projected(alone, together)
-        measured = f"{alone:.1f}", f"{together:.1f}", f"{alone / together:.2f}"
-        row(stage, *measured, f"{serial:.0%}", f"{many:.1f}")
+    with results.table(
+        if_unchanged("cores", parser, options),
+        "",
+        "1 thread, s",
+        "2 threads, s",
+        "ratio",
+        "serial share",
+        projection,
+    ) as add:
+        for stage, (alone, together) in times.items():
+            serial, many = projected(alone, together)
+            measured = f"{alone:.1f}", f"{together:.1f}", f"{alone / together:.2f}"
+            add(stage, *measured, f"{serial:.0%}", f"{many:.1f}")
 
 
 if __name__ == "__main__":

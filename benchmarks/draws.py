@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from harness import header, in_new_process, peak_gigabytes, row
+import results
+from harness import if_unchanged, in_new_process, peak_gigabytes
 from scalerfm import RFMGPRegressor, load
 
 DRAWS = 100
@@ -47,14 +48,16 @@ def main():
     parser.add_argument("--rows", type=int, default=1_000_000)
     options = parser.parse_args()
     train, rows = satellite(options.data, options.rows)
-    header("", "CPU seconds", "peak GB")
-    with tempfile.TemporaryDirectory() as path:
+    with (
+        results.table(if_unchanged("draws", parser, options), "", "CPU seconds", "peak GB") as add,
+        tempfile.TemporaryDirectory() as path,
+    ):
         folder = Path(path)
         RFMGPRegressor(random_state=0).fit(train, "target").save(folder / "model")
         rows.to_parquet(folder / "rows.parquet")
         for call in CALLS:
             seconds, peak = in_new_process(measure, call, folder)
-            row(call, f"{seconds:.0f}", f"{peak:.2f}")
+            add(f"`{call}`", f"{seconds:.0f}", f"{peak:.2f}")
 
 
 if __name__ == "__main__":

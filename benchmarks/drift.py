@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 import datasets
-from harness import header, parser_of, row
+import results
+from harness import if_unchanged, parser_of
 from scalerfm import RFMGPRegressor
 
 TABLES = ("beijing-pm25", "noaa-tmax", "nycflights13")
@@ -34,7 +35,7 @@ def calls_in_time(stream, order_by):
     return [stream[a:b] for a, b in zip([0, *cuts], [*cuts, len(stream)], strict=True) if a < b]
 
 
-def compare(name, fitted, calls):
+def compare(fitted, calls):
     cells = []
     for method in None, "update", "observe":
         model = copy.copy(fitted)
@@ -46,24 +47,33 @@ def compare(name, fitted, calls):
                 getattr(model, method)(rows)
         coverage, score = np.average(scores, axis=0, weights=list(map(len, calls)))
         cells.append(f"{coverage:.3f}, {score:.4g}")
-    row(name, f"{np.mean(list(map(len, calls))):,.0f}", *cells)
+    return f"{np.mean(list(map(len, calls))):,.0f}", *cells
 
 
 def main():
-    options = parser_of(__doc__, ["generated", *TABLES]).parse_args()
+    parser = parser_of(__doc__, ["generated", *TABLES])
+    options = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)  # of the drift that is being measured
-    header("coverage, interval score", "rows a call", "frozen", "`update`", "`observe`")
-    for name in options.only:
-        if name == "generated":
-            train, stream = generated(seed=1)
-            model = RFMGPRegressor(random_state=0).fit(train, "target")
-            for size in 20, 50, 200:
-                compare(name, model, [stream[at : at + size] for at in range(0, len(stream), size)])
-        else:
-            order_by = datasets.TIME[name]
-            train, stream = datasets.load(options.data, name, "forward", most_test_rows=None)
-            model = RFMGPRegressor(order_by=order_by, random_state=0).fit(train, "target")
-            compare(name, model, calls_in_time(stream, order_by))
+    with results.table(
+        if_unchanged("drift", parser, options),
+        "Stream",
+        "Rows a call",
+        "Frozen",
+        "`update`",
+        "`observe`",
+    ) as add:
+        for name in options.only:
+            if name == "generated":
+                train, stream = generated(seed=1)
+                model = RFMGPRegressor(random_state=0).fit(train, "target")
+                for size in 20, 50, 200:
+                    calls = [stream[at : at + size] for at in range(0, len(stream), size)]
+                    add(name, *compare(model, calls))
+            else:
+                order_by = datasets.TIME[name]
+                train, stream = datasets.load(options.data, name, "forward", most_test_rows=None)
+                model = RFMGPRegressor(order_by=order_by, random_state=0).fit(train, "target")
+                add(name, *compare(model, calls_in_time(stream, order_by)))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Attributions and slopes against the truth, and the time to explain rows or to serve one record."""
+"""Attributions and slopes against the truth, and the time to predict, serve and explain rows."""
 
 import time
 import warnings
@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 import datasets
-from harness import header, parser_of, row
-from scalerfm import ExtrapolationWarning, RFMGPRegressor, load
+import results
+from harness import parser_of
+from scalerfm import ExtrapolationWarning, RFMGPRegressor
 
 NOISE = 0.2
 EXPLAINED_ROWS = 200
@@ -36,44 +37,57 @@ def rms(values):
 
 def truth():
     """Attributions are in sds of the target, and slopes in the true slopes' root mean square."""
-    header("rows", "kernel", "terms' error", "idle columns", "sum's error", "slopes' error")
-    test, terms = additive(20_000, seed=1)
-    terms = (terms - terms.mean())[:EXPLAINED_ROWS]
-    sd = test.target.std()
-    test = test[:EXPLAINED_ROWS]
-    true_slopes = pd.DataFrame({"a": 2 * np.cos(2 * test.a), "b": test.b, "c": 0.5})
-    for n_rows in 1_500, 20_000:
-        model = RFMGPRegressor(random_state=0).fit(additive(n_rows, seed=0)[0], "target")
-        explanation = model.explain(test)
-        values = pd.DataFrame(explanation.values, columns=explanation.feature_names)
-        sums = values.sum(axis=1) + explanation.base_values
-        slopes = model.predict_gradient(test).to_pandas()[list(true_slopes)]
-        row(
-            f"{n_rows:,}",
-            model.kernel_,
-            f"{rms(values[list(terms)] - terms) / sd:.3f}",
-            f"{rms(values.drop(columns=list(terms))) / sd:.4f}",
-            f"{np.abs(sums - model.predict(test)).max() / sd:.0e}",
-            f"{rms(slopes - true_slopes) / rms(true_slopes):.2f}",
-        )
+    with results.table(
+        "explaining-truth",
+        "Training rows",
+        "Kernel",
+        "Error of the values",
+        "Values of idle columns",
+        "Error of their sum",
+        "Error of the slopes",
+    ) as add:
+        test, terms = additive(20_000, seed=1)
+        terms = (terms - terms.mean())[:EXPLAINED_ROWS]
+        sd = test.target.std()
+        test = test[:EXPLAINED_ROWS]
+        true_slopes = pd.DataFrame({"a": 2 * np.cos(2 * test.a), "b": test.b, "c": 0.5})
+        for n_rows in 1_500, 20_000:
+            model = RFMGPRegressor(random_state=0).fit(additive(n_rows, seed=0)[0], "target")
+            explanation = model.explain(test)
+            values = pd.DataFrame(explanation.values, columns=explanation.feature_names)
+            sums = values.sum(axis=1) + explanation.base_values
+            slopes = model.predict_gradient(test).to_pandas()[list(true_slopes)]
+            add(
+                f"{n_rows:,}",
+                model.kernel_,
+                f"{rms(values[list(terms)] - terms) / sd:.3f}",
+                f"{rms(values.drop(columns=list(terms))) / sd:.4f}",
+                f"{np.abs(sums - model.predict(test)).max() / sd:.0e}",
+                f"{rms(slopes - true_slopes) / rms(true_slopes):.2f}",
+            )
 
 
-def taxi(folder, saved):
-    train, test = datasets.load(folder, datasets.TAXI)
-    if saved:
-        model = load(saved)
-    else:
-        codes = datasets.CODES[datasets.TAXI]
-        model = RFMGPRegressor(categorical_features=codes, random_state=0).fit(train, "target")
+def taxi(folder):
+    train, test = datasets.load(folder, datasets.TAXI, most_test_rows=None)
+    codes = datasets.CODES[datasets.TAXI]
+    model = RFMGPRegressor(categorical_features=codes, random_state=0).fit(train, "target")
 
-    header("With the taxi model", "")
-    records = test[:500].to_pylist()
-    for method in model.predict, model.predict_interval:
-        seconds = [seconds_of(method, record) for record in records]
-        row(f"`{method.__name__}` of one dict, median ms", f"{1e3 * np.median(seconds):.1f}")
-    for method in model.explain, model.neighbours, model.predict_gradient:
-        method(test[:2])
-        row(f"`{method.__name__}` of 1,000 rows, s", f"{seconds_of(method, test[:1_000]):.2f}")
+    with results.table("serving", "With the taxi model", "") as add:
+        for threads in 1, 2:
+            model.set_params(n_jobs=threads)
+            seconds = min(seconds_of(model.predict_table, test) for _ in range(2))
+            add(
+                f"`predict_table`, rows a second with `n_jobs={threads}`",
+                f"{len(test) / seconds:,.0f}",
+            )
+        model.set_params(n_jobs=None)
+        records = test[:500].to_pylist()
+        for method in model.predict, model.predict_interval:
+            seconds = [seconds_of(method, record) for record in records]
+            add(f"`{method.__name__}` of one dict, median ms", f"{1e3 * np.median(seconds):.1f}")
+        for method in model.explain, model.neighbours, model.predict_gradient:
+            method(test[:2])
+            add(f"`{method.__name__}` of 1,000 rows, s", f"{seconds_of(method, test[:1_000]):.2f}")
 
 
 def seconds_of(method, data):
@@ -83,14 +97,12 @@ def seconds_of(method, data):
 
 
 def main():
-    parser = parser_of(__doc__, ["truth", "taxi"])
-    parser.add_argument("--model", help="a saved taxi model, to spare its fit")
-    options = parser.parse_args()
+    options = parser_of(__doc__, ["truth", "taxi"]).parse_args()
     warnings.simplefilter("ignore", ExtrapolationWarning)
     if "truth" in options.only:
         truth()
     if "taxi" in options.only:
-        taxi(options.data, options.model)
+        taxi(options.data)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ import sys
 import tempfile
 import time
 
-from harness import header, in_new_process, row
+import results
+from harness import in_new_process
 
 
 def import_and_fit():
@@ -26,15 +27,15 @@ def import_and_fit():
 
 def main():
     in_new_process(exec, "import scalerfm._estimators")  # which leaves bytecode, as pip does
-    header("seconds", "import", "fit", "both")
-    for ahead in False, True:
-        with tempfile.TemporaryDirectory() as cache:
-            os.environ["NUMBA_CACHE_DIR"] = cache
-            if ahead:
-                command = [sys.executable, "-m", "scalerfm", "compile"]
-                subprocess.run(command, check=True, capture_output=True)
-            label = "After `scalerfm compile`" if ahead else "Nothing compiled"
-            row(label, *(f"{seconds:.1f}" for seconds in in_new_process(import_and_fit)))
+    with results.table("first-fit", "seconds", "import", "fit", "both") as add:
+        for ahead in False, True:
+            with tempfile.TemporaryDirectory() as cache:
+                os.environ["NUMBA_CACHE_DIR"] = cache
+                if ahead:
+                    command = [sys.executable, "-m", "scalerfm", "compile"]
+                    subprocess.run(command, check=True, capture_output=True)
+                label = "After `scalerfm compile`" if ahead else "Nothing compiled"
+                add(label, *(f"{seconds:.1f}" for seconds in in_new_process(import_and_fit)))
 
 
 if __name__ == "__main__":

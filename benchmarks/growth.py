@@ -13,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from harness import header, in_new_process, peak_gigabytes, row
+import results
+from harness import if_unchanged, in_new_process, peak_gigabytes
 from scalerfm import RFMGPRegressor
 
 FILE_ROWS = 1_000_000
@@ -46,9 +47,17 @@ def measure(millions):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--millions", nargs="+", type=int, default=[3, 30], help="of rows")
-    header("Rows", "Fit, s", "Peak GB", "RMSE from the truth", "95% coverage")
-    for millions in parser.parse_args().millions:
-        row(f"{millions} million", *in_new_process(measure, millions))
+    options = parser.parse_args()
+    with results.table(
+        if_unchanged("growth", parser, options),
+        "Rows",
+        "Fit, s",
+        "Peak GB",
+        "RMSE from the truth",
+        "95% coverage",
+    ) as add:
+        for millions in options.millions:
+            add(f"{millions} million", *in_new_process(measure, millions))
 
 
 if __name__ == "__main__":

@@ -63,6 +63,18 @@ def parser_of(description, parts):
     return parser
 
 
+def if_unchanged(name, parser, options, but=None):
+    """The name of a table of results, or None if an option makes this run another than the published one.
+
+    ``but`` names an option that may differ.
+    """
+    given = vars(options).items()
+    is_usual = all(
+        value == parser.get_default(key) for key, value in given if key not in ("data", but)
+    )
+    return name if is_usual else None
+
+
 def header(*names):
     print("\n| " + " | ".join(names) + " |\n|---|" + "--:|" * (len(names) - 1))
 

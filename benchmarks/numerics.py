@@ -9,7 +9,8 @@ from functools import partial
 import torch
 
 import datasets
-from harness import header, parser_of, row
+import results
+from harness import parser_of
 from scalerfm import RFMRegressor
 from scalerfm._metric import SolverOptions, factorise, solve_on_centres
 from scalerfm._runtime import Context
@@ -47,15 +48,23 @@ def products(_):
     sgemm = 2 * len(square) ** 3 / best_seconds(lambda: square @ square, 5) / 1e9
     print(f"\nsgemm reaches {sgemm:.0f} GFLOP/s.")
     peers = ["torch", *["Falkon"] * installed("falkon"), *["KeOps"] * installed("pykeops")]
-    header("columns", "scalerfm", *peers, "2 threads over 1", "share of sgemm", "relative error")
-    for d in 8, 32, 96:
-        rates = _product_rates(d, peers)
-        cells = (f"{rates[name]:.3g}" for name in ("scalerfm", *peers))
-        speed_up, share = (
-            rates["scalerfm"] / rates["alone"],
-            rates["scalerfm"] * (2 * d + 28) / sgemm,
-        )
-        row(d, *cells, f"{speed_up:.2f}", f"{share:.0%}", f"{rates['error']:.0e}")
+    with results.table(
+        "kernel-products",
+        "columns",
+        "scalerfm",
+        *peers,
+        "2 threads over 1",
+        "share of sgemm",
+        "relative error",
+    ) as add:
+        for d in 8, 32, 96:
+            rates = _product_rates(d, peers)
+            cells = (f"{rates[name]:.3g}" for name in ("scalerfm", *peers))
+            speed_up, share = (
+                rates["scalerfm"] / rates["alone"],
+                rates["scalerfm"] * (2 * d + 28) / sgemm,
+            )
+            add(d, *cells, f"{speed_up:.2f}", f"{share:.0%}", f"{rates['error']:.0e}")
 
 
 def _product_rates(d, peers):
@@ -102,9 +111,9 @@ def nystrom(data, n_centres=2_000, ridge=0.005):
     )
     x, x_test = x / (lengthscale := 3 * rms_distance(x)), x_test / lengthscale
 
-    def report(label, centres, alpha, steps, seconds):
+    def scored(centres, alpha, steps, seconds):
         error = kernel_matmul(x_test.double(), centres.double(), alpha.double().flatten()) - y_test
-        row(label, steps, f"{seconds:.1f}", f"{error.square().mean().sqrt():.4f}")
+        return steps, f"{seconds:.1f}", f"{error.square().mean().sqrt():.4f}"
 
     def ours(tolerance):
         options = SolverOptions("nystrom", "auto", n_centres, tolerance, max_steps=200)
@@ -114,35 +123,45 @@ def nystrom(data, n_centres=2_000, ridge=0.005):
             factors = factorise(shards, ridge, n_centres, context)
             return factors.centres, solve_on_centres(shards, factors, options, context)
 
-    header(f"{x.shape[1]} coordinates", "steps", "seconds", "test RMSE")
-    for tolerance in 0.1, 0.03, 0.003:
-        (centres, solution), seconds = timed(partial(ours, tolerance))
-        report(f"scalerfm, tolerance {tolerance}", centres, solution.value, solution.steps, seconds)
-    if installed("falkon"):
-        import falkon
+    with results.table(
+        "nystrom-solve", f"{x.shape[1]} coordinates", "steps", "seconds", "test RMSE"
+    ) as add:
+        for tolerance in 0.1, 0.03, 0.003:
+            (centres, solution), seconds = timed(partial(ours, tolerance))
+            add(
+                f"scalerfm, tolerance {tolerance}",
+                *scored(centres, solution.value, solution.steps, seconds),
+            )
+        if installed("falkon"):
+            import falkon
 
-        kernel, options = falkon_kernel()
-        model = falkon.Falkon(
-            kernel, ridge / len(x), n_centres, maxiter=10, seed=0, options=options
-        )
-        _, seconds = timed(lambda: model.fit(x, y.float()[:, None]))
-        report("Falkon", model.ny_points_, model.alpha_, 10, seconds)
+            kernel, options = falkon_kernel()
+            model = falkon.Falkon(
+                kernel, ridge / len(x), n_centres, maxiter=10, seed=0, options=options
+            )
+            _, seconds = timed(lambda: model.fit(x, y.float()[:, None]))
+            add("Falkon", *scored(model.ny_points_, model.alpha_, 10, seconds))
 
 
 def neighbours(_, n=300_000, k=64):
     """Normal rows whose sd falls from column to column, as it does in a learned metric."""
-    header("columns", "index", "build, s", "queries a second", f"recall of {k}")
-    for d, decay in (3, 1.0), (20, 0.85), (60, 0.9):
-        x, queries = (torch.randn(n + 10_000, d) * decay ** torch.arange(d)).split(n)
-        truth = torch.cdist(queries[:300], x).topk(k, largest=False).indices
-        for label, (package, build, count) in INDEXES.items():
-            if installed(package):
-                search, building = timed(partial(build, x, k))
-                found, seconds = timed(partial(search, queries[:count]))
-                recall = (
-                    (torch.as_tensor(found)[:300, :, None] == truth[:, None]).any(1).double().mean()
-                )
-                row(d, label, f"{building:.1f}", f"{count / seconds:,.0f}", f"{recall:.3f}")
+    with results.table(
+        "neighbour-search", "columns", "index", "build, s", "queries a second", f"recall of {k}"
+    ) as add:
+        for d, decay in (3, 1.0), (20, 0.85), (60, 0.9):
+            x, queries = (torch.randn(n + 10_000, d) * decay ** torch.arange(d)).split(n)
+            truth = torch.cdist(queries[:300], x).topk(k, largest=False).indices
+            for label, (package, build, count) in INDEXES.items():
+                if installed(package):
+                    search, building = timed(partial(build, x, k))
+                    found, seconds = timed(partial(search, queries[:count]))
+                    recall = (
+                        (torch.as_tensor(found)[:300, :, None] == truth[:, None])
+                        .any(1)
+                        .double()
+                        .mean()
+                    )
+                    add(d, label, f"{building:.1f}", f"{count / seconds:,.0f}", f"{recall:.3f}")
 
 
 def _own_index(x, k):

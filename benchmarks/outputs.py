@@ -5,8 +5,9 @@ import warnings
 
 import numpy as np
 
+import results
 from classes import load
-from harness import header, parser_of, row, warm_up
+from harness import if_unchanged, parser_of, warm_up
 from scalerfm import RFMGPRegressor
 
 TABLES = ("sarcos", "gas-turbine", "sgemm")
@@ -24,7 +25,8 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     warm_up()
-    header(
+    with results.table(
+        if_unchanged("outputs", parser, options),
         "",
         "outputs",
         "that share",
@@ -33,29 +35,29 @@ def main():
         "joint coverage",
         "seconds",
         "over one output's",
-    )
-    for name in options.only:
-        train, test = load(options.data, name, options.seed)
-        outputs = [column for column in train.column_names if column.startswith("target")]
-        features = [column for column in train.column_names if column not in outputs]
-        together, seconds = fitted(train, features, outputs, options.seed)
-        report = together.evaluate(test)
-        ratios = []
-        times = []
-        for output in outputs:
-            alone, own_seconds = fitted(train, features, output, options.seed)
-            ratios.append(report[output].interval_score / alone.evaluate(test).interval_score)
-            times.append(own_seconds)
-        row(
-            name,
-            len(outputs),
-            len(together._model.sharing),
-            f"{np.exp(np.log(ratios).mean()):.3f}",
-            f"{max(ratios):.3f}",
-            f"{report.joint_coverage:.3f}",
-            f"{seconds:.0f}",
-            f"{seconds / np.mean(times):.1f}",
-        )
+    ) as add:
+        for name in options.only:
+            train, test = load(options.data, name, options.seed)
+            outputs = [column for column in train.column_names if column.startswith("target")]
+            features = [column for column in train.column_names if column not in outputs]
+            together, seconds = fitted(train, features, outputs, options.seed)
+            report = together.evaluate(test)
+            ratios = []
+            times = []
+            for output in outputs:
+                alone, own_seconds = fitted(train, features, output, options.seed)
+                ratios.append(report[output].interval_score / alone.evaluate(test).interval_score)
+                times.append(own_seconds)
+            add(
+                name,
+                len(outputs),
+                len(together._model.sharing),
+                f"{np.exp(np.log(ratios).mean()):.3f}",
+                f"{max(ratios):.3f}",
+                f"{report.joint_coverage:.3f}",
+                f"{seconds:.0f}",
+                f"{seconds / np.mean(times):.1f}",
+            )
 
 
 if __name__ == "__main__":

@@ -23,6 +23,12 @@ from scalerfm import RFMGPRegressor
 from scalerfm._reports.scoring import interval_score
 
 TABLES = {datasets.TAXI: "taxi", "houses": "houses", "concrete": "concrete"}
+HEADLINES = {  # for the README
+    datasets.TAXI: "New York taxi trips",
+    "beijing-pm25": "Beijing air quality",
+    "houses": "House prices",
+    "concrete": "Concrete strength",
+}
 FOLDS = 4
 BAGGED_ROWS = 500_000  # beyond which one booster is as good as four, and one fold is held out
 MOST_FOLD_ROWS = 100_000  # of that fold
@@ -143,7 +149,7 @@ def speed(data):
     """On every core."""
     columns = "Fit, s", "Over the peer's", "RMSE", "Interval score", "Coverage"
     labels = "scaled LightGBM", "scalerfm", 'scalerfm, `effort="fast"`'
-    with table(None, "", *columns) as add:
+    with table("peer-speed", "", *columns) as add:
         for name, shown in TABLES.items():
             runs = mean_runs(data, name, ["balanced", "fast"], joblib.cpu_count())
             for label, run in zip(labels, runs, strict=True):
@@ -160,15 +166,23 @@ def tables(data):
         "RMSE over the peer's",
         "CPU time over the peer's",
     )
-    all_ratios = []
+    all_ratios = {}
+    sizes = datasets.sizes(data)
     with table("peer-tables", "", "Rows", *columns, "Coverage") as add:
-        for name, n_rows in reversed(datasets.sizes(data).items()):
+        for name, n_rows in reversed(sizes.items()):
             peer, own = mean_runs(data, name, ["balanced"], threads=1)
             over = Run(*np.divide(own, peer))
-            all_ratios.append(ratios := [over.interval_score, over.rmse, over.cpu_seconds])
+            ratios = all_ratios[name] = [over.interval_score, over.rmse, over.cpu_seconds]
             cells = f"{own.interval_score:.4g}", *(f"{each:.2f}" for each in ratios)
             add(name, f"{n_rows:,}", *cells, f"{own.coverage:.3f}")
-        add("Median", "", "", *(f"{each:.2f}" for each in np.median(all_ratios, 0)), "")
+        medians = [f"{each:.2f}" for each in np.median(list(all_ratios.values()), 0)]
+        add("Median", "", "", *medians, "")
+
+    columns = "Over the peer's, on one thread", "Rows", "Interval score", "RMSE", "CPU time"
+    with table("headline", *columns) as add:
+        for name, shown in HEADLINES.items():
+            add(shown, f"{sizes[name]:,}", *(f"{each:.2f}" for each in all_ratios[name]))
+        add(f"The median of {len(sizes)} tables", "", *medians)
 
 
 def main():

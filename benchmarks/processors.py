@@ -3,7 +3,8 @@
 import os
 import time
 
-from harness import header, in_new_process, row, warm_up
+import results
+from harness import in_new_process, warm_up
 from scaling import table
 
 ROWS = 30_000
@@ -23,13 +24,13 @@ def processor_seconds():
 
 
 def main():
-    header("compiled for", "fit, CPU s", "predict, CPU s")
-    for family in None, *FAMILIES:
-        if family is not None:
-            os.environ.update(NUMBA_CPU_NAME=family, NUMBA_CPU_FEATURES="")
-        in_new_process(warm_up)
-        seconds = in_new_process(processor_seconds)
-        row(family or "this processor", *(f"{each:.1f}" for each in seconds))
+    with results.table("processors", "compiled for", "fit, CPU s", "predict, CPU s") as add:
+        for family in None, *FAMILIES:
+            if family is not None:
+                os.environ.update(NUMBA_CPU_NAME=family, NUMBA_CPU_FEATURES="")
+            in_new_process(warm_up)
+            seconds = in_new_process(processor_seconds)
+            add(family or "this processor", *(f"{each:.1f}" for each in seconds))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
+import scalerfm
 from harness import header, row
 
 ROOT = Path(__file__).parents[1]
@@ -44,22 +45,37 @@ def table(name, *columns):
 
 
 def _circumstances():
-    describe = ["git", "-C", ROOT, "describe", "--always", "--dirty"]
+    is_edited = _git("status", "--porcelain", "scalerfm", "solvers", "distributed")
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {
-        "commit": subprocess.run(
-            describe, capture_output=True, text=True, check=False
-        ).stdout.strip(),
+        "release": scalerfm.__version__,
+        "commit": _git("rev-parse", "--short", "HEAD") + ("-dirty" if is_edited else ""),
         "processor": processor[1] if processor else platform.machine(),
         "versions": {"python": platform.python_version()}
         | {each: version(each) for each in PACKAGES},
     }
 
 
+def _git(*arguments):
+    command = ["git", "-C", ROOT, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+
+
+def read(name):
+    return json.loads((FOLDER / f"{name}.json").read_text("utf-8"))
+
+
+def release_of(name):
+    """None if there are no such results yet."""
+    return read(name)["release"] if (FOLDER / f"{name}.json").exists() else None
+
+
 def markdown(name):
-    kept = json.loads((FOLDER / f"{name}.json").read_text("utf-8"))
+    kept = read(name)
     names, *rows = (f"| {' | '.join(cells)} |" for cells in [kept["columns"], *kept["rows"]])
-    return "\n".join([names, "|---|" + "--:|" * (len(kept["columns"]) - 1), *rows])
+    rule = "|---|" + "--:|" * (len(kept["columns"]) - 1)
+    caption = f"*Measured with scalerfm {kept['release']} on {kept['processor']}.*"
+    return "\n".join([names, rule, *rows, "", caption])
 
 
 def shown_in(text):
@@ -70,6 +86,10 @@ def with_results(text):
     return _PLACE.sub(lambda place: f"{place[1]}\n{markdown(place[2])}\n\n{place[3]}", text)
 
 
-if __name__ == "__main__":
+def write_docs():
     for page in PAGES:
         page.write_text(with_results(page.read_text("utf-8")), "utf-8")
+
+
+if __name__ == "__main__":
+    write_docs()

@@ -9,8 +9,9 @@ import warnings
 import numpy as np
 import pyarrow as pa
 
+import results
 import rivals
-from harness import header, row
+from harness import if_unchanged
 from scalerfm import ExtrapolationWarning, RFMGPRegressor
 
 NOISE = 0.1
@@ -69,13 +70,26 @@ def main():
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     warnings.simplefilter("ignore", ExtrapolationWarning)  # growth means to
-    header("", "rows", "scalerfm", "`trees=False`", "LightGBM", "ratio")
-    for truth in TRUTHS:
-        for n_rows in options.rows:
-            by_seed = [errors(truth, n_rows, seed) for seed in range(options.seeds)]
-            means = np.exp(np.log(by_seed).mean(0))
-            cells = (f"{each:.3f}" for each in means)
-            row(truth.__name__.replace("_", " "), n_rows, *cells, f"{means[0] / means[2]:.2f}")
+    with results.table(
+        if_unchanged("rules", parser, options),
+        "",
+        "rows",
+        "scalerfm",
+        "`trees=False`",
+        "LightGBM",
+        "ratio",
+    ) as add:
+        for truth in TRUTHS:
+            for n_rows in options.rows:
+                by_seed = [errors(truth, n_rows, seed) for seed in range(options.seeds)]
+                means = np.exp(np.log(by_seed).mean(0))
+                cells = (f"{each:.3f}" for each in means)
+                add(
+                    truth.__name__.replace("_", " "),
+                    f"{n_rows:,}",
+                    *cells,
+                    f"{means[0] / means[2]:.2f}",
+                )
 
 
 if __name__ == "__main__":

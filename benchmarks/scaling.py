@@ -10,9 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from harness import header, in_new_process, peak_gigabytes, row, warm_up
+import results
+from harness import in_new_process, peak_gigabytes, warm_up
 
 FILE_ROWS = 1_000_000  # so that --millions counts files
+MILLIONS = [5, 50]
 EFFECTS = np.random.default_rng(0).normal(size=1_000)  # of the category's levels: arbitrary
 
 
@@ -63,11 +65,19 @@ def default_fit(paths):
 
 def beyond_memory(folder, sizes):
     costs = "fit, s", "planned", "peak GB", "planned disk GB"
-    header("rows", "Parquet GB", *costs, "95% coverage", "error", "queries/s")
-    for millions in sizes:
-        paths = files(folder, 0, millions)
-        size = sum(path.stat().st_size for path in paths) / 1e9
-        row(f"{millions * FILE_ROWS:,}", f"{size:.1f}", *in_new_process(default_fit, paths))
+    with results.table(
+        "beyond-memory" if sizes == MILLIONS else None,
+        "rows",
+        "Parquet GB",
+        *costs,
+        "95% coverage",
+        "error",
+        "queries/s",
+    ) as add:
+        for millions in sizes:
+            paths = files(folder, 0, millions)
+            size = sum(path.stat().st_size for path in paths) / 1e9
+            add(f"{millions * FILE_ROWS:,}", f"{size:.1f}", *in_new_process(default_fit, paths))
 
 
 def every_row(paths, calibration_rows, workers, rounds):
@@ -120,28 +130,30 @@ def every_row(paths, calibration_rows, workers, rounds):
 def on_workers(folder, sizes):
     """The first run is there to show whether the traffic depends on the rows."""
     costs = "fit, s", "calibrate, s", "total, s", "bytes to the driver a pass"
-    header("where", "rows", *costs, "RMSE", "95% coverage")
+    with results.table(
+        "every-row" if sizes == MILLIONS else None, "where", "rows", *costs, "RMSE", "95% coverage"
+    ) as add:
 
-    def run(paths, calibration_rows, workers, rounds):
-        where = f"{workers} workers" if workers else "1 process"
-        rows = sum(pq.read_metadata(path).num_rows for path in paths)
-        cells = in_new_process(every_row, paths, calibration_rows, workers, rounds)
-        row(where, f"{rows:,}", *cells)
+        def run(paths, calibration_rows, workers, rounds):
+            where = f"{workers} workers" if workers else "1 process"
+            rows = sum(pq.read_metadata(path).num_rows for path in paths)
+            cells = in_new_process(every_row, paths, calibration_rows, workers, rounds)
+            add(where, f"{rows:,}", *cells)
 
-    small = folder / "small.parquet"
-    pq.write_table(table(200_000, seed=998)[0], small)
-    large = files(folder, 0, sizes[0])
-    calibration_files = files(folder, 100, 2)
-    run([small], table(10_000, seed=997)[0], workers=2, rounds=0)
-    run(large, calibration_files, workers=2, rounds=5)
-    run(large, calibration_files, workers=0, rounds=5)
+        small = folder / "small.parquet"
+        pq.write_table(table(200_000, seed=998)[0], small)
+        large = files(folder, 0, sizes[0])
+        calibration_files = files(folder, 100, 2)
+        run([small], table(10_000, seed=997)[0], workers=2, rounds=0)
+        run(large, calibration_files, workers=2, rounds=5)
+        run(large, calibration_files, workers=0, rounds=5)
 
 
 def main():
     parts = {part.__name__: part for part in (beyond_memory, on_workers)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--millions", nargs="+", type=int, default=[5, 50])
+    parser.add_argument("--millions", nargs="+", type=int, default=MILLIONS)
     parser.add_argument("--folder", type=Path, help="keep the generated files here")
     options = parser.parse_args()
     in_new_process(warm_up)

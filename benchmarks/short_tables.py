@@ -7,7 +7,8 @@ import warnings
 import numpy as np
 import pandas as pd
 
-from harness import header, row
+import results
+from harness import if_unchanged
 from scalerfm import RFMGPRegressor
 
 FRESH_ROWS = 2_000
@@ -43,19 +44,29 @@ def ratio_and_coverage(make, n, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=20)
-    seeds = range(parser.parse_args().seeds)
+    options = parser.parse_args()
+    seeds = range(options.seeds)
     warnings.simplefilter("ignore")
-    header("", "rows", "seeds within 25%", "ratio of widths", "coverage")
-    for make in wide, narrow:
-        for n in 400, 1_000:
-            ratios, coverages = np.array([ratio_and_coverage(make, n, seed) for seed in seeds]).T
-            row(
-                make.__name__,
-                f"{n:,}",
-                f"{(np.abs(ratios - 1) <= 0.25).sum()} of {len(seeds)}",
-                f"{ratios.min():.2f} to {ratios.max():.2f}",
-                f"{coverages.min():.3f} to {coverages.max():.3f}",
-            )
+    with results.table(
+        if_unchanged("short-tables", parser, options),
+        "",
+        "rows",
+        "seeds within 25%",
+        "ratio of widths",
+        "coverage",
+    ) as add:
+        for make in wide, narrow:
+            for n in 400, 1_000:
+                ratios, coverages = np.array(
+                    [ratio_and_coverage(make, n, seed) for seed in seeds]
+                ).T
+                add(
+                    make.__name__,
+                    f"{n:,}",
+                    f"{(np.abs(ratios - 1) <= 0.25).sum()} of {len(seeds)}",
+                    f"{ratios.min():.2f} to {ratios.max():.2f}",
+                    f"{coverages.min():.3f} to {coverages.max():.3f}",
+                )
 
 
 if __name__ == "__main__":

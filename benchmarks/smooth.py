@@ -1,12 +1,8 @@
-"""Smooth functions: few noiseless runs against scikit-learn's GP, kin40k by kernel, and the
-function's own std as the rows grow.
-
-    python benchmarks/smooth.py [--kin40k FILE] [--seeds 3]
+"""Smooth functions: few noiseless runs against scikit-learn's GP, and kin40k by kernel.
 
 The peer has a Matérn 5/2 kernel, a lengthscale for each column and ten restarts.
 """
 
-import argparse
 import warnings
 
 import numpy as np
@@ -15,9 +11,12 @@ import pyarrow.parquet as pq
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern
 
+import results
+from harness import parser_of
 from scalerfm import RFMGPRegressor
 
 RUNS = (30, 50, 100, 200)
+SEEDS = range(3)
 TEST_ROWS = 1_000
 
 _HARTMANN_HEIGHTS = np.array([1.0, 1.2, 3.0, 3.2])
@@ -109,18 +108,23 @@ def peer(X, y, X_test, y_test):
     return rmse(mean, y_test), np.mean(np.abs(mean - y_test) <= 1.645 * std)
 
 
-def compare_on_simulators(n_seeds):
-    print("| Function | Runs | RMSE | scikit-learn's | Coverage | scikit-learn's |")
-    print("|---|--:|--:|--:|--:|--:|")
-    for name in FUNCTIONS:
-        for n in RUNS:
-            tables = [runs(name, n, seed) for seed in range(n_seeds)]
-            error, covered = np.mean([ours(*table) for table in tables], 0)
-            peer_error, peer_covered = np.mean([peer(*table) for table in tables], 0)
-            print(
-                f"| {name} | {n} | {error:.3g} | {peer_error:.3g} | {covered:.3f} | {peer_covered:.3f} |",
-                flush=True,
-            )
+def compare_on_simulators():
+    with results.table(
+        "simulators", "Function", "Runs", "RMSE", "scikit-learn's", "Coverage", "scikit-learn's"
+    ) as add:
+        for name in FUNCTIONS:
+            for n in RUNS:
+                tables = [runs(name, n, seed) for seed in SEEDS]
+                error, covered = np.mean([ours(*table) for table in tables], 0)
+                peer_error, peer_covered = np.mean([peer(*table) for table in tables], 0)
+                add(
+                    name,
+                    n,
+                    f"{error:.3g}",
+                    f"{peer_error:.3g}",
+                    f"{covered:.3f}",
+                    f"{peer_covered:.3f}",
+                )
 
 
 def compare_kernels(path):
@@ -128,33 +132,17 @@ def compare_kernels(path):
     train = table.filter(pc.field("fold") != 0).drop_columns("fold")
     test = table.filter(pc.field("fold") == 0).drop_columns("fold")
     y = test["target"].to_numpy()
-    for kernel in "laplace", "auto":
-        model = RFMGPRegressor(kernel=kernel, random_state=0).fit(train, "target")
-        error = rmse(model.predict(test), y) / y.std()
-        print(f"kin40k, kernel={kernel!r} ({model.kernel_}): RMSE over sd {error:.3f}", flush=True)
-
-
-def follow_latent_std():
-    """On Friedman's function, with noise of sd 1."""
-    print("| Rows | Std without the noise | True error |")
-    print("|--:|--:|--:|")
-    for n in 500, 1_500, 5_000:
-        X, y, X_test, truth = runs("Friedman", n, seed=0)
-        noisy = y + np.random.default_rng(1).normal(size=n)
-        model = RFMGPRegressor(random_state=0).fit(X, noisy)
-        mean, std = model.predict(X_test, return_std=True, include_noise=False)
-        print(f"| {n:,} | {rmse(std, 0):.3f} | {rmse(mean, truth):.3f} |", flush=True)
+    with results.table("kin40k", "`kernel`", "`kernel_`", "RMSE over the target's sd") as add:
+        for kernel in "laplace", "auto":
+            model = RFMGPRegressor(kernel=kernel, random_state=0).fit(train, "target")
+            error = rmse(model.predict(test), y) / y.std()
+            add(f'`"{kernel}"`', model.kernel_, f"{error:.3f}")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("--kin40k", help="a Parquet file with the columns `target` and `fold`")
-    parser.add_argument("--seeds", type=int, default=3)
-    arguments = parser.parse_args()
+    options = parser_of(__doc__, ["simulators", "kernels"]).parse_args()
     warnings.simplefilter("ignore")  # the peer's lengthscales often reach their bounds
-    follow_latent_std()
-    compare_on_simulators(arguments.seeds)
-    if arguments.kin40k:
-        compare_kernels(arguments.kin40k)
+    if "simulators" in options.only:
+        compare_on_simulators()
+    if "kernels" in options.only:
+        compare_kernels(options.data / "targets" / "kin40k.parquet")

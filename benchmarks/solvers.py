@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 import torch
 
 import datasets
-from harness import header, in_new_process, parser_of, peak_gigabytes, row, warm_up
+import results
+from harness import in_new_process, parser_of, peak_gigabytes, warm_up
 from scalerfm import ConvergenceWarning, RFMGPRegressor, RFMRegressor
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._linear import (
@@ -36,30 +37,40 @@ def agreement(data, _):
     """Whole fits, rounds included. The variances share the direct fit's metric, so that only the solver differs."""
     train, test = datasets.load(data, "protein")
     train, test, fits = first_rows(train, 10_000), test[:1_000], {}
-    header(
-        "solver", "fit, s", "RMS gap to direct, % of sd", "variance over Cholesky's: least", "most"
-    )
-    for solver in "direct", "cg", "eigenpro":
-        start = time.perf_counter()
-        point = RFMRegressor(solver=solver, random_state=0).fit(train, "target")
-        seconds, matrix = (
-            time.perf_counter() - start,
-            fits["direct"][0] if fits else point.feature_matrix_,
-        )
-        exact = RFMGPRegressor(
-            **BARE, posterior="exact", solver=solver, feature_matrix=matrix, random_state=0
-        )
-        variance = (
-            exact.fit(train, "target").predict(test, return_std=True, include_noise=False)[1] ** 2
-        )
-        fits[solver] = matrix, point.predict(test), variance
-        gap = np.sqrt(np.mean((fits[solver][1] - fits["direct"][1]) ** 2)) / np.std(
-            train["target"].to_numpy()
-        )
-        ratio = variance / fits["direct"][2]
-        row(
-            solver, f"{seconds:.0f}", f"{100 * gap:.2f}", f"{ratio.min():.6f}", f"{ratio.max():.4f}"
-        )
+    with results.table(
+        "solver-agreement",
+        "solver",
+        "fit, s",
+        "RMS gap to direct, % of sd",
+        "variance over Cholesky's: least",
+        "most",
+    ) as add:
+        for solver in "direct", "cg", "eigenpro":
+            start = time.perf_counter()
+            point = RFMRegressor(solver=solver, random_state=0).fit(train, "target")
+            seconds, matrix = (
+                time.perf_counter() - start,
+                fits["direct"][0] if fits else point.feature_matrix_,
+            )
+            exact = RFMGPRegressor(
+                **BARE, posterior="exact", solver=solver, feature_matrix=matrix, random_state=0
+            )
+            variance = (
+                exact.fit(train, "target").predict(test, return_std=True, include_noise=False)[1]
+                ** 2
+            )
+            fits[solver] = matrix, point.predict(test), variance
+            gap = np.sqrt(np.mean((fits[solver][1] - fits["direct"][1]) ** 2)) / np.std(
+                train["target"].to_numpy()
+            )
+            ratio = variance / fits["direct"][2]
+            add(
+                solver,
+                f"{seconds:.0f}",
+                f"{100 * gap:.2f}",
+                f"{ratio.min():.6f}",
+                f"{ratio.max():.4f}",
+            )
     bound = exact.set_params(solver="cg", variance="bound").fit(train, "target")
     ratio = bound.predict(test, return_std=True, include_noise=False)[1] ** 2 / fits["direct"][2]
     print(
@@ -106,23 +117,27 @@ def race(data, picture):
         return solution, seconds - set_up, set_up
 
     step = min(timed(lambda: system.multiply(y))[1] for _ in range(3))
-    header("solver", "set-up, s", "steps", "total, s", "residual")
-    runs = {
-        **{f"cg, {kind}": cg(kind, TIME_CAP) for kind in PRECONDITIONERS},
-        "eigenpro": eigenpro(),
-    }
-    runs["plain CG"] = cg(None, 4.2 * sum(runs["cg, nystrom"][1:]))
-    for name, (solution, seconds, set_up) in runs.items():
-        row(
-            name,
-            f"{set_up:.1f}",
-            solution.steps,
-            f"{set_up + seconds:.1f}",
-            f"{solution.residual:.1e}",
-        )
-        ax.semilogy(
-            set_up + np.linspace(0, seconds, solution.steps + 1), [1, *solution.history], label=name
-        )
+    with results.table(
+        "solver-race", "solver", "set-up, s", "steps", "total, s", "residual"
+    ) as add:
+        runs = {
+            **{f"cg, {kind}": cg(kind, TIME_CAP) for kind in PRECONDITIONERS},
+            "eigenpro": eigenpro(),
+        }
+        runs["plain CG"] = cg(None, 4.2 * sum(runs["cg, nystrom"][1:]))
+        for name, (solution, seconds, set_up) in runs.items():
+            add(
+                name,
+                f"{set_up:.1f}",
+                solution.steps,
+                f"{set_up + seconds:.1f}",
+                f"{solution.residual:.1e}",
+            )
+            ax.semilogy(
+                set_up + np.linspace(0, seconds, solution.steps + 1),
+                [1, *solution.history],
+                label=name,
+            )
     ax.set(
         xlabel="seconds, set-up included",
         ylabel="relative residual",
@@ -156,10 +171,20 @@ def large_fit(folder, name, parameters, queries):
 
 def largest(data, _):
     train, test = datasets.load(data, datasets.TAXI)
-    header(
-        "fit", "queries", "steps", "fit, s", "their variances, s", "peak GB", "RMSE", "95% coverage"
-    )
-    with tempfile.TemporaryDirectory() as name:
+    with (
+        results.table(
+            "largest-solves",
+            "fit",
+            "queries",
+            "steps",
+            "fit, s",
+            "their variances, s",
+            "peak GB",
+            "RMSE",
+            "95% coverage",
+        ) as add,
+        tempfile.TemporaryDirectory() as name,
+    ):
         for part, table in {"all": train, "some": first_rows(train, 100_000), "test": test}.items():
             pq.write_table(table, Path(name) / part)
         for label, part, parameters, queries in [
@@ -176,7 +201,7 @@ def largest(data, _):
                 30_000,
             ),
         ]:
-            row(
+            add(
                 label,
                 f"{queries:,}",
                 *in_new_process(large_fit, Path(name), part, parameters, queries),

@@ -1,9 +1,10 @@
-"""The tables of docs/benchmarks.md, from the results that tables.py has so far."""
+"""The tables of docs/comparisons.md, from the results that tables.py has so far."""
 
 import numpy as np
 import pandas as pd
 from scipy.stats import betabinom
 
+import results
 from datasets import NOISY
 
 KEY = ("table", "split", "seed", "method")
@@ -16,20 +17,25 @@ BOOSTERS = ["CatBoost", "LightGBM"]
 HARD_PEERS = ["tuned LightGBM", "RealMLP"]
 
 
-def show(results, folder):
+def show(finished, folder, keep):
+    """Print every table. With ``keep``, they replace the published ones."""
     paper = pd.read_csv(folder / "paper.csv", index_col="table")
-    runs = pd.DataFrame(results).sort_values("rows", kind="stable")
+    runs = pd.DataFrame(finished).sort_values("rows", kind="stable")
     random = runs[runs.split == "random"]
     forward = runs[runs.split == "forward"]
-    against_boosters(random)
-    against_hard_peers(random)
-    markdown("RMSE", means(random, "rmse", ["scalerfm", *BOOSTERS, "NGBoost", "GPyTorch"]))
-    markdown("CRPS", means(random, "crps", ["scalerfm", "CatBoost", "NGBoost", "GPyTorch"]))
-    against_paper(random, paper)
+    tables = [
+        *against_boosters(random),
+        *against_hard_peers(random),
+        ("tables-rmse", means(random, "rmse", ["scalerfm", *BOOSTERS, "NGBoost", "GPyTorch"])),
+        ("tables-crps", means(random, "crps", ["scalerfm", "CatBoost", "NGBoost", "GPyTorch"])),
+        *against_paper(random, paper),
+        *sharpness(random),
+        *forwards(forward),
+        *ablation(random[(random.seed == 0) & random.table.isin(ABLATION_TABLES)]),
+    ]
+    for name, frame in tables:
+        tabulate(name, frame, keep)
     coverage_checks(random[random.method.isin(["scalerfm", *EFFORTS])])
-    sharpness(random)
-    forwards(forward)
-    ablation(random[(random.seed == 0) & random.table.isin(ABLATION_TABLES)])
 
 
 def means(runs, score, methods):
@@ -39,13 +45,11 @@ def means(runs, score, methods):
     return table.reindex(index=runs.table.unique(), columns=methods).dropna(how="all")
 
 
-def markdown(title, frame):
-    print(f"\n## {title}\n")
-    print(f"| | {' | '.join(frame.columns)} |")
-    print(f"|---|{'--:|' * frame.shape[1]}")
-    for name, row in frame.iterrows():
-        cells = ("" if pd.isna(value) else f"{value:.4g}" for value in row)
-        print(f"| {name} | {' | '.join(cells)} |")
+def tabulate(name, frame, keep):
+    print(f"\n## {name}")
+    with results.table(name if keep else None, "", *frame.columns) as add:
+        for label, row in frame.iterrows():
+            add(label, *("" if pd.isna(value) else f"{value:.4g}" for value in row))
 
 
 def against_boosters(runs):
@@ -59,7 +63,7 @@ def against_boosters(runs):
     coverage = means(runs, "coverage", ["scalerfm"]).scalerfm.rename("coverage")
     spread = range_over_splits(runs, BOOSTERS)
     columns = [scores, ratios.round(3), spread.round(2), coverage.round(3)]
-    markdown("95% interval score", pd.concat(columns, axis=1))
+    yield "tables-score", pd.concat(columns, axis=1)
 
     rows = (runs.rows + runs.test_rows).groupby(runs.table).first()[ratios.index]
     noisy = ratios.index.isin(NOISY)
@@ -71,7 +75,7 @@ def against_boosters(runs):
         f"{noisy.sum()} noisy tables, geometric mean": np.exp(np.log(ratios[noisy]).mean()),
         "The worst noisy table": ratios[noisy].max(),
     }
-    markdown("Ratios", pd.DataFrame(headlines).T.round(3))
+    yield "tables-ratios", pd.DataFrame(headlines).T.round(3)
 
 
 def range_over_splits(runs, peers):
@@ -91,16 +95,16 @@ def against_hard_peers(runs):
         return
     scores = means(shared, "interval_score", methods)
     spread = range_over_splits(shared, HARD_PEERS)
-    markdown("Harder peers: interval score", scores.join(spread.round(2)))
-    markdown("Harder peers: RMSE", means(shared, "rmse", methods))
-    markdown("Harder peers: seconds", means(shared, "seconds", methods).round())
+    yield "harder-score", scores.join(spread.round(2))
+    yield "harder-rmse", means(shared, "rmse", methods)
+    yield "harder-seconds", means(shared, "seconds", methods).round()
 
 
 def against_paper(runs, paper):
     nll = means(runs, "nll", ["scalerfm", "CatBoost", "NGBoost", "GPyTorch", "paper recipe"])
     nll["paper: GP-RFM"] = paper.gp_rfm_nll
     nll["paper: CatBoost"] = paper.catboost_nll
-    markdown("NLL", nll.round(3))
+    yield "tables-nll", nll.round(3)
     wins = nll.scalerfm < nll[["paper: GP-RFM", "paper: CatBoost"]].min(axis=1)
     gap = (nll["paper recipe"] - nll["paper: GP-RFM"]).max()
     print(f"\nBelow both published figures on {wins.sum()} of {len(paper)}.", end=" ")
@@ -140,17 +144,17 @@ def sharpness(runs):
     widths = means(runs, "width", methods).add_suffix(" width")
     coverages = means(runs, "coverage", methods).add_suffix(" coverage")
     table = pd.concat([widths, coverages], axis=1)
-    markdown("Sharp Calibrated GPs, with constant noise and no refinement", table)
+    yield "sharp-tables", table
 
 
 def forwards(runs):
     methods = ["scalerfm", *BOOSTERS, "no order_by", "no order_by, nystrom"]
     for score in "interval_score", "coverage", "rmse":
-        markdown(f"Forward in time: {score}", means(runs, score, methods).round(3))
+        yield f"future-{score.replace('_', '-')}", means(runs, score, methods).round(3)
 
 
 def ablation(runs):
     variants = [name for name in runs.method.unique() if "=" in name]
     scores = means(runs, "interval_score", ["scalerfm", *variants])
     ratios = scores[variants].div(scores.scalerfm, axis=0)
-    markdown("Ablation: interval score over the default's", ratios.T.round(2))
+    yield "ablation", ratios.T.round(2)

@@ -20,6 +20,7 @@ import pyarrow.parquet as pq
 
 import datasets
 import rivals
+import scalerfm
 import summary
 from scalerfm import ExtrapolationWarning, RFMGPRegressor
 from summary import ABLATION_TABLES, COVERAGES, EFFORTS, HARD_PEERS, PAPER_TABLES, SHARP_TABLES
@@ -144,7 +145,9 @@ def measure(folder, run):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of tables, with paper.csv")
-    parser.add_argument("--results", type=Path, default=Path("results/tables.jsonl"))
+    parser.add_argument(
+        "--results", type=Path, default=Path(f"results/tables-{scalerfm.__version__}.jsonl")
+    )
     parser.add_argument("--only", default="", help="a regex over 'table/split/seed/method'")
     parser.add_argument("--workers", type=int, default=1, help="runs at a time, sharing the cores")
     options = parser.parse_args()
@@ -170,7 +173,8 @@ def main():
         # Leaving the block kills the workers. GPyTorch imports KeOps, which writes its cache at exit.
         pool.close()
         pool.join()
-    summary.show(results, options.data)
+    done = {tuple(result[name] for name in summary.KEY) for result in results}
+    summary.show(results, options.data, keep=all(key in done for key, _ in runs(options.data)))
 
 
 if __name__ == "__main__":

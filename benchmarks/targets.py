@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+import results
 import scaling
-from harness import header, in_new_process, peak_gigabytes, row, warm_up
+from harness import in_new_process, peak_gigabytes, warm_up
 from scalerfm import RFMGPClassifier, RFMGPRegressor
 
 ROWS = 1_000_000
@@ -36,15 +37,17 @@ def classes(folder):
         each.drop_columns("y").append_column("y", [edges.searchsorted(each["y"])])
         for each in tables
     ]
-    header("memory_limit='2GB'", "seconds", "peak GB", "score", "coverage")
-    for kind, own, score in (
-        (RFMGPRegressor, tables, "rmse"),
-        (RFMGPClassifier, labelled, "log_loss"),
-    ):
-        paths = [folder / "train.parquet", folder / "test.parquet"]
-        for table, path in zip(own, paths, strict=True):
-            pq.write_table(table, path)
-        row(kind.__name__, *in_new_process(timed_fit, kind, "2GB", *paths, score))
+    with results.table(
+        "ten-classes", "memory_limit='2GB'", "seconds", "peak GB", "score", "coverage"
+    ) as add:
+        for kind, own, score in (
+            (RFMGPRegressor, tables, "rmse"),
+            (RFMGPClassifier, labelled, "log_loss"),
+        ):
+            paths = [folder / "train.parquet", folder / "test.parquet"]
+            for table, path in zip(own, paths, strict=True):
+                pq.write_table(table, path)
+            add(kind.__name__, *in_new_process(timed_fit, kind, "2GB", *paths, score))
 
 
 def embedded(n, seed):
@@ -64,9 +67,11 @@ def embedding(folder):
     with pq.ParquetWriter(folder / "train.parquet", test.schema, use_dictionary=False) as writer:
         for seed in range(ROWS // WRITTEN_ROWS):
             writer.write_table(embedded(WRITTEN_ROWS, seed))
-    header("memory_limit='4GB'", "seconds", "peak GB", "score", "coverage")
-    paths = folder / "train.parquet", folder / "test.parquet"
-    row(f"{NUMBERS} numbers", *in_new_process(timed_fit, RFMGPRegressor, "4GB", *paths, "rmse"))
+    with results.table(
+        "embedding", "memory_limit='4GB'", "seconds", "peak GB", "score", "coverage"
+    ) as add:
+        paths = folder / "train.parquet", folder / "test.parquet"
+        add(f"{NUMBERS} numbers", *in_new_process(timed_fit, RFMGPRegressor, "4GB", *paths, "rmse"))
 
 
 def measured(n, seed):
@@ -81,20 +86,24 @@ def measured(n, seed):
 
 
 def noise(_):
-    header("rows", "noise_variance", "RMSE from the truth", "interval score", "coverage")
-    test, truth = measured(TEST_ROWS, seed=0)
-    for n in 500, 20_000:
-        for stated in None, "variance":
-            model = RFMGPRegressor(features=["a", "b", "c"], random_state=0)
-            report = model.fit(measured(n, seed=1)[0], "y", noise_variance=stated).evaluate(test)
-            error = np.sqrt(np.mean((model.predict(test) - truth) ** 2))
-            row(
-                f"{n:,}",
-                stated,
-                f"{error:.3f}",
-                f"{report.interval_score:.2f}",
-                f"{report.coverage:.3f}",
-            )
+    with results.table(
+        "known-noise", "rows", "noise_variance", "RMSE from the truth", "interval score", "coverage"
+    ) as add:
+        test, truth = measured(TEST_ROWS, seed=0)
+        for n in 500, 20_000:
+            for stated in None, "variance":
+                model = RFMGPRegressor(features=["a", "b", "c"], random_state=0)
+                report = model.fit(measured(n, seed=1)[0], "y", noise_variance=stated).evaluate(
+                    test
+                )
+                error = np.sqrt(np.mean((model.predict(test) - truth) ** 2))
+                add(
+                    f"{n:,}",
+                    "given" if stated else "ignored",
+                    f"{error:.3f}",
+                    f"{report.interval_score:.2f}",
+                    f"{report.coverage:.3f}",
+                )
 
 
 def main():

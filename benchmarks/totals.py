@@ -7,7 +7,7 @@ import pandas as pd
 from scipy.special import ndtri
 
 import results
-from harness import header, parser_of, row
+from harness import parser_of
 from scalerfm import RFMGPRegressor
 
 COVERAGE = 0.9
@@ -28,7 +28,7 @@ def scored(model, test, by):
     ]
 
 
-def report(name, fits, add=row):
+def report(name, fits, add):
     covered, if_independent, ratios = np.concatenate(fits).T
     by_fit = [each[:, 0].mean() for each in fits]
     add(
@@ -53,7 +53,7 @@ def groups(n_groups, shared_sd, rng):
     return pd.DataFrame(columns | {"target": target})
 
 
-def generated(_):
+def generated(add):
     for n_groups, shared_sd in (600, 0.7), (50, 0.7), (600, 0):
         fits = {"group": [], "tens": []} if shared_sd else {"level": []}
         for seed in range(5):
@@ -65,10 +65,10 @@ def generated(_):
             for by, own in fits.items():
                 own.append(scored(model, test, by))
         for by, own in fits.items():
-            report(f"{n_groups} groups that share sd {shared_sd}, by {by}", own)
+            report(f"{n_groups} groups that share sd {shared_sd}, by {by}", own, add)
 
 
-def chem97(folder):
+def chem97(folder, add):
     table = pd.read_parquet(folder / "chem97.parquet")
     fits = {"school": [], "lea": []}
     for seed in range(5):
@@ -78,10 +78,10 @@ def chem97(folder):
         for by, own in fits.items():
             own.append(scored(model, table[unseen], by))
     for by, own in fits.items():
-        report(f"chem97's unseen schools, by {by}", own)
+        report(f"chem97's unseen schools, by {by}", own, add)
 
 
-def nycflights13(folder):
+def nycflights13(folder, add):
     """Each of the last six months is predicted from those before it."""
     table = pd.read_parquet(folder / "nycflights13.parquet")
     fits = {"day": [], "day and origin": []}
@@ -91,7 +91,7 @@ def nycflights13(folder):
         for by, own in fits.items():
             own.append(scored(model, table[table.month == month], ["month", *by.split(" and ")]))
     for by, own in fits.items():
-        report(f"nycflights13's next month, by {by}", own)
+        report(f"nycflights13's next month, by {by}", own, add)
 
 
 def matern_field(side, order, reach, rng):
@@ -138,6 +138,13 @@ def satellite(folder, add):
     report("heaton-satellite's gaps, by cells of a 20 x 20 grid", fits, add)
 
 
+def shared(folder):
+    with results.table("totals", *COLUMNS) as add:
+        generated(add)
+        chem97(folder, add)
+        nycflights13(folder, add)
+
+
 def gaps(folder):
     with results.table("totals-in-gaps", *COLUMNS) as add:
         field(add)
@@ -145,11 +152,9 @@ def gaps(folder):
 
 
 def main():
-    parts = {each.__name__: each for each in (generated, chem97, nycflights13, gaps)}
+    parts = {each.__name__: each for each in (shared, gaps)}
     options = parser_of(__doc__, parts).parse_args()
     warnings.simplefilter("once", UserWarning)
-    if options.only != ["gaps"]:
-        header(*COLUMNS)
     for name in options.only:
         parts[name](options.data)
 
