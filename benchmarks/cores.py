@@ -48,7 +48,7 @@ def main():
     parser.add_argument(
         "--tries",
         type=int,
-        default=2,
+        default=1,
         help="of each number of threads, in turn. The quickest counts",
     )
     options = parser.parse_args()

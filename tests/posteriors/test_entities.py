@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from isolation import forked_client
 from scalerfm import RFMGPRegressor, load
 from synthetic import BALANCED, QUICK, covered, shops
 
@@ -58,6 +59,28 @@ def test_a_new_shop_becomes_known_by_its_added_rows_even_after_loading(fitted, t
     mean, std = model.predict(later, return_std=True)
     assert std.max() < 0.5
     assert np.abs(mean - later.y).max() < 0.8
+
+
+def assert_tells_new_shops_from_known(model, train):
+    new, _ = shops(100, np.random.default_rng(1), rows=1)
+    of_known, of_new = (model.predict(rows, return_std=True)[1] for rows in (train[:100], new))
+    assert (of_new.min(0) > 3 * of_known.max(0)).all()  # the true ratio is 5
+
+
+def test_a_card_finds_them_too(device):
+    train, _ = shops(100, np.random.default_rng(0))
+    small = {"posterior": "vecchia", "n_neighbours": 16, "noise": "constant", "calibration": None}
+    model = RFMGPRegressor(**QUICK, **small, device=device, backend="torch").fit(train, "y")
+    assert_tells_new_shops_from_known(model, train)
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # distributed leaves some sockets open
+def test_workers_find_them_in_a_file_for_each_of_several_outputs(tmp_path):
+    train, _ = shops(300, np.random.default_rng(0))
+    train.assign(z=train.price - train.y).to_parquet(path := tmp_path / "shops.parquet")
+    with forked_client(1) as client:
+        model = RFMGPRegressor(**QUICK, client=client).fit(path, ["y", "z"])
+    assert_tells_new_shops_from_known(model, train)
 
 
 def test_rows_that_form_no_entities_pay_for_no_term():
