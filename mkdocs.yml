@@ -32,6 +32,7 @@ nav:
       - method.md
       - solvers.md
       - benchmarks.md
+      - comparisons.md
   - Look up:
       - reference.md
       - api.md

@@ -65,7 +65,7 @@ def hurried(monkeypatch):
             )
         ),
         *(f"docs/{name}.md" for name in ("serving", "explaining", "drift", "totals", "optimising")),
-        "docs/draws.md",
+        *(f"docs/{name}.md" for name in ("draws", "files", "index", "uncertainty")),
     ],
 )
 @third_party_noise
@@ -167,3 +167,10 @@ def test_the_notebook_runs(monkeypatch, request):
 def test_every_page_is_in_the_navigation():
     listed = re.findall(r"[\w-]+\.md", (ROOT / "mkdocs.yml").read_text())
     assert sorted(listed) == sorted(page.name for page in (ROOT / "docs").glob("*.md"))
+
+
+def test_refresh_knows_the_benchmark_of_every_table(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    refresh = importlib.import_module("refresh")
+    listed = [name for benchmark in refresh.BENCHMARKS for name in benchmark.tables.split()]
+    assert sorted(listed) == sorted(path.stem for path in refresh.results.FOLDER.glob("*.json"))
