@@ -142,7 +142,7 @@ def _weight_of_a_new_row(schema: Schema) -> float:
 
 
 def _encoded(column: Any, values: Tensor) -> list[Tensor]:
-    """As `Number.encode`."""
+    """As `Numbers.encode`."""
     scaling = column.scaling
     coordinates = []
     if scaling.spread:

@@ -11,8 +11,9 @@ from scalerfm._encoding.columns import (
 )
 from scalerfm._encoding.copies import without_copies
 from scalerfm._encoding.counts import LIKELIHOODS, CountTarget
-from scalerfm._encoding.encoder import AnyColumn, Encoder, with_identities
+from scalerfm._encoding.encoder import Encoder, with_identities
 from scalerfm._encoding.known_noise import LEAST_UNEXPLAINED, KnownNoise
+from scalerfm._encoding.layout import AnyColumn
 from scalerfm._encoding.missing import hidden, lacking
 from scalerfm._encoding.options import Detail, EncodingOptions
 from scalerfm._encoding.outliers import admit_real_rows

@@ -2,11 +2,13 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 
 from scalerfm._encoding.aggregation import microaggregated
 from scalerfm._encoding.placeholders import Limits, limits_beyond, placeholder_limits
@@ -84,19 +86,36 @@ class Number:
         names = [self.name] if self.scaling.spread else []
         return [*names, f"{self.name} is null"] if self.flag_nulls else names
 
-    def encode(self, column: Column) -> list[Array]:
-        if not is_number(column.type) and not self.outputs:  # if all null, it never had a type
-            return []
-        values = numbers(column, f"column {self.name!r}")
-        coordinates = []
-        if self.scaling.spread:
-            scaled = self.scaling(values)
-            if self.tame:
-                scaled = TAME_FROM * np.arcsinh(scaled / TAME_FROM)
-            coordinates.append(scaled)
-        if self.flag_nulls:
-            coordinates.append(np.isnan(values))
-        return coordinates
+    def read(self, column: Column) -> Array:
+        if not (self.scaling.spread or self.flag_nulls or is_number(column.type)):
+            return np.zeros(len(column))  # if all null, it never had a type
+        return numbers(column, f"column {self.name!r}")
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """Several `Number` columns as arrays, so that encoding them takes the calls of one."""
+
+    columns: tuple[Number, ...]
+    scaling: Scaling  # whose fields are (c, 1)
+    tame: Array  # (c, 1)
+    outputs: Array  # of the c values and then the c flags, those that are coordinates, in order
+
+    @classmethod
+    def of(cls, columns: Sequence[Number]) -> Self:
+        centre, spread, fill = np.array([astuple(each.scaling) for each in columns]).T[..., None]
+        tame = np.array([[each.tame] for each in columns])
+        is_output = [(each.scaling.spread, each.flag_nulls) for each in columns]
+        places, is_flag = np.array(is_output, bool).nonzero()
+        scaling = Scaling(centre, spread + (spread == 0), fill)
+        return cls(tuple(columns), scaling, tame, places + len(columns) * is_flag)
+
+    def encode(self, table: pa.Table) -> Array:
+        """(outputs, n)."""
+        values = np.array([each.read(table[each.name]) for each in self.columns])
+        scaled = self.scaling(values)
+        np.copyto(scaled, TAME_FROM * np.arcsinh(scaled / TAME_FROM), where=self.tame)
+        return np.concatenate([scaled, np.isnan(values)], dtype=np.float32)[self.outputs]
 
 
 @dataclass(frozen=True)
@@ -214,11 +233,11 @@ class Category:
         """Each row's place in `levels`, or ``len(levels)`` for any other level."""
         return self._vocabulary.codes(column, f"column {self.name!r}")
 
-    def one_hot(self, codes: Array) -> list[Array]:
+    def one_hot(self, codes: Array) -> Array:
         hot = np.arange(self.n_hot)[:, None] == codes
         if self.shares and (unseen := codes == len(self.levels)).any():
-            return list(np.where(unseen, np.array(self.shares)[:, None], hot))
-        return list(hot)
+            return np.where(unseen, np.array(self.shares)[:, None], hot)
+        return np.asarray(hot)
 
 
 def _resolves(days: Array, cycle: _Cycle) -> bool:

@@ -3,20 +3,22 @@
 import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 import torch
 
-from scalerfm._encoding.columns import ONE_HOT_LEVELS, Category, Number, Timestamp
+from scalerfm._encoding.columns import ONE_HOT_LEVELS, Category, Number, Numbers, Timestamp
 from scalerfm._encoding.known_noise import KnownNoise
+from scalerfm._encoding.layout import AnyColumn, Layout
 from scalerfm._encoding.options import Detail
 from scalerfm._encoding.summary import Summary
 from scalerfm._encoding.target_means import FOLDS, Tally, TargetMeans, joint_keys
 from scalerfm._encoding.trend import Trend
 from scalerfm._encoding.vector import Vector
 from scalerfm._tables import Batch, is_instant, listed
-from scalerfm_solvers._machine import Array, over_chunks, warn
+from scalerfm_solvers._machine import Array, Transient, available_threads, over_chunks, warn
 from scalerfm_solvers._shards import Rows, Shards, scramble, uniform
 
 # All are arbitrary.
@@ -27,11 +29,9 @@ _MOST_PAIRS = 1_000_000  # if they have no more combinations than this
 _WASTED_SHARE = 0.75  # of a category's rows: if more have a level of their own, it gets a warning
 _EVERY_DETAIL = Detail()
 
-AnyColumn = Number | Timestamp | Category | Vector
-
 
 @dataclass(frozen=True)
-class Encoder:
+class Encoder(Transient):
     columns: tuple[AnyColumn, ...]
     target_means: tuple[TargetMeans, ...] = ()
     trend: Trend | None = None  # which `encode` takes out of y, and leaves in the baseline
@@ -104,6 +104,10 @@ class Encoder:
         means = (replace(each, means=each.means[-1:].copy()) for each in self.target_means)
         return replace(self, target_means=tuple(means))
 
+    @cached_property
+    def by_name(self) -> dict[str, AnyColumn]:
+        return {column.name: column for column in self.columns}
+
     @property
     def inputs(self) -> list[str]:
         return [column.name for column in self.columns]
@@ -150,24 +154,37 @@ class Encoder:
     ) -> tuple[Array, Array]:
         """(n, d) float32, and the codes of the many-level categories."""
         n = len(batch)
-        alone = n < _THREADED_ROWS
+        layout = self._layout
+        most = 1 if n < _THREADED_ROWS else available_threads()
+        x = np.zeros((layout.width, n), np.float32)
+        codes = np.empty((layout.n_codes, n), np.int32)
 
-        def coordinates_and_codes(place: slice) -> tuple[list[Array], list[Array]]:
-            column = self.columns[place.start]
-            if isinstance(column, Vector):
-                return column.encode(batch), []
-            if not isinstance(column, Category):
-                return column.encode(batch.columns[column.name]), []
-            own = column.codes(batch.columns[column.name])
-            return column.one_hot(own), [own] if column.has_many_levels else []
+        def fill(task: slice) -> None:
+            part, places, of_codes = layout.parts[task.start]
+            own: Array | list[Array]
+            if isinstance(part, Numbers):
+                own = part.encode(batch.columns)
+            elif isinstance(part, Vector):
+                own = part.encode(batch)
+            elif isinstance(part, Timestamp):
+                own = part.encode(batch.columns[part.name])
+            else:
+                codes[of_codes] = levels = part.codes(batch.columns[part.name])
+                own = part.one_hot(levels)
+            if len(places):
+                x[places] = own
 
-        by_column = over_chunks(coordinates_and_codes, len(self.columns), 1, alone)
-        parts = [part for coordinates, _ in by_column for part in coordinates]
-        codes = _side_by_side([own for _, many in by_column for own in many], n)
-        fold = np.full(n, FOLDS) if trains is None else np.where(trains, _folds(batch, seed), FOLDS)
-        means = self.target_means
-        parts += over_chunks(lambda j: means[j.start].encode(codes, fold), len(means), 1, alone)
-        return np.ascontiguousarray(np.array(parts or [np.zeros(n)], np.float32).T), codes
+        def fill_means(task: slice) -> None:
+            x[layout.first_mean + task.start] = self.target_means[task.start].encode(codes.T, fold)
+
+        over_chunks(fill, len(layout.parts), 1, most)
+        fold = FOLDS if trains is None else np.where(trains, _folds(batch, seed), FOLDS)
+        over_chunks(fill_means, len(self.target_means), 1, most)
+        return np.ascontiguousarray(x.T), np.ascontiguousarray(codes.T)
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout.of(self.columns, len(self.target_means))
 
     def _kinds_of_means(self) -> list[tuple[tuple[int, ...], int]]:
         """The categories of each, and its response."""

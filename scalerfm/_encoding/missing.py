@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from scalerfm._encoding.columns import Category
-from scalerfm._encoding.encoder import AnyColumn
+from scalerfm._encoding.layout import AnyColumn
 from scalerfm._tables import Batch
 from scalerfm_solvers._machine import Array
 
@@ -18,9 +18,13 @@ def lacking(column: AnyColumn, batch: Batch) -> Array:
     values = batch.columns[column.name]
     if isinstance(column, Category):
         return np.asarray(column.codes(values) == len(column.levels))
-    if not values.null_count and not pa.types.is_floating(values.type):
-        return np.zeros(len(batch), bool)
-    return np.asarray(values.is_null(nan_is_null=True))
+    if pa.types.is_floating(values.type):
+        return np.asarray(np.isnan(values.to_numpy()))
+    return (
+        np.asarray(values.is_null(nan_is_null=True))
+        if values.null_count
+        else np.zeros(len(batch), bool)
+    )
 
 
 def hidden(column: AnyColumn, batch: Batch) -> Batch:

@@ -79,7 +79,7 @@ def prepare(table: TrainingTable, encoding: Encoding, context: Context) -> tuple
     categories = encoding.encoder.many_levelled
     classes = table.roles.classes
     plausible = table.batches.map(encoding.target.plausible)
-    seen = plausible.map_on_threads(encoding.split.without_calibration_rows)
+    seen = plausible.map(encoding.split.without_calibration_rows)
     with context.progress.over("Encoding", seen, passes=2 if categories else 1) as seen:
         training_part = seen.map(encoding.training_part)
         encoder = with_target_directions(

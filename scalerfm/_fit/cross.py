@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from scalerfm._encoding import Split
@@ -15,36 +16,39 @@ H = TypeVar("H", bound=Head)
 
 
 def fit_and_hold_out(
-    fit_split: Callable[[Split, Context], Model[H]], setup: Setup, context: Context
+    fit_split: Callable[[Setup, Split, Context], Model[H]], setup: Setup, context: Context
 ) -> tuple[Model[H], list[HeldOut[Model[H]]]]:
     """The model to keep. Each calibration row goes to it or, in cross-fitting, to one without its fold."""
     plan = setup.plan
     table = setup.table
     if not plan.folds:
-        model = fit_split(plan.split, context)
+        model = fit_split(setup, plan.split, context)
         if plan.calibrates:
             return model, [HeldOut.of(table, plan.split, model, context)]
         # With none held out, the training rows still show how far hiding a column moves the mean.
         own = context.with_kernel(model.kernel)
         return model, [HeldOut(table, plan.split, model, table.batches, table.n_rows, own)]
 
-    def fit_quietly(split: Split) -> Model[H]:
-        return fit_split(split, context.silent() if split is plan.split else context.aside())
+    model = fit_split(setup, plan.split, context)
+    settled = replace(setup, settled=tuple(head.settle(setup.posterior) for head in model.heads))
 
-    model, *others = small_fits("Cross-fitting", fit_quietly, [plan.split, *plan.folds], context)
+    def fit_fold(split: Split) -> Model[H]:
+        return fit_split(settled, split, context.aside())
+
+    others = small_fits("Cross-fitting", fit_fold, plan.folds, context)
     pairs = zip(plan.folds, others, strict=True)
     return model, [HeldOut.of(table, fold, own, context.aside()) for fold, own in pairs]
 
 
 def cross_fitted(
-    model: Model[H], folds: list[HeldOut[Model[H]]], setup: Setup
+    model: Model[H], folds: list[HeldOut[Model[H]]], setup: Setup, context: Context
 ) -> tuple[Model[H], list[HeldOut[Model[H]]], list[HeldOut[Model[H]]]]:
     """Make the scores of the folds' models stand for those of the model that predicts.
 
     Returns:
         The model, the folds, and the folds as they should score their own rows, all on one scale.
     """
-    scorers = [_jackknifed(fold, setup) for fold in folds]
+    scorers = small_fits("", partial(_jackknifed, setup=setup), folds, context.silent())
     by_output = [
         head.fold_corrections([held_out_for(each, place) for each in scorers])
         for place, head in enumerate(model.heads)

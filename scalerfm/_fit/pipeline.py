@@ -21,13 +21,13 @@ def fit_model(
 ) -> Model[H]:
     """A model whose heads are of this kind. Only a plan with a posterior calibrates or holds rows."""
     model: Model[Any]
-    model, held_out = fit_and_hold_out(partial(_fit_split, kind, setup), setup, context)
+    model, held_out = fit_and_hold_out(partial(_fit_split, kind), setup, context)
     if setup.plan.posterior is None:
         return model
     context = context.with_kernel(model.kernel)
     scored: list[HeldOut[Any]] = held_out
     if setup.plan.folds:
-        model, held_out, scored = cross_fitted(model, held_out, setup)
+        model, held_out, scored = cross_fitted(model, held_out, setup, context)
     model = _with_doubts(model, held_out, setup, context)
     if setup.plan.calibrates:
         model = _calibrated(model, list(map(Trial, scored)), totals_of, setup, context, workspace)

@@ -12,7 +12,7 @@ from torch import Tensor
 from scalerfm._encoding import Encoder, Training
 from scalerfm._heads.held_out import HeldOut
 from scalerfm._metric import Metric, MetricOptions, Solve, learn_metric
-from scalerfm._posteriors import SharedGP
+from scalerfm._posteriors import PosteriorOptions, SharedGP
 from scalerfm._runtime import Context
 from scalerfm._setup import Schema, Setup
 from scalerfm._tables import Batch
@@ -94,6 +94,10 @@ class Head(Transient, ABC):
         ``training`` has those outputs alone. By default there is no such GP, and each is fitted apart.
         """
         return None, []
+
+    def settle(self, options: PosteriorOptions) -> PosteriorOptions:
+        """With those of this head's choices that a short table's folds take over."""
+        return options
 
     def jackknifed(self, fold: HeldOut[Self], setup: Setup) -> Self:
         """A fold's head, as it should be to score the fold's own rows."""

@@ -71,14 +71,14 @@ class HeldOut(Generic[M]):
 
         with self.context.progress.over(stage, self.batches) as batches:
             if not products.on_host and not batches.runner.remote:
-                yield from filter(None, map(score_any, _joined(batches)))
+                yield from filter(None, map(score_any, joined_batches(batches)))
                 return
             scored = batches.map_on_threads(score_any) if sparse else batches.map(score_any)
             yield from filter(None, scored)
 
 
-def _joined(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """Up to a block's rows at a time, since a batch costs a card the same launches at any size."""
+def joined_batches(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Up to a block's rows at a time, since a batch costs the same calls and launches at any size."""
     group: list[Batch] = []
     for batch in batches:
         full = sum(map(len, group)) + len(batch) > BLOCK_ROWS

@@ -26,9 +26,8 @@ _MOST_CHANCE = 0.1  # and with any other row
 _LEAST_ENTITIES = 50
 
 _KEY_SIZE = 1e-6  # in the embedding, where a lengthscale is 1
-_TOLERANCE = (
-    1e-5  # of a column's sd: far above float32's rounding, and below the gaps between entities
-)
+# Of a column's sd: far above float32's rounding, and below the gaps between entities.
+_TOLERANCE = 1e-5
 
 
 def with_key(embedding: Embedding, examples: Examples, generator: torch.Generator) -> Embedding:
@@ -78,9 +77,9 @@ class Entities(Transient):
         distinct, counts = torch.cat(list(shards.map(keys))).unique(return_counts=True)
         return cls(torch.nn.functional.pad(distinct[counts > 1], (0, 1), value=math.inf))
 
-    def are_new(self, z: Tensor, offsets: Tensor, weight: Tensor) -> Tensor:
+    def are_new(self, keys: Tensor, key_offsets: Tensor, weight: Tensor) -> Tensor:
         """(q,) whether each query's key is neither known, nor that of one of its (q, k) neighbours."""
-        known, keys = self.on(z.device).known, z[:, -1].contiguous()
-        is_known = known[torch.searchsorted(known, keys)] == keys
-        same_key = (offsets[..., -1].abs() < _KEY_SIZE * _TOLERANCE) & (weight > 0)
+        known = self.on(keys.device).known
+        is_known = known[torch.searchsorted(known, keys.contiguous())] == keys
+        same_key = (key_offsets.abs() < _KEY_SIZE * _TOLERANCE) & (weight > 0)
         return ~(is_known | same_key.any(1))

@@ -12,6 +12,7 @@ from torch import Tensor
 from scalerfm._metric.class_errors import class_errors
 from scalerfm._metric.embedding import Embedding
 from scalerfm._metric.kernels import AnyErrors, Candidate, Errors, choose_kernel
+from scalerfm._metric.options import RefinementOptions
 from scalerfm._metric.parameters import Refined
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._learning import RIDGES
@@ -63,7 +64,11 @@ class Examples(NamedTuple):
 
 
 def local_kernel(
-    products: Products, start: Refined, examples: Examples, n_fitted: int, leans_smooth: bool
+    products: Products,
+    start: Refined,
+    examples: Examples,
+    n_fitted: int,
+    options: RefinementOptions,
 ) -> tuple[str, Refined]:
     """The kernel that predicts the examples best, with its own lengthscale and ridge.
 
@@ -104,7 +109,10 @@ def local_kernel(
         ).x
         return Candidate(kernel, found, errors(kernel, on_device(found), len(offsets)))
 
-    best = choose_kernel(roughest, fit, leans_smooth)
+    if options.settled_kernel is None:
+        best = choose_kernel(roughest, fit, options.leans_smooth)
+    else:
+        best = fit(options.settled_kernel, roughest)
     if best is roughest:
         return best.kernel, start
     size, ridge = np.exp(best.fitted).tolist()

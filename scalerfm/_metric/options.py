@@ -44,6 +44,7 @@ class RefinementOptions:
     effort: str
     finds_entities: bool = False  # for a GP that can give them a term
     leans_smooth: bool = False  # for a GP of one kernel: see `choose_kernel`
+    settled_kernel: str | None = None  # which another fit has chosen, so that no other is tried
 
 
 @dataclass(frozen=True)

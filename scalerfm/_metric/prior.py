@@ -10,6 +10,7 @@ from scalerfm._metric.kernels import Candidate, Errors, Gain, choose_kernel
 from scalerfm_solvers._kernels import Products
 from scalerfm_solvers._learning import (
     Hyperparameters,
+    LengthAndRidge,
     Profiled,
     RelevancePrior,
     fit_known_noise,
@@ -33,12 +34,19 @@ class Prior(NamedTuple):
     hyperparameters: Hyperparameters
 
 
-def fit_prior(products: Products, rows: Rows, embedding: Embedding, chooses_kernel: bool) -> Prior:
+def fit_prior(
+    products: Products,
+    rows: Rows,
+    embedding: Embedding,
+    chooses_kernel: bool,
+    known: LengthAndRidge | None = None,
+) -> Prior:
     """With the products' kernel, or else with a smoother one that is clearly better."""
     embedded = embedding(rows)
 
     def fit(kernel: str) -> Prior:
-        return Prior(kernel, embedding, fit_likelihood(replace(products, kernel=kernel), embedded))
+        own = replace(products, kernel=kernel)
+        return Prior(kernel, embedding, fit_likelihood(own, embedded, known))
 
     def candidate(kernel: str, _last: object = None) -> Candidate[Prior]:
         prior = fit(kernel)

@@ -7,6 +7,7 @@ row of its batch, whatever the table's length.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -40,10 +41,12 @@ def refine(
     options: RefinementOptions,
     context: Context,
     chooses_kernel: bool,
+    on_kernel: Callable[[str], None] = lambda _: None,
 ) -> tuple[str, Refined]:
     """Fit a local GP's lengthscale and ridge and, unless the form is "fixed", its embedding too.
 
     The kernel that comes back is the context's, or one that was chosen in its place.
+    ``on_kernel`` is told of it before each phase.
     """
     effort = EFFORTS[options.effort]
     phases = effort.phases if options.form != "fixed" and training.can_tune else 0
@@ -54,11 +57,11 @@ def refine(
         sizing = Schedule(effort.sizing_steps, min(_LEAST_BATCH, schedule.batch))
         best = _fit_size(pool, embedding, probe, sizing)
         tuning_rows = training.tuning[: effort.tuning_rows]
-        if chooses_kernel:
+        if chooses_kernel and options.settled_kernel != pool.products.kernel:
             # Two numbers cannot overfit, so training rows make up for a short table's few tuning rows.
             judges = Rows.concatenate([tuning_rows, probe])[: effort.tuning_rows]
             kernel, best = local_kernel(
-                pool.products, best, pool.examples(judges), effort.kernel_rows, options.leans_smooth
+                pool.products, best, pool.examples(judges), effort.kernel_rows, options
             )
             pool.products = replace(pool.products, kernel=kernel)
         advance(1)
@@ -75,6 +78,7 @@ def refine(
         phases_that_reindex = phases - (2 if training.n_rows > _LONG_ROWS else 1)
 
         for phase in range(phases):
+            on_kernel(pool.products.kernel)
             pool.train(parameters, schedule)
             current = parameters.snapshot()
             current = replace(current, embedding=current.embedding.principal(probe))

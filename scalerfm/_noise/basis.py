@@ -244,5 +244,5 @@ def _best(candidates: list[KernelBasis], h: Tensor, objective: Objective) -> Ker
         out = candidates[place.start]._forward(h)[0]
         return objective.tuning_loss(out)
 
-    losses = over_chunks(loss, len(candidates), 1, alone=not h.is_cpu)
+    losses = over_chunks(loss, len(candidates), 1, len(candidates) if h.is_cpu else 1)
     return candidates[int(torch.stack(losses).argmin())]

@@ -189,6 +189,10 @@ class Posterior(Searched, ABC):
         """Conditioned on ever fewer of its rows, if that is cheap, so that the others lie in gaps."""
         return []
 
+    def settle(self, kernel: str, options: PosteriorOptions) -> PosteriorOptions:
+        """With those of this fit's choices that a short table's folds take over."""
+        return options
+
     def jackknifed(
         self, shards: Shards[Rows], options: PosteriorOptions, context: Context
     ) -> "Posterior":

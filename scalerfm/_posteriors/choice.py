@@ -1,5 +1,7 @@
 """Fitting the posterior that the options name."""
 
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +11,6 @@ from scalerfm._metric import (
     Embedding,
     Prior,
     Refined,
-    RefinementOptions,
     fit_indicators,
     fit_prior,
     or_by_column,
@@ -30,7 +31,8 @@ from scalerfm._posteriors.tree_blend import TreeBlend
 from scalerfm._posteriors.tuning import tuned
 from scalerfm._posteriors.vecchia import VecchiaPosterior
 from scalerfm._runtime import Context
-from scalerfm._trees import TreesIfPromising, TreeTraining
+from scalerfm._trees import TreesIfPromising, training_trees
+from scalerfm_solvers._machine import Meanwhile, available_threads
 from scalerfm_solvers._shards import sample
 
 # Arbitrary. Each step costs their cube, so a posterior that leans less on the result gets fewer.
@@ -41,6 +43,7 @@ _BY_COLUMN_WIDTH = 32
 # Under these, near rows hardly screen farther ones. On kin40k, 128 neighbours in place of 64 lower
 # the RMSE from 0.049 to 0.042 of the target's sd.
 _FAR_REACHING = ("matern52", "rbf")
+_OVERLAPPING_ROWS = 100_000  # up to which the global fit is too short for Ctrl-C to mind the wait
 
 
 def fit_posterior(
@@ -52,12 +55,12 @@ def fit_posterior(
 ) -> tuple[str, Posterior]:
     """The kernel's name, and the posterior. Refinement chooses the kernel wherever it runs.
 
-    ``first_rmse`` is the rounds' error, by which trees may start early beside a card.
+    ``first_rmse`` is the rounds' error, by which trees may start early.
     """
     if options.centroids is not None:
-        _, refined = _refined(training, embedding, options.refinement, options.kernel, context)
+        _, refined = _refined(training, embedding, options, context)
         return CentroidPosterior.fit(training, refined.embedding, options, context)
-    with TreeTraining.begin(training, options.trees, context, first_rmse) as trees:
+    with training_trees(training, options.trees, context, first_rmse) as trees:
         if options.name == "vecchia":
             return _vecchia(training, embedding, trees, options, context)
         if options.name == "exact":
@@ -72,7 +75,7 @@ def fit_posterior(
 def fit_class_posterior(
     training: Training, embedding: Embedding, options: PosteriorOptions, context: Context
 ) -> tuple[str, ClassPosterior | CentroidClasses]:
-    kernel, refined = _refined(training, embedding, options.refinement, options.kernel, context)
+    kernel, refined = _refined(training, embedding, options, context)
     if options.centroids is not None:
         return CentroidClasses.fit(training, refined.embedding, options, context)
     context = context.with_kernel(kernel)
@@ -92,8 +95,8 @@ def _exact(
 ) -> tuple[str, Posterior]:
     refines = options.refinement.form != "fixed" and training.can_tune
     if refines:
-        refinement = replace(options.refinement, leans_smooth=True)
-        kernel, refined = _refined(training, embedding, refinement, options.kernel, context)
+        leaning = options.refining(leans_smooth=True)
+        kernel, refined = _refined(training, embedding, leaning, context)
         context = context.with_kernel(kernel)
         embedding = refined.embedding
     kernel, embedding, hyperparameters = _prior(training, embedding, not refines, options, context)
@@ -134,17 +137,13 @@ def _n_neighbours(options: PosteriorOptions, kernel: str) -> int:
 def _refined(
     training: Training,
     embedding: Embedding,
-    options: RefinementOptions,
-    kernel: str | None,
+    options: PosteriorOptions,
     context: Context,
+    on_kernel: Callable[[str], None] = lambda _: None,
 ) -> tuple[str, Refined]:
+    chooses_kernel = options.kernel is None
     stage = partial(
-        refine,
-        training,
-        embedding,
-        options,
-        context,
-        chooses_kernel=kernel is None,
+        refine, training, embedding, options.refinement, context, chooses_kernel, on_kernel
     )
     return context.resume("refinement", stage)
 
@@ -166,9 +165,10 @@ def _prior(
     )
 
     noise_unit = training.noise_unit
+    known = None if chooses_kernel else options.settled_likelihood
 
     def fit(own: Context) -> Prior:
-        prior = fit_prior(own.products, rows, embedding, chooses_kernel)
+        prior = fit_prior(own.products, rows, embedding, chooses_kernel, known)
         if by_column:
             prior = or_by_column(own.products, rows, prior, options.kernel)
         if noise_unit is not None and options.name == "exact":
@@ -201,16 +201,25 @@ def _untuned(
     context: Context,
 ) -> tuple[str, VecchiaPosterior]:
     """A local GP on the training rows. Those of ``choosing`` give it its hyperparameters."""
-    refinement = replace(options.refinement, finds_entities=True)
-    kernel, refined = _refined(choosing, embedding, refinement, options.kernel, context)
-    context = context.with_kernel(kernel)
+    begun: list[Future[GlobalFit]] = []
 
-    def fit_globally() -> GlobalFit:
-        hyperparameters = _prior(choosing, embedding, False, options, context).hyperparameters
+    def fit_globally(own: Context) -> GlobalFit:
+        hyperparameters = _prior(choosing, embedding, False, options, own).hyperparameters
         several = training.tuning.several
-        return GlobalFit.fit(training.shards, embedding, hyperparameters, several, options, context)
+        return GlobalFit.fit(training.shards, embedding, hyperparameters, several, options, own)
 
-    smooth = context.resume("global model", fit_globally)
+    def begin_global_fit(kernel: str) -> None:
+        """It needs only the kernel from refinement, whose small steps leave threads idle."""
+        if not begun and context.can_overlap_stages and training.n_rows <= _OVERLAPPING_ROWS:
+            job = partial(fit_globally, context.with_kernel(kernel).silent())
+            begun.append(meanwhile.submit(job, available_threads() // 2))
+
+    with Meanwhile() as meanwhile:
+        with_entities = options.refining(finds_entities=True)
+        kernel, refined = _refined(choosing, embedding, with_entities, context, begin_global_fit)
+        context = context.with_kernel(kernel)
+        global_fit = begun[0].result if begun else partial(fit_globally, context)
+        smooth = context.resume("global model", global_fit)
     k = _n_neighbours(options, kernel)
     return kernel, VecchiaPosterior.untuned(
         training.everything, refined, smooth, k, options, context

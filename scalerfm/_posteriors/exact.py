@@ -15,7 +15,7 @@ from scalerfm._posteriors.options import PosteriorOptions
 from scalerfm._posteriors.tree_blend import TreeBlend
 from scalerfm._runtime import LIBRARY_BYTES, Context
 from scalerfm_solvers._kernels import Products, Rates
-from scalerfm_solvers._learning import Hyperparameters
+from scalerfm_solvers._learning import Hyperparameters, LengthAndRidge, rms_distance
 from scalerfm_solvers._machine import HOST, moved
 from scalerfm_solvers._shards import Rows, Shards, gather
 
@@ -81,6 +81,14 @@ class ExactPosterior(Posterior):
         gp = self.as_exact_gp()._replace(rows=Rows.concatenate([held, added]))
         trees = self.trees and self.trees.extend(shards, options.trees, context)
         return replace(self._solved(gp, options, context), trees=trees)
+
+    def settle(self, kernel: str, options: PosteriorOptions) -> PosteriorOptions:
+        """The kernel, its lengthscale and ridge, and whether there are trees: too few numbers to overfit."""
+        engine = self.engine
+        likelihood = LengthAndRidge(1 / rms_distance(engine.rows.x), engine.hyperparameters.ridge)
+        trees = replace(options.trees, always=True) if options.trees and self.trees else None
+        options = options.refining(settled_kernel=kernel)
+        return replace(options, trees=trees, settled_likelihood=likelihood)
 
     def jackknifed(
         self, shards: Shards[Rows], options: PosteriorOptions, context: Context

@@ -1,10 +1,12 @@
 """What the user says of the posterior."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from scalerfm._encoding import LEAST_ROWS, Training
 from scalerfm._metric import RefinementOptions, ScaleOptions, SolverOptions
 from scalerfm._trees import TreeOptions
+from scalerfm_solvers._learning import LengthAndRidge
 
 
 @dataclass(frozen=True)
@@ -46,4 +48,8 @@ class PosteriorOptions:
     left_open: frozenset[str] = frozenset()  # parameters at "auto", which may follow the table
     trees: TreeOptions | None = None
     centroids: CentroidOptions | None = None  # in place of any row
+    settled_likelihood: LengthAndRidge | None = None  # from another fit, in place of a search
     scales: ScaleOptions = field(default_factory=ScaleOptions)
+
+    def refining(self, **changes: Any) -> Self:
+        return replace(self, refinement=replace(self.refinement, **changes))

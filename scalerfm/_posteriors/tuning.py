@@ -85,11 +85,8 @@ def tuned(
         variance = float((cases.means[:, 0] @ fitted).square().mean())
         prior_mean = _weighed(candidate, dict(zip(parts, fitted.tolist(), strict=True)), variance)
         gp = replace(gp, kernel=kernel, prior_mean=prior_mean)
-        if (
-            gp.embedding.has_key
-            and (doubt := new_entity_variance(on_host, lessons, kernel, fitted, options, generator))
-            is not None
-        ):
+        if gp.embedding.has_key:
+            doubt = new_entity_variance(on_host, lessons, kernel, fitted, options, generator)
             gp = replace(gp, entities=_entities(gp, near, doubt, training, options, context))
         left_out = _LeftOut.of(gp, tuning, training, context)
         if chooses_neighbours and len(tuning) >= options.neighbour_judges:
@@ -104,15 +101,19 @@ def tuned(
 def _entities(
     gp: VecchiaPosterior,
     found: "_Found",
-    variance: float,
+    variance: float | None,
     training: Training,
     options: ScaleOptions,
     context: Context,
-) -> Entities:
+) -> Entities | None:
+    """``variance`` is what a new one lacks, or None if entities have no effects."""
+    if variance is None:
+        return None
     share = options.entity_rows / training.n_rows
     entities = Entities.of(training.everything, gp.embedding, share, context.seed("entities"))
     near = found.near
-    are_new = entities.are_new(gp.embedding(found.rows).x, near.offsets, near.weight[:, 1:])
+    keys = gp.embedding(found.rows).x[:, -1]
+    are_new = entities.are_new(keys, near.offsets[..., -1], near.weight[:, 1:])
     are_rare = float(are_new.double().mean()) <= options.most_new_entities
     return replace(entities, variance=variance, new_is_novel=are_rare)
 

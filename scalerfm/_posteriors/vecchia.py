@@ -104,10 +104,11 @@ class Solved(NamedTuple):
 class _Answer(NamedTuple):
     nearest: Solved
     plain_mean: Tensor  # of y itself, as `_plain`
+    by_distance: Tensor  # the novelty, were there no entities
     novelty: Tensor
-    is_new: Tensor | None  # whether each is of a new entity, if there are entities
+    unknown_effect: Tensor | None  # the variance that a query of a new entity lacks
     novel: Tensor  # the places of the queries that have far neighbours too
-    with_far: Solved | None  # of those
+    with_far: Solved | None = None  # of those
 
     def merged(self, of_nearest: Tensor, of_novel: Tensor) -> Tensor:
         return of_nearest.index_copy(0, self.novel, of_novel)
@@ -281,27 +282,31 @@ class VecchiaPosterior(Posterior):
     def _answer(self, products: Products, queries: Queries, near: Rows) -> _Answer:
         nearest = self.solve(products, queries, near)
         plain = self._plain(products, queries.z, near, _NOVELTY_NEIGHBOURS)
-        plain_mean, novelty = self.prior_mean.constant + plain.mean, plain.variance.clamp(0, 1)
-        is_new = None
-        if self.entities is not None:
-            is_new = self.entities.are_new(queries.z, near.x - queries.z[:, None], near.weight)
-        novel = (self._novelty(novelty, is_new) > self.novelty_threshold).nonzero()[:, 0]
+        plain_mean, by_distance = self.prior_mean.constant + plain.mean, plain.variance.clamp(0, 1)
+        novelty, unknown_effect = self._of_entities(queries, near, by_distance)
+        novel = (novelty > self.novelty_threshold).nonzero()[:, 0]
+        answer = _Answer(nearest, plain_mean, by_distance, novelty, unknown_effect, novel)
         if not len(novel) or not self.samples.indexes:
-            return _Answer(nearest, plain_mean, novelty, is_new, novel, None)
+            return answer
         own = queries.at(novel)
         k = self.n_neighbours
         near = near[novel] if self.n_usual is None else own.nearest(products, self.neighbours, k)
         count = math.ceil(k / _FAR_DIVISOR)
         far = [own.nearest(products, index, count) for index in self.samples.indexes]
         both = side_by_side([near, *far])
-        return _Answer(
-            nearest,
-            plain_mean,
-            novelty,
-            is_new,
-            novel,
-            self.solve(products, own, both, nearest.own_parts[novel]),
-        )
+        return answer._replace(with_far=self.solve(products, own, both, nearest.own_parts[novel]))
+
+    def _of_entities(
+        self, queries: Queries, near: Rows, novelty: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """The novelty once new entities count, and the variance that their queries lack."""
+        if (entities := self.entities) is None:
+            return novelty, None
+        keys = queries.z[:, -1]
+        is_new = entities.are_new(keys, near.x[..., -1] - keys[:, None], near.weight)
+        if entities.new_is_novel:
+            novelty = novelty.masked_fill(is_new, 1)
+        return novelty, entities.variance * is_new.double()
 
     def solve(
         self, products: Products, queries: Queries, near: Rows, own_parts: Tensor | None = None
@@ -336,20 +341,14 @@ class VecchiaPosterior(Posterior):
         variance = answer.nearest.gp.variance
         if answer.with_far is not None:
             variance = answer.merged(variance, answer.with_far.gp.variance)
-        beyond = remoteness(answer.novelty, self.novelty_threshold)
+        beyond = remoteness(answer.by_distance, self.novelty_threshold)
         variance = variance + self._fitted_noise
         variance = self.scale * variance + self.prior_mean.variance * beyond
         noise = self.scale * answer.nearest.gp.noise
         features = self._error_features(answer.nearest, answer.plain_mean)
-        if self.entities is not None and answer.is_new is not None:
-            variance = variance.add(answer.is_new, alpha=self.entities.variance)
-        novelty = self._novelty(answer.novelty, answer.is_new)
-        return Moments(answer.mean, variance, noise, novelty, features)
-
-    def _novelty(self, by_distance: Tensor, is_new: Tensor | None) -> Tensor:
-        if self.entities is None or is_new is None or not self.entities.new_is_novel:
-            return by_distance
-        return by_distance.masked_fill(is_new, 1)
+        if answer.unknown_effect is not None:
+            variance = variance + answer.unknown_effect
+        return Moments(answer.mean, variance, noise, answer.novelty, features)
 
     @property
     def _fitted_noise(self) -> float:

@@ -8,7 +8,7 @@ conformal step still comes last.
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -45,32 +45,34 @@ class TreeQuantiles:
     forests: tuple[Forest, ...]  # for each bound, one for each view
     weights: Array  # (bounds, views). The sharp bound has the rest
 
-    @classmethod
-    def fit(
-        cls, sharp: Sharp, held_out: LeaveOneOut, curves: Curves, options: TreeOptions, seed: int
-    ) -> Self | Sharp:
-        """``curves`` are the sharp ones of the held-out rows. They stay alone if no tree helps."""
+    n_forests: ClassVar[int] = 2 * len(_BOUNDS)
+
+    @staticmethod
+    def boost(held_out: LeaveOneOut, options: TreeOptions, seed: int) -> tuple[Forest, ...]:
+        """The forests, which need neither the noise model nor the sharp quantiles."""
         y = held_out.forecast.rows.y.cpu().numpy()
-        knots = curves.knots.double().cpu().numpy()
         views = moved(_views(held_out.forecast), HOST)
-        tuning = slice(held_out.n_tuning)
         options = options.shared_by(_NODES_OF_THE_MEAN)
 
         def boost(task: tuple[float, _View], threads: int) -> Forest:
             level, (features, base) = task
             examples = Examples(features.numpy(), y - base.numpy(), np.ones(len(y)))
             training = examples.at(slice(held_out.n_tuning, None))
-            return boost_quantile(level, training, examples.at(tuning), options, seed, threads)
+            tuning = examples.at(slice(held_out.n_tuning))
+            return boost_quantile(level, training, tuning, options, seed, threads)
 
-        forests = tuple(side_by_side(boost, list(itertools.product(_BOUNDS, views))))
-        estimates = _estimates(
-            forests, [_View(features[tuning], base[tuning]) for features, base in views]
-        ).numpy()
+        return tuple(side_by_side(boost, list(itertools.product(_BOUNDS, views))))
+
+    @classmethod
+    def fit(
+        cls, sharp: Sharp, forests: tuple[Forest, ...], tuning: Forecast, curves: Curves
+    ) -> Self | Sharp:
+        """``curves`` are the sharp ones of the tuning rows. They stay alone if no tree helps."""
+        y = tuning.rows.y.cpu().numpy()
+        knots = curves.knots.double().cpu().numpy()
+        estimates = _estimates(forests, moved(_views(tuning), HOST)).numpy()
         weights = np.array(
-            [
-                _weights(level, knots[tuning], own, y[tuning])
-                for level, own in zip(_BOUNDS, estimates, strict=True)
-            ]
+            [_weights(level, knots, own, y) for level, own in zip(_BOUNDS, estimates, strict=True)]
         )
         return cls(sharp, forests, weights) if weights.any() else sharp
 

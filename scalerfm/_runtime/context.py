@@ -10,7 +10,7 @@ import torch
 
 from scalerfm._runtime.progress import Progress
 from scalerfm_solvers._kernels import HOST_RATES, SMALL_ROWS, Products, Rates, device_rates
-from scalerfm_solvers._machine import forget_failure, or_on_cores
+from scalerfm_solvers._machine import available_threads, forget_failure, or_on_cores
 from scalerfm_solvers._shards import IN_MEMORY, Runner
 
 T = TypeVar("T")
@@ -62,6 +62,17 @@ class Context:
     def _on_cores(self) -> Self:
         products = replace(self.products, device_names=("cpu",))
         return replace(self, products=products, rates=HOST_RATES)
+
+    @property
+    def on_own_cores(self) -> bool:
+        """Whether the work runs neither on a card nor on workers."""
+        return self.products.on_host and not self.runner.remote
+
+    @property
+    def can_overlap_stages(self) -> bool:
+        """Whether this process has a thread and the memory for a second stage."""
+        has_room = self.runner.in_memory and self.runner.blocks_at_once > 1
+        return self.on_own_cores and has_room and available_threads() > 1
 
     def with_kernel(self, kernel: str) -> Self:
         return replace(self, products=replace(self.products, kernel=kernel))

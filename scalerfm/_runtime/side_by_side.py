@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from scalerfm._runtime.context import Context
-from scalerfm_solvers._machine import map_together
+from scalerfm_solvers._machine import over_chunks
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -18,13 +18,14 @@ def small_fits(
     side_by_side: bool = True,
 ) -> list[T]:
     """``fit`` of each task. One such fit cannot keep several threads busy, so each thread takes a whole one."""
-    on_own_cores = not context.runner.remote and context.products.on_host
-    at_once = context.runner.blocks_at_once if on_own_cores and side_by_side else 1
-    results: list[T] = []
     if not tasks:
-        return results
+        return []
+    at_once = context.runner.blocks_at_once if context.on_own_cores and side_by_side else 1
     with context.progress.stage(stage, len(tasks)) as advance:
-        for result in map_together(fit, tasks, at_once):
-            results.append(result)
+
+        def fit_one(place: slice) -> T:
+            result = fit(tasks[place.start])
             advance(1)
-    return results
+            return result
+
+        return over_chunks(fit_one, len(tasks), 1, at_once)

@@ -48,6 +48,7 @@ class Setup:
     plan: Plan
     survey: Survey
     target: AnyTarget
+    settled: tuple[PosteriorOptions, ...] = ()  # for each output, in place of the plan's
 
     @classmethod
     def of(cls, table: TrainingTable, options: FitOptions, context: Context) -> Self:
@@ -64,6 +65,8 @@ class Setup:
     @property
     def posterior(self) -> PosteriorOptions:
         assert self.plan.posterior is not None
+        if len(self.settled) == 1:
+            return self.settled[0]
         return self.plan.posterior
 
     def encoding(self, split: Split, context: Context) -> Encoding:
@@ -80,7 +83,8 @@ class Setup:
         """For one of the outputs."""
         if not isinstance(self.target, SeveralTargets):
             return self
-        return replace(self, table=self.table.having(place), target=self.target.outputs[place])
+        table, target = self.table.having(place), self.target.outputs[place]
+        return replace(self, table=table, target=target, settled=self.settled[place : place + 1])
 
     @property
     def names(self) -> tuple[str, ...]:

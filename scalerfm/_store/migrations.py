@@ -95,6 +95,7 @@ _ADDED_IN_FORMAT_6: dict[str, dict[str, Node]] = {
     },
     "target": {"masses": {"tuple": [None, None]}, "placeholders": {"tuple": []}},
     "schema": {"weight_name": None, "exposure": False},
+    "tree mean": {"later_rounds": {"tuple": []}},
     "held-out errors": {"reliability": None},
 }
 _HEADS_OF_FORMAT_5 = {

@@ -236,7 +236,9 @@ RECORDS = {
     "index layer": _record(Layer, "tiles", "starts", "earliest", "groups"),
     # Trees
     "forest": _record(Forest, "features", "thresholds", "children", "values", "roots", "depths"),
-    "tree mean": _record(TreeMean, "forest", "identities", "out_of_fold", "window", "rounds"),
+    "tree mean": _record(
+        TreeMean, "forest", "identities", "out_of_fold", "window", "rounds", "later_rounds"
+    ),
     "folded trees": _record(FoldedTrees, "forest", "rounds"),
     "class trees": _record(ClassTrees, "forests", "rounds"),
     "tree blend": _record(TreeBlend, "trees", "share", "shrinkage", "novelty_threshold", "rows"),

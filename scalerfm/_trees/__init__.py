@@ -6,14 +6,17 @@ from scalerfm._trees.boosting import (
     boost_quantile,
     features_of,
     side_by_side,
+    threads_to_lend,
 )
 from scalerfm._trees.classes import ClassTrees
 from scalerfm._trees.counts import Boosted, RateTreeOptions, boost_rates, rate_loss
 from scalerfm._trees.folded import FoldedTrees
 from scalerfm._trees.forest import Forest
 from scalerfm._trees.library import check_lightgbm
-from scalerfm._trees.mean import TreeMean, TreesIfPromising, TreeTraining, folds_of, most_tree_rows
+from scalerfm._trees.mean import TreeMean
 from scalerfm._trees.options import TreeOptions
+from scalerfm._trees.samples import folds_of, most_tree_rows
+from scalerfm._trees.training import TreesIfPromising, training_trees
 
 __all__ = [
     "Boosted",
@@ -25,7 +28,6 @@ __all__ = [
     "Stopping",
     "TreeMean",
     "TreeOptions",
-    "TreeTraining",
     "TreesIfPromising",
     "boost_quantile",
     "boost_rates",
@@ -35,4 +37,6 @@ __all__ = [
     "most_tree_rows",
     "rate_loss",
     "side_by_side",
+    "threads_to_lend",
+    "training_trees",
 ]

@@ -15,7 +15,7 @@ from scalerfm._trees.forest import Forest
 from scalerfm._trees.library import import_lightgbm
 from scalerfm._trees.options import TreeOptions
 from scalerfm._trees.quantile_leaves import with_averaged_leaves
-from scalerfm_solvers._machine import Array, available_threads, over_chunks
+from scalerfm_solvers._machine import Array, available_threads, has_every_core, over_chunks
 from scalerfm_solvers._shards import Rows
 
 T = TypeVar("T")
@@ -156,6 +156,19 @@ def side_by_side(boost: Callable[[A, int], T], tasks: Sequence[A]) -> list[T]:
     return over_chunks(lambda place: boost(tasks[place.start], threads), len(tasks), 1)
 
 
+def threads_to_lend(n_boosters: int) -> int:
+    """For boosters that train beside another stage, or 0 if its thread would cost them over a quarter.
+
+    A booster of several threads waits at every split for the slowest, so only one of a single
+    thread may share its core with that stage.
+    """
+    threads = available_threads()
+    if threads <= n_boosters and has_every_core():
+        return threads
+    each = (threads - 1) // n_boosters
+    return each * n_boosters if each >= 0.75 * (threads // n_boosters) else 0
+
+
 def _boost(
     parameters: dict[str, Any],
     examples: Examples,
@@ -186,7 +199,7 @@ def _booster(
     lightgbm = import_lightgbm()
     slowness = options.slowness
     parameters = _SHARED | parameters | {"seed": seed % 2**31, "num_threads": threads}
-    parameters["learning_rate"] /= slowness
+    parameters["learning_rate"] *= options.pace / slowness
 
     def stop_if_abandoned(state: Any) -> None:
         if stopping.abandoned is not None and stopping.abandoned.is_set():

@@ -22,8 +22,8 @@ from scalerfm._trees.boosting import (
     side_by_side,
 )
 from scalerfm._trees.forest import Forest
-from scalerfm._trees.mean import most_tree_rows
 from scalerfm._trees.options import TreeOptions
+from scalerfm._trees.samples import most_tree_rows
 from scalerfm_solvers._machine import HOST, moved
 from scalerfm_solvers._shards import Rows, Shards
 

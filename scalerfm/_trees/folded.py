@@ -38,7 +38,7 @@ class FoldedTrees:
         boosters = side_by_side(boost, numbers)
         values = np.empty(len(folds))
         for fold, booster in zip(numbers, boosters, strict=True):
-            values[folds == fold] = booster(examples.x[folds == fold])
+            values[folds == fold] = booster(examples.x, np.flatnonzero(folds == fold))
         forest = Forest.joined(boosters, weight=1 / len(boosters))
         rounds = len(forest) // len(boosters)
         if len(numbers) == 2:

@@ -126,11 +126,15 @@ class Forest(Transient):
     def __len__(self) -> int:
         return len(self.roots)
 
-    def __call__(self, x: Array) -> Array:
-        """(n, d) -> (n,)."""
-        x = np.ascontiguousarray(x, np.float32)
+    def __call__(self, x: Array, places: Array | None = None) -> Array:
+        """(n, d) -> (n,), or only at some of the rows."""
         sweep = self._sweep
-        parts = over_chunks(lambda rows: sweep(x[rows]), len(x), _THREAD_ROWS)
+
+        def values(part: slice) -> Array:
+            rows = x[part if places is None else places[part]]
+            return sweep(np.ascontiguousarray(rows, np.float32))
+
+        parts = over_chunks(values, len(x if places is None else places), _THREAD_ROWS)
         return np.concatenate([np.empty(0), *parts])
 
     @cached_property

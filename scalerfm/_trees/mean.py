@@ -4,48 +4,38 @@ The GP needs the trees' residuals at a query's neighbours, and a tree's residual
 row is too small. So there is a booster for each fold. A row's value comes from the one that did not
 see it, and a new row's from their average. Folds keep groups and repeats together or, with a time
 axis, are interleaved windows of one horizon.
+
+A table that is longer than one sample is boosted a sample at a time: further trees are fitted to what
+the earlier ones leave of rows that they never saw. Only the first sample's values are kept, so neither
+the fit nor the model holds more for a longer table.
 """
 
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Self, TypeAlias
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from scalerfm._encoding import Training
 from scalerfm._runtime import Context
-from scalerfm._trees.boosting import (
-    Examples,
-    Stopping,
-    boost_mean,
-    features_of,
-    rmse,
-    side_by_side,
-)
+from scalerfm._trees.boosting import Examples, Stopping, boost_mean, features_of, side_by_side
 from scalerfm._trees.forest import Forest
 from scalerfm._trees.lookup import Lookup
 from scalerfm._trees.options import TreeOptions
-from scalerfm._trees.redundant import redundant_indicators
-from scalerfm_solvers._machine import HOST, Array, Transient, as_array, moved
-from scalerfm_solvers._shards import Rows, Shards, sample, uniform
-
-_EARLY_TUNING_ROWS = 8_192  # that stop a pilot which starts before the GP has its errors
+from scalerfm._trees.samples import Samples, folds_of
+from scalerfm_solvers._machine import Array, Transient, as_array
+from scalerfm_solvers._shards import Rows, Shards
 
 
 @dataclass(frozen=True)
 class TreeMean(Transient):
     forest: Forest  # the average of the folds' boosters
-    identities: Tensor  # sorted, of the sampled rows
+    identities: Tensor  # sorted, of the first sample's rows
     out_of_fold: Tensor  # the value at each
     window: float | None  # of a fold in time
-    rounds: int  # of one booster
+    rounds: int  # of one booster, on the first sample
+    later_rounds: tuple[int, ...] = ()  # and on each of the others
 
     @classmethod
     def fit(
@@ -58,19 +48,25 @@ class TreeMean(Transient):
         seed: int,
     ) -> Self:
         """On the host. The tuning rows get values too, from all the boosters."""
-        examples = Examples.of(rows)
+        boosters = _boosters(rows, folds_of(rows, window, options, seed), stopping, options, seed)
+        return cls._of(boosters, rows, tuning, window, options, seed)
+
+    @classmethod
+    def _of(
+        cls,
+        boosters: dict[int, Forest],
+        rows: Rows,
+        tuning: Rows,
+        window: float | None,
+        options: TreeOptions,
+        seed: int,
+    ) -> Self:
+        forest = Forest.joined(list(boosters.values()), weight=1 / len(boosters))
+        x = features_of(rows).numpy()
         folds = folds_of(rows, window, options, seed)
-        numbers = np.unique(folds).tolist()
-
-        def boost(fold: int, threads: int) -> Forest:
-            others = examples.at(folds != fold) if len(numbers) > 1 else examples
-            return boost_mean(others, stopping, options, seed + fold, threads)
-
-        boosters = side_by_side(boost, numbers)
-        forest = Forest.joined(boosters, weight=1 / len(boosters))
-        values = np.empty(len(rows))
-        for fold, booster in zip(numbers, boosters, strict=True):
-            values[folds == fold] = booster(examples.x[folds == fold])
+        values = np.zeros(len(rows))
+        for fold, booster in boosters.items():
+            values[folds == fold] = booster(x, np.flatnonzero(folds == fold))
         values = np.r_[values, forest(features_of(tuning).numpy())]
         identities, first = np.unique(
             torch.cat([rows.identity, tuning.identity]), return_index=True
@@ -80,16 +76,48 @@ class TreeMean(Transient):
             forest, torch.from_numpy(identities), torch.from_numpy(values[first]), window, rounds
         )
 
+    def continued(
+        self,
+        later: Rows,
+        first: Rows,
+        tuning: Rows,
+        stopping: Stopping,
+        options: TreeOptions,
+        seed: int,
+    ) -> Self:
+        """With more trees, fitted to a later sample. ``first`` and ``tuning`` are the rows of `fit`."""
+        residuals = replace(later, y=later.y - self.predict(later))
+        if (watched := stopping.tuning) is not None:
+            stopping = stopping._replace(
+                tuning=watched._replace(y=watched.y - self.forest(watched.x))
+            )
+        folds = folds_of(later, self.window, options, seed)
+        own_options = options.for_a_later_sample(1 + len(self.later_rounds))
+        boosters = _boosters(residuals, folds, stopping, own_options, seed + len(self.forest))
+        added = self._of(boosters, first, tuning, self.window, options, seed)
+        return replace(
+            self,
+            forest=Forest.joined([self.forest, added.forest]),
+            out_of_fold=self.out_of_fold + added.out_of_fold,
+            later_rounds=(*self.later_rounds, added.rounds),
+        )
+
     def refit(
         self, shards: Shards[Rows], width: int, options: TreeOptions, context: Context
     ) -> Self:
-        """On other rows, for as many rounds."""
-        rows = _sample(shards, width, options, context)
+        """Train again on other rows, for the numbers of rounds that early stopping chose."""
+        samples = Samples.of(shards, width, options, context)
+        first, seed = samples.first, samples.seed
         stopping = Stopping(None, self.rounds)
-        fit = partial(
-            self.fit, rows, rows[:0], self.window, stopping, options, context.seed("trees")
+        trees = context.runner.call(
+            partial(self.fit, first, first[:0], self.window, stopping, options, seed)
         )
-        return context.on_a_worker(lambda _: fit())
+        for rounds, later in zip(self.later_rounds, samples.later(), strict=False):
+            stopping = Stopping(None, rounds)
+            trees = context.runner.call(
+                partial(trees.continued, later, first, first[:0], stopping, options, seed)
+            )
+        return trees
 
     def predict(self, rows: Rows) -> Tensor:
         return self.forest.at(features_of(rows))
@@ -113,132 +141,15 @@ class TreeMean(Transient):
         return Lookup.of(self.identities.numpy())
 
 
-# From the errors of the GP alone on the first tuning rows, on the host.
-TreesIfPromising: TypeAlias = Callable[[Tensor], TreeMean | None]
+def _boosters(
+    rows: Rows, folds: Array, stopping: Stopping, options: TreeOptions, seed: int
+) -> dict[int, Forest]:
+    """For each fold, one that is trained on the others."""
+    examples = Examples.of(rows)
+    numbers = np.unique(folds).tolist()
 
+    def boost(fold: int, threads: int) -> Forest:
+        others = examples.at(folds != fold) if len(numbers) > 1 else examples
+        return boost_mean(others, stopping, options, seed + fold, threads)
 
-@dataclass(frozen=True)
-class TreeTraining:
-    """Trees for one fit, if a pilot shows promise: a small booster whose error is near the GP's."""
-
-    rows: Rows
-    tuning: Rows
-    window: float | None
-    options: TreeOptions
-    seed: int
-    abandoned: threading.Event | None = None
-
-    @classmethod
-    @contextmanager
-    def begin(
-        cls,
-        training: Training,
-        options: TreeOptions | None,
-        context: Context,
-        first_rmse: float = 0.0,
-    ) -> Iterator[TreesIfPromising]:
-        """Beside a card, the pilot trains at once, and no fold does until the pilot shows promise.
-
-        ``first_rmse`` is a rougher GP's on the tuning rows. If the pilot shows promise against that,
-        the folds train while the card works. Whether they are kept is decided as on the host.
-        """
-        if options is None or not options.can_be_weighed(training):
-            yield lambda _: None
-            return
-
-        def sampled() -> "TreeTraining":
-            rows = _sample(training.shards, training.tuning.x.shape[1], options, context)
-            window = None if training.horizon is None else training.horizon.span
-            return cls(rows, moved(training.tuning, HOST), window, options, context.seed("trees"))
-
-        def afterwards(gp_errors: Tensor) -> TreeMean | None:
-            own = sampled()
-            return context.on_a_worker(lambda _: own._if_promising(gp_errors))
-
-        if context.products.on_host or context.runner.remote:
-            yield afterwards
-            return
-        abandoned = threading.Event()
-        with ThreadPoolExecutor(1) as beside:
-            try:
-                yield replace(sampled(), abandoned=abandoned)._start(beside, first_rmse)
-            finally:
-                abandoned.set()
-
-    def _if_promising(self, gp_errors: Tensor) -> TreeMean | None:
-        pilot = self._pilot(len(gp_errors))
-        return self._fit() if self._is_kept(pilot, gp_errors) else None
-
-    def _start(self, beside: ThreadPoolExecutor, first_rmse: float) -> TreesIfPromising:
-        pilot = beside.submit(copy_context().run, self._pilot, _EARLY_TUNING_ROWS)
-
-        def if_promising_already() -> TreeMean | None:
-            promising = self._shows_promise(pilot.result(), _EARLY_TUNING_ROWS, first_rmse)
-            assert self.abandoned is not None
-            return self._fit() if promising and not self.abandoned.is_set() else None
-
-        early = beside.submit(copy_context().run, if_promising_already)
-
-        def decide(gp_errors: Tensor) -> TreeMean | None:
-            if not self._is_kept(pilot.result(), gp_errors):
-                return None
-            return early.result() or self._fit()
-
-        return decide
-
-    def _pilot(self, n_tuning: int) -> Forest | None:
-        """None if the trees are wanted whatever it would show."""
-        if self.options.always:
-            return None
-        examples = Examples.of(self.rows[: self.options.pilot_rows])
-        quick = TreeOptions(always=False, thorough=False)
-        stopping = Stopping(Examples.of(self.tuning[:n_tuning]), quick.pilot_rounds, self.abandoned)
-        (pilot,) = side_by_side(
-            lambda _, threads: boost_mean(examples, stopping, quick, self.seed, threads), [0]
-        )
-        return pilot
-
-    def _is_kept(self, pilot: Forest | None, gp_errors: Tensor) -> bool:
-        if pilot is None:
-            return True
-        weights = self.tuning.weight[: len(gp_errors)].numpy()
-        gp_rmse = np.sqrt(np.average(gp_errors.square(), weights=weights))
-        return self._shows_promise(pilot, len(gp_errors), gp_rmse)
-
-    def _shows_promise(self, pilot: Forest | None, n_tuning: int, gp_rmse: float) -> bool:
-        if pilot is None:
-            return True
-        options = self.options
-        saw_most = len(self.rows) <= 2 * options.pilot_rows
-        allowed = options.promise if saw_most else options.promise_of_a_sample
-        return bool(rmse(pilot, Examples.of(self.tuning[:n_tuning])) < allowed * gp_rmse)
-
-    def _fit(self) -> TreeMean:
-        stopping = Stopping(
-            Examples.of(self.tuning[: self.options.stopping_rows]), abandoned=self.abandoned
-        )
-        return TreeMean.fit(self.rows, self.tuning, self.window, stopping, self.options, self.seed)
-
-
-def most_tree_rows(width: int, options: TreeOptions) -> int:
-    count = min(options.most_rows, options.most_values // max(width, 1))
-    return 3 * count if options.thorough else count
-
-
-def _sample(shards: Shards[Rows], width: int, options: TreeOptions, context: Context) -> Rows:
-    """With the trees' features for x. On a long table, redundant ones are zeroed, and then cost nothing."""
-    rows = moved(sample(shards, most_tree_rows(width, options), context.seed("trees")), HOST)
-    redundant = []
-    if len(rows) > options.long_rows:
-        redundant = redundant_indicators(rows.x.numpy(), rows.levels.numpy())
-    features = features_of(rows)
-    features[:, redundant] = 0
-    return rows.at(features)
-
-
-def folds_of(rows: Rows, window: float | None, options: TreeOptions, seed: int) -> Array:
-    count = options.folds if len(rows) <= options.long_rows else options.folds // 2
-    if not window:
-        return (uniform(rows.group.numpy(), seed + 1) * count).astype(np.int64)
-    age = (rows.time.max() - rows.time).numpy()
-    return np.asarray(age // min(window, age.max() / (2 * count) or 1) % count, np.int64)
+    return dict(zip(numbers, side_by_side(boost, numbers), strict=True))

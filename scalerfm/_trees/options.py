@@ -1,5 +1,6 @@
 """How much the trees may learn from, and when they are kept."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -9,9 +10,11 @@ from scalerfm._encoding import Training
 @dataclass(frozen=True, kw_only=True)
 class TreeOptions:
     always: bool  # rather than only where a pilot shows promise
-    thorough: bool  # twice the rounds at half the rate, on three times the rows
+    thorough: (
+        bool  # twice the rounds at half the rate, on samples thrice as large, and on every row
+    )
 
-    # The sample is what bounds the trees' time and memory.
+    # A sample is what bounds the trees' memory.
     most_rows: int = 1_000_000
     most_values: int = 55_000_000  # rows times coordinates: 220 MB
     long_rows: int = 50_000  # from here on, larger trees and longer steps, and half the folds
@@ -25,11 +28,19 @@ class TreeOptions:
     least_table_rows: int = 0  # below which none are tried
     least_tuning_rows: int = 50  # fewer cannot weigh trees that were not asked for
 
+    # On the later samples of a long table.
+    takes_later_samples: bool = True
+    least_gain: float = 0.0075  # of the RMSE, for which a sample is worth a sixth of the fit's time
+    later_share: float = 0.5  # of the first sample's rounds
+    pace: float = 1.0  # a factor on the learning rate
+
     # A pilot whose loss is at most so many times the GP's shows promise.
     pilot_rows: int = 15_000
     pilot_rounds: int = 200
+    pilot_judges: int = 8_192  # of the tuning rows
     promise: float = 1.13  # on the benchmark tables where trees helped, it was at most 1.10
     promise_of_a_sample: float = 1.3  # for a pilot that saw under half of the rows
+    refined_share: float = 0.8  # of the AGOP rounds' error, below which the local GP's seldom falls
     promise_for_classes: float = 1.6  # in log loss, after the fewer rounds below
 
     # A round grows a tree for each class.
@@ -48,9 +59,27 @@ class TreeOptions:
     def slowness(self) -> int:
         return 2 if self.thorough else 1
 
+    def n_folds(self, n_rows: int) -> int:
+        return self.folds if n_rows <= self.long_rows else self.folds // 2
+
+    def goes_on(self, sample_rows: int, rows_left: int) -> bool:
+        """Whether to try later samples. Less than half of one would hardly lower the error."""
+        return self.takes_later_samples and rows_left > (0 if self.thorough else sample_rows / 2)
+
+    def for_a_later_sample(self, number: int) -> Self:
+        """Each finds less that is new among the same noise, so the steps shorten."""
+        rounds = math.ceil(self.later_share * self.most_rounds)
+        return replace(self, most_rounds=rounds, pace=(1 + number) ** -0.5)
+
     def in_a_hurry(self) -> Self:
         """A few trees, and only on a table so long that they add about a quarter to a "fast" fit."""
-        return replace(self, least_table_rows=250_000, most_rows=200_000, most_rounds=150)
+        return replace(
+            self,
+            least_table_rows=250_000,
+            most_rows=200_000,
+            most_rounds=150,
+            takes_later_samples=False,
+        )
 
     def shared_by(self, count: int) -> Self:
         """For each of so many boosters, or outputs."""

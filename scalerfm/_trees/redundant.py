@@ -3,7 +3,9 @@
 import numpy as np
 
 from scalerfm._encoding import ONE_HOT_LEVELS
-from scalerfm_solvers._machine import Array
+from scalerfm_solvers._machine import Array, over_chunks
+
+_THREAD_ROWS = 8_192  # arbitrary
 
 
 def redundant_indicators(x: Array, levels: Array) -> list[int]:
@@ -11,18 +13,22 @@ def redundant_indicators(x: Array, levels: Array) -> list[int]:
 
     So do those of a large category's common levels, which the (n, c) levels single out already.
     """
-    is_one = x == 1
-    indicators = np.flatnonzero((is_one | (x == 0)).all(0))
-    of_levels = levels[:, :, None] == np.arange(ONE_HOT_LEVELS)
-    seen = set(_patterns(of_levels.reshape(len(x), -1)))
+
+    def marks(rows: slice) -> Array:
+        of_levels = levels[rows, :, None] == np.arange(ONE_HOT_LEVELS)
+        return np.hstack([x[rows] == 1, of_levels.reshape(len(of_levels), -1)])
+
+    def survey(rows: slice) -> tuple[Array, Array]:
+        """Which columns are indicators, and for each mark the rows that differ from the first."""
+        is_indicator = ((x[rows] == 1) | (x[rows] == 0)).all(0)
+        return is_indicator, np.packbits(marks(rows) != marks(slice(1)), axis=0)
+
+    are_indicators, differences = zip(*over_chunks(survey, len(x), _THREAD_ROWS), strict=True)
+    patterns = [column.tobytes() for column in np.concatenate(differences).T]
+    seen = set(patterns[x.shape[1] :])
     redundant = []
-    for place, pattern in zip(indicators, _patterns(is_one[:, indicators]), strict=True):
-        if pattern in seen:
-            redundant.append(int(place))
-        seen.add(pattern)
+    for place in np.flatnonzero(np.all(are_indicators, 0)).tolist():
+        if patterns[place] in seen:
+            redundant.append(place)
+        seen.add(patterns[place])
     return redundant
-
-
-def _patterns(marks: Array) -> list[bytes]:
-    """For each column, which rows differ from the first."""
-    return [column.tobytes() for column in np.packbits(marks != marks[0], axis=0).T]

@@ -168,3 +168,14 @@ def test_each_column_tells_which_rows_lack_its_value():
     marks = {each.name: lacking(each, batch).tolist() for each in columns}
     assert marks == {"full": [1, 0], "gappy": [1, 0], "same": [1, 0], "day": [0, 1], "shop": [1, 0]}
     assert all(lacking(each, hidden(each, batch)).all() for each in columns)
+
+
+def test_numbers_that_are_encoded_together_get_the_coordinates_that_each_would_alone():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.lognormal(size=(60, 19)) * np.arange(19)).add_prefix("c")
+    frame.iloc[::7, [0, 3, 8, 18]] = np.nan
+    frame.insert(5, "shop", ["a", "b", "c"] * 20)
+    encoder = encoder_for(frame)
+    alone = [encode(encoder_for(frame[[name]]), frame) for name in frame]
+    pd.testing.assert_frame_equal(encode(encoder, frame), pd.concat(alone, axis=1))
+    pd.testing.assert_frame_equal(encode(encoder, frame[:1]), encode(encoder, frame)[:1])

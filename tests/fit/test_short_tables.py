@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from scalerfm import RFMGPRegressor
-from synthetic import ENGINE_OUTPUTS, covered, engines
+from scalerfm._heads import RegressionHead
+from synthetic import ENGINE_OUTPUTS, covered, engines, rules
 
 
 def prices(n, seed):
@@ -49,3 +50,25 @@ def test_each_of_several_outputs_gets_its_own_scale():
     intervals = model.predict_interval(test, 0.9)
     for place, name in enumerate(ENGINE_OUTPUTS):
         assert covered(intervals[:, place], test[name]).mean() == pytest.approx(0.9, abs=0.05)
+
+
+@pytest.mark.parametrize(("table", "has_trees"), [(surface, False), (rules, True)])
+def test_the_folds_take_over_the_final_models_few_choices(table, has_trees, monkeypatch):
+    folds = []
+    fold_corrections = RegressionHead.fold_corrections
+
+    def watched(head, held_out):
+        folds.extend(each.model for each in held_out)
+        return fold_corrections(head, held_out)
+
+    monkeypatch.setattr(RegressionHead, "fold_corrections", watched)
+    model = RFMGPRegressor(random_state=0).fit(*table(600, 0)[:2])
+
+    def choices(head):
+        return head.kernel, head.has_trees, head.posterior.engine.hyperparameters.ridge
+
+    assert model.has_trees_ == has_trees
+    assert list(map(choices, folds)) == 4 * [choices(model._head)]
+    # The metric has numbers enough to overfit, so each fold learns its own.
+    sizes = {float(head.posterior.engine.embedding.factor.norm()) for head in [model._head, *folds]}
+    assert len(sizes) == 5

@@ -9,7 +9,7 @@ import pytest
 from isolation import forked_client
 from scalerfm import RFMGPRegressor, load
 from scalerfm._quantiles import TreeQuantiles
-from scalerfm._trees import mean as tree_mean
+from scalerfm._trees import samples
 from synthetic import BALANCED, covered, rmse, rules
 
 pytestmark = pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")
@@ -104,7 +104,7 @@ def test_quantile_trees_find_noise_that_follows_a_rule():
 
 
 def test_trees_on_a_capped_sample_still_help(monkeypatch):
-    monkeypatch.setattr(tree_mean, "most_tree_rows", lambda *_: 1_500)
+    monkeypatch.setattr(samples, "most_tree_rows", lambda *_: 1_500)
     model = RFMGPRegressor(**SMALL, noise="constant", calibration="scaled")
     x, y, _ = rules(5_000, seed=0)
     with_trees = rmse(model.fit(x, y).predict(X), TRUTH)

@@ -1,10 +1,10 @@
 """Making the scores of a short table's folds stand for those of the model that predicts.
 
-A fold's model lacks a fifth of the rows, and errs more for it. So it keeps all that it has chosen
+A fold's model lacks a quarter of the rows, and errs more for it. So it keeps all that it has chosen
 without them, and is then conditioned on them too: each is predicted from every other row.
 
 Each model has also learned its spread from leave-one-out errors, which its metric has overfitted by
-an amount of its own. So where their true errors are alike, their widths may differ twofold. All six
+an amount of its own. So where their true errors are alike, their widths may differ twofold. All five
 are therefore stretched to one size and one contrast, which the folds' held-out errors choose.
 """
 

@@ -30,6 +30,7 @@ from scalerfm._noise import Forecast, GapNoise, Masses, NoiseModel, Smearing, Un
 from scalerfm._posteriors import (
     Moments,
     Posterior,
+    PosteriorOptions,
     Searched,
     SharedGP,
     fit_posterior,
@@ -92,6 +93,9 @@ class RegressionHead(GPHead):
         schema = output.schema(context)
         return cls(schema=schema, kernel=kernel, posterior=posterior, **spread._asdict())
 
+    def settle(self, options: PosteriorOptions) -> PosteriorOptions:
+        return self.posterior.settle(self.kernel, options)
+
     def jackknifed(self, fold: HeldOut[Self], setup: Setup) -> Self:
         return replace(self, **cross.jackknife(fold, setup.posterior))
 
@@ -120,7 +124,9 @@ class RegressionHead(GPHead):
         plain = replace(self, quantiles=Symmetric(scaled=True))
         if self.target.transform is not None:
             return plain
-        return replace(plain, posterior=self.posterior.for_means())
+        plain = replace(plain, posterior=self.posterior.for_means())
+        # The chances of point masses move the mean, and they see the variance.
+        return plain if self.masses else replace(plain, noise=None, gap_noise=None)
 
     def predict(
         self, batch: Batch, products: Products, evidence: Evidence | None = None
@@ -322,11 +328,11 @@ class RegressionHead(GPHead):
         """The variance to add for what each row lacks, and for each column the rows that it affects."""
         if self.unseen is None:
             return np.zeros(len(batch)), {}
-        columns = {column.name: column for column in self.encoder.columns}
         names = self.unseen.columns
-        marks = np.stack(
-            [still_lacking(columns[name], batch, self.new_levels) for name in names], 1
-        )
+        columns = self.encoder.by_name
+        marks = np.array([still_lacking(columns[name], batch, self.new_levels) for name in names]).T
+        if not marks.any():
+            return np.zeros(len(batch)), {}
         doubt = self.unseen.doubt(marks, forecast.sd**2)
         affected = np.flatnonzero(doubt.causes.any(0))
         return doubt.variance, {names[place]: doubt.causes[:, place] for place in affected}

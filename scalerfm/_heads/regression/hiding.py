@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from scalerfm._encoding import Category, hidden
-from scalerfm._heads.held_out import HeldOut
+from scalerfm._heads.held_out import HeldOut, joined_batches
 from scalerfm._noise import Trial, UnseenValues
 from scalerfm._quantiles import Symmetric
 from scalerfm._runtime import Context
 from scalerfm._setup import Schema, Setup
 from scalerfm._tables import Batch
-from scalerfm_solvers._shards import Rows, gather, uniform
+from scalerfm_solvers._shards import Rows, uniform
 
 if TYPE_CHECKING:
     from scalerfm._heads.regression.head import RegressionHead
@@ -68,14 +68,16 @@ def _trial(held_out: HeldOut["RegressionHead"], places: list[int], n_rows: int) 
     share = n_rows / held_out.n_rows
     seed = context.seed("hiding")
 
+    def sampled(batch: Batch) -> Batch:
+        return target.plausible(batch.where(uniform(batch.position, seed) < share))
+
     def versions(batch: Batch) -> Rows:
-        """Each sampled row whole, and then without each column."""
-        batch = target.plausible(batch.where(uniform(batch.position, seed) < share))
+        """Each row whole, and then without each column."""
         batch = replace(batch, y=target.standardise(batch.y))
         without = [hidden(encoder.columns[place], batch) for place in places]
         return Rows.concatenate([encoder.encode(each) for each in (batch, *without)])
 
-    rows = gather(held_out.batches.map(versions))
+    rows = Rows.concatenate(list(map(versions, joined_batches(held_out.batches.map(sampled)))))
     rows = rows[rows.position.argsort(stable=True)]
     return context.on_a_worker(partial(_predicted, model, rows, 1 + len(places)))
 

@@ -19,8 +19,8 @@ from scalerfm._posteriors import (
 from scalerfm._quantiles import Shape, Sharp, SharpGP, Stretch, Symmetric, TreeQuantiles, spread_of
 from scalerfm._runtime import Context
 from scalerfm._setup import Setup, SpreadOptions
-from scalerfm._trees import TreeOptions
-from scalerfm_solvers._machine import HOST, Array, moved
+from scalerfm._trees import TreeOptions, threads_to_lend
+from scalerfm_solvers._machine import HOST, Array, Meanwhile, moved
 from scalerfm_solvers._shards import Rows, sample
 
 # Arbitrary, and fewer where a row's variance costs more.
@@ -163,21 +163,33 @@ def _learn(
     trees: TreeOptions | None,
     context: Context,
 ) -> tuple[NoiseModel | None, Shape]:
-    generator = context.generator("spread")
     held_out = moved(held_out, context.products.device)
+    has_tails = options.quantiles == "sharp" and held_out.n_tuning >= _LEAST_ROWS_FOR_TAILS
+    if trees is None or not posterior.has_trees or not has_tails:
+        return _learn_kernel_models(held_out, posterior, options, context)
+
+    boost = partial(TreeQuantiles.boost, held_out, trees, context.seed("quantile trees"))
+    with Meanwhile() as meanwhile:
+        lent = context.can_overlap_stages and threads_to_lend(TreeQuantiles.n_forests)
+        forests = meanwhile.submit(boost, lent).result if lent else boost
+        noise, sharp = _learn_kernel_models(held_out, posterior, options, context)
+        assert isinstance(sharp, Sharp)
+        tuning = held_out.forecast[: held_out.n_tuning]
+        tuning = tuning if noise is None else noise(tuning)
+        curves = sharp(tuning, posterior, context.products)
+        return noise, TreeQuantiles.fit(sharp, forests(), tuning, curves)
+
+
+def _learn_kernel_models(
+    held_out: LeaveOneOut, posterior: Posterior, options: SpreadOptions, context: Context
+) -> tuple[NoiseModel | None, Shape]:
+    generator = context.generator("spread")
     noise = None
     if options.varying_noise:
         noise = NoiseModel.fit(held_out, generator)
         held_out = replace(held_out, forecast=noise(held_out.forecast))
-
     if options.quantiles == "sharp":
-        sharp = Sharp.fit(held_out, None if noise is None else noise.basis, generator)
-        if trees is None or not posterior.has_trees or held_out.n_tuning < _LEAST_ROWS_FOR_TAILS:
-            return noise, sharp
-        curves = sharp(held_out.forecast, posterior, context.products)
-        return noise, TreeQuantiles.fit(
-            sharp, held_out, curves, trees, context.seed("quantile trees")
-        )
+        return noise, Sharp.fit(held_out, None if noise is None else noise.basis, generator)
     if options.quantiles == "sharp-gp":
         return noise, SharpGP.fit(held_out, posterior, context.products, generator)
     return noise, _symmetric(options)

@@ -16,7 +16,7 @@ from scalerfm._posteriors import (
     tuned,
 )
 from scalerfm._runtime import Context, small_fits
-from scalerfm._trees import TreeTraining
+from scalerfm._trees import training_trees
 
 H = TypeVar("H")
 
@@ -38,7 +38,7 @@ def fit_on_one_gp(
 
     def tune(number: int) -> VecchiaPosterior:
         own = outputs[number].training
-        with TreeTraining.begin(own, setup.posterior.trees, aside) as trees:
+        with training_trees(own, setup.posterior.trees, aside) as trees:
             return tuned(shared.output(number), own, trees, setup.posterior.scales, aside)
 
     def fit_each() -> list[H]:

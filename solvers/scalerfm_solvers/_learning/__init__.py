@@ -6,6 +6,7 @@ from scalerfm_solvers._learning.left_out import left_out_errors
 from scalerfm_solvers._learning.likelihood import (
     RIDGES,
     Hyperparameters,
+    LengthAndRidge,
     Profiled,
     fit_known_noise,
     fit_likelihood,
@@ -20,6 +21,7 @@ __all__ = [
     "RIDGES",
     "Adam",
     "Hyperparameters",
+    "LengthAndRidge",
     "Profiled",
     "RelevancePrior",
     "Schedule",

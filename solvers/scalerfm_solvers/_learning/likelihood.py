@@ -45,6 +45,13 @@ class Hyperparameters:
     ridge: float  # the noise variance over the scale
 
 
+class LengthAndRidge(NamedTuple):
+    """The hyperparameters that have no closed form, in units that carry over to another embedding."""
+
+    length: float  # the lengthscale over the rows' RMS distance
+    ridge: float
+
+
 class Profiled(NamedTuple):
     """The likelihood of y under A, at the best mean and scale."""
 
@@ -84,14 +91,19 @@ def rms_distance(z: Tensor) -> float:
     return math.sqrt(2 * float(z.double().var(0, correction=0).sum())) or 1.0
 
 
-def fit_likelihood(products: Products, rows: Rows) -> Hyperparameters:
+def fit_likelihood(
+    products: Products, rows: Rows, known: LengthAndRidge | None = None
+) -> Hyperparameters:
     """The best of all the trials, for rows whose x is already embedded.
 
     The likelihood may have two peaks: a slow function with much noise, and a quick one with little.
     So the search begins again at a short lengthscale, if one trial there beats the first peak.
+    With a ``known`` length and ridge, there is no search.
     """
     unit = rms_distance(rows.x)
     rows = moved(rows, products.device)
+    if known is not None:
+        return _profile(products, rows, known.length * unit, known.ridge)[2]
     trials: list[tuple[float, Hyperparameters]] = []
 
     def objective(logarithms: Array) -> tuple[float, Array]:

@@ -54,12 +54,15 @@ from scalerfm_solvers._machine.simd import (
     zeros,
 )
 from scalerfm_solvers._machine.threads import (
+    Meanwhile,
     available_threads,
+    has_every_core,
     joined,
     lent_threads,
     map_together,
     over_chunks,
     own_threads,
+    taken,
     thread_count,
 )
 from scalerfm_solvers._machine.tiles import to_tiles
@@ -72,6 +75,7 @@ __all__ = [
     "BYTES",
     "HOST",
     "Array",
+    "Meanwhile",
     "Notice",
     "SharedSetting",
     "Transient",
@@ -88,6 +92,7 @@ __all__ = [
     "each_warning_once",
     "find_devices",
     "forget_failure",
+    "has_every_core",
     "held_warnings",
     "inlined",
     "is_card_error",
@@ -111,6 +116,7 @@ __all__ = [
     "spare_bytes",
     "sqrt",
     "store",
+    "taken",
     "tensor_bytes",
     "thread_count",
     "to_tiles",

@@ -54,7 +54,7 @@ def inlined(function: F) -> F:
 
 def as_array(tensor: Tensor) -> Array:
     """A host tensor as a C-ordered array, so that each loop is compiled for one layout only."""
-    return np.ascontiguousarray(tensor.detach().numpy())
+    return np.ascontiguousarray((tensor.detach() if tensor.requires_grad else tensor).numpy())
 
 
 def cache_folder() -> Path | None:

@@ -14,10 +14,11 @@ import numbers
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Self, TypeVar
 
 import joblib
 import torch
@@ -38,7 +39,16 @@ _LARGE_BYTES = 1 << 22  # of a copy that is worth sharing between threads; arbit
 _PIECE_ROWS = 1 << 14  # that one task copies; arbitrary
 _MOST_HELPERS = 4_096  # in effect no limit: a thread is started only when none is idle
 
-_threads: ContextVar[int | None] = ContextVar("threads", default=None)
+
+@dataclass(frozen=True)
+class _Share:
+    """The threads of one caller."""
+
+    count: int
+    lent: list[int] = field(default_factory=list)  # to each job that is running `Meanwhile`
+
+
+_share: ContextVar[_Share | None] = ContextVar("share", default=None)
 
 
 def thread_count(n_jobs: int | None) -> int:
@@ -58,7 +68,14 @@ def thread_count(n_jobs: int | None) -> int:
 
 def available_threads() -> int:
     """The threads that `over_chunks` may use here."""
-    return _threads.get() or min(torch_threads(), _usable_cores())
+    if (share := _share.get()) is None:
+        return min(torch_threads(), _usable_cores())
+    return max(share.count - sum(share.lent), 1)
+
+
+def has_every_core() -> bool:
+    """Whether one thread more would keep no further core busy."""
+    return available_threads() >= _usable_cores()
 
 
 def _usable_cores() -> int:
@@ -68,12 +85,12 @@ def _usable_cores() -> int:
 @contextmanager
 def own_threads(n_jobs: int | None = None) -> Iterator[None]:
     """Give `over_chunks` the threads of `thread_count`, and leave torch and BLAS one."""
-    token = _threads.set(thread_count(n_jobs))
+    token = _share.set(_Share(thread_count(n_jobs)))
     try:
         with using_torch_threads(1), one_blas_thread():
             yield
     finally:
-        _threads.reset(token)
+        _share.reset(token)
 
 
 def lent_threads() -> AbstractContextManager[None]:
@@ -81,38 +98,36 @@ def lent_threads() -> AbstractContextManager[None]:
     return using_torch_threads(available_threads())
 
 
-def over_chunks(work: Callable[[slice], T], n: int, chunk: int, alone: bool = False) -> list[T]:
+def over_chunks(
+    work: Callable[[slice], T], n: int, chunk: int, most: int = _MOST_HELPERS
+) -> list[T]:
     """The results of ``work`` on consecutive slices of ``range(n)``, in order.
 
     Args:
         work: May call this again, and then shares out only the threads that are left.
         n: The items.
         chunk: The items of a slice. Where it affects rounding, it must be a constant.
-        alone: Whether to do it all on the calling thread.
+        most: The slices that may be worked on at once.
     """
+    if 0 < n <= chunk:
+        return [work(slice(0, n))]
     slices = [slice(start, min(start + chunk, n)) for start in range(0, n, chunk)]
-    n_workers = 1 if alone or len(slices) < 2 else min(available_threads(), len(slices))
-    if n_workers == 1:
+    threads = available_threads()
+    n_workers = min(threads, len(slices), most)
+    if n_workers <= 1:
         return list(map(work, slices))
 
     waiting = deque(enumerate(slices))
     results: dict[int, T] = {}
-    threads_each = available_threads() // n_workers
-    # torch keeps these for each thread, so a helper must be given the caller's.
-    library_threads = torch_threads()
-    grad_enabled = torch.is_grad_enabled()
-    inference_mode = torch.is_inference_mode_enabled()
 
-    def drain() -> None:
-        _threads.set(threads_each)
-        set_torch_threads(library_threads)
+    def work_through_the_queue() -> None:
         try:
-            with torch.inference_mode(inference_mode), torch.set_grad_enabled(grad_enabled):
-                for place, items in _popped(waiting):
-                    results[place] = work(items)
+            for place, items in _popped(waiting):
+                results[place] = work(items)
         finally:
             waiting.clear()  # an error or Ctrl-C stops the other threads too
 
+    drain = _for_any_thread(work_through_the_queue, threads // n_workers)
     # The caller works too: it is already running, and a helper can wait a millisecond for a core.
     helpers = _helpers(os.getpid())
     futures = [helpers.submit(copy_context().run, drain) for _ in range(n_workers - 1)]
@@ -124,6 +139,41 @@ def over_chunks(work: Callable[[slice], T], n: int, chunk: int, alone: bool = Fa
     for future in started:
         future.result()
     return [results[place] for place in range(len(slices))]
+
+
+class Meanwhile:
+    """A second thread, for jobs whose results the caller needs later. They run in turn.
+
+    Stages of small steps leave cores idle, and an independent stage can use them.
+    Leaving the context waits for the job that is running, and drops the others.
+    """
+
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(1, "scalerfm")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._executor.shutdown(cancel_futures=True)
+
+    def submit(self, job: Callable[[], T], threads: int | None = None) -> Future[T]:
+        """While the job runs, it has so many of the caller's threads. The caller keeps at least one.
+
+        With None it has them all and takes none, for a caller that only drives a card.
+        """
+        share = _share.get()
+        lent = [] if share is None else share.lent
+
+        def borrowing() -> T:
+            lent.append(threads or 0)
+            try:
+                return job()
+            finally:
+                lent.remove(threads or 0)
+
+        own = _for_any_thread(borrowing, threads or available_threads())
+        return self._executor.submit(copy_context().run, own)
 
 
 def map_together(
@@ -154,6 +204,34 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
     targets = out.split(list(map(len, pieces)))
     over_chunks(lambda place: targets[place.start].copy_(pieces[place.start]), len(pieces), 1)
     return out
+
+
+def taken(source: Tensor, places: Tensor) -> Tensor:
+    """``source[places]``, for one axis of places. Threads share a large copy, as in `joined`."""
+    if len(places) <= 4 * _PIECE_ROWS or not source.is_cpu or source.requires_grad:
+        return source.index_select(0, places)
+    out = source.new_empty(len(places), *source.shape[1:])
+
+    def copy(part: slice) -> None:
+        torch.index_select(source, 0, places[part], out=out[part])
+
+    over_chunks(copy, len(places), _PIECE_ROWS)
+    return out
+
+
+def _for_any_thread(work: Callable[[], T], threads: int) -> Callable[[], T]:
+    """With so many threads of its own, and with the caller's state of torch, which is kept by thread."""
+    library_threads = torch_threads()
+    grad_enabled = torch.is_grad_enabled()
+    inference_mode = torch.is_inference_mode_enabled()
+
+    def run() -> T:
+        _share.set(_Share(threads))
+        set_torch_threads(library_threads)
+        with torch.inference_mode(inference_mode), torch.set_grad_enabled(grad_enabled):
+            return work()
+
+    return run
 
 
 @functools.cache

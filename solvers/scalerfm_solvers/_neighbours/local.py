@@ -114,7 +114,7 @@ def _solved(
 ) -> Local:
     kernel, offsets = KernelSum.of(name, components, offsets)
     steps = steps_of(kernel, offsets)
-    if y.ndim == 2 and not torch.is_grad_enabled():  # autograd would double one query's time
+    if y.ndim == 2 and not torch.is_grad_enabled():  # so a record is spared autograd's overhead
         return _of_one_output(steps, noise, y)[0]
     shares = kernel.shares if kernel.is_sum else None
     solve = _Solve if y.ndim == 2 else _SolveSeveral

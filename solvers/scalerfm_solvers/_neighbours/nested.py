@@ -18,6 +18,8 @@ from scalerfm_solvers._neighbours.index import Neighbours
 from scalerfm_solvers._neighbours.one_output import OneOutput
 from scalerfm_solvers._shards import IN_MEMORY, Rows, Shards, gather, in_blocks, sample
 
+_NO_ROW = torch.iinfo(torch.int64).min  # in place of the identity of an empty place
+
 
 @dataclass(frozen=True)
 class NestedSamples:
@@ -62,15 +64,17 @@ class NestedSamples:
 def side_by_side(parts: list[Rows]) -> Rows:
     """Join each query's neighbours from several searches. A row that was found before has no weight.
 
-    The fields have shapes (q, k, ...), for a k of each part's own. Costs (Σ k)² a query.
+    The fields have shapes (q, k, ...), for a k of each part's own. Costs a sort of them.
     """
     if len(parts) == 1:
         return parts[0]
     near = Rows(
         *(torch.cat([getattr(part, each.name) for part in parts], 1) for each in fields(Rows))
     )
-    same: Tensor = near.identity[:, :, None] == near.identity[:, None]
-    is_found = (same & (near.weight > 0)[:, None]).tril(-1).any(2)
+    # After a stable sort, a row's first finding comes just before its others.
+    keys, order = near.identity.masked_fill(near.weight <= 0, _NO_ROW).sort(dim=1, stable=True)
+    is_found = torch.zeros_like(keys, dtype=torch.bool)
+    is_found.scatter_(1, order[:, 1:], (keys[:, 1:] == keys[:, :-1]))
     return replace(near, weight=near.weight * ~is_found)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalerfm_solvers._machine import Array, joined, moved
+from scalerfm_solvers._machine import Array, joined, moved, taken
 from scalerfm_solvers._shards.hashing import uniform, uniform_on_card
 
 
@@ -73,7 +73,7 @@ class Rows:
             index = index.nonzero()[:, 0]
         index = index.to(self.device)
         if index.ndim == 1:
-            return type(self)(*(column.index_select(0, index) for column in columns))
+            return type(self)(*(taken(column, index) for column in columns))
         flat = self[index.flatten()]._columns()
         return type(self)(*(column.view(*index.shape, *column.shape[1:]) for column in flat))
 

@@ -80,9 +80,16 @@ class Shards(Generic[B]):
         if self.runner.remote or self.cards is not None:
             return self.map(function)
 
+        def load_and_apply(part: Part) -> T:
+            (block,) = part.load()
+            return function(block)
+
         def load() -> Iterator[T]:
+            at_once = self.runner.blocks_at_once
+            if all(part.n_blocks == 1 for part in self.parts):  # so earlier maps are shared out too
+                return map_together(load_and_apply, self.parts, at_once, small)
             blocks = (block for part in self.parts for block in part.load())
-            return map_together(function, blocks, self.runner.blocks_at_once, small)
+            return map_together(function, blocks, at_once, small)
 
         return Shards((Part(load, self.n_blocks),), self.runner, self.advance)
 

@@ -12,11 +12,13 @@ import torch
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from scalerfm_solvers._machine import (
+    Meanwhile,
     available_threads,
     lent_threads,
     over_chunks,
     own_threads,
     plain_torch,
+    taken,
     thread_count,
 )
 
@@ -196,3 +198,27 @@ def test_threads_respect_the_affinity_and_the_quota(confinement, cores, machine,
 def test_other_values_of_n_jobs_are_refused(n_jobs):
     with pytest.raises(ValueError, match=f"n_jobs={n_jobs!r} is not valid"), own_threads(n_jobs):
         pass
+
+
+def test_a_job_meanwhile_borrows_threads_until_it_ends():
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def job():
+        has_begun.set()
+        assert may_end.wait(60)
+        return available_threads(), torch.get_num_threads(), torch.is_grad_enabled()
+
+    with own_threads(5), torch.no_grad(), Meanwhile() as meanwhile:
+        result = meanwhile.submit(job, threads=3)
+        assert has_begun.wait(60)
+        while_it_runs = available_threads()
+        may_end.set()
+        assert result.result() == (3, 1, False)
+        assert (while_it_runs, available_threads()) == (2, 5)
+
+
+def test_threads_share_a_large_selection_of_rows():
+    source = torch.randn(70_000, 3, generator=torch.Generator().manual_seed(0))
+    places = torch.arange(len(source)).flip(0).repeat(2)
+    with own_threads(3):
+        assert torch.equal(taken(source, places), source[places])
