@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 import dask.config
 import torch
 
-from distributed import Client, Scheduler, SpecCluster
+from distributed import Client, Scheduler, SpecCluster, Worker, WorkerPlugin
 from scalerfm_dask._internals import EnvironmentNanny, machine_memory
 from scalerfm_solvers._machine import SharedSetting, thread_count
 
@@ -90,4 +90,12 @@ def _client(environments: list[dict[str, str]], threads: int | None) -> Iterator
         closing(Client(cluster)) as client,
     ):
         client.wait_for_workers(n_workers)
+        client.register_plugin(_QuietClosing())
         yield client
+
+
+class _QuietClosing(WorkerPlugin):
+    """A worker that closes during its own heartbeat would print that as an error, with a traceback."""
+
+    def teardown(self, worker: Worker) -> None:
+        logging.getLogger("distributed.worker").setLevel(logging.CRITICAL)

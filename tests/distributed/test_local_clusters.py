@@ -1,4 +1,6 @@
+import asyncio
 import os
+import time
 from contextlib import ExitStack
 
 import dask
@@ -33,3 +35,18 @@ def test_workers_share_the_cores_that_the_process_may_use(monkeypatch):
     assert [_threads_each(threads, 2) for threads in (None, -1, -2, -99, 5)] == [4, 4, 3, 1, 5]
     with pytest.raises(ValueError, match="threads='2' is not valid"), local_client(1, "2"):
         pass
+
+
+def test_a_worker_that_closes_during_its_heartbeat_prints_nothing(capfd):
+    def never_answer(dask_scheduler):
+        async def heartbeat(**_):
+            dask_scheduler.log_event("unanswered", None)
+            await asyncio.sleep(60)
+
+        dask_scheduler.handlers["heartbeat_worker"] = heartbeat
+
+    with local_client(1) as client:
+        client.run_on_scheduler(never_answer)
+        while not client.get_events("unanswered"):
+            time.sleep(0.05)
+    assert "heartbeat" not in capfd.readouterr().err

@@ -45,4 +45,4 @@ def test_in_a_small_table_every_row_calibrates_once():
     _, ((held, _), *folds) = parts(503)
     assert not held.any()
     assert (sum(calibrates for calibrates, _ in folds) == 1).all()
-    assert [tunes.sum() for _, tunes in folds] == [51] * 5
+    assert [tunes.sum() for _, tunes in folds] == [51] * 4

@@ -6,7 +6,7 @@ import pytest
 
 import card
 from scalerfm import RFMGPRegressor
-from scalerfm._heads.held_out import _joined
+from scalerfm._heads.held_out import joined_batches
 from scalerfm._tables import Batch
 from scalerfm_solvers._shards import BLOCK_ROWS
 from synthetic import PLAIN, rmse
@@ -58,7 +58,7 @@ def batch(rows, kind):
 )
 def test_batches_of_one_type_are_joined_in_order_up_to_a_block(sizes, kinds, joined_sizes):
     rows = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-    joined = list(_joined(map(batch, rows, kinds)))
+    joined = list(joined_batches(map(batch, rows, kinds)))
     assert list(map(len, joined)) == joined_sizes
     assert np.array_equal(np.concatenate([each.position for each in joined]), np.arange(sum(sizes)))
     for each in joined:
