@@ -94,7 +94,7 @@ def _client(environments: list[dict[str, str]], threads: int | None) -> Iterator
         yield client
 
 
-class _QuietClosing(WorkerPlugin):
+class _QuietClosing(WorkerPlugin):  # type: ignore[misc]
     """A worker that closes during its own heartbeat would print that as an error, with a traceback."""
 
     def teardown(self, worker: Worker) -> None:

@@ -10,9 +10,7 @@ from scalerfm._encoding import Training
 @dataclass(frozen=True, kw_only=True)
 class TreeOptions:
     always: bool  # rather than only where a pilot shows promise
-    thorough: (
-        bool  # twice the rounds at half the rate, on samples thrice as large, and on every row
-    )
+    thorough: bool  # twice the rounds at half the rate, on every row, in samples thrice as large
 
     # A sample is what bounds the trees' memory.
     most_rows: int = 1_000_000
@@ -37,7 +35,7 @@ class TreeOptions:
     # A pilot whose loss is at most so many times the GP's shows promise.
     pilot_rows: int = 15_000
     pilot_rounds: int = 200
-    pilot_judges: int = 8_192  # of the tuning rows
+    pilot_judges: int = 8_192  # of the tuning rows, all of which the GP must have predicted
     promise: float = 1.13  # on the benchmark tables where trees helped, it was at most 1.10
     promise_of_a_sample: float = 1.3  # for a pilot that saw under half of the rows
     refined_share: float = 0.8  # of the AGOP rounds' error, below which the local GP's seldom falls
