@@ -18,6 +18,15 @@ from harness import if_unchanged, stage_times, warm_up
 from scalerfm import RFMGPRegressor
 
 PROJECTED_CORES = 16  # arbitrary
+# With two threads the trees train during the other stages, so only the sum of these can be compared.
+OVERLAPPING = (
+    "Refining",
+    "Fitting the likelihood",
+    "Fitting the centres",
+    "Indexing",
+    "Tuning",
+    "Boosting",
+)
 
 
 def measure(folder, threads):
@@ -33,7 +42,10 @@ def measure(folder, threads):
         model.fit(folder / "train", "target")
     out = folder / "out.parquet"
     predict = partial(model.predict_parquet, folder / "test", out, overwrite=True)
-    return seconds, timeit.timeit(predict, number=1)
+    by_stage = Counter()
+    for stage, own in seconds.items():
+        by_stage["From refining to boosting" if stage in OVERLAPPING else stage] += own
+    return by_stage, timeit.timeit(predict, number=1)
 
 
 def projected(one, two):

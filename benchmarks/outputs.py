@@ -29,11 +29,11 @@ def main():
         if_unchanged("outputs", parser, options),
         "",
         "outputs",
-        "that share",
+        "outputs that share a GP",
         "interval score over separate fits'",
-        "worst",
+        "the worst output's",
         "joint coverage",
-        "seconds",
+        "fit, s",
         "over one output's",
     ) as add:
         for name in options.only:

@@ -38,7 +38,7 @@ def classes(folder):
         for each in tables
     ]
     with results.table(
-        "ten-classes", "memory_limit='2GB'", "seconds", "peak GB", "score", "coverage"
+        "ten-classes", "Under a limit of 2 GB", "fit, s", "peak GB", "score", "95% coverage"
     ) as add:
         for kind, own, score in (
             (RFMGPRegressor, tables, "rmse"),
@@ -68,7 +68,7 @@ def embedding(folder):
         for seed in range(ROWS // WRITTEN_ROWS):
             writer.write_table(embedded(WRITTEN_ROWS, seed))
     with results.table(
-        "embedding", "memory_limit='4GB'", "seconds", "peak GB", "score", "coverage"
+        "embedding", "Under a limit of 4 GB", "fit, s", "peak GB", "score", "95% coverage"
     ) as add:
         paths = folder / "train.parquet", folder / "test.parquet"
         add(f"{NUMBERS} numbers", *in_new_process(timed_fit, RFMGPRegressor, "4GB", *paths, "rmse"))
