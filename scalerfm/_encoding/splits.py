@@ -33,7 +33,7 @@ class SplitOptions:
     calibration_share: float = 0.1  # unless the user gives one
     least_rows_to_tune: int = 100  # whose tenth is `LEAST_TUNING_ROWS`
     cross_fitted_rows: int = 2_000  # up to here, exact fits are quick, and no row can be spared
-    folds: int = 4  # with three, intervals score about 3% worse
+    folds: int = 4  # intervals score about 1% worse than with five, and with three 3%
 
 
 @dataclass(frozen=True)
