@@ -64,7 +64,7 @@ def default_fit(paths):
 
 
 def beyond_memory(folder, sizes):
-    costs = "fit, s", "planned", "peak GB", "planned disk GB"
+    costs = "fit, s", "planned, s", "peak GB", "planned disk GB"
     with results.table(
         "beyond-memory" if sizes == MILLIONS else None,
         "rows",
@@ -72,7 +72,7 @@ def beyond_memory(folder, sizes):
         *costs,
         "95% coverage",
         "error",
-        "queries/s",
+        "rows a second",
     ) as add:
         for millions in sizes:
             paths = files(folder, 0, millions)
@@ -124,12 +124,13 @@ def every_row(paths, calibration_rows, workers, rounds):
         calibrated = time.perf_counter()
     report = model.evaluate(table(50_000, seed=999)[0])
     seconds = [f"{span:.0f}" for span in (fitted - start, calibrated - fitted, calibrated - start)]
-    return *seconds, f"{max(passes):,}", f"{report.rmse:.6f}", f"{report.coverage:.3f}"
+    traffic = f"{max(passes):,}" if workers else ""
+    return *seconds, traffic, f"{report.rmse:.6f}", f"{report.coverage:.3f}"
 
 
 def on_workers(folder, sizes):
     """The first run is there to show whether the traffic depends on the rows."""
-    costs = "fit, s", "calibrate, s", "total, s", "bytes to the driver a pass"
+    costs = "fit, s", "calibrate, s", "total, s", "bytes a pass"
     with results.table(
         "every-row" if sizes == MILLIONS else None, "where", "rows", *costs, "RMSE", "95% coverage"
     ) as add:
