@@ -85,7 +85,7 @@ def of_booster(fit, train, test, seed):
 def of_scalerfm(train, test, seed):
     """The same, and then the least coverage of a class with 100 test rows, under by="class"."""
     start = time.perf_counter()
-    model = RFMGPClassifier(random_state=seed).fit(train, "target")
+    model = RFMGPClassifier(n_jobs=torch.get_num_threads(), random_state=seed).fit(train, "target")
     seconds = time.perf_counter() - start
     report = model.evaluate(test, coverage=COVERAGE)
     truth = np.asarray(test["target"])[:, None] == model.classes_
@@ -102,15 +102,10 @@ def main():
     with results.table(
         if_unchanged("classes", parser, options),
         "",
-        "log loss",
-        "LightGBM",
-        "CatBoost",
-        "ratio",
-        "coverage",
-        "by class",
-        "set size",
-        "better booster's",
-        "seconds",
+        *("Log loss", "LightGBM's", "CatBoost's", "Ratio"),
+        *("Fit, s", "LightGBM's, s", "CatBoost's, s"),
+        *("Coverage", "By class", "Set size"),
+        *("The better booster's coverage", "Its set size"),
     ) as add:
         ratios = []
         for name in options.only:
@@ -123,13 +118,14 @@ def main():
                 name,
                 *(f"{each:.4f}" for each in (loss, peers[0][0], peers[1][0])),
                 f"{ratios[-1]:.3f}",
+                *(f"{each:.0f}" for each in (seconds, peers[0][3], peers[1][3])),
                 f"{coverage:.3f}",
                 f"{least:.2f} to {most:.2f}",
                 f"{size:.3f}",
-                f"{best_size:.3f} at {best_coverage:.3f}",
-                ", ".join(f"{each:.0f}" for each in (seconds, peers[0][3], peers[1][3])),
+                f"{best_coverage:.3f}",
+                f"{best_size:.3f}",
             )
-        add("Geometric mean", "", "", "", f"{np.exp(np.log(ratios).mean()):.3f}", *[""] * 5)
+        add("Geometric mean", "", "", "", f"{np.exp(np.log(ratios).mean()):.3f}", *[""] * 8)
 
 
 if __name__ == "__main__":

@@ -217,7 +217,7 @@ def update_seconds(data, effort):
 
 def update(options, name):
     with (
-        results.table(name, "rows", "first update, ms", "median of 20", "mean of 20") as add,
+        results.table(name, "rows", "first update, ms", "median, ms", "mean, ms") as add,
         tempfile.TemporaryDirectory() as folder,
     ):
         for n_rows in 100_000, 10 * FILE_ROWS:

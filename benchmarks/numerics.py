@@ -59,7 +59,7 @@ def products(_):
     ) as add:
         for d in 8, 32, 96:
             rates = _product_rates(d, peers)
-            cells = (f"{rates[name]:.3g}" for name in ("scalerfm", *peers))
+            cells = (f"{rates[name]:#.3g}" for name in ("scalerfm", *peers))
             speed_up, share = (
                 rates["scalerfm"] / rates["alone"],
                 rates["scalerfm"] * (2 * d + 28) / sgemm,
@@ -113,7 +113,7 @@ def nystrom(data, n_centres=2_000, ridge=0.005):
 
     def scored(centres, alpha, steps, seconds):
         error = kernel_matmul(x_test.double(), centres.double(), alpha.double().flatten()) - y_test
-        return steps, f"{seconds:.1f}", f"{error.square().mean().sqrt():.4f}"
+        return steps, f"{seconds:.1f}", f"{error.square().mean().sqrt():.3f}"
 
     def ours(tolerance):
         options = SolverOptions("nystrom", "auto", n_centres, tolerance, max_steps=200)
@@ -124,12 +124,12 @@ def nystrom(data, n_centres=2_000, ridge=0.005):
             return factors.centres, solve_on_centres(shards, factors, options, context)
 
     with results.table(
-        "nystrom-solve", f"{x.shape[1]} coordinates", "steps", "seconds", "test RMSE"
+        "nystrom-solve", f"{x.shape[1]} encoded features", "steps", "seconds", "test RMSE"
     ) as add:
         for tolerance in 0.1, 0.03, 0.003:
             (centres, solution), seconds = timed(partial(ours, tolerance))
             add(
-                f"scalerfm, tolerance {tolerance}",
+                f"scalerfm, `tolerance={tolerance}`",
                 *scored(centres, solution.value, solution.steps, seconds),
             )
         if installed("falkon"):

@@ -53,17 +53,19 @@ BENCHMARKS = [
     Benchmark("without_rows.py DATA", "without-rows"),
     Benchmark("peer.py DATA --only tables", "peer-tables headline"),
     Benchmark("numerics.py DATA", "kernel-products nystrom-solve neighbour-search", None),
-    Benchmark("classes.py DATA/targets", "classes", None),
+    Benchmark("classes.py DATA/targets", "classes"),
     Benchmark("speed.py DATA", "taxi-fits california-fits", None),
     Benchmark("scaling.py", "beyond-memory every-row", None),
     Benchmark("cluster.py", "nothing-shared update", None),
     Benchmark("solvers.py DATA", "solver-agreement solver-race largest-solves", None),
+    Benchmark("tables.py DATA --only sharp", "sharp-tables"),
+    Benchmark("tables.py DATA --only ablation", "ablation"),
+    Benchmark("tables.py DATA --only future", "future-interval-score future-coverage future-rmse"),
     Benchmark(
-        "tables.py DATA --workers 2",
-        "tables-score tables-ratios tables-rmse tables-crps tables-nll harder-score harder-rmse "
-        "harder-seconds future-interval-score future-coverage future-rmse ablation sharp-tables",
-        None,
+        "tables.py DATA --only boosters",
+        "tables-score tables-ratios tables-rmse tables-crps tables-nll",
     ),
+    Benchmark("tables.py DATA --only tuned", "harder-score harder-rmse harder-seconds"),
 ]
 
 

@@ -84,7 +84,7 @@ def race(data, picture):
 
     train = first_rows(datasets.load(data, datasets.TAXI)[0], 30_000)
     engine = (
-        RFMGPRegressor(**TAXI, **BARE, posterior="exact")
+        RFMGPRegressor(**TAXI, **BARE, posterior="exact", kernel="laplace")
         .fit(train, "target")
         ._head.posterior.engine
     )
@@ -130,7 +130,7 @@ def race(data, picture):
                 name,
                 f"{set_up:.1f}",
                 solution.steps,
-                f"{set_up + seconds:.1f}",
+                f"{set_up + seconds:.0f}",
                 f"{solution.residual:.1e}",
             )
             ax.semilogy(
@@ -154,7 +154,7 @@ def large_fit(folder, name, parameters, queries):
     model = RFMGPRegressor(**TAXI, **parameters).fit(folder / name, "target")
     test, fitted = pq.read_table(folder / "test"), time.perf_counter()
     model.predict(test[:queries], return_std=True)
-    seconds = fitted - start, time.perf_counter() - fitted
+    predicted = time.perf_counter()
     # The coverage is over every test row, so the exact posterior changes to its cheap bound.
     model._model = model._model.with_heads(
         [replace(model._head, posterior=model._head.posterior.for_means())]
@@ -162,7 +162,9 @@ def large_fit(folder, name, parameters, queries):
     report = model.evaluate(test)
     return (
         model.solves_[-1].steps,
-        *(f"{each:.0f}" for each in seconds),
+        f"{fitted - start:.0f}",
+        f"{queries:,}",
+        f"{predicted - fitted:.0f}",
         f"{peak_gigabytes():.2f}",
         f"{report.rmse:.2f}",
         f"{report.coverage:.3f}",
@@ -175,10 +177,10 @@ def largest(data, _):
         results.table(
             "largest-solves",
             "fit",
-            "queries",
             "steps",
             "fit, s",
-            "their variances, s",
+            "variances",
+            "their time, s",
             "peak GB",
             "RMSE",
             "95% coverage",
@@ -189,23 +191,19 @@ def largest(data, _):
             pq.write_table(table, Path(name) / part)
         for label, part, parameters, queries in [
             (
-                "exact, 100,000 rows, solved variance",
+                '`posterior="exact"`, `variance="solve"`, 100,000 rows',
                 "some",
                 BARE | {"posterior": "exact", "variance": "solve"},
                 100,
             ),
             (
-                "Nyström, every row in every round",
+                f'`posterior="nystrom"`, all {len(train):,} rows in every round',
                 "all",
                 {"posterior": "nystrom", "max_round_rows": None},
                 30_000,
             ),
         ]:
-            add(
-                label,
-                f"{queries:,}",
-                *in_new_process(large_fit, Path(name), part, parameters, queries),
-            )
+            add(label, *in_new_process(large_fit, Path(name), part, parameters, queries))
 
 
 def main():

@@ -65,7 +65,7 @@ def compare(name, folder, codes, peers, variants=()):
         for label, run in runs.items():
             scores = scored[label] = in_new_process(run)
             add(
-                label,
+                f'`"{label}"`' if label in EFFORTS else label,
                 f"{scores['seconds']:.1f}",
                 f"{scores['peak']:.2f}",
                 f"{scores['rmse']:.4g}",
@@ -80,8 +80,8 @@ def taxi(data, folder):
     odd = pq.read_table(data / f"{datasets.TAXI}.parquet", filters=~datasets.ORDINARY_TRIP)
     pq.write_table(pa.concat_tables([train, odd]), folder / "raw")
     variants = {
-        "balanced, codes left as numbers": partial(ours, folder, "auto"),
-        "the same, with every trip that the filter drops": partial(ours, folder, "auto", "raw"),
+        '`"balanced"`, codes left as numbers': partial(ours, folder, "auto"),
+        "The same, with every trip that the filter drops": partial(ours, folder, "auto", "raw"),
     }
     return compare("taxi-fits", folder, CODES, ["LightGBM", "CatBoost", "SVGP"], variants)
 

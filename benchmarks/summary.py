@@ -1,4 +1,7 @@
-"""The tables of docs/comparisons.md, from the results that tables.py has so far."""
+"""The tables of docs/comparisons.md, from the runs of tables.py.
+
+Each part's function takes a frame with a row for each of its runs, and the folder of tables.
+"""
 
 import numpy as np
 import pandas as pd
@@ -7,108 +10,98 @@ from scipy.stats import betabinom
 import results
 from datasets import NOISY
 
-KEY = ("table", "split", "seed", "method")
 COVERAGES = (0.5, 0.8, 0.9, 0.95, 0.99)  # the levels that are checked: arbitrary
-PAPER_TABLES = ("concrete", "energy", "kin8nm", "power", "wine-red", "cpu-act")
-SHARP_TABLES = ("yacht", "auto-mpg", "wine-red", "concrete", "kin8nm")
-ABLATION_TABLES = ("wine-quality", "cpu-act", "kin8nm", "power", "brazilian-houses")
-EFFORTS = ("fast", "best")  # beside the default
 BOOSTERS = ["CatBoost", "LightGBM"]
-HARD_PEERS = ["tuned LightGBM", "RealMLP"]
+TUNED_PEERS = ["tuned LightGBM", "RealMLP"]
+EFFORTS = {"fast": '`"fast"`', "scalerfm": '`"balanced"`', "best": '`"best"`'}
 
 
-def show(finished, folder, keep):
-    """Print every table. With ``keep``, they replace the published ones."""
-    paper = pd.read_csv(folder / "paper.csv", index_col="table")
-    runs = pd.DataFrame(finished).sort_values("rows", kind="stable")
-    random = runs[runs.split == "random"]
-    forward = runs[runs.split == "forward"]
-    tables = [
-        *against_boosters(random),
-        *against_hard_peers(random),
-        ("tables-rmse", means(random, "rmse", ["scalerfm", *BOOSTERS, "NGBoost", "GPyTorch"])),
-        ("tables-crps", means(random, "crps", ["scalerfm", "CatBoost", "NGBoost", "GPyTorch"])),
-        *against_paper(random, paper),
-        *sharpness(random),
-        *forwards(forward),
-        *ablation(random[(random.seed == 0) & random.table.isin(ABLATION_TABLES)]),
-    ]
-    for name, frame in tables:
-        tabulate(name, frame, keep)
-    coverage_checks(random[random.method.isin(["scalerfm", *EFFORTS])])
-
-
-def means(runs, score, methods):
-    """Tables by methods, averaged over the seeds."""
-    # With sort=False, unstack would shuffle the values.
-    table = runs.groupby(["table", "method"])[score].mean().unstack()
-    return table.reindex(index=runs.table.unique(), columns=methods).dropna(how="all")
-
-
-def tabulate(name, frame, keep):
-    print(f"\n## {name}")
-    with results.table(name if keep else None, "", *frame.columns) as add:
-        for label, row in frame.iterrows():
-            add(label, *("" if pd.isna(value) else f"{value:.4g}" for value in row))
-
-
-def against_boosters(runs):
+def against_boosters(runs, folder):
     """The ratios are of geometric means over the seeds."""
-    peers = [*BOOSTERS, "NGBoost", "GPyTorch", "Linear"]
-    scores = means(runs, "interval_score", ["scalerfm", *peers])
+    small_peers = ["NGBoost", "GPyTorch"]
+    scores = means(runs, "interval_score", ["scalerfm", *BOOSTERS, *small_peers, "Linear"])
     logarithms = runs.assign(interval_score=np.log(runs.interval_score))
-    typical = np.exp(means(logarithms, "interval_score", ["scalerfm", *EFFORTS, *BOOSTERS]))
-    ratios = typical[["scalerfm", *EFFORTS]].div(typical[BOOSTERS].min(axis=1), axis=0)
+    typical = np.exp(means(logarithms, "interval_score", ["scalerfm", "fast", *BOOSTERS]))
+    ratios = typical[["scalerfm", "fast"]].div(typical[BOOSTERS].min(axis=1), axis=0)
     ratios = ratios.rename(columns={"scalerfm": "ratio"})
-    coverage = means(runs, "coverage", ["scalerfm"]).scalerfm.rename("coverage")
     spread = range_over_splits(runs, BOOSTERS)
-    columns = [scores, ratios.round(3), spread.round(2), coverage.round(3)]
-    yield "tables-score", pd.concat(columns, axis=1)
+    coverage = means(runs, "coverage", ["scalerfm"]).rename(columns={"scalerfm": "coverage"})
+    all_ratios = ratios.join(spread)[["ratio", "least", "most", "fast"]]
+    publish("tables-score", as_text(scores), as_text(all_ratios, ".2f"), as_text(coverage, ".3f"))
+    publish("tables-ratios", as_text(headlines(ratios, runs), ".2f"))
+    publish("tables-rmse", as_text(means(runs, "rmse", ["scalerfm", *BOOSTERS, *small_peers])))
+    publish("tables-crps", as_text(means(runs, "crps", ["scalerfm", "CatBoost", *small_peers])))
+    against_paper(runs, pd.read_csv(folder / "paper.csv", index_col="table"))
+    coverage_checks(runs[runs.method.isin(EFFORTS)])
 
+
+def headlines(ratios, runs):
     rows = (runs.rows + runs.test_rows).groupby(runs.table).first()[ratios.index]
     noisy = ratios.index.isin(NOISY)
-    ratios = ratios.dropna(axis="columns")  # a headline is of all the tables
     long = ratios[(rows >= 5_000) & ~noisy]
-    headlines = {
+    lines = {
         f"{len(long)} tables of 5,000 rows or more, median": long.median(),
         "The worst of them": long.max(),
         f"{noisy.sum()} noisy tables, geometric mean": np.exp(np.log(ratios[noisy]).mean()),
         "The worst noisy table": ratios[noisy].max(),
     }
-    yield "tables-ratios", pd.DataFrame(headlines).T.round(3)
-
-
-def range_over_splits(runs, peers):
-    """Of the default's interval score, over that of the peer that is best on the split."""
-    scores = runs.pivot_table("interval_score", ["table", "seed"], "method")
-    scores = scores.reindex(columns=["scalerfm", *peers])
-    ratios = scores.scalerfm / scores[peers].min(axis=1)
-    return ratios.groupby("table").agg(least="min", most="max")
-
-
-def against_hard_peers(runs):
-    """On the splits that every method has finished."""
-    methods = ["fast", "scalerfm", "best", *HARD_PEERS]
-    by_split = runs[runs.method.isin(methods)].groupby(["table", "seed"])
-    shared = by_split.filter(lambda split: len(split) == len(methods))
-    if shared.empty:
-        return
-    scores = means(shared, "interval_score", methods)
-    spread = range_over_splits(shared, HARD_PEERS)
-    yield "harder-score", scores.join(spread.round(2))
-    yield "harder-rmse", means(shared, "rmse", methods)
-    yield "harder-seconds", means(shared, "seconds", methods).round()
+    return pd.DataFrame(lines).T
 
 
 def against_paper(runs, paper):
     nll = means(runs, "nll", ["scalerfm", "CatBoost", "NGBoost", "GPyTorch", "paper recipe"])
     nll["paper: GP-RFM"] = paper.gp_rfm_nll
     nll["paper: CatBoost"] = paper.catboost_nll
-    yield "tables-nll", nll.round(3)
+    publish("tables-nll", as_text(nll, ".3f"))
     wins = nll.scalerfm < nll[["paper: GP-RFM", "paper: CatBoost"]].min(axis=1)
     gap = (nll["paper recipe"] - nll["paper: GP-RFM"]).max()
     print(f"\nBelow both published figures on {wins.sum()} of {len(paper)}.", end=" ")
     print(f"The recipe's worst gap is {gap:+.3f}.")
+
+
+def against_tuned_peers(runs, _):
+    def by_method(score):
+        return means(runs, score, [*EFFORTS, *TUNED_PEERS]).rename(columns=EFFORTS)
+
+    spread = range_over_splits(runs, TUNED_PEERS)
+    publish("harder-score", as_text(by_method("interval_score")), as_text(spread, ".2f"))
+    publish("harder-rmse", as_text(by_method("rmse")))
+    publish("harder-seconds", as_text(by_method("seconds"), ".0f"))
+    coverage_checks(runs[runs.method == "best"])
+
+
+def future(runs, _):
+    methods = ["scalerfm", *BOOSTERS]
+    publish("future-interval-score", as_text(means(runs, "interval_score", methods)))
+    publish("future-coverage", as_text(means(runs, "coverage", methods), ".3f"))
+    publish("future-rmse", as_text(means(runs, "rmse", methods)))
+
+
+def ablation(runs, _):
+    scores = means(runs, "interval_score", runs.method.unique())
+    ratios = scores.drop(columns="scalerfm").div(scores.scalerfm, axis=0)
+    publish("ablation", as_text(ratios.T, ".2f"))
+
+
+def sharpness(runs, _):
+    methods = ["scaled", "sharp-gp"]
+    widths = means(runs, "width", methods).add_suffix(" width")
+    coverages = means(runs, "coverage", methods).add_suffix(" coverage")
+    publish("sharp-tables", as_text(widths), as_text(coverages, ".3f"))
+
+
+def means(runs, score, methods):
+    """Tables by methods, averaged over the seeds."""
+    # With sort=False, unstack would shuffle the values.
+    table = runs.groupby(["table", "method"])[score].mean().unstack()
+    return table.reindex(index=runs.table.unique(), columns=methods)
+
+
+def range_over_splits(runs, peers):
+    """Of the default's interval score, over that of the peer that is best on the split. One split has none."""
+    scores = runs.pivot_table("interval_score", ["table", "seed"], "method")
+    ratios = (scores.scalerfm / scores[peers].min(axis=1)).dropna().groupby("table")
+    return ratios.agg(least="min", most="max").where(ratios.size() > 1, axis="index")
 
 
 def coverage_checks(runs):
@@ -139,22 +132,14 @@ def coverage_checks(runs):
     print(count, *outside, sep="\n- ")
 
 
-def sharpness(runs):
-    methods = ["plain scaled", "plain sharp-gp"]
-    widths = means(runs, "width", methods).add_suffix(" width")
-    coverages = means(runs, "coverage", methods).add_suffix(" coverage")
-    table = pd.concat([widths, coverages], axis=1)
-    yield "sharp-tables", table
+def as_text(frame, style=".4g"):
+    return frame.map(lambda value: "" if pd.isna(value) else f"{value:{style}}")
 
 
-def forwards(runs):
-    methods = ["scalerfm", *BOOSTERS, "no order_by", "no order_by, nystrom"]
-    for score in "interval_score", "coverage", "rmse":
-        yield f"future-{score.replace('_', '-')}", means(runs, score, methods).round(3)
-
-
-def ablation(runs):
-    variants = [name for name in runs.method.unique() if "=" in name]
-    scores = means(runs, "interval_score", ["scalerfm", *variants])
-    ratios = scores[variants].div(scores.scalerfm, axis=0)
-    yield "ablation", ratios.T.round(2)
+def publish(name, *frames):
+    """One table, with the frames side by side, in the first one's order of rows."""
+    joined = pd.concat(frames, axis=1)
+    print(f"\n## {name}")
+    with results.table(name, "", *joined.columns) as add:
+        for label, row in joined.iterrows():
+            add(label, *row)

@@ -1,29 +1,29 @@
-"""scalerfm and its rivals on every table, with one set of defaults. Prints a summary in Markdown.
+"""scalerfm and other packages on every table, with one set of defaults and one thread each.
 
-Each finished run is appended to the results file, and is skipped when the command is run again.
+Each finished run is added to a log, and is skipped when the command is run again.
 """
 
-import argparse
 import functools
-import itertools
 import json
 import multiprocessing
 import os
-import re
 import tempfile
 import time
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 
 import datasets
 import rivals
 import scalerfm
 import summary
+from harness import parser_of
 from scalerfm import ExtrapolationWarning, RFMGPRegressor
-from summary import ABLATION_TABLES, COVERAGES, EFFORTS, HARD_PEERS, PAPER_TABLES, SHARP_TABLES
+from summary import BOOSTERS, COVERAGES, TUNED_PEERS
 
 # As docs/method.md describes it.
 PAPER_RECIPE = {
@@ -41,7 +41,7 @@ PAPER_RECIPE = {
     "metric_ridge": 1e-3,
 }
 PLAIN = {"kernel": "laplace", "trees": False, "noise": "constant", "refine": False}
-ABLATIONS = [
+CHANGES = [
     ("trees", False),
     ("kernel", "laplace"),
     ("feature_matrix", "identity"),
@@ -55,47 +55,86 @@ ABLATIONS = [
     ("calibration", "residual"),
     ("calibration", None),
 ]
+ABLATIONS = {f"`{name}={value!r}`".replace("'", '"'): {name: value} for name, value in CHANGES}
+VARIANTS = ABLATIONS | {
+    "fast": {"effort": "fast"},
+    "best": {"effort": "best"},
+    "paper recipe": PAPER_RECIPE,
+    "scaled": PLAIN | {"calibration": "scaled"},
+    "sharp-gp": PLAIN | {"calibration": "sharp-gp"},
+}
+
+PAPER_TABLES = ("concrete", "energy", "kin8nm", "power", "wine-red", "cpu-act")
+SHARP_TABLES = ("yacht", "auto-mpg", "wine-red", "concrete", "kin8nm")
+ABLATION_TABLES = ("wine-quality", "cpu-act", "kin8nm", "power", "brazilian-houses")
+# The smallest that are not cross-fitted, since the tuned peers take minutes on each.
+TUNED_TABLES = (*ABLATION_TABLES, "net-assets", "lending-club", "deliveries")
+N_SPLITS = 3
 SMALL_ROWS = 2_000  # up to which NGBoost and GPyTorch run too: arbitrary
-HARD_PEERS_ROWS = 25_000  # beyond which they take hours on two cores
 SCORES = ("rmse", "nll", "crps", "coverage", "width", "interval_score")
 
 
-def runs(folder):
-    """Every (table, split, seed, method), with scalerfm's parameters for it."""
-    for table, rows in datasets.sizes(folder).items():
-        for split, seed, method, parameters in runs_on(table, rows):
-            yield (table, split, seed, method), parameters
+class Run(NamedTuple):
+    table: str
+    split: str
+    seed: int
+    method: str
+
+    def __str__(self):
+        return "/".join(map(str, self))
+
+    @property
+    def parameters(self):
+        """For scalerfm's estimator, from which a peer takes its internal splits."""
+        order = {"order_by": datasets.TIME[self.table]} if self.split == "forward" else {}
+        return VARIANTS.get(self.method, {}) | order
 
 
-def runs_on(table, rows):
-    methods = ["scalerfm", "CatBoost", "LightGBM"]
-    if rows <= SMALL_ROWS:
-        methods += ["NGBoost", "GPyTorch"]
-    for seed in range(1 if rows > datasets.LARGE_ROWS else 3):
-        for method in [*methods, "Linear"]:
-            yield "random", seed, method, {}
-        for effort in EFFORTS:
-            yield "random", seed, effort, {"effort": effort}
-    if SMALL_ROWS < rows <= HARD_PEERS_ROWS:  # below that, each would be tuned for six folds
-        for seed, method in itertools.product(range(3), HARD_PEERS):
-            yield "random", seed, method, {}
-    if table in PAPER_TABLES:
+def on_splits(table, methods, n_splits=N_SPLITS):
+    return [Run(table, "random", seed, method) for seed in range(n_splits) for method in methods]
+
+
+def boosters(sizes):
+    for table, rows in sizes.items():
+        methods = ["scalerfm", "fast", *BOOSTERS, "Linear"]
+        if rows <= SMALL_ROWS:
+            methods += ["NGBoost", "GPyTorch"]
+        yield from on_splits(table, methods, 1 if rows > datasets.LARGE_ROWS else N_SPLITS)
+    for table in PAPER_TABLES:
         # With the paper's own 20 seeds where a test set is a mere hundred rows.
-        for seed in range(20 if rows <= SMALL_ROWS else 3):
-            yield "random", seed, "paper recipe", PAPER_RECIPE
-    if table in SHARP_TABLES:
-        for calibration in "scaled", "sharp-gp":
-            parameters = PLAIN | {"calibration": calibration}
-            for seed in range(3):
-                yield "random", seed, f"plain {calibration}", parameters
-    if table in ABLATION_TABLES:
-        for name, value in ABLATIONS:
-            yield "random", 0, f"{name}={value}", {name: value}
-    if table in datasets.TIME:
-        for method in methods:
-            yield "forward", 0, method, {"order_by": datasets.TIME[table]}
-        yield "forward", 0, "no order_by", {}
-        yield "forward", 0, "no order_by, nystrom", {"posterior": "nystrom"}
+        yield from on_splits(
+            table, ["paper recipe"], 20 if sizes[table] <= SMALL_ROWS else N_SPLITS
+        )
+
+
+def tuned(_):
+    for table in TUNED_TABLES:
+        yield from on_splits(table, [*TUNED_PEERS, "best", "scalerfm", "fast"])
+
+
+def future(_):
+    for table in datasets.TIME:
+        yield from (Run(table, "forward", 0, method) for method in ["scalerfm", *BOOSTERS])
+
+
+def ablation(_):
+    for table in ABLATION_TABLES:
+        yield from on_splits(table, ["scalerfm", *ABLATIONS], n_splits=1)
+
+
+def sharp(_):
+    for table in SHARP_TABLES:
+        yield from on_splits(table, ["scaled", "sharp-gp"])
+
+
+# Each part's runs, and what publishes their results.
+PARTS = {
+    "boosters": (boosters, summary.against_boosters),
+    "ablation": (ablation, summary.ablation),
+    "sharp": (sharp, summary.sharpness),
+    "future": (future, summary.future),
+    "tuned": (tuned, summary.against_tuned_peers),
+}
 
 
 def ours(estimator, train, test):
@@ -115,66 +154,58 @@ def ours(estimator, train, test):
     return scores
 
 
-def label(key):
-    return "/".join(map(str, key))
-
-
 def measure(folder, run):
     warnings.simplefilter("ignore", ExtrapolationWarning)  # the forward splits mean to
-    key, parameters = run
-    table, split, seed, method = key
-    train, test = datasets.load(folder, table, split, seed)
-    codes = datasets.CODES.get(table, [])
+    train, test = datasets.load(folder, run.table, run.split, run.seed)
+    codes = datasets.CODES.get(run.table, [])
     estimator = RFMGPRegressor(
-        categorical_features=codes,
-        random_state=seed,
-        verbose=0,
-        **parameters,
+        categorical_features=codes, random_state=run.seed, verbose=0, n_jobs=1, **run.parameters
     )
     start = time.perf_counter()
-    if method in rivals.RIVALS:
-        scores = rivals.run(method, estimator, train, test, codes)
+    if run.method in rivals.RIVALS:
+        scores = rivals.run(run.method, estimator, train, test, codes)
     else:
         scores = ours(estimator, train, test)
     y = train["target"].to_numpy()
     facts = {"rows": len(train), "test_rows": len(test), "tied": len(np.unique(y)) < len(y) / 2}
     facts["seconds"] = time.perf_counter() - start
-    return dict(zip(summary.KEY, key, strict=True)) | scores | facts
+    return run._asdict() | scores | facts
+
+
+def run_of(result):
+    return Run(*(result[name] for name in Run._fields))
+
+
+def results_of(runs, folder, log, pool):
+    """Those in the log are read, and the others are measured and added to it."""
+    finished = {run_of(result): result for result in map(json.loads, log.read_text().splitlines())}
+    left = [run for run in runs if run not in finished]
+    for result in pool.imap_unordered(functools.partial(measure, folder), left):
+        finished[run := run_of(result)] = result
+        with log.open("a") as file:
+            print(json.dumps(result), file=file)
+        outcome = f"interval score {result['interval_score']:.4g}, {result['seconds']:.0f} s"
+        print(f"{run}: {outcome}", flush=True)
+    return pd.DataFrame([finished[run] for run in runs]).sort_values("rows", kind="stable")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of tables, with paper.csv")
-    parser.add_argument(
-        "--results", type=Path, default=Path(f"results/tables-{scalerfm.__version__}.jsonl")
-    )
-    parser.add_argument("--only", default="", help="a regex over 'table/split/seed/method'")
-    parser.add_argument("--workers", type=int, default=1, help="runs at a time, sharing the cores")
+    parser = parser_of(__doc__, PARTS)
+    parser.add_argument("--log", type=Path, default=f"results/tables-{scalerfm.__version__}.jsonl")
+    parser.add_argument("--workers", type=int, default=os.cpu_count(), help="runs at a time")
     options = parser.parse_args()
+    options.log.parent.mkdir(parents=True, exist_ok=True)
+    options.log.touch()
 
-    options.results.parent.mkdir(parents=True, exist_ok=True)
-    options.results.touch()
-    results = [json.loads(line) for line in options.results.read_text().splitlines()]
-    done = {tuple(result[name] for name in summary.KEY) for result in results}
-    wanted = [
-        (key, parameters)
-        for key, parameters in runs(options.data)
-        if key not in done and re.search(options.only, label(key))
-    ]
-    os.environ["OMP_NUM_THREADS"] = str(max(1, os.cpu_count() // options.workers))
+    os.environ["OMP_NUM_THREADS"] = "1"
     with multiprocessing.get_context("spawn").Pool(options.workers) as pool:
-        for result in pool.imap_unordered(functools.partial(measure, options.data), wanted):
-            results.append(result)
-            with options.results.open("a") as file:
-                print(json.dumps(result), file=file)
-            name = label(result[part] for part in summary.KEY)
-            outcome = f"interval score {result['interval_score']:.4g}, {result['seconds']:.0f} s"
-            print(f"{name}: {outcome}", flush=True)
+        for name in options.only:
+            runs_on, publish = PARTS[name]
+            runs = list(runs_on(datasets.sizes(options.data)))
+            publish(results_of(runs, options.data, options.log, pool), options.data)
         # Leaving the block kills the workers. GPyTorch imports KeOps, which writes its cache at exit.
         pool.close()
         pool.join()
-    done = {tuple(result[name] for name in summary.KEY) for result in results}
-    summary.show(results, options.data, keep=all(key in done for key, _ in runs(options.data)))
 
 
 if __name__ == "__main__":
