@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 from pathlib import Path
 
@@ -108,3 +109,19 @@ def big():
 @pytest.fixture(scope="session")
 def big_model(big):
     return RFMGPRegressor(**LIGHT).fit(big, "minutes")
+
+
+@pytest.fixture
+def new_path(tmp_path):
+    numbers = itertools.count()
+    return lambda suffix="": tmp_path / f"{next(numbers)}{suffix}"
+
+
+@pytest.fixture
+def csv(new_path):
+    def csv(content, **options):
+        text = content if isinstance(content, str) else content.to_csv(index=False, **options)
+        (path := new_path(".csv")).write_text(text, encoding="utf-8")
+        return path
+
+    return csv

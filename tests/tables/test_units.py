@@ -4,18 +4,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from scalerfm import RFMGPRegressor, RFMRegressor, load
+from scalerfm import RFMGPRegressor, load
+from small_tables import N, fitted
 from synthetic import PLAIN
 
-N = 120
 AMOUNTS = np.arange(N) * 37.5 - 300
 DAYS = pd.date_range("2023-01-01", periods=N, freq="5D")
 SERIALS = np.asarray((DAYS - pd.Timestamp("1899-12-30")).days)
-
-
-def fitted(data, y="y", **parameters):
-    cheap = {"n_rounds": 1, "feature_matrix": "identity", "lengthscale": 2.0, "ridge": 0.1}
-    return RFMRegressor(**cheap, random_state=0, **parameters).fit(data, y)
 
 
 def frame(values, name="c"):
