@@ -4,6 +4,7 @@ import tempfile
 import time
 import warnings
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -36,46 +37,35 @@ def first_rows(table, count):
 def agreement(data, _):
     """Whole fits, rounds included. The variances share the direct fit's metric, so that only the solver differs."""
     train, test = datasets.load(data, "protein")
-    train, test, fits = first_rows(train, 10_000), test[:1_000], {}
-    with results.table(
-        "solver-agreement",
-        "solver",
-        "fit, s",
-        "RMS gap to direct, % of sd",
-        "variance over Cholesky's: least",
-        "most",
-    ) as add:
-        for solver in "direct", "cg", "eigenpro":
-            start = time.perf_counter()
-            point = RFMRegressor(solver=solver, random_state=0).fit(train, "target")
-            seconds, matrix = (
-                time.perf_counter() - start,
-                fits["direct"][0] if fits else point.feature_matrix_,
-            )
-            exact = RFMGPRegressor(
-                **BARE, posterior="exact", solver=solver, feature_matrix=matrix, random_state=0
-            )
-            variance = (
-                exact.fit(train, "target").predict(test, return_std=True, include_noise=False)[1]
-                ** 2
-            )
-            fits[solver] = matrix, point.predict(test), variance
-            gap = np.sqrt(np.mean((fits[solver][1] - fits["direct"][1]) ** 2)) / np.std(
-                train["target"].to_numpy()
-            )
-            ratio = variance / fits["direct"][2]
-            add(
-                solver,
-                f"{seconds:.0f}",
-                f"{100 * gap:.2f}",
-                f"{ratio.min():.6f}",
-                f"{ratio.max():.4f}",
-            )
-    bound = exact.set_params(solver="cg", variance="bound").fit(train, "target")
-    ratio = bound.predict(test, return_std=True, include_noise=False)[1] ** 2 / fits["direct"][2]
-    print(
-        f"\nThe bound over Cholesky's: least {ratio.min():.6f}, median {np.median(ratio):.3f}, most {ratio.max():.2f}."
-    )
+    train, test = first_rows(train, 10_000), test[:1_000]
+    target_sd = np.std(train["target"].to_numpy())
+
+    def timed_fit(solver):
+        start = time.perf_counter()
+        model = RFMRegressor(solver=solver, random_state=0).fit(train, "target")
+        return model, time.perf_counter() - start
+
+    fits = {solver: timed_fit(solver) for solver in ("direct", "cg", "eigenpro")}
+    direct, _ = fits["direct"]
+
+    @cache
+    def variances(solver, variance):
+        shared = {"posterior": "exact", "feature_matrix": direct.feature_matrix_, "random_state": 0}
+        exact = RFMGPRegressor(**BARE, **shared, solver=solver, variance=variance)
+        _, std = exact.fit(train, "target").predict(test, return_std=True, include_noise=False)
+        return std**2
+
+    def over_cholesky(solver, variance="auto"):
+        ratio = variances(solver, variance) / variances("direct", "auto")
+        return f"{ratio.min():.6f}", f"{np.median(ratio):.4f}", f"{ratio.max():.4f}"
+
+    of_means = "fit, s", "RMS gap to direct, % of sd"
+    of_variances = "variance over Cholesky's: least", "median", "most"
+    with results.table("solver-agreement", "solver", *of_means, *of_variances) as add:
+        for solver, (model, seconds) in fits.items():
+            gap = np.sqrt(np.mean((model.predict(test) - direct.predict(test)) ** 2)) / target_sd
+            add(solver, f"{seconds:.0f}", f"{100 * gap:.2f}", *over_cholesky(solver))
+        add('cg, with `variance="bound"`', "", "", *over_cholesky("cg", "bound"))
 
 
 def race(data, picture):
