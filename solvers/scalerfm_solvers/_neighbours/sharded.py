@@ -37,7 +37,8 @@ class Shard(NamedTuple):
             return RecordFile(content, self.offset, (self.n_rows, self.words)).runs(starts, ends)
         lengths = ends - starts
         places = np.repeat(ends - lengths.cumsum(), lengths) + np.arange(lengths.sum())
-        return np.asarray(self._checked(content[self.offset :], self.n_rows).take(places, 0))
+        # Not `take`, which copies the whole shard first if the network has left it unaligned.
+        return np.asarray(self._checked(content[self.offset :], self.n_rows)[places])
 
     def _checked(self, content: Array, n_rows: int) -> Array:
         if len(content) != n_rows * self.words * WORD_BYTES:

@@ -120,11 +120,11 @@ def pickled(items: Iterable[Any], dumps: Callable[..., bytes] = pickle.dumps) ->
 
 
 def unpickled(blob: Blob, place: int = 0) -> Any:
-    """One of the items that were `pickled`."""
+    """One of the items that were `pickled`. Its arrays are aligned, wherever the blob's bytes lie."""
     entry = (1 + 2 * place) * _OFFSET.itemsize
     start, end = blob.read(entry, entry + 2 * _OFFSET.itemsize).view(_OFFSET).tolist()
-    content = blob.read(start, end)
-    numbers = content.view(_OFFSET)
+    numbers = np.require(blob.read(start, end).view(_OFFSET), requirements="A")
+    content = numbers.view(np.uint8)
     extents = numbers[1 : 1 + 2 * numbers[0]].reshape(-1, 2).tolist()
     head, *buffers = (content[first:last].data for first, last in extents)
     return pickle.loads(head, buffers=buffers)

@@ -1,6 +1,7 @@
 """The host's index against every distance in float64."""
 
 import pickle
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -172,3 +173,18 @@ def test_an_index_on_disk_gives_the_same_answers_and_leaves_with_its_files(tmp_p
     del filed
     assert list(tmp_path.iterdir()) == []
     assert torch.equal(copied.query(ON_HOST, queries.x, 20, *limits).x, expected.x)
+
+
+def test_a_few_records_of_an_unaligned_shard_are_read_without_copying_the_rest():
+    """Bytes that came from another worker may start at any address."""
+    records = np.arange(1_000_000, dtype=np.int64).reshape(-1, 10)
+    received = np.concatenate([np.zeros(3, np.uint8), as_bytes(records)])[3:]
+    sharded = ShardedRecords.joining([InMemory(received)], [len(records)], words=10)
+    tracemalloc.start()
+    try:
+        found = sharded.runs(np.array([5, 900]), np.array([7, 901]))
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_array_equal(found, records[[5, 6, 900]])
+    assert peak_bytes < records.nbytes / 100

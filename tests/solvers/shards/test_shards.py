@@ -14,13 +14,17 @@ from scalerfm_solvers._machine import available_threads, own_threads
 from scalerfm_solvers._shards import (
     BLOCK_ROWS,
     Folder,
+    InMemory,
     Rows,
     Runner,
     Shards,
+    end_to_end,
     gather,
     in_blocks,
+    pickled,
     sample,
     thinned,
+    unpickled,
 )
 
 N = 2 * BLOCK_ROWS + 5
@@ -110,3 +114,11 @@ def test_blocks_share_the_threads_in_order_and_within_the_budget(spare_bytes, at
     with own_threads(3):
         results = list(Shards.of(range(6), Runner(spare_bytes=spare_bytes)).map_on_threads(work))
     assert results == [(block, 3 // at_once) for block in range(6)]
+
+
+def test_arrays_are_aligned_wherever_their_pickle_was_received():
+    values = np.arange(100.0)
+    received = end_to_end([bytes(3), *pickled([values])])[3:]
+    opened = unpickled(InMemory(received))
+    np.testing.assert_array_equal(opened, values)
+    assert opened.flags.aligned
