@@ -97,6 +97,26 @@ def test_a_share_has_a_mass_at_each_end_and_so_has_one_of_several_outputs():
     assert covered(intervals, share).mean() > 0.95
 
 
+def switched(n, seed):
+    """A level that is exactly zero while a switch is off. The GP's mean is then only near zero."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(n, 4))
+    is_on = rng.random(n) < 0.8
+    level = 80 + 10 * np.sin(2 * x[:, 0]) + 5 * x[:, 1] + rng.normal(size=n)
+    return np.c_[x, is_on], np.where(is_on, level, 0.0)
+
+
+@pytest.mark.filterwarnings("ignore::scalerfm.ExtrapolationWarning")
+@pytest.mark.parametrize("bounds", [None, (0, None)], ids=["unbounded", "bounded"])
+def test_the_std_is_the_size_of_the_means_error_on_a_mass_and_off_it(bounds):
+    model = RFMGPRegressor(**FAST, target_bounds=bounds).fit(*switched(6_000, 0))
+    x, y = switched(3_000, 1)
+    mean, std = model.predict(x, return_std=True)
+    z = (y - mean) / std
+    assert np.abs(z[y == 0]).max() < 2
+    assert z[y > 0].std() == pytest.approx(1, abs=0.15)
+
+
 @pytest.mark.parametrize("n", [40, 3_000])
 def test_a_target_of_zeros_and_ones_is_all_mass(n):
     rng = np.random.default_rng(0)

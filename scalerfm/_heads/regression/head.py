@@ -308,10 +308,8 @@ class RegressionHead(GPHead):
     ) -> tuple[Array, Array]:
         """In the target's units."""
         target = self.target
-        if (hurdle := forecast.hurdle) is not None and target.transform is not None:
-            interior = forecast._replace(mean=hurdle.mean, sd=hurdle.sd, hurdle=None)
-            values = np.array([mass for mass in target.masses if mass is not None])
-            return hurdle.moments(values, *self._mean_and_std(interior))
+        if forecast.hurdle is not None:
+            return self._mean_and_std_with_masses(forecast, forecast.hurdle)
         mean = forecast.mean
         if self.smearing is not None:
             # The factor was learned for the sd as it was before any stretch.
@@ -320,6 +318,19 @@ class RegressionHead(GPHead):
             mean = mean + self._trust(forecast) * log_factor / target.spread
         variance = forecast.sd**2 + added_variance
         return target.restore(target.log_normal_centre(mean, variance)), target.std(mean, variance)
+
+    def _mean_and_std_with_masses(
+        self, forecast: Standardised, hurdle: Hurdle
+    ) -> tuple[Array, Array]:
+        target = self.target
+        interior = forecast._replace(mean=hurdle.mean, sd=hurdle.sd, hurdle=None)
+        values = np.array([mass for mass in target.masses if mass is not None])
+        mixture_mean, mixture_std = hurdle.moments(values, *self._mean_and_std(interior))
+        if target.transform is not None:
+            return mixture_mean, mixture_std
+        # The posterior's mean follows added rows past a mass, which the mixture's cannot.
+        mean = target.restore(forecast.mean)
+        return mean, np.hypot(mixture_std, mixture_mean - mean)
 
     def _trust(self, forecast: Standardised) -> Array:
         return trust(torch.from_numpy(forecast.novelty), self.novelty_threshold).numpy()

@@ -53,7 +53,10 @@ class Standardised(NamedTuple):
         )
 
     def with_masses(self, hurdle: Hurdle, target: Target) -> "Standardised":
-        """With the sd and the curves of the masses and the interior together."""
+        """With the curves of the masses and the interior together, and their sd about this mean."""
         values = target.standardised_masses
-        _, sd = hurdle.moments(values[np.isfinite(values)], hurdle.mean, hurdle.sd)
+        mixture_mean, mixture_sd = hurdle.moments(
+            values[np.isfinite(values)], hurdle.mean, hurdle.sd
+        )
+        sd = np.hypot(mixture_sd, mixture_mean - self.mean)
         return self._replace(sd=sd, curves=hurdle.whole_curves(target), hurdle=hurdle)
