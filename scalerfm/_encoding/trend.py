@@ -4,10 +4,11 @@ Neither a kernel nor a tree extrapolates. So where the target has risen or falle
 is taken out of it before any stage, and put back in each prediction. The line is in the encoded
 coordinates, so the time must be among the features.
 
-The slope is that of a linear regression on the time and the other features. It is kept only if,
-fitted each time to the earlier rows alone, it foretells the change of level between the last few
-windows, and on into the calibration rows. Those have only this veto, so that a line is not carried
-across a break that the table already shows.
+The slope is that of a linear regression on the time and on the features that do not tell the time.
+It is kept only if that regression, fitted each time to the earlier rows alone, predicts how the mean
+changes between the last few windows much better than one without the time. That must hold on into the
+calibration rows. Those have only this veto, so that a line is not carried across a break that the
+table already shows.
 """
 
 from collections.abc import Callable
@@ -17,15 +18,17 @@ from typing import Self
 
 import numpy as np
 import torch
+from scipy.linalg import solve_triangular
 
 from scalerfm._encoding.columns import TAME_FROM
 from scalerfm_solvers._machine import Array
 from scalerfm_solvers._shards import Rows
 
 # Arbitrary.
-_WINDOWS = 8  # of equal rows, of which the later half are foretold
+_WINDOWS = 8  # of equal rows, of which the later half are predicted
 _LEAST_ROWS = 10  # in a window
-_MOST_LEFT = 0.4  # of the squared changes of level, that the trend may leave unexplained
+_MOST_LEFT = 0.4  # of the squared error in those changes without the time, that may be left with it
+_MOST_COLLINEAR = 0.9  # the R² of the time on the other features: a variance inflation of 10
 _EXACT = 1e-3  # of the time's variance, that the coordinates may leave unexplained
 _FURTHEST = 20.0  # a tamed coordinate of over 1,000 standard deviations is no time
 
@@ -56,21 +59,19 @@ class Trend:
         if clock is None:
             return None
 
-        untimed = np.abs(clock.slopes) < 0.5
-        others = x[:, untimed]
         windows = np.array_split(np.arange(len(y)), _WINDOWS)
-        changes = [
-            _change(others, y, time, windows[j - 1], windows[j])
+        errors = [
+            _errors_of_change(x, y, time, windows[j - 1], windows[j])
             for j in range(_WINDOWS // 2, _WINDOWS)
         ]
-        if not _foretold(changes):
+        if not _time_helps(errors):
             return None
-        slope = float(_regress(np.c_[time, others], y)[0])
+        slope = float(_regress(np.c_[time, x[:, _untimed(x, time)]], y)[0])
 
         if len(later := latest()) >= _LEAST_ROWS:
             x, y, time = _series(Rows.concatenate([rows, later]), rows)
-            last = _change(x[:, untimed], y, time, windows[-1], np.arange(len(rows), len(y)))
-            if not _foretold([*changes, last]):
+            last = _errors_of_change(x, y, time, windows[-1], np.arange(len(rows), len(y)))
+            if not _time_helps([*errors, last]):
                 return None
         return cls(slope * clock.slopes, slope * clock.intercept, clock.tamed)
 
@@ -123,27 +124,47 @@ def _series(rows: Rows, fitted: Rows) -> tuple[Array, Array, Array]:
     return x, y, (time - known.mean()) / known.std()
 
 
-def _foretold(changes: list[tuple[float, float]]) -> bool:
-    seen, foretold = np.array(changes).T
-    return bool(np.square(seen - foretold).sum() < _MOST_LEFT * np.square(seen).sum())
+def _time_helps(errors: list[tuple[float, float]]) -> bool:
+    with_time, without = np.square(errors).sum(0)
+    return bool(with_time < _MOST_LEFT * without)
 
 
-def _change(
-    others: Array, y: Array, time: Array, last: Array, following: Array
+def _errors_of_change(
+    x: Array, y: Array, time: Array, last: Array, following: Array
 ) -> tuple[float, float]:
-    """Of the level from one window to the next: as it came, and as the earlier rows foretold it."""
+    """Of regressions on the earlier rows, with the time and without, from one window's mean to the next."""
     known = slice(following[0])
-    slope, *effects = _regress(np.c_[time, others][known], y[known])
-    level = y - others @ np.array(effects)
-    elapsed = time[following].mean() - time[last].mean()
-    return level[following].mean() - level[last].mean(), slope * elapsed
+    others = x[:, _untimed(x[known], time[known])]
+
+    def error(design: Array) -> float:
+        residuals = y - design @ _regress(design[known], y[known])
+        return float(residuals[following].mean() - residuals[last].mean())
+
+    return error(np.c_[time, others]), error(others)
+
+
+def _untimed(x: Array, time: Array) -> Array:
+    """The places of the coordinates that together do not tell the time, as its month and day would.
+
+    Beside those that do, the time could take any slope, and they would cancel it. Coordinates
+    join from the least correlated on, and a Cholesky factor gives the variance that each explains.
+    """
+    gram, covariances = _moments(x, time)
+    order = np.argsort(covariances**2 / gram.diagonal(), kind="stable")
+    factor = np.linalg.cholesky(gram[np.ix_(order, order)])
+    explained = solve_triangular(factor, covariances[order], lower=True) ** 2
+    return np.asarray(order[explained.cumsum() <= _MOST_COLLINEAR * time.var()])
 
 
 def _regress(x: Array, y: Array) -> Array:
-    """The slopes, with a ridge that only settles collinear columns."""
+    """The slopes."""
+    return np.asarray(np.linalg.solve(*_moments(x, y)))
+
+
+def _moments(x: Array, y: Array) -> tuple[Array, Array]:
+    """The covariances of x, with a ridge that only settles collinear columns, and those of x with y."""
     x = x - x.mean(0)
-    gram = x.T @ x / len(x) + 1e-6 * np.eye(x.shape[1])
-    return np.asarray(np.linalg.solve(gram, x.T @ (y - y.mean()) / len(x)))
+    return x.T @ x / len(x) + 1e-6 * np.eye(x.shape[1]), x.T @ (y - y.mean()) / len(x)
 
 
 def _untamed(x: Array) -> Array:

@@ -67,3 +67,42 @@ def test_a_trend_needs_no_calibration_rows():
 def test_other_changes_of_level_are_no_trend(level):
     model = RFMGPRegressor(**SMALL, noise="constant", calibration="scaled")
     assert model.fit(sales(level)[0], "y")._model.schema.encoder.trend is None
+
+
+def with_calendar(table):
+    date = table.date.dt
+    return table.assign(year=date.year, month=date.month, day=date.day)
+
+
+OTHER_CLOCKS = {
+    "year, month and day": with_calendar,
+    "a counter": lambda table: table.assign(count=table.index + np.sin(table.index)),
+    "other dates": lambda table: table.assign(
+        sent=table.date + pd.to_timedelta(table.index % 3, "D"),
+        paid=table.date + pd.to_timedelta(table.index % 7, "D"),
+    ),
+}
+
+
+@pytest.mark.parametrize("clocks", OTHER_CLOCKS.values(), ids=OTHER_CLOCKS)
+def test_columns_that_also_tell_the_time_leave_the_trend_as_it_is(clocks):
+    past, future = map(clocks, sales(DAYS / 100))
+    model = RFMGPRegressor(**SMALL).fit(past, "y")
+    assert rmse(model.predict(future), future.y) < 0.2  # a flat forecast errs by 0.58
+
+
+@pytest.mark.parametrize("days", [360, 900])
+@pytest.mark.parametrize("clocks", OTHER_CLOCKS.values(), ids=OTHER_CLOCKS)
+def test_columns_that_also_tell_the_time_invent_no_trend(clocks, days):
+    weather = np.random.default_rng(1).normal(size=len(DAYS))
+    past = clocks(sales(weather)[0][: 3 * days])
+    model = RFMGPRegressor(**SMALL, noise="constant", calibration="scaled")
+    assert model.fit(past, "y")._model.schema.encoder.trend is None
+
+
+def test_growth_that_a_drifting_feature_explains_is_no_trend():
+    past = sales(0 * DAYS)[0]
+    size = past.index / 1_000 + np.random.default_rng(1).normal(size=len(past))
+    model = RFMGPRegressor(**SMALL, noise="constant", calibration="scaled")
+    past = past.assign(size=size, y=past.y + size)
+    assert model.fit(past, "y")._model.schema.encoder.trend is None
