@@ -42,12 +42,15 @@ class Trend:
     tamed: bool
 
     @classmethod
-    def fit(cls, rows: Rows, latest: Callable[[], Rows]) -> Self | None:
-        """From a sample on the host, whose y is standardised. Only a likely trend reads the latest rows."""
+    def fit(cls, rows: Rows, latest: Callable[[], Rows], of_time: Array) -> Self | None:
+        """From a sample on the host, whose y is standardised. Only a likely trend reads the latest rows.
+
+        The line is in the coordinates that ``of_time`` marks.
+        """
         if rows.several:
             return cls.stacked(
                 [
-                    cls.fit(rows.having(place), partial(_having, latest, place))
+                    cls.fit(rows.having(place), partial(_having, latest, place), of_time)
                     for place in range(rows.y.shape[1])
                 ]
             )
@@ -55,7 +58,7 @@ class Trend:
             return None
         rows = rows[rows.time.argsort(stable=True)]
         x, y, time = _series(rows, rows)
-        clock = cls._clock(x, time)
+        clock = cls._clock(x * of_time, time)
         if clock is None:
             return None
 

@@ -106,3 +106,20 @@ def test_growth_that_a_drifting_feature_explains_is_no_trend():
     model = RFMGPRegressor(**SMALL, noise="constant", calibration="scaled")
     past = past.assign(size=size, y=past.y + size)
     assert model.fit(past, "y")._model.schema.encoder.trend is None
+
+
+def test_a_trend_carries_on_where_the_day_of_the_year_starts_again():
+    table = sales(DAYS / 50, rows_a_day=4)[0]
+    table = table.assign(day=table.date.dt.day_of_year)
+    past, future = (
+        table[table.date < "2022-12-25"],
+        table[table.date.between("2023-01-01", "2023-01-31")],
+    )
+    model = RFMGPRegressor(**SMALL).fit(past, "y")
+    assert rmse(model.predict(future), future.y) < 0.2  # a flat forecast errs by 0.5
+
+
+def test_a_trend_follows_a_feature_that_tells_the_time_where_order_by_is_no_feature():
+    past, future = (part.assign(step=part.index // 3) for part in sales(DAYS / 100))
+    model = RFMGPRegressor(**SMALL, features=["step", "x"]).fit(past, "y")
+    assert rmse(model.predict(future), future.y) < 0.2
