@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -80,6 +80,15 @@ class Number:
     def fit(cls, name: str, sample: Column, tame: bool, least_rows: int = 1) -> Self:
         values = numbers(sample, f"column {name!r}")
         return cls(name, Scaling.fit(values, least_rows), _some_null(values), tame)
+
+    @classmethod
+    def fit_calendar(cls, name: str, sample: Column, tame: bool, least_rows: int = 1) -> Self:
+        """A year, month or day has a coordinate even if it is constant, since it will change."""
+        number = cls.fit(name, sample, tame, least_rows)
+        if number.scaling.spread:
+            return number
+        value = float(np.median(numbers(sample, f"column {name!r}")))
+        return replace(number, scaling=Scaling(value, 1.0, value))
 
     @property
     def outputs(self) -> list[str]:

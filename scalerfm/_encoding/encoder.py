@@ -49,6 +49,7 @@ class Encoder(Transient):
         tame: bool,
         seed: int,
         detail: Detail = _EVERY_DETAIL,
+        order_by: Sequence[str] = (),
     ) -> Self:
         """Learn each column's scale or levels, in one pass that does not look at the target.
 
@@ -66,6 +67,8 @@ class Encoder(Transient):
                 return Vector.fit(name, *summary.vectors[name], least)
             if is_instant(summary.sample[name].type):
                 return Timestamp.fit(name, summary.sample[name], least)
+            if len(order_by) > 1 and name in order_by:
+                return Number.fit_calendar(name, summary.sample[name], tame, least)
             return Number.fit(name, summary.sample[name], tame, least)
 
         encoder = cls(tuple(map(fit_column, _without_ids(summary, features, kept))))

@@ -5,10 +5,10 @@ from functools import cache
 from operator import itemgetter
 from typing import Self
 
-import numpy as np
 import pyarrow as pa
 import torch
 
+from scalerfm._encoding.clock import Clock
 from scalerfm._encoding.directions import with_target_directions
 from scalerfm._encoding.encoder import Encoder, with_identities
 from scalerfm._encoding.splits import Split
@@ -19,7 +19,6 @@ from scalerfm._encoding.training import Training
 from scalerfm._encoding.trend import Trend
 from scalerfm._runtime import Context
 from scalerfm._tables import Batch
-from scalerfm_solvers._machine import Array
 from scalerfm_solvers._shards import Rows, Shards, placed, sample
 
 _TREND_ROWS = 20_000  # arbitrary
@@ -92,8 +91,8 @@ def prepare(table: TrainingTable, encoding: Encoding, context: Context) -> tuple
         divided = seen.map_on_threads(encoding.divide).cache()
         trend = None
         if encoding.split.by_time and classes is None and table.options.likelihood == "gaussian":
-            of_time = _coordinates_of_time(encoder, table.roles.order_by)
-            trend = _trend(divided, plausible.map(encoding.calibration_rows), of_time, context)
+            clock = Clock.of(table.roles.order_by, encoder.by_name, encoder.outputs)
+            trend = _trend(divided, plausible.map(encoding.calibration_rows), clock, context)
         if trend is not None:
             encoder = replace(encoder, trend=trend)
             divided = divided.map(lambda block: (trend.removed(block[0]), block[1]))
@@ -119,21 +118,11 @@ def prepare(table: TrainingTable, encoding: Encoding, context: Context) -> tuple
 
 
 def _trend(
-    divided: Shards[_Divided], latest: Shards[Rows], of_time: Array, context: Context
+    divided: Shards[_Divided], latest: Shards[Rows], clock: Clock, context: Context
 ) -> Trend | None:
     seed = context.seed("trend")
     earlier = sample(divided.map(itemgetter(0)), _TREND_ROWS, seed)
-    return Trend.fit(earlier, cache(lambda: sample(latest, _TREND_ROWS, seed)), of_time)
-
-
-def _coordinates_of_time(encoder: Encoder, order_by: tuple[str, ...]) -> Array:
-    """Marks those of the ``order_by`` columns, or all if those are not features.
-
-    Another column may match the time in every training row and then start again, as the day of the year does.
-    """
-    if not set(order_by) <= set(encoder.inputs):
-        return np.ones(len(encoder.outputs), bool)
-    return np.array([set(inputs) <= set(order_by) for _, inputs in encoder.outputs])
+    return Trend.fit(earlier, cache(lambda: sample(latest, _TREND_ROWS, seed)), clock)
 
 
 def _joined(blocks: list[_Divided]) -> _Divided:

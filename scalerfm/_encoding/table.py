@@ -166,6 +166,7 @@ class TrainingTable:
                 tame=self.options.tame_outliers,
                 seed=context.seed("scales"),
                 detail=self.options.detail,
+                order_by=self.roles.order_by,
             )
         known_noise = None
         if (stated := self.roles.noise_variance) is not None:

@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from scipy.linalg import solve_triangular
 
+from scalerfm._encoding.clock import Clock
 from scalerfm._encoding.columns import TAME_FROM
 from scalerfm_solvers._machine import Array
 from scalerfm_solvers._shards import Rows
@@ -42,15 +43,12 @@ class Trend:
     tamed: bool
 
     @classmethod
-    def fit(cls, rows: Rows, latest: Callable[[], Rows], of_time: Array) -> Self | None:
-        """From a sample on the host, whose y is standardised. Only a likely trend reads the latest rows.
-
-        The line is in the coordinates that ``of_time`` marks.
-        """
+    def fit(cls, rows: Rows, latest: Callable[[], Rows], clock: Clock) -> Self | None:
+        """From a sample on the host, whose y is standardised. Only a likely trend reads the latest rows."""
         if rows.several:
             return cls.stacked(
                 [
-                    cls.fit(rows.having(place), partial(_having, latest, place), of_time)
+                    cls.fit(rows.having(place), partial(_having, latest, place), clock)
                     for place in range(rows.y.shape[1])
                 ]
             )
@@ -58,8 +56,9 @@ class Trend:
             return None
         rows = rows[rows.time.argsort(stable=True)]
         x, y, time = _series(rows, rows)
-        clock = cls._clock(x * of_time, time)
-        if clock is None:
+        known_slopes = clock.seconds / rows.time.double().numpy().std()
+        line = cls._of_time(x * clock.may_tell, time, known_slopes)
+        if line is None:
             return None
 
         windows = np.array_split(np.arange(len(y)), _WINDOWS)
@@ -76,7 +75,7 @@ class Trend:
             last = _errors_of_change(x, y, time, windows[-1], np.arange(len(rows), len(y)))
             if not _time_helps([*errors, last]):
                 return None
-        return cls(slope * clock.slopes, slope * clock.intercept, clock.tamed)
+        return cls(slope * line.slopes, slope * line.intercept, line.tamed)
 
     @classmethod
     def stacked(cls, trends: list[Self | None]) -> Self | None:
@@ -93,13 +92,16 @@ class Trend:
         return replace(self, slopes=slopes, intercept=intercept) if slopes.any() else None
 
     @classmethod
-    def _clock(cls, x: Array, time: Array) -> Self | None:
-        """The time as a function of the coordinates: a timestamp's trend, or year, month and day."""
+    def _of_time(cls, x: Array, time: Array, known_slopes: Array) -> Self | None:
+        """The time as a function of the coordinates: a timestamp's trend, or year, month and day.
+
+        The rows correct the known slopes. So a year that never changes among them keeps its length.
+        """
         best = None
         least = _EXACT
         for tamed in False, True:
             u = _untamed(x) if tamed else x
-            slopes = _regress(u, time)
+            slopes = known_slopes + _regress(u, time - u @ known_slopes)
             left = time - u @ slopes
             if left.var() < least:
                 least = left.var()

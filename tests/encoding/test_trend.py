@@ -123,3 +123,20 @@ def test_a_trend_follows_a_feature_that_tells_the_time_where_order_by_is_no_feat
     past, future = (part.assign(step=part.index // 3) for part in sales(DAYS / 100))
     model = RFMGPRegressor(**SMALL, features=["step", "x"]).fit(past, "y")
     assert rmse(model.predict(future), future.y) < 0.2
+
+
+@pytest.mark.parametrize("tame", [True, False])
+@pytest.mark.parametrize(
+    ("start", "end"),
+    [(0, 365), (0, 380), (0, 31), (335, 365)],
+    ids=["a new year", "a year that began among the calibration rows", "a new month", "both"],
+)
+def test_a_trend_carries_on_into_a_year_or_month_that_training_never_changed(start, end, tame):
+    span = end - start
+    table = with_calendar(sales(8 * DAYS / span, rows_a_day=1_500 // span)[0])
+    day = (table.pop("date") - pd.Timestamp("2022-01-01")).dt.days
+    past, future = table[day.between(start, end - 1)], table[day.between(end, end + span // 10)]
+    settings = QUICK | {"order_by": ["year", "month", "day"], "tame_outliers": tame}
+    model = RFMGPRegressor(**settings).fit(past, "y")
+    of_month_length = (31 - 365.2425 / 12) * 8 / span  # the clock's months are all alike
+    assert rmse(model.predict(future), future.y) < 0.2 + of_month_length  # starting again errs by 8
