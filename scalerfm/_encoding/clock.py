@@ -7,14 +7,12 @@ import numpy as np
 
 from scalerfm._encoding.columns import Number
 from scalerfm._encoding.layout import AnyColumn
+from scalerfm._tables import CALENDAR_SECONDS
 from scalerfm_solvers._machine import Array
-
-_YEAR = 365.2425 * 86_400
-_SECONDS = (_YEAR, _YEAR / 12, 86_400, 3_600, 60, 1)  # in each of (year, month, day, ...)
 
 
 class Clock(NamedTuple):
-    """What is known before any row is read. Each field has a value for each coordinate."""
+    """What the encoding alone says of the time. Each field has a value for each coordinate."""
 
     may_tell: Array
     seconds: Array  # in one unit of a year's, a month's or a day's coordinate, and otherwise 0
@@ -34,7 +32,7 @@ class Clock(NamedTuple):
         if not set(order_by) <= set(columns):
             return cls(np.ones(len(outputs), bool), seconds)
         if len(order_by) > 1:
-            for name, unit in zip(order_by, _SECONDS, strict=False):
+            for name, unit in zip(order_by, CALENDAR_SECONDS, strict=False):
                 if isinstance(column := columns[name], Number):
                     seconds[outputs.index((name, (name,)))] = unit * column.scaling.spread
         return cls(np.array([set(inputs) <= set(order_by) for _, inputs in outputs]), seconds)

@@ -1,6 +1,12 @@
 """From arrays, frames, Parquet and CSV to blocks of named columns."""
 
-from scalerfm._tables.batches import Batch, count_classes, read_batches, target_label
+from scalerfm._tables.batches import (
+    CALENDAR_SECONDS,
+    Batch,
+    count_classes,
+    read_batches,
+    target_label,
+)
 from scalerfm._tables.classes import Classes
 from scalerfm._tables.formats import CODECS, SUFFIXES, Format, Suffix
 from scalerfm._tables.levels import Label, Vocabulary, meaning, merge_spellings
@@ -24,6 +30,7 @@ from scalerfm._tables.values import (
 )
 
 __all__ = [
+    "CALENDAR_SECONDS",
     "CODECS",
     "SUFFIXES",
     "Batch",

@@ -25,10 +25,10 @@ from scalerfm._tables.values import (
 from scalerfm_solvers._machine import Array
 from scalerfm_solvers._shards import Runner, Shards
 
-# Of several `order_by` columns: the range of each from year to second, and the seconds in each
-# from the day on.
+# Of several `order_by` columns: the range of each from year to second, and the mean seconds in each.
 _CALENDAR_RANGES = [(1, 9999), (1, 12), (1, 31), (0, 24), (0, 59), (0, 60)]
-_CALENDAR_SECONDS = (86_400, 3_600, 60, 1)
+_YEAR = 365.2425 * 86_400
+CALENDAR_SECONDS = (_YEAR, _YEAR / 12, 86_400, 3_600, 60, 1)
 _OR_CLASSIFY = " or, for classes, use RFMGPClassifier (--classify on the command line)"
 
 
@@ -239,7 +239,7 @@ def _calendar_seconds(parts: Array, names: tuple[str, ...]) -> Array:
     months = 12 * (parts[0] - 1970) + parts[1] - 1
     starts = np.nan_to_num(months).astype(np.int64).astype("datetime64[M]").astype("datetime64[s]")
     seconds = np.where(np.isnan(months), np.nan, starts.astype(np.float64))
-    within_month = zip(parts[2:], _CALENDAR_RANGES[2:], _CALENDAR_SECONDS, strict=False)
+    within_month = zip(parts[2:], _CALENDAR_RANGES[2:], CALENDAR_SECONDS[2:], strict=False)
     for part, (low, _), unit in within_month:
         seconds += (part - low) * unit
     return np.asarray(seconds)
